@@ -1,0 +1,77 @@
+cmake_minimum_required(VERSION 3.25)
+project(spotweld VERSION 0.1.0 LANGUAGES CXX)
+
+set(SPOTWELD_CUDA AUTO CACHE STRING "Build the CUDA back end: AUTO (if nvcc is found), ON or OFF")
+set(SPOTWELD_CUDA_ARCHS "" CACHE STRING "Such as \"80 90a 80-ptx\"; empty means this machine's GPUs")
+option(SPOTWELD_PYTHON "Build the Python package's native module" OFF)
+option(SPOTWELD_TESTS "Build the C++ tests and examples" OFF)
+option(SPOTWELD_WERROR "Treat warnings as errors" OFF)
+option(SPOTWELD_SANITIZE "Build with ASan and UBSan" OFF)
+
+include(cmake/Toolchain.cmake)
+include(cmake/Cuda.cmake)
+include(cmake/CpuKernels.cmake)
+
+# The library's code, linked into the shared library, the Python module and the tests alike.
+add_library(spotweld_objects OBJECT
+  src/core/check.cpp
+  src/core/overlap.cpp
+  src/core/rows.cpp
+  src/core/tensor.cpp
+  src/gpu/path.cpp
+  src/info/info.cpp
+  src/norm/norm.cpp
+  src/quant/encoded.cpp
+  src/quant/quant.cpp
+  src/simd/isa.cpp)
+target_link_libraries(spotweld_objects PUBLIC spotweld_internal)
+
+spotweld_add_cpu_kernels(spotweld_objects
+  src/norm/norm_cpu.cpp
+  src/quant/quant_cpu.cpp)
+
+if(SPOTWELD_WITH_CUDA)
+  target_sources(spotweld_objects PRIVATE
+    src/gpu/queue.cu
+    src/norm/norm_looped.cu
+    src/norm/norm_resident.cu
+    src/quant/quant_streaming.cu)
+else()
+  target_sources(spotweld_objects PRIVATE src/gpu/queue_absent.cpp)
+endif()
+
+set_property(SOURCE src/info/info.cpp PROPERTY COMPILE_DEFINITIONS
+  SPOTWELD_VERSION="${PROJECT_VERSION}"
+  SPOTWELD_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}"
+  SPOTWELD_CUDA_VERSION="${SPOTWELD_CUDA_VERSION}"
+  SPOTWELD_CUDA_ARCHS="${SPOTWELD_BUILT_ARCHS}")
+
+add_library(spotweld SHARED)
+add_library(spotweld::spotweld ALIAS spotweld)
+target_link_libraries(spotweld PRIVATE spotweld_objects)
+target_compile_features(spotweld PUBLIC cxx_std_20)
+target_include_directories(spotweld PUBLIC
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
+set_target_properties(spotweld PROPERTIES VERSION ${PROJECT_VERSION}
+  SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+
+if(SPOTWELD_PYTHON)
+  find_package(Python COMPONENTS Interpreter REQUIRED)
+  execute_process(COMMAND ${Python_EXECUTABLE} -m tvm_ffi.config --cmakedir
+    OUTPUT_VARIABLE tvm_ffi_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  find_package(tvm_ffi CONFIG REQUIRED)
+  add_library(spotweld_ffi MODULE
+    src/bindings/ffi.cpp
+    src/bindings/ffi_info.cpp
+    src/bindings/ffi_norm.cpp
+    src/bindings/ffi_quant.cpp)
+  target_link_libraries(spotweld_ffi PRIVATE spotweld_objects tvm_ffi::shared)
+  install(TARGETS spotweld_ffi LIBRARY DESTINATION spotweld)
+else()
+  include(cmake/Install.cmake)
+endif()
+
+if(SPOTWELD_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "spotweld/api.hpp"
+
+namespace spotweld {
+
+/// Element types. The numeric values are stable.
+enum class DType : std::uint8_t {
+  kFloat32 = 0,
+  kFloat16 = 1,
+  kBFloat16 = 2,
+  kFloat8E4M3 = 3,    ///< E4M3FN: largest value 448, no infinity.
+  kFloat8E8M0 = 4,    ///< Byte b is 2^(b - 127); 255 is NaN.
+  kFloat4E2M1x2 = 5,  ///< Two E2M1 values in a byte, the even one in the low nibble.
+  kUInt8 = 6,
+  kInt32 = 7,
+};
+
+/// Bytes in one element.
+constexpr int size_of(DType dtype) {
+  switch (dtype) {
+    case DType::kFloat32:
+    case DType::kInt32: return 4;
+    case DType::kFloat16:
+    case DType::kBFloat16: return 2;
+    default: return 1;
+  }
+}
+
+/// PyTorch's name for the type, such as "bfloat16".
+SPOTWELD_API std::string_view name_of(DType dtype);
+
+}  // namespace spotweld

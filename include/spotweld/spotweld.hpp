@@ -1,0 +1,9 @@
+// The whole C++ API.
+#pragma once
+
+#include "spotweld/dtype.hpp"
+#include "spotweld/errors.hpp"
+#include "spotweld/info.hpp"
+#include "spotweld/norm.hpp"
+#include "spotweld/quant.hpp"
+#include "spotweld/tensor.hpp"

@@ -1,0 +1,84 @@
+#include "bindings/ffi.hpp"
+
+#include <tvm/ffi/dtype.h>
+#include <tvm/ffi/extra/c_env_api.h>
+
+#include <span>
+#include <string>
+
+namespace spotweld::ffi {
+namespace {
+
+struct KnownDType {
+  DLDataType dlpack;
+  DType dtype;
+};
+
+constexpr KnownDType kKnownDTypes[] = {
+    {{kDLBfloat, 16, 1}, DType::kBFloat16},
+    {{kDLFloat, 32, 1}, DType::kFloat32},
+    {{kDLFloat, 16, 1}, DType::kFloat16},
+    {{kDLFloat8_e4m3fn, 8, 1}, DType::kFloat8E4M3},
+    {{kDLFloat8_e8m0fnu, 8, 1}, DType::kFloat8E8M0},
+    {{kDLFloat4_e2m1fn, 4, 2}, DType::kFloat4E2M1x2},
+    {{kDLUInt, 8, 1}, DType::kUInt8},
+    {{kDLInt, 32, 1}, DType::kInt32},
+};
+
+DType dtype_of(const Argument& argument, DLDataType dlpack) {
+  for (const KnownDType& known : kKnownDTypes) {
+    if (known.dlpack == dlpack) return known.dtype;
+  }
+  argument.fail("dtype", "float32, float16, bfloat16 or the dtype of a quantized part",
+                std::string(tvm::ffi::DLDataTypeToString(dlpack)));
+}
+
+Device device_of(const Argument& argument, DLDevice dlpack) {
+  if (dlpack.device_type == kDLCUDA) return Device::cuda(dlpack.device_id);
+  if (dlpack.device_type == kDLCPU || dlpack.device_type == kDLCUDAHost) return Device::cpu();
+  argument.fail("device", "cpu or cuda", "DLPack device " + std::to_string(dlpack.device_type));
+}
+
+}  // namespace
+
+TensorView Call::view(std::string_view name, Tensor tensor) const {
+  const Argument argument(op_, name, nullptr);
+  if (tensor.ndim() > Dims::kMaxRank) {
+    argument.fail("rank", "at most " + std::to_string(Dims::kMaxRank),
+                  std::to_string(tensor.ndim()));
+  }
+  const auto rank = static_cast<std::size_t>(tensor.ndim());
+  return {static_cast<char*>(tensor.data_ptr()) + tensor.byte_offset(),
+          dtype_of(argument, tensor.dtype()), device_of(argument, tensor.device()),
+          Dims(std::span(tensor.shape().data(), rank)),
+          Dims(std::span(tensor.strides().data(), rank))};
+}
+
+std::optional<TensorView> Call::view(std::string_view name, OptionalTensor tensor) const {
+  if (!tensor.has_value()) return std::nullopt;
+  return view(name, tensor.value());
+}
+
+Scheme Call::scheme(std::int64_t id) const {
+  if (id != 1 && id != 2) Check(op_).fail("scheme", "1 (MXFP8) or 2 (NVFP4)", std::to_string(id));
+  return id == 1 ? kMxfp8 : kNvfp4;
+}
+
+Output Call::output(const OutputArguments& arguments) const {
+  if (arguments.scheme == 0) return view("out", arguments.data);
+  return quantized_output(arguments);
+}
+
+QuantizedOutput Call::quantized_output(const OutputArguments& arguments) const {
+  if (!arguments.scale.has_value()) Check(op_).fail("out.scale", "a tensor", "none");
+  return {{view("out.data", arguments.data), view("out.scale", arguments.scale.value()),
+           scheme(arguments.scheme), view("global_scale", arguments.global_scale)},
+          view("static_scale", arguments.static_scale)};
+}
+
+Stream stream_of(Tensor tensor) {
+  if (tensor.device().device_type != kDLCUDA) return nullptr;
+  return static_cast<Stream>(TVMFFIEnvGetStream(kDLCUDA, tensor.device().device_id));
+}
+
+}  // namespace spotweld::ffi

@@ -1,0 +1,69 @@
+// What every TVM FFI export is written with: DLPack tensors become views, and C++ exceptions become
+// Python's. The exports are private to the Python package.
+#pragma once
+
+#include <tvm/ffi/container/tensor.h>
+#include <tvm/ffi/function.h>
+#include <tvm/ffi/optional.h>
+
+#include <cstdint>
+#include <optional>
+#include <stdexcept>
+#include <string_view>
+
+#include "core/check.hpp"
+#include "spotweld/spotweld.hpp"
+
+namespace spotweld::ffi {
+
+using Tensor = const tvm::ffi::TensorView&;
+using OptionalTensor = const tvm::ffi::Optional<tvm::ffi::TensorView>&;
+
+/// A result that may be quantized. Exports take these arguments in this order.
+struct OutputArguments {
+  OptionalTensor static_scale;
+  OptionalTensor global_scale;
+  Tensor data;
+  OptionalTensor scale;
+  std::int64_t scheme;  ///< 0 for a plain tensor.
+};
+
+/// Converts the arguments of one call.
+class Call {
+ public:
+  explicit Call(std::string_view op) : op_(op) {}
+
+  TensorView view(std::string_view name, Tensor tensor) const;
+  std::optional<TensorView> view(std::string_view name, OptionalTensor tensor) const;
+  Scheme scheme(std::int64_t id) const;
+  Output output(const OutputArguments& arguments) const;
+  QuantizedOutput quantized_output(const OutputArguments& arguments) const;
+
+ private:
+  std::string_view op_;
+};
+
+/// PyTorch's current stream on the tensor's device.
+Stream stream_of(Tensor tensor);
+
+/// `kFunction`, with its errors raised as ValueError and RuntimeError.
+template <auto kFunction>
+struct Translated;
+
+template <class Result, class... Arguments, Result (*kFunction)(Arguments...)>
+struct Translated<kFunction> {
+  static Result call(Arguments... arguments) {
+    try {
+      return kFunction(arguments...);
+    } catch (const std::invalid_argument& error) {
+      throw tvm::ffi::Error("ValueError", error.what(), "");
+    } catch (const DeviceError& error) {
+      throw tvm::ffi::Error("RuntimeError", error.what(), "");
+    }
+  }
+};
+
+}  // namespace spotweld::ffi
+
+#define SPOTWELD_FFI_EXPORT(name) \
+  TVM_FFI_DLL_EXPORT_TYPED_FUNC(name, spotweld::ffi::Translated<spotweld::ffi::name>::call)

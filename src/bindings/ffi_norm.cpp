@@ -1,0 +1,40 @@
+#include "bindings/ffi.hpp"
+
+namespace spotweld::ffi {
+namespace {
+
+ResidualSum residual_sum(const Call& call, Tensor x, OptionalTensor residual, OptionalTensor gate,
+                         OptionalTensor gate_bias, OptionalTensor input_scale) {
+  return {call.view("x", x), call.view("residual", residual), call.view("gate", gate),
+          call.view("gate_bias", gate_bias), call.view("input_scale", input_scale)};
+}
+
+void modulated_layernorm(Tensor x, OptionalTensor residual, OptionalTensor gate,
+                         OptionalTensor gate_bias, OptionalTensor input_scale,
+                         OptionalTensor weight, OptionalTensor bias, OptionalTensor scale,
+                         OptionalTensor scale_bias, OptionalTensor shift, OptionalTensor shift_bias,
+                         OptionalTensor residual_out, OptionalTensor static_scale,
+                         OptionalTensor global_scale, Tensor out, OptionalTensor out_scale,
+                         std::int64_t scheme, double eps) {
+  const Call call("modulated_layernorm");
+  const ResidualSum sum = residual_sum(call, x, residual, gate, gate_bias, input_scale);
+  const Modulation modulation{call.view("weight", weight), call.view("bias", bias),
+                              call.view("scale", scale),   call.view("scale_bias", scale_bias),
+                              call.view("shift", shift),   call.view("shift_bias", shift_bias)};
+  spotweld::modulated_layernorm(
+      sum, modulation, static_cast<float>(eps), call.view("residual_out", residual_out),
+      call.output({static_scale, global_scale, out, out_scale, scheme}), stream_of(x));
+}
+
+void gated_residual(Tensor x, OptionalTensor residual, OptionalTensor gate,
+                    OptionalTensor gate_bias, OptionalTensor input_scale, Tensor out) {
+  const Call call("gated_residual");
+  const ResidualSum sum = residual_sum(call, x, residual, gate, gate_bias, input_scale);
+  spotweld::gated_residual(sum, call.view("out", out), stream_of(x));
+}
+
+}  // namespace
+}  // namespace spotweld::ffi
+
+SPOTWELD_FFI_EXPORT(modulated_layernorm)
+SPOTWELD_FFI_EXPORT(gated_residual)

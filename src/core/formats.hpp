@@ -1,0 +1,164 @@
+// Conversions between FP32 and the narrow formats. Encoders round to nearest, ties to even, and
+// give the codes of NVIDIA's conversion instructions, NaN included.
+//
+// Nothing here branches, so a loop over these functions vectorizes on the CPU.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#include <cuda_fp8.h>
+#endif
+
+#include "core/common.hpp"
+
+namespace spotweld {
+
+inline constexpr std::uint32_t kMagnitudeMask = 0x7FFFFFFF;
+inline constexpr std::uint32_t kInfinityBits = 0x7F800000;
+inline constexpr std::uint32_t kNanBits = 0x7FFFFFFF;
+inline constexpr std::uint32_t kE4m3Nan = 0x7F;
+inline constexpr std::uint32_t kE8m0Nan = 0xFF;
+
+SPOTWELD_INLINE std::uint32_t bits_of(float value) {
+#ifdef __CUDA_ARCH__
+  return __float_as_uint(value);
+#else
+  return __builtin_bit_cast(std::uint32_t, value);
+#endif
+}
+
+SPOTWELD_INLINE float from_bits(std::uint32_t bits) {
+#ifdef __CUDA_ARCH__
+  return __uint_as_float(bits);
+#else
+  return __builtin_bit_cast(float, bits);
+#endif
+}
+
+SPOTWELD_INLINE float magnitude(float value) { return __builtin_fabsf(value); }
+SPOTWELD_INLINE bool is_nan(float value) { return bits_of(magnitude(value)) > kInfinityBits; }
+SPOTWELD_INLINE bool is_finite(float value) { return bits_of(magnitude(value)) < kInfinityBits; }
+
+/// The smaller of the two, or `limit` if `value` is NaN.
+SPOTWELD_INLINE float at_most(float value, float limit) {
+#ifdef __CUDA_ARCH__
+  return fminf(value, limit);
+#else
+  return value < limit ? value : limit;
+#endif
+}
+
+/// The larger of the two, or `limit` if `value` is NaN.
+SPOTWELD_INLINE float at_least(float value, float limit) {
+#ifdef __CUDA_ARCH__
+  return fmaxf(value, limit);
+#else
+  return value > limit ? value : limit;
+#endif
+}
+
+/// 2^exponent, for exponents of normal floats.
+SPOTWELD_INLINE float power_of_two(int exponent) {
+  return from_bits(static_cast<std::uint32_t>(exponent + 127) << 23);
+}
+
+/// The finite magnitudes of a format with subnormals and fewer exponent bits than FP32.
+template <int kMantissaBits, int kBias>
+struct Minifloat {
+  static constexpr int kDroppedBits = 23 - kMantissaBits;
+  static constexpr int kSubnormalExponent = 1 - kBias - kMantissaBits;
+  static constexpr std::uint32_t kRebias = std::uint32_t{127 - kBias} << kMantissaBits;
+
+  SPOTWELD_INLINE static std::uint32_t encode(float value) {
+    const std::uint32_t bits = bits_of(value);
+    const std::uint32_t half_to_even = (1U << (kDroppedBits - 1)) - 1 + (bits >> kDroppedBits & 1);
+    const std::uint32_t normal = ((bits + half_to_even) >> kDroppedBits) - kRebias;
+    // The last place of this sum is worth one subnormal step, so the addition does the rounding.
+    const float carrier = power_of_two(kSubnormalExponent + 23);
+    const std::uint32_t subnormal = bits_of(value + carrier) - bits_of(carrier);
+    return value < power_of_two(1 - kBias) ? subnormal : normal;
+  }
+
+  SPOTWELD_INLINE static float decode(std::uint32_t code) {
+    const float normal = from_bits((code + kRebias) << kDroppedBits);
+    const auto steps = static_cast<float>(static_cast<int>(code));
+    return code < (1U << kMantissaBits) ? steps * power_of_two(kSubnormalExponent) : normal;
+  }
+};
+
+SPOTWELD_INLINE std::uint32_t encode_bf16(float value) {
+  const std::uint32_t bits = bits_of(value);
+  return is_nan(value) ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
+SPOTWELD_INLINE float decode_bf16(std::uint32_t code) { return from_bits(code << 16); }
+
+SPOTWELD_INLINE std::uint32_t encode_f16(float value) {
+  // 65536 takes the code after the largest finite one, which is infinity's.
+  const std::uint32_t code = Minifloat<10, 15>::encode(at_most(magnitude(value), 65536.0F));
+  return is_nan(value) ? 0x7FFF : code | (bits_of(value) >> 16 & 0x8000);
+}
+
+SPOTWELD_INLINE float decode_f16(std::uint32_t code) {
+  const std::uint32_t body = code & 0x7FFF;
+  const std::uint32_t finite = bits_of(Minifloat<10, 15>::decode(body));
+  return from_bits((body >= 0x7C00 ? kInfinityBits | body << 13 : finite) | (code & 0x8000) << 16);
+}
+
+/// Saturates at ±448.
+SPOTWELD_INLINE std::uint32_t encode_e4m3(float value) {
+#if __CUDA_ARCH__ >= 890
+  return __nv_cvt_float_to_fp8(value, __NV_SATFINITE, __NV_E4M3);
+#else
+  const std::uint32_t code = Minifloat<3, 7>::encode(at_most(magnitude(value), 448.0F));
+  return is_nan(value) ? kE4m3Nan : code | (bits_of(value) >> 24 & 0x80);
+#endif
+}
+
+SPOTWELD_INLINE float decode_e4m3(std::uint32_t code) {
+#if __CUDA_ARCH__ >= 890
+  return __half2float(__nv_cvt_fp8_to_halfraw(code, __NV_E4M3));
+#else
+  const std::uint32_t body = code & 0x7F;
+  const std::uint32_t finite = bits_of(Minifloat<3, 7>::decode(body));
+  return from_bits(body == kE4m3Nan ? kNanBits : finite | (code & 0x80) << 24);
+#endif
+}
+
+/// Saturates at ±6. The format has no NaN, which becomes +6.
+SPOTWELD_INLINE std::uint32_t encode_e2m1(float value) {
+  // Codes 0 to 7 mean 0, 0.5, 1, 1.5, 2, 3, 4 and 6, so the code of v is the least of 2v, v + 2,
+  // v / 2 + 4 and 7. Adding 2^23 rounds each line to an integer, and the offsets are even, so ties
+  // still go to the even code.
+  constexpr float kInteger = 8388608.0F;
+  const float v = magnitude(value);
+#ifdef __CUDA_ARCH__
+  const float code = fminf(fminf(fmaf(v, 2, kInteger), v + (kInteger + 2)),
+                           fminf(fmaf(v, 0.5F, kInteger + 4), kInteger + 7));
+  // Callers pass a product, and on the GPU a product that is NaN is never negative.
+  const std::uint32_t sign = bits_of(value) >> 28 & 8;
+#else
+  const float code = at_most(at_most(v * 2 + kInteger, v + (kInteger + 2)),
+                             at_most(v * 0.5F + (kInteger + 4), kInteger + 7));
+  const std::uint32_t sign = is_nan(value) ? 0 : bits_of(value) >> 28 & 8;
+#endif
+  return (bits_of(code) & 7) | sign;
+}
+
+SPOTWELD_INLINE float decode_e2m1(std::uint32_t code) {
+#ifdef __CUDA_ARCH__
+  // Laid over FP32's lowest exponents, and scaled back up. Subnormals cost a GPU nothing.
+  return from_bits((code & 7) << 22 | (code & 8) << 28) * power_of_two(126);
+#else
+  return from_bits(bits_of(Minifloat<1, 1>::decode(code & 7)) | (code & 8) << 28);
+#endif
+}
+
+SPOTWELD_INLINE float decode_e8m0(std::uint32_t code) {
+  constexpr std::uint32_t kSmallestBits = 0x00400000;  // 2^-127 is subnormal in FP32.
+  const std::uint32_t finite = code == 0 ? kSmallestBits : code << 23;
+  return from_bits(code == kE8m0Nan ? kNanBits : finite);
+}
+
+}  // namespace spotweld

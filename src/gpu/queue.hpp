@@ -1,0 +1,45 @@
+// The host side of the CUDA back end. This header needs no CUDA toolkit.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+
+#include "spotweld/tensor.hpp"
+
+namespace spotweld::gpu {
+
+inline constexpr bool kBuilt = SPOTWELD_WITH_CUDA;
+
+enum class Path : std::uint8_t {
+  kPortable,  ///< Uses only what SM80 has.
+  kTuned,     ///< Also uses Hopper's features, such as dependent launch.
+};
+
+inline constexpr std::array<std::string_view, 2> kPathNames = {"portable", "tuned"};
+
+/// Replaces the limit that SPOTWELD_CUDA_PATH gave, so that one test process can run both paths.
+void limit_path(Path limit);
+Path path_limit();
+
+/// Where kernels are launched. Its device is the thread's current one for as long as it lives.
+class Queue {
+ public:
+  /// Throws DeviceError if this build cannot run on the device.
+  Queue(Device device, Stream stream);
+  ~Queue();
+  Queue(const Queue&) = delete;
+  Queue& operator=(const Queue&) = delete;
+
+  Stream stream() const { return stream_; }
+  Path path() const { return path_; }
+  int multiprocessors() const { return multiprocessors_; }
+
+ private:
+  Stream stream_;
+  Path path_ = Path::kPortable;
+  int multiprocessors_ = 0;
+  int device_to_restore_ = -1;
+};
+
+}  // namespace spotweld::gpu

@@ -1,0 +1,72 @@
+// Packs that are not one aligned 16-byte access. Nothing here touches a byte outside the row.
+//
+// A misaligned contiguous pack straddles two aligned chunks. Going element by element would
+// multiply L2's requests by eight, so whole chunks are moved and the bytes spliced in registers.
+// That leaves single elements for the ends of a row and for rows with a column stride. The
+// functions stay out of line, as a kernel has a dozen calls and few registers to spare.
+#pragma once
+
+#include <cstdint>
+
+#include "gpu/convert.cuh"
+#include "gpu/team.cuh"
+
+namespace spotweld::gpu {
+
+/// The 16 bytes that start `offset` bytes into `low`, with `high` following it.
+__device__ __forceinline__ uint4 splice(uint4 low, uint4 high, unsigned offset) {
+  std::uint32_t words[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+#pragma unroll
+  for (int i = 0; i < 6; ++i) words[i] = offset & 8 ? words[i + 2] : words[i];
+#pragma unroll
+  for (int i = 0; i < 5; ++i) words[i] = offset & 4 ? words[i + 1] : words[i];
+  const auto word = [&](int i) { return __funnelshift_r(words[i], words[i + 1], 8 * offset); };
+  return {word(0), word(1), word(2), word(3)};
+}
+
+/// The pack at `first`, of a row with `ahead` columns from there on. Those past it are zero.
+template <class T>
+__device__ __noinline__ Pack<T> load_unaligned(const T* first, std::int64_t step, int ahead,
+                                               bool starts_row) {
+  if (step == 1 && !starts_row && ahead >= 2 * kPackSize<T>) {
+    const unsigned offset = reinterpret_cast<std::uintptr_t>(first) % kPackBytes;
+    const auto* chunks = reinterpret_cast<const uint4*>(first - offset / sizeof(T));
+    return {splice(chunks[0], chunks[1], offset)};
+  }
+  T elements[kPackSize<T>];
+#pragma unroll
+  for (int i = 0; i < kPackSize<T>; ++i) elements[i] = i < ahead ? first[i * step] : T{};
+  Pack<T> pack;
+  memcpy(&pack, elements, sizeof pack);
+  return pack;
+}
+
+/// Stores what the row has room for. If the row is misaligned, the whole team must call this.
+template <class T>
+__device__ __noinline__ void store_unaligned(T* first, std::int64_t step, int ahead, Pack<T> pack) {
+  constexpr int kSize = kPackSize<T>;
+  int begin = 0;
+  int end = min(ahead, kSize);
+  const unsigned offset = reinterpret_cast<std::uintptr_t>(first) % kPackBytes;
+  if (step == 1 && offset != 0 && blockDim.x >= kWarpSize) {
+    // A lane with a whole pack stores the chunk that it shares with the lane before it.
+    const auto before = [](std::uint32_t word) { return __shfl_up_sync(kWholeWarp, word, 1); };
+    const uint4 mine = pack.bits;
+    const uint4 previous{before(mine.x), before(mine.y), before(mine.z), before(mine.w)};
+    const int borrowed = offset / sizeof(T);
+    const unsigned lane = threadIdx.x % kWarpSize;
+    if (lane > 0 && ahead >= kSize) {
+      *reinterpret_cast<uint4*>(first - borrowed) = splice(previous, mine, kPackBytes - offset);
+      begin = kSize - borrowed;
+    }
+    if (lane < kWarpSize - 1 && ahead >= 2 * kSize) end = kSize - borrowed;
+  }
+  T elements[kSize];
+  memcpy(elements, &pack, sizeof pack);
+#pragma unroll
+  for (int i = 0; i < kSize; ++i) {
+    if (begin <= i && i < end) first[i * step] = elements[i];
+  }
+}
+
+}  // namespace spotweld::gpu

@@ -1,0 +1,97 @@
+#include "spotweld/norm.hpp"
+
+#include <algorithm>
+
+#include "core/check.hpp"
+#include "norm/norm_params.hpp"
+
+namespace spotweld {
+namespace {
+
+using OptionalTensor = std::optional<TensorView>;
+
+/// A term such as gate + gate_bias.
+void check_biased_rows(Check& check, const TensorView& x, std::string_view name,
+                       const OptionalTensor& rows, std::string_view bias_name,
+                       const OptionalTensor& bias) {
+  check.input(name, rows).rows_for(x);
+  check.input(bias_name, bias).vector_for(x);
+  if (bias && !rows) check.fail(name, "given along with " + std::string(bias_name), "none");
+}
+
+void check_sum(Check& check, const ResidualSum& sum) {
+  check.input("x", sum.x, Check::Access::kReadOrReplace).activation();
+  check.input("residual", sum.residual, Check::Access::kReadOrReplace).like(sum.x);
+  check_biased_rows(check, sum.x, "gate", sum.gate, "gate_bias", sum.gate_bias);
+  check.input("input_scale", sum.input_scale).scalar();
+}
+
+void check_modulation(Check& check, const Modulation& m, const TensorView& x) {
+  check.input("weight", m.weight).vector_for(x);
+  check.input("bias", m.bias).vector_for(x);
+  check_biased_rows(check, x, "scale", m.scale, "scale_bias", m.scale_bias);
+  check_biased_rows(check, x, "shift", m.shift, "shift_bias", m.shift_bias);
+}
+
+void bind(RowSpace& space, NormParams& p, const ResidualSum& sum) {
+  space.bind(p.x, sum.x);
+  space.bind(p.residual, sum.residual);
+  space.bind(p.gate, sum.gate);
+  p.gate_bias = first_row(sum.gate_bias);
+  p.input_scale = scalar_address(sum.input_scale);
+}
+
+void bind(RowSpace& space, NormParams& p, const Modulation& m) {
+  space.bind(p.scale, m.scale);
+  space.bind(p.shift, m.shift);
+  p.weight = first_row(m.weight);
+  p.bias = first_row(m.bias);
+  p.scale_bias = first_row(m.scale_bias);
+  p.shift_bias = first_row(m.shift_bias);
+}
+
+void run(const NormParams& p, Device device, Stream stream) {
+  if (device.is_cpu()) return simd::dispatch([&]<simd::Isa kIsa> { norm_cpu<kIsa>(p); });
+  const gpu::Queue queue(device, stream);
+  if constexpr (gpu::kBuilt) {
+    const auto team = gpu::RowTeam::for_row(p.grid.width, p.x.first.dtype);
+    (fits_resident_norm(p, team) ? resident_norm : looped_norm)(p, team, queue);
+  }
+}
+
+}  // namespace
+
+void modulated_layernorm(const ResidualSum& sum, const Modulation& modulation, float eps,
+                         const OptionalTensor& residual_out, const Output& out, Stream stream) {
+  Check check("modulated_layernorm");
+  check_sum(check, sum);
+  check_modulation(check, modulation, sum.x);
+  check.finite_and_not_negative("eps", eps);
+  check_output(check, out, sum.x);
+  check.output("residual_out", residual_out).like(sum.x);
+
+  NormParams p;
+  p.width = static_cast<float>(sum.x.shape[-1]);
+  p.inverse_width = 1 / std::max(p.width, 1.0F);
+  p.eps = eps;
+  RowSpace space(sum.x.shape);
+  bind(space, p, sum);
+  bind(space, p, modulation);
+  space.bind(p.residual_out, residual_out);
+  bind(space, p.out, out, sum.x.shape);
+  space.for_each_grid(p.grid, [&] { run(p, sum.x.device, stream); });
+}
+
+void gated_residual(const ResidualSum& sum, const TensorView& out, Stream stream) {
+  Check check("gated_residual");
+  check_sum(check, sum);
+  check.output("out", out).like(sum.x);
+
+  NormParams p;
+  RowSpace space(sum.x.shape);
+  bind(space, p, sum);
+  space.bind(p.residual_out, out);
+  space.for_each_grid(p.grid, [&] { run(p, sum.x.device, stream); });
+}
+
+}  // namespace spotweld

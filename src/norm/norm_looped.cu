@@ -1,0 +1,112 @@
+// The norm for any row: any width, stride and alignment, and FP32 modulation of 16-bit rows.
+//
+// Threads own the same packs as in norm_resident.cu and add them in the same order, so the bits are
+// the same, but they loop over them three times (mean, deviations, output). The residual sum waits
+// between passes in shared memory, each thread in slots of its own. Packs past that buffer compute
+// it again, which is why nothing is written before the last pass: an output may be an input.
+#include <algorithm>
+
+#include "gpu/prefetch.cuh"
+#include "norm/norm_steps.hpp"
+#include "quant/store.cuh"
+
+namespace spotweld {
+namespace {
+
+using namespace gpu;
+
+constexpr int kMaxKeptBytes = 44 * 1024;  // With the other scratch, under CUDA's default limit.
+constexpr int kMaxL1Width = 8192;         // A wider row's operands would not all stay in L1.
+
+struct LoopedParams {
+  NormParams norm;
+  std::int64_t turns;
+  int kept_turns;
+};
+
+template <class T, class Store>
+__global__ __maxnreg__(80) void looped_norm_kernel(const __grid_constant__ LoopedParams params) {
+  const NormParams& p = params.norm;
+  release_successor();
+  if (team_row<std::int64_t>() >= p.grid.rows) return;
+  const RowIndex index = p.grid.locate(team_row<std::int64_t>());
+  const NormOperands<Row> rows = operands_of(p, index);
+  wait_for_predecessor();
+
+  // The loops below wait for one operand at a time, so get all of them under way first.
+  const auto prefetch = [&](const Row& row) {
+    if (p.grid.width <= kMaxL1Width) return team_prefetch_l1(row, p.grid.width);
+    team_prefetch_l2(row, p.grid.width);
+  };
+  p.for_each_matrix([&](const Rows& operand) { prefetch(operand[index]); });
+  wait_for_copies();
+
+  const float input_scale = p.load_input_scale();
+  const auto reader = [](AnyPack<T> where) {
+    return [where](const Row& operand) { return load<T>(operand, where); };
+  };
+  const auto compute = [&](AnyPack<T> where) {
+    return residual_sum(p, rows, input_scale, reader(where));
+  };
+  const auto for_each_turn = [&](auto run) {
+#pragma unroll 1
+    for (std::int64_t turn = 0; turn < params.turns; ++turn)
+      run(turn, AnyPack<T>(turn, p.grid.width));
+  };
+
+  extern __shared__ float kept[];
+  const auto slot = [&](int turn, int i) -> float& {
+    return kept[((turn * kPackSize<T> + i) * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x];
+  };
+  const auto recall = [&](std::int64_t turn, AnyPack<T> where) {
+    if (turn >= params.kept_turns) return compute(where);
+    return Values<T>::from([&](int i) { return slot(turn, i); });
+  };
+
+  Floats<1> sum = {};
+  for_each_turn([&](std::int64_t turn, AnyPack<T> where) {
+    const Values<T> r = compute(where);
+    if (!p.out.data) return store(p.residual_out[index], where, r);
+    if (turn < params.kept_turns) {
+#pragma unroll
+      for (int i = 0; i < kPackSize<T>; ++i) slot(turn, i) = r[i];
+    }
+    sum = sum + Floats<1>{r.first(where.count()).sum()};
+  });
+  if (!p.out.data) return;
+
+  __shared__ SumScratch<1> mean_scratch;
+  __shared__ SumScratch<2> moment_scratch;
+  const auto mean = Values<T>::all(team_sum(sum, mean_scratch)[0] * p.inverse_width);
+  Floats<2> moments = {};
+  for_each_turn([&](std::int64_t turn, AnyPack<T> where) {
+    const Values<T> d = (recall(turn, where) - mean).first(where.count());
+    moments = moments + Floats<2>{d.sum(), d.sum_of_squares()};
+  });
+  moments = team_sum(moments, moment_scratch);
+  const Standardizer standardize(p, moments[0], moments[1]);
+
+  const Store out(p.out, index);
+  for_each_turn([&](std::int64_t turn, AnyPack<T> where) {
+    const Values<T> r = recall(turn, where);
+    if (p.residual_out) store(p.residual_out[index], where, r);
+    out.put(where, modulate(p, rows, standardize(r - mean), reader(where)).first(where.count()));
+  });
+  out.finish();
+}
+
+}  // namespace
+
+void looped_norm(const NormParams& p, const RowTeam& team, const Queue& queue) {
+  with_dtype(p.x.first.dtype, [&]<class T> {
+    const int turn_bytes = team.threads * team.teams_per_block() * sizeof(Values<T>);
+    const int kept_turns = std::min<std::int64_t>(team.packs, kMaxKeptBytes / turn_bytes);
+    LaunchShape shape = one_team_per_row(team, p.grid.rows);
+    shape.shared_bytes = kept_turns * turn_bytes;
+    with_store<T, AnyPack>(p.out, [&]<class Store> {
+      launch(looped_norm_kernel<T, Store>, shape, queue, {p, team.packs, kept_turns});
+    });
+  });
+}
+
+}  // namespace spotweld

@@ -1,0 +1,143 @@
+#include "quant/encoded.hpp"
+
+#include <string>
+
+#include "quant/block_format.hpp"
+
+namespace spotweld {
+namespace {
+
+constexpr int kTileRank = 5;  // The scales' last dimensions: [tiles down, tiles across, 32, 4, 4].
+
+static_assert(kMxfp8.block_columns == Mxfp8::kBlock && kNvfp4.block_columns == Nvfp4::kBlock);
+
+ScaleTiles tiles_of(const Dims& shape, const Scheme& scheme) {
+  return {shape.rank() > 1 ? shape[-2] : 1, ceil_div(shape[-1], scheme.block_columns)};
+}
+
+void check_layout_query(std::string_view name, const Dims& shape, const Scheme& scheme) {
+  const Check check(name);
+  encoding_of(check, scheme);
+  if (shape.rank() == 0) check.fail("shape rank", "at least 1", "0");
+}
+
+void check_data(const Argument& argument, const QuantizedView& q, const Dims& shape) {
+  argument.dtype({q.scheme.dtype, DType::kUInt8, DType::kInt32});
+  Dims expected = data_shape(shape, q.scheme);
+  if (q.data.dtype != DType::kInt32) {
+    argument.shape(expected);
+    return;
+  }
+  if (expected[-1] % 4 != 0) {
+    argument.fail("dtype", "a byte type for rows of " + std::to_string(expected[-1]) + " bytes",
+                  "int32");
+  }
+  expected[-1] /= 4;
+  argument.shape(expected);
+  if (expected[-1] > 1 && q.data.strides[-1] != 1 && q.data.numel() != 0) {
+    argument.fail("strides", "1 in the last dimension", to_string(q.data.strides));
+  }
+}
+
+void check_scale(const Argument& argument, const TensorView& scale, const Scheme& scheme,
+                 const Dims& shape) {
+  argument.dtype({scheme.scale_dtype, DType::kUInt8}).shape(scale_shape(shape, scheme));
+  if (scale.numel() == 0) return;
+  std::int64_t stride = 1;
+  for (int axis = -1; axis >= -kTileRank; stride *= scale.shape[axis--]) {
+    if (scale.shape[axis] > 1 && scale.strides[axis] != stride) {
+      argument.fail("strides", "contiguous in the last five dimensions", to_string(scale.strides));
+    }
+  }
+}
+
+void check_scheme(Check& check, const QuantizedView& q, const Dims& shape) {
+  constexpr int kMaxRank = Dims::kMaxRank - (kTileRank - 2);
+  if (encoding_of(check, q.scheme) != Encoding::kNvfp4 && q.global_scale) {
+    check.fail("global_scale", "absent unless the scheme is NVFP4", "a tensor");
+  }
+  if (shape.rank() > kMaxRank) {
+    check.fail("the rank of a quantized tensor", "at most " + std::to_string(kMaxRank),
+               std::to_string(shape.rank()));
+  }
+  check.input("global_scale", q.global_scale).scalar();
+}
+
+/// [..., 1, 1]: the first byte of each matrix's scales, broadcast over its rows.
+TensorView matrix_starts(const TensorView& scale) {
+  TensorView starts{scale.data, DType::kUInt8, scale.device, {}, {}};
+  for (int axis = 0; axis < scale.rank() - kTileRank + 2; ++axis) {
+    starts.shape.push_back(axis < scale.rank() - kTileRank ? scale.shape[axis] : 1);
+    starts.strides.push_back(scale.strides[axis]);
+  }
+  return starts;
+}
+
+}  // namespace
+
+Encoding encoding_of(const Check& check, const Scheme& scheme) {
+  if (scheme == kMxfp8) return Encoding::kMxfp8;
+  if (scheme == kNvfp4) return Encoding::kNvfp4;
+  check.fail("scheme", "MXFP8 or NVFP4",
+             std::string(name_of(scheme.dtype)) + " in blocks of " +
+                 to_string(Dims{scheme.block_rows, scheme.block_columns}) + " with " +
+                 std::string(name_of(scheme.scale_dtype)) + " scales");
+}
+
+Dims data_shape(const Dims& shape, const Scheme& scheme) {
+  check_layout_query("data_shape", shape, scheme);
+  Dims result = shape;
+  if (scheme.dtype == DType::kFloat4E2M1x2) result[-1] = ceil_div(shape[-1], 2);
+  return result;
+}
+
+Dims scale_shape(const Dims& shape, const Scheme& scheme) {
+  check_layout_query("scale_shape", shape, scheme);
+  const ScaleTiles tiles = tiles_of(shape, scheme);
+  Dims result;
+  for (int axis = 0; axis < shape.rank() - 2; ++axis) result.push_back(shape[axis]);
+  for (const std::int64_t size : Dims{tiles.tiles_down, tiles.tiles_across, 32, 4, 4}) {
+    result.push_back(size);
+  }
+  return result;
+}
+
+void check_quantized_input(Check& check, const QuantizedView& q, const Dims& shape) {
+  const Argument data = check.input("q.data", q.data);
+  check_scheme(check, q, shape);
+  check_data(data, q, shape);
+  check_scale(check.input("q.scale", q.scale), q.scale, q.scheme, shape);
+}
+
+void check_output(Check& check, const Output& out, const TensorView& x) {
+  if (const auto* plain = std::get_if<TensorView>(&out)) {
+    check.output("out", *plain).like(x);
+    return;
+  }
+  const auto& [q, static_scale] = std::get<QuantizedOutput>(out);
+  check_scheme(check, q, x.shape);
+  if (static_scale) {
+    check_scale(check.input("static_scale", static_scale, Check::Access::kReadOrReplace),
+                *static_scale, q.scheme, x.shape);
+  }
+  check_data(check.output("out.data", q.data), q, x.shape);
+  check_scale(check.output("out.scale", q.scale), q.scale, q.scheme, x.shape);
+}
+
+void bind(RowSpace& space, EncodedRows& slot, const QuantizedView& tensor, const Dims& shape) {
+  slot.encoding = tensor.scheme == kNvfp4 ? Encoding::kNvfp4 : Encoding::kMxfp8;
+  slot.tiles = tiles_of(shape, tensor.scheme);
+  slot.global_scale = scalar_address(tensor.global_scale);
+  space.keep_matrix_rows();
+  space.bind(slot.data, tensor.data);
+  space.bind(slot.scale, matrix_starts(tensor.scale));
+}
+
+void bind(RowSpace& space, EncodedRows& slot, const Output& out, const Dims& shape) {
+  if (const auto* plain = std::get_if<TensorView>(&out)) return space.bind(slot.data, *plain);
+  const auto& [tensor, static_scale] = std::get<QuantizedOutput>(out);
+  bind(space, slot, tensor, shape);
+  if (static_scale) space.bind(slot.static_scale, matrix_starts(*static_scale));
+}
+
+}  // namespace spotweld

@@ -1,0 +1,53 @@
+// A tensor that may be quantized, as kernels read and write it, and the front doors' part in that.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "core/check.hpp"
+#include "core/rows.hpp"
+#include "quant/scale_tiles.hpp"
+#include "spotweld/quant.hpp"
+
+namespace spotweld {
+
+enum class Encoding : std::uint8_t { kPlain, kMxfp8, kNvfp4 };
+
+struct EncodedRows {
+  Encoding encoding = Encoding::kPlain;
+  Rows data;  ///< Rows of bytes, unless plain.
+  /// For every row, the start of its matrix's scales. Grid axis 0 runs down that matrix.
+  Rows scale;
+  Rows static_scale;
+  ScaleTiles tiles = {};
+  const float* global_scale = nullptr;
+
+  /// Where the row's scales in `scales` begin, for ScaleTiles::block_offset to go on from.
+  template <class Index>
+  SPOTWELD_INLINE std::uint8_t* scales_of(const Rows& scales, const Index& index) const {
+    return scales[index].template as<std::uint8_t>() + tiles.row_offset(index.along[0]);
+  }
+
+  SPOTWELD_INLINE float load_global_scale() const { return global_scale ? *global_scale : 1.0F; }
+
+  template <class Index>
+  SPOTWELD_INLINE void clear_padding(const Index& index, int worker, int workers) const {
+    if (!tiles.has_padding(index.along[0])) return;
+    tiles.clear_padding(scale[index].template as<std::uint8_t>(), index.along[0], worker, workers);
+  }
+};
+
+/// Throws unless the scheme is one that the kernels have.
+Encoding encoding_of(const Check& check, const Scheme& scheme);
+
+/// Validates the argument "q", a quantized input of logical shape `shape`.
+void check_quantized_input(Check& check, const QuantizedView& q, const Dims& shape);
+
+/// Validates the argument "out", a result with the shape of `x`.
+void check_output(Check& check, const Output& out, const TensorView& x);
+
+/// Has `space` describe a validated tensor in `slot`.
+void bind(RowSpace& space, EncodedRows& slot, const QuantizedView& tensor, const Dims& shape);
+void bind(RowSpace& space, EncodedRows& slot, const Output& out, const Dims& shape);
+
+}  // namespace spotweld

@@ -1,0 +1,95 @@
+// The activation dtypes on the CPU: how a register of floats is read from and written to memory.
+#pragma once
+
+#include <cstdint>
+
+#include "core/formats.hpp"
+#include "simd/floats.hpp"
+#include "spotweld/dtype.hpp"
+
+namespace spotweld::simd {
+inline namespace SPOTWELD_ISA {
+
+using HalfWordRegister = std::uint16_t __attribute__((vector_size(kRegisterLanes * 2)));
+
+struct Float32 {
+  using Element = float;
+  using Register = FloatRegister;
+
+  SPOTWELD_INLINE static FloatRegister widen(Register stored) { return stored; }
+  SPOTWELD_INLINE static Register narrow(FloatRegister values) { return values; }
+};
+
+struct Float16 {
+  using Element = std::uint16_t;
+  using Register = HalfWordRegister;
+
+  SPOTWELD_INLINE static FloatRegister widen(Register stored) {
+#if defined(__AVX512F__)
+    return _mm512_maskz_cvtph_ps(0xFFFF, reinterpret_cast<__m256i>(stored));
+#elif defined(__AVX2__)
+    return _mm256_cvtph_ps(reinterpret_cast<__m128i>(stored));
+#else
+    FloatRegister values{};
+    for (int lane = 0; lane < kRegisterLanes; ++lane) values[lane] = decode_f16(stored[lane]);
+    return values;
+#endif
+  }
+
+  SPOTWELD_INLINE static Register narrow(FloatRegister values) {
+#if defined(__AVX512F__)
+    return reinterpret_cast<Register>(
+        _mm512_maskz_cvtps_ph(0xFFFF, values, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__AVX2__)
+    return reinterpret_cast<Register>(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+#else
+    Register stored{};
+    for (int lane = 0; lane < kRegisterLanes; ++lane) stored[lane] = encode_f16(values[lane]);
+    return stored;
+#endif
+  }
+};
+
+struct BFloat16 {
+  using Element = std::uint16_t;
+  using Register = HalfWordRegister;
+
+  // g++ 12 converts a vector's two halves separately, hence the intrinsics.
+  SPOTWELD_INLINE static FloatRegister widen(Register stored) {
+#if defined(__AVX512F__)
+    const auto words = _mm512_maskz_cvtepu16_epi32(0xFFFF, reinterpret_cast<__m256i>(stored));
+#elif defined(__AVX2__)
+    const auto words = _mm256_cvtepu16_epi32(reinterpret_cast<__m128i>(stored));
+#else
+    const auto words = __builtin_convertvector(stored, WordRegister);
+#endif
+    return reinterpret_cast<FloatRegister>(reinterpret_cast<WordRegister>(words) << 16);
+  }
+
+  /// encode_bf16, a register at a time.
+  SPOTWELD_INLINE static Register narrow(FloatRegister values) {
+    const auto bits = reinterpret_cast<WordRegister>(values);
+    const WordRegister rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+    // NOLINTNEXTLINE(misc-redundant-expression): only NaN differs from itself.
+    return __builtin_convertvector(values != values ? 0x7FFF : rounded, Register);
+  }
+};
+
+/// Calls `run.operator()<T>()` with the type above that stands for `dtype`.
+template <class Run>
+SPOTWELD_INLINE void with_dtype(DType dtype, Run run) {
+  switch (dtype) {
+    case DType::kFloat16: return run.template operator()<Float16>();
+    case DType::kBFloat16: return run.template operator()<BFloat16>();
+    default: return run.template operator()<Float32>();
+  }
+}
+
+/// The values that a store as T would leave in memory.
+template <class T>
+SPOTWELD_INLINE Floats round_to(const Floats& values) {
+  return Floats::from([&](int i) { return T::widen(T::narrow(values.part[i])); });
+}
+
+}  // namespace SPOTWELD_ISA
+}  // namespace spotweld::simd

@@ -1,0 +1,36 @@
+find_package(GTest)
+if(NOT GTest_FOUND)
+  message(FATAL_ERROR "GoogleTest is missing. Install libgtest-dev (Debian, Ubuntu), "
+    "gtest-devel (Fedora) or gtest (conda-forge).")
+endif()
+include(GoogleTest)
+
+add_executable(spotweld_tests
+  formats_test.cpp
+  norm_test.cpp
+  overlap_test.cpp
+  quant_test.cpp
+  rows_test.cpp
+  team_test.cpp)
+if(SPOTWELD_WITH_CUDA)
+  target_sources(spotweld_tests PRIVATE gpu_test.cu)
+endif()
+target_link_libraries(spotweld_tests PRIVATE spotweld_objects GTest::gtest_main)
+gtest_discover_tests(spotweld_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
+
+# The example sees only the public headers and the shared library, as a user's program does.
+add_executable(spotweld_example ${PROJECT_SOURCE_DIR}/examples/layernorm.cpp)
+target_link_libraries(spotweld_example PRIVATE spotweld)
+if(SPOTWELD_SANITIZE)
+  target_link_options(spotweld_example PRIVATE -fsanitize=address,undefined)
+endif()
+add_test(NAME Example.Runs COMMAND spotweld_example)
+set_tests_properties(Example.Runs PROPERTIES PASS_REGULAR_EXPRESSION "-1.342 -0.447 0.447 1.342")
+
+if(TARGET spotweld_cpu_Avx2)
+  foreach(isa Avx2 Avx512)
+    add_test(NAME CpuBuilds.${isa}SharesNoFunction COMMAND ${CMAKE_COMMAND}
+      -DNM=${CMAKE_NM} -DISA=${isa} "-DOBJECTS=$<TARGET_OBJECTS:spotweld_cpu_${isa}>"
+      -P ${CMAKE_CURRENT_SOURCE_DIR}/check_isa_symbols.cmake)
+  endforeach()
+endif()

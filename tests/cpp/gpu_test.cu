@@ -1,0 +1,188 @@
+// What only CUDA code can test. Every buffer has its own allocation of exactly its size, so under
+// compute-sanitizer these tests also check the kernels' bounds.
+#include <cuda_runtime.h>
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "gpu/launch.cuh"
+#include "gpu/ptx.cuh"
+#include "support.hpp"
+
+namespace spotweld::testing {
+namespace {
+
+using gpu::check;
+using Bytes = std::vector<std::uint8_t>;
+
+/// A copy of a host tensor on the GPU, starting `offset` elements into its allocation.
+class DeviceTensor {
+ public:
+  explicit DeviceTensor(const HostTensor& host, int offset = 0)
+      : view_(host.view()), size_(host.bytes().size()) {
+    char* memory = nullptr;
+    check(cudaMalloc(&memory, size_ + offset * size_of(view_.dtype)));
+    memory_.reset(memory, cudaFree);
+    view_.data = memory + offset * size_of(view_.dtype);
+    view_.device = Device::cuda();
+    check(cudaMemcpy(view_.data, host.bytes().data(), size_, cudaMemcpyHostToDevice));
+  }
+
+  const TensorView& view() const { return view_; }
+  std::size_t size() const { return size_; }
+
+  Bytes bytes() const {
+    Bytes host(size_);
+    check(cudaMemcpy(host.data(), view_.data, size_, cudaMemcpyDeviceToHost));
+    return host;
+  }
+
+ private:
+  TensorView view_;
+  std::size_t size_;
+  std::shared_ptr<char> memory_;
+};
+
+class Gpu : public ::testing::TestWithParam<gpu::Path> {
+ protected:
+  void SetUp() override {
+    int count = 0;
+    if (cudaGetDeviceCount(&count) != cudaSuccess || count == 0) GTEST_SKIP() << "no GPU";
+    gpu::limit_path(GetParam());
+    if (gpu::Queue(Device::cuda(), nullptr).path() != GetParam()) GTEST_SKIP() << "not this GPU's";
+  }
+  void TearDown() override { gpu::limit_path(before_); }
+
+ private:
+  gpu::Path before_ = gpu::path_limit();
+};
+
+INSTANTIATE_TEST_SUITE_P(Cuda, Gpu, ::testing::Values(gpu::Path::kTuned, gpu::Path::kPortable),
+                         [](const auto& test) {
+                           return std::string(gpu::kPathNames[static_cast<int>(test.param)]);
+                         });
+
+/// Every input of the norm, and outputs in each encoding.
+struct Problem {
+  Problem(DType dtype, const Dims& shape, int offset, unsigned seed = 0)
+      : r(HostTensor(dtype, shape), offset), y(HostTensor(dtype, shape), offset) {
+    for (int i = 0; i < 5; ++i)
+      inputs.emplace_back(HostTensor::random(dtype, shape, ++seed), offset);
+    for (int i = 0; i < 5; ++i) {
+      inputs.emplace_back(HostTensor::random(i % 2 ? dtype : DType::kFloat32, {shape[-1]}, ++seed),
+                          offset);
+    }
+    for (int i = 0; i < 2; ++i) {
+      HostTensor scalar(DType::kFloat32, {1});
+      scalar.set(0, static_cast<float>(++seed));
+      inputs.emplace_back(scalar);
+    }
+    for (const Scheme& scheme : {kMxfp8, kNvfp4}) {
+      const HostQuantized host(shape, scheme);
+      parts.emplace_back(host.data, offset);
+      parts.emplace_back(host.scale, offset);
+    }
+  }
+
+  TensorView in(int index) const { return inputs[index].view(); }
+  QuantizedView mxfp8() const { return {parts[0].view(), parts[1].view(), kMxfp8}; }
+  QuantizedView nvfp4() const { return {parts[2].view(), parts[3].view(), kNvfp4, in(11)}; }
+
+  void norm(const Output& out) const {
+    modulated_layernorm({in(0), in(1), in(2), in(5), in(10)},
+                        {in(6), in(7), in(3), in(8), in(4), in(9)}, 1e-6F, r.view(), out);
+  }
+
+  std::vector<Bytes> outputs() const {
+    return {r.bytes(),        y.bytes(),        parts[0].bytes(),
+            parts[1].bytes(), parts[2].bytes(), parts[3].bytes()};
+  }
+
+  std::vector<DeviceTensor> inputs;
+  std::vector<DeviceTensor> parts;
+  DeviceTensor r;
+  DeviceTensor y;
+};
+
+TEST_P(Gpu, EveryKernelStaysInsideItsBuffersAtAnyAlignment) {
+  const auto run_all = [](const Problem& p) {
+    p.norm(p.y.view());
+    p.norm(QuantizedOutput{p.mxfp8()});
+    p.norm(QuantizedOutput{p.nvfp4()});
+    std::vector<Bytes> results = p.outputs();
+    quantize(p.y.view(), {p.mxfp8()});
+    quantize(p.y.view(), {p.nvfp4(), p.nvfp4().scale});
+    EXPECT_EQ(p.outputs(), results);
+    dequantize(p.mxfp8(), p.r.view());
+    dequantize(p.nvfp4(), p.y.view());
+    results.insert(results.end(), {p.r.bytes(), p.y.bytes()});
+    gated_residual({p.in(0), p.in(1), p.in(2), p.in(5), p.in(10)}, p.r.view());
+    EXPECT_EQ(p.r.bytes(), results[0]);
+    return results;
+  };
+  for (const DType dtype : kActivationDTypes) {
+    for (const int width : {1, 7, 24, 136, 264, 1368, 3072, 4097, 12288, 20001}) {
+      SCOPED_TRACE(std::string(name_of(dtype)) + " " + std::to_string(width));
+      const std::vector<Bytes> aligned = run_all(Problem(dtype, {2, 3, width}, 0));
+      for (const int offset : {1, 6}) {
+        EXPECT_EQ(run_all(Problem(dtype, {2, 3, width}, offset)), aligned);
+      }
+    }
+  }
+}
+
+struct LateCopies {
+  struct {
+    std::uint8_t* to;
+    const std::uint8_t* from;
+    std::size_t bytes;
+  } copy[16];
+};
+
+/// Lets the next kernel start at once, and only much later writes what that kernel reads.
+__global__ void late_producer(LateCopies copies) {
+  gpu::release_successor();
+  for (int i = 0; i < 20; ++i) __nanosleep(100'000);
+  for (const auto& [to, from, bytes] : copies.copy) {
+    for (std::size_t i = threadIdx.x; i < bytes; i += blockDim.x) to[i] = from[i];
+  }
+}
+
+TEST_P(Gpu, NothingIsReadBeforeThePredecessorHasFinished) {
+  const std::function<void(const Problem&)> operators[] = {
+      [](const Problem& p) { p.norm(p.y.view()); },
+      [](const Problem& p) { p.norm(QuantizedOutput{p.nvfp4()}); },
+      [](const Problem& p) { quantize(p.in(0), {p.nvfp4()}); },
+      [](const Problem& p) { dequantize(p.nvfp4(), p.y.view()); }};
+  for (const int offset : {0, 1}) {
+    for (const auto& run : operators) {
+      const Problem source(DType::kBFloat16, {4, 3072}, offset, 100);
+      const Problem late(DType::kBFloat16, {4, 3072}, offset, 200);
+      quantize(source.in(1), {source.nvfp4()});
+      run(late);  // The first launch of a kernel loads it, which would hide a race.
+
+      LateCopies copies{};
+      int count = 0;
+      for (const auto member : {&Problem::inputs, &Problem::parts}) {
+        for (std::size_t i = 0; i < (late.*member).size(); ++i) {
+          copies.copy[count++] = {static_cast<std::uint8_t*>((late.*member)[i].view().data),
+                                  static_cast<std::uint8_t*>((source.*member)[i].view().data),
+                                  (late.*member)[i].size()};
+        }
+      }
+      late_producer<<<1, 256>>>(copies);
+      run(late);
+      run(source);
+      EXPECT_EQ(late.outputs(), source.outputs());
+    }
+  }
+}
+
+TEST_P(Gpu, ABadDeviceIsAnErrorAndLeavesNoneBehind) {
+  EXPECT_THROW(backend_name(Device::cuda(999)), DeviceError);
+  EXPECT_EQ(cudaGetLastError(), cudaSuccess);
+}
+
+}  // namespace
+}  // namespace spotweld::testing
