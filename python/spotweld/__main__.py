@@ -1,0 +1,3 @@
+from spotweld._cli import main
+
+raise SystemExit(main())

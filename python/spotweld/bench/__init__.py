@@ -1,0 +1,1 @@
+"""`spotweld bench`. The command is the interface; nothing here is public."""

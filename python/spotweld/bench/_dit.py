@@ -1,0 +1,190 @@
+"""The DiT norms, at the shapes of the Wan models."""
+
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import spotweld
+from spotweld import MXFP8, NVFP4, Quantized, Scheme, reference
+from spotweld.bench import _wan_block
+from spotweld.bench._case import OURS, Case, Options, Result, compile_statically, race
+from spotweld.bench._timing import time_contenders
+
+_OPERATORS = {
+    "gate gamma/beta": "fused_dit_gate_residual_layernorm_gamma_beta",
+    "gate scale/shift": "fused_dit_gate_residual_layernorm_scale_shift",
+    "scale/shift": "fused_dit_residual_layernorm_scale_shift",
+}
+_FIRST = "gate gamma/beta"
+_CHECKED_ROWS = 128
+
+
+@dataclass(frozen=True)
+class _Problem:
+    operator: str
+    rows: int
+    width: int = 3072
+    per_batch: bool = False
+    dtype: torch.dtype = torch.bfloat16
+    scheme: Scheme | None = None
+
+    def __str__(self) -> str:
+        details = [self.operator, f"{self.rows} x {self.width}"]
+        details += ["per batch"] * self.per_batch
+        details += [str(self.dtype).removeprefix("torch.")] * (self.dtype != torch.bfloat16)
+        details += ["NVFP4" if self.scheme == NVFP4 else "MXFP8"] * (self.scheme is not None)
+        return ", ".join(details)
+
+    def inputs(self, device: torch.device) -> dict[str, Any]:
+        """The modulation is sliced from a `[B, S, 6, H]` tensor, as it is in Wan."""
+        random = partial(torch.randn, device=device, dtype=self.dtype)
+        vector = partial(torch.randn, self.width, device=device)
+        temb = random(1, 1 if self.per_batch else self.rows, 6, self.width).unbind(2)
+        inputs: dict[str, Any] = {
+            name: random(1, self.rows, self.width) for name in ("input", "residual")
+        }
+        if "gate" in self.operator:
+            inputs |= {"gate": temb[2], "gate_bias": vector()}
+        if "gamma" in self.operator:
+            inputs |= {"gamma": vector(), "beta": vector()}
+        else:
+            inputs |= {"scale": temb[1], "scale_bias": vector()}
+            inputs |= {"shift": temb[0], "shift_bias": vector()}
+        if self.scheme is not None:
+            inputs["sf_out"] = Quantized.empty(inputs["input"].shape, self.scheme, device).scale
+            inputs["use_nvfp4" if self.scheme == NVFP4 else "use_mxfp8"] = True
+        if self.scheme == NVFP4:
+            inputs["global_scaling_factor"] = torch.full((1,), 100.0, device=device)
+        return inputs
+
+
+def _in_pytorch(
+    input: Tensor,
+    residual: Tensor,
+    gate: Tensor | None = None,
+    gate_bias: Any = None,
+    gamma: Tensor | None = None,
+    beta: Tensor | None = None,
+    **modulation: Tensor,
+) -> tuple[Tensor, Tensor]:
+    r = residual.float() + (input if gate is None else input * (gate + gate_bias))
+    y = F.layer_norm(r, r.shape[-1:], gamma, beta, 1e-6)
+    if modulation:
+        scale = modulation["scale"] + (1 + modulation["scale_bias"])
+        y = torch.addcmul(modulation["shift"] + modulation["shift_bias"], y, scale)
+    return r.to(input.dtype), y.to(input.dtype)
+
+
+def _verify(problem: _Problem, name: str, output: Any, inputs: dict[str, Any]) -> None:
+    """Checks the last rows, which a kernel that stopped early would not reach."""
+    tail = (slice(None), slice(-_CHECKED_ROWS, None))
+    renamed = {"input": "x", "gamma": "weight", "beta": "bias"}
+    terms = {
+        renamed.get(key, key): value[tail] if value.ndim == 3 else value
+        for key, value in inputs.items()
+        if isinstance(value, Tensor) and key not in ("sf_out", "global_scaling_factor")
+    }
+    r, y = reference.modulated_layernorm(**terms)  # type: ignore[arg-type]
+    torch.testing.assert_close(output[0][tail].double(), r, rtol=1e-2, atol=1e-4)
+    if problem.scheme is None:
+        torch.testing.assert_close(output[1][tail].double(), y, rtol=1e-2, atol=1e-4)
+        return
+    q = Quantized(output[1], inputs["sf_out"], problem.scheme, inputs.get("global_scaling_factor"))
+    error = (spotweld.dequantize(q)[tail] - y).norm() / y.norm()
+    assert error < (0.12 if problem.scheme == NVFP4 else 0.04), f"{name} is off by {error:.3f}"
+
+
+def _kernel(problem: _Problem, peers: tuple[str, ...], device: torch.device) -> Result:
+    function = _OPERATORS[problem.operator]
+    contenders: dict[str, Callable[..., Any]] = {OURS: getattr(spotweld, function)}
+    if problem.scheme is None:  # No peer has a quantized form of these that runs before Blackwell.
+        if "eager" in peers:
+            contenders["eager"] = _in_pytorch
+        if "torch.compile" in peers and device.type == "cuda":
+            contenders["torch.compile"] = compile_statically(_in_pytorch)
+        supported = problem == _Problem(problem.operator, problem.rows) and device.type == "cuda"
+        if "flashinfer" in peers and supported:
+            import flashinfer.norm
+
+            contenders["flashinfer"] = getattr(flashinfer.norm, function)
+    return race(partial(problem.inputs, device), contenders, partial(_verify, problem), device)
+
+
+def _host_cost(operator: str, device: torch.device) -> Result:
+    inputs = _Problem(operator, 1).inputs(device)
+    ours = partial(getattr(spotweld, _OPERATORS[operator]), **inputs)
+    x = inputs["input"]
+    layer_norm = partial(F.layer_norm, x, x.shape[-1:], x[0, 0].clone(), x[0, 0].clone())
+    calls = {OURS: [ours] * 2000, "F.layer_norm": [layer_norm] * 2000}
+    return Result(time_contenders(calls, device, wall=True))
+
+
+_FIRST_CALL = f"""
+import sys, time, torch, spotweld
+x, vector = (torch.randn(shape, device=sys.argv[1]) for shape in [(1, 8, 3072), 3072])
+x = x.bfloat16()
+x[0, 0, 0].item()
+start = time.perf_counter()
+_, y = spotweld.{_OPERATORS[_FIRST]}(x, x, x, vector, vector)
+y[0, 0, 0].item()
+print((time.perf_counter() - start) * 1e3)
+"""
+
+
+def _first_call(device: torch.device) -> Result:
+    command = [sys.executable, "-c", _FIRST_CALL, str(device)]
+    return Result({OURS: float(subprocess.check_output(command, text=True))})
+
+
+def _memory(preallocated: bool, device: torch.device) -> Result:
+    inputs = _Problem(_FIRST, 1024).inputs(device)
+    function = getattr(spotweld, _OPERATORS[_FIRST])
+    if preallocated:
+        inputs |= {name: torch.empty_like(inputs["input"]) for name in ("residual_out", "norm_out")}
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    outputs = function(**inputs)
+    peak = torch.cuda.max_memory_allocated(device) - before
+    return Result(
+        {OURS: peak / 1e6, "new outputs": 0 if preallocated else 2 * outputs[0].nbytes / 1e6}
+    )
+
+
+def _gpu_problems() -> Iterator[_Problem]:
+    for rows in (768, 1920, 27280):
+        yield from (_Problem(operator, rows) for operator in _OPERATORS)
+    for rows, width in ((32760, 1536), (75600, 5120)):  # Wan 1.3B and 14B.
+        yield from (_Problem(operator, rows, width, per_batch=True) for operator in _OPERATORS)
+    for scheme in (MXFP8, NVFP4):
+        yield from (_Problem(operator, 27280, scheme=scheme) for operator in _OPERATORS)
+    yield from (_Problem(_FIRST, 27280, dtype=dtype) for dtype in (torch.float16, torch.float32))
+    yield _Problem(_FIRST, 27280, 3071)
+
+
+def cases(options: Options) -> Iterator[Case]:
+    cpu, gpu, peers = torch.device("cpu"), options.gpu, options.peers
+    if gpu is not None:
+        for problem in _gpu_problems():
+            yield Case(
+                "DiT norms on the GPU, µs", str(problem), partial(_kernel, problem, peers, gpu)
+            )
+        for operator in _OPERATORS:
+            yield Case(
+                "Host cost of an eager call, µs", operator, partial(_host_cost, operator, gpu)
+            )
+        yield Case("First call in a process, ms", _FIRST, partial(_first_call, gpu))
+        for name, preallocated in (("new outputs", False), ("preallocated outputs", True)):
+            yield Case("Peak memory of a call, MB", name, partial(_memory, preallocated, gpu))
+        if find_spec("diffusers"):
+            yield Case("Wan 2.2 5B block, ms", "27280 tokens", partial(_wan_block.race, gpu))
+    for problem in (_Problem(operator, 1920) for operator in _OPERATORS):
+        yield Case("DiT norms on the CPU, µs", str(problem), partial(_kernel, problem, peers, cpu))

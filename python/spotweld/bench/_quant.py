@@ -1,0 +1,46 @@
+"""The block quantizers on their own."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+import spotweld
+from spotweld import MXFP8, NVFP4, Scheme, reference
+from spotweld.bench._case import OURS, Case, Options, Result, race
+
+_WIDTH = 3072
+
+
+def _quantize(rows: int, scheme: Scheme, device: torch.device) -> Result:
+    def make() -> dict[str, Any]:
+        return {"x": torch.randn(rows, _WIDTH, dtype=torch.bfloat16, device=device)}
+
+    def verify(name: str, output: Any, inputs: dict[str, Any]) -> None:
+        expected = reference.quantize(inputs["x"][-128:], scheme).data
+        assert torch.equal(output.data[-128:].view(torch.uint8), expected.view(torch.uint8))
+
+    return race(make, {OURS: partial(spotweld.quantize, scheme=scheme)}, verify, device)
+
+
+def _dequantize(rows: int, scheme: Scheme, device: torch.device) -> Result:
+    def make() -> dict[str, Any]:
+        return {"q": spotweld.quantize(torch.randn(rows, _WIDTH, device=device), scheme)}
+
+    def verify(name: str, output: Any, inputs: dict[str, Any]) -> None:
+        assert torch.equal(output, reference.dequantize(inputs["q"]).bfloat16())
+
+    return race(make, {OURS: partial(spotweld.dequantize, dtype=torch.bfloat16)}, verify, device)
+
+
+def cases(options: Options) -> Iterator[Case]:
+    places = [] if options.gpu is None else [("GPU", options.gpu, 27280)]
+    for place, device, rows in [*places, ("CPU", torch.device("cpu"), 1920)]:
+        for verb, run in (("quantize", _quantize), ("dequantize", _dequantize)):
+            for name, scheme in (("MXFP8", MXFP8), ("NVFP4", NVFP4)):
+                yield Case(
+                    f"Quantizers on the {place}, µs",
+                    f"{verb}, {rows} x {_WIDTH}, {name}",
+                    partial(run, rows, scheme, device),
+                )

@@ -1,0 +1,78 @@
+"""Shows a run's results: as Markdown tables, or as a chart."""
+
+from pathlib import Path
+from typing import Any
+
+from spotweld.bench._case import COPY, OURS, PEERS
+
+Record = dict[str, Any]
+"""One case, as `--json` stores it: "table", "case", "values", "bytes_moved" and "notes"."""
+
+
+def _speedup(record: Record) -> float | None:
+    """How many times faster Spotweld is than the best peer."""
+    values = record["values"]
+    peers = [value for name, value in values.items() if name in (*PEERS, "F.layer_norm")]
+    return min(peers) / values[OURS] if peers else None
+
+
+def _cells(record: Record) -> dict[str, str]:
+    values = record["values"]
+    cells = {"Case": record["case"]}
+    if record["bytes_moved"] is not None:
+        cells["MB"] = f"{record['bytes_moved'] / 1e6:.0f}"
+    for name in sorted(values, key=lambda name: (name != OURS, name != COPY)):
+        cells[name] = f"{values[name]:.{1 if values[name] < 1000 else 0}f}"
+    if COPY in values:
+        cells["Of copy rate"] = f"{values[COPY] / values[OURS]:.1%}"
+    if (speedup := _speedup(record)) is not None:
+        cells["Speed-up"] = f"{speedup:.3f}x" if speedup < 1.1 else f"{speedup:.2f}x"
+    return cells
+
+
+def _table(rows: list[dict[str, str]]) -> str:
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    columns.sort(key=lambda column: (column == "Speed-up", column == "Of copy rate"))
+    widths = [
+        max(3, len(column), *(len(row.get(column, "")) for row in rows)) for column in columns
+    ]
+
+    def line(cells: list[str]) -> str:
+        padded = [cell.rjust(width) for cell, width in zip(cells, widths, strict=True)]
+        return "| " + " | ".join([cells[0].ljust(widths[0]), *padded[1:]]) + " |"
+
+    rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
+    body = [[row.get(column, "") for column in columns] for row in rows]
+    return "\n".join(map(line, [columns, rule, *body]))
+
+
+def tables(records: list[Record]) -> str:
+    sections = []
+    for title in dict.fromkeys(record["table"] for record in records):
+        rows = [record for record in records if record["table"] == title]
+        notes = "".join(f"\n- {row['case']}: {note}" for row in rows for note in row["notes"])
+        sections.append(f"### {title}\n\n{_table([_cells(row) for row in rows])}\n{notes}".rstrip())
+    return "\n\n".join(sections)
+
+
+def plot(records: list[Record], title: str, path: Path) -> None:
+    """Draws each memory-bound case as a share of the copy rate, with a mark for every peer."""
+    from matplotlib.figure import Figure
+
+    rows = [record for record in records if COPY in record["values"]]
+    figure = Figure(figsize=(10, 1.8 + 0.28 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+
+    def shares(name: str) -> list[float]:
+        return [100 * r["values"][COPY] / r["values"].get(name, float("nan")) for r in rows]
+
+    places = range(len(rows))
+    axes.barh(places, shares(OURS), color="#9ecae1", label=OURS)
+    for peer, marker, color in zip(PEERS, "oDs", ("#636363", "#e6550d", "#31a354"), strict=True):
+        if any(peer in row["values"] for row in rows):
+            axes.plot(shares(peer), places, marker, color=color, markersize=5, label=peer)
+    axes.axvline(100, color="black", linewidth=0.8)
+    axes.set_yticks(places, [row["case"] + " (CPU)" * ("CPU" in row["table"]) for row in rows])
+    axes.set(title=title, xlabel="% of the copy rate", ylim=(len(rows) - 0.4, -0.6))
+    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    figure.savefig(path, dpi=130)

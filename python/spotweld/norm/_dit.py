@@ -1,0 +1,204 @@
+"""FlashInfer's three DiT operators, by its names and signatures, over `modulated_layernorm`."""
+
+import re
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spotweld._dispatch import Tensors, require_tensor
+from spotweld._quantized import MXFP8, NVFP4, Quantized, empty_scale, values_per_byte
+from spotweld.norm._modulated import run_modulated_layernorm
+
+
+def fused_dit_gate_residual_layernorm_gamma_beta(
+    input: Tensor,
+    residual: Tensor,
+    gate: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    *,
+    gate_bias: Tensor | None = None,
+    epsilon: float = 1e-6,
+    use_nvfp4: bool = False,
+    use_mxfp8: bool = False,
+    global_scaling_factor: Tensor | None = None,
+    input_global_scaling_factor: Tensor | None = None,
+    residual_out: Tensor | None = None,
+    norm_out: Tensor | None = None,
+    sf_out: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`r = residual + input * (gate + gate_bias)` and `LayerNorm(r) * gamma + beta`, in one launch.
+
+    Tensors take every form that `modulated_layernorm` does. Beside a `[B, S, H]` input, `gate` may
+    also be `[B * S, H]`.
+
+    Args:
+        use_nvfp4, use_mxfp8: Quantize the norm, and return its codes packed into int32 words:
+            `[..., H / 8]` for NVFP4 and `[..., H / 4]` for MXFP8.
+        global_scaling_factor: NVFP4's global scale, one float32. Required with `use_nvfp4`, and
+            ignored without it.
+        input_global_scaling_factor: One float32 that multiplies `input`.
+        residual_out, norm_out: Buffers to write and return. Each may be `input` or `residual`.
+        sf_out: A uint8 buffer for the block scales, in the layout of `Quantized.scale`. They are
+            not returned, so pass it to decode the result. Ignored for an unquantized norm.
+
+    Returns:
+        `(residual_out, norm_out)`.
+    """
+    return _dit(
+        "fused_dit_gate_residual_layernorm_gamma_beta",
+        (input, residual, _by_token(gate, input), gate_bias, input_global_scaling_factor),
+        (gamma, beta, None, None, None, None),
+        epsilon,
+        residual_out,
+        (use_nvfp4, use_mxfp8, global_scaling_factor, norm_out, sf_out),
+    )
+
+
+def fused_dit_gate_residual_layernorm_scale_shift(
+    input: Tensor,
+    residual: Tensor,
+    gate: Tensor,
+    scale: Tensor,
+    shift: Tensor,
+    *,
+    gate_bias: Tensor | None = None,
+    scale_bias: Tensor | None = None,
+    shift_bias: Tensor | None = None,
+    epsilon: float = 1e-6,
+    use_nvfp4: bool = False,
+    use_mxfp8: bool = False,
+    global_scaling_factor: Tensor | None = None,
+    input_global_scaling_factor: Tensor | None = None,
+    residual_out: Tensor | None = None,
+    norm_out: Tensor | None = None,
+    sf_out: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """As `fused_dit_gate_residual_layernorm_gamma_beta`, but the norm is modulated row by row.
+
+    The second result is `LayerNorm(r) * (1 + scale + scale_bias) + shift + shift_bias`.
+    """
+    return _dit(
+        "fused_dit_gate_residual_layernorm_scale_shift",
+        (input, residual, _by_token(gate, input), gate_bias, input_global_scaling_factor),
+        (None, None, _by_token(scale, input), scale_bias, _by_token(shift, input), shift_bias),
+        epsilon,
+        residual_out,
+        (use_nvfp4, use_mxfp8, global_scaling_factor, norm_out, sf_out),
+    )
+
+
+def fused_dit_residual_layernorm_scale_shift(
+    input: Tensor,
+    scale: Tensor,
+    shift: Tensor,
+    *,
+    residual: Tensor | None = None,
+    scale_bias: Tensor | None = None,
+    shift_bias: Tensor | None = None,
+    epsilon: float = 1e-6,
+    use_nvfp4: bool = False,
+    use_mxfp8: bool = False,
+    global_scaling_factor: Tensor | None = None,
+    input_global_scaling_factor: Tensor | None = None,
+    residual_out: Tensor | None = None,
+    norm_out: Tensor | None = None,
+    sf_out: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """As `fused_dit_gate_residual_layernorm_scale_shift`, with no gate: `r = residual + input`.
+
+    Without a residual, the first result is a copy of `input`.
+    """
+    return _dit(
+        "fused_dit_residual_layernorm_scale_shift",
+        (input, residual, None, None, input_global_scaling_factor),
+        (None, None, _by_token(scale, input), scale_bias, _by_token(shift, input), shift_bias),
+        epsilon,
+        residual_out,
+        (use_nvfp4, use_mxfp8, global_scaling_factor, norm_out, sf_out),
+    )
+
+
+def _dit(
+    operator: str,
+    terms: tuple[Any, ...],
+    modulation: Tensors,
+    eps: float,
+    residual_out: Tensor | None,
+    output: tuple[bool, bool, Tensor | None, Tensor | None, Tensor | None],
+) -> tuple[Tensor, Tensor]:
+    x, inputs = terms[0], terms + modulation
+    use_nvfp4, use_mxfp8, _, norm_out, _ = output
+    try:
+        if not (use_nvfp4 or use_mxfp8):
+            return run_modulated_layernorm(x, inputs, eps, None, True, residual_out, norm_out)
+        q = _packed(x, *output)
+        r, _ = run_modulated_layernorm(
+            x, inputs, eps, (q.scheme, None, None), True, residual_out, q
+        )
+    except ValueError as error:
+        raise ValueError(_in_flashinfer_terms(operator, str(error))) from None
+    return r, q.data
+
+
+def _by_token(rows: Tensor, x: Tensor) -> Tensor:
+    """Views `[B * S, H]` as `[B, S, H]`. Anything else is left for the operator to judge."""
+    flat = getattr(rows, "ndim", 0) == 2 and getattr(x, "ndim", 0) == 3
+    if flat and rows.shape[0] == x.shape[0] * x.shape[1]:
+        return rows.view(*x.shape[:2], rows.shape[1])
+    return rows
+
+
+def _packed(
+    x: Tensor,
+    use_nvfp4: bool,
+    use_mxfp8: bool,
+    global_scale: Tensor | None,
+    words: Tensor | None,
+    scale: Tensor | None,
+) -> Quantized:
+    """The quantized output, with its codes in int32 words."""
+    if use_nvfp4 and use_mxfp8:
+        raise ValueError("dit: Cannot use both use_nvfp4 and use_mxfp8")
+    if use_nvfp4 and global_scale is None:
+        raise ValueError("dit: global_scale must be given with use_nvfp4, got None")
+    require_tensor("dit", "x", x)
+    scheme = NVFP4 if use_nvfp4 else MXFP8
+    per_word = 4 * values_per_byte(scheme)
+    if x.ndim == 0 or x.shape[-1] % per_word != 0:
+        raise ValueError(
+            f"dit: x shape must be a multiple of {per_word} in the last dimension to fill int32 "
+            f"words, got {list(x.shape)}"
+        )
+    shape = (*x.shape[:-1], x.shape[-1] // per_word)
+    if words is None:
+        words = x.new_empty(shape, dtype=torch.int32)
+    require_tensor("dit", "out", words)
+    if words.dtype != torch.int32:
+        raise ValueError(f"dit: out dtype must be int32, got {words.dtype}")
+    if words.shape != shape:
+        raise ValueError(f"dit: out shape must be {list(shape)}, got {list(words.shape)}")
+    if scale is None:
+        scale = empty_scale(x.shape, scheme, x.device)
+    require_tensor("dit", "out.scale", scale)
+    return Quantized(words, scale, scheme, global_scale if use_nvfp4 else None)
+
+
+_FLASHINFER_NAMES = {
+    "x": "input",
+    "weight": "gamma",
+    "bias": "beta",
+    "eps": "epsilon",
+    "input_scale": "input_global_scaling_factor",
+    "global_scale": "global_scaling_factor",
+    "out": "norm_out",
+    "out.data": "norm_out",
+    "out.scale": "sf_out",
+}
+
+
+def _in_flashinfer_terms(operator: str, message: str) -> str:
+    """Rewrites an error with the operator and argument names that the caller used."""
+    detail = message.partition(": ")[2]
+    return f"{operator}: " + re.sub(r"[\w.]+", lambda m: _FLASHINFER_NAMES.get(m[0], m[0]), detail)

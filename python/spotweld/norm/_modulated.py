@@ -1,0 +1,146 @@
+"""The general gated residual sum and modulated LayerNorm."""
+
+from typing import Any, overload
+
+from torch import Tensor, empty_like
+
+from spotweld import _dispatch, _outputs
+from spotweld._dispatch import Tensors
+from spotweld._quantized import PLAIN_ID, Quantized, Scheme
+
+_SUM = ["x", "residual", "gate", "gate_bias", "input_scale"]
+_INPUTS = [*_SUM, "weight", "bias", "scale", "scale_bias", "shift", "shift_bias"]
+
+_modulated_layernorm = _dispatch.define(
+    "modulated_layernorm",
+    [*_INPUTS, "residual_out!", *_outputs.RESULT_ARGUMENTS],
+    ["int scheme", "float eps"],
+)
+_gated_residual = _dispatch.define("gated_residual", [*_SUM, "out!"])
+
+
+@overload
+def modulated_layernorm(
+    x: Tensor,
+    *,
+    eps: float = ...,
+    quant: None = None,
+    out: tuple[Tensor | None, Tensor | None] | None = None,
+    **operands: Tensor | None,
+) -> tuple[Tensor, Tensor]: ...
+
+
+@overload
+def modulated_layernorm(
+    x: Tensor,
+    *,
+    eps: float = ...,
+    quant: Scheme,
+    out: tuple[Tensor | None, Quantized | None] | None = None,
+    **operands: Tensor | None,
+) -> tuple[Tensor, Quantized]: ...
+
+
+def modulated_layernorm(  # type: ignore[misc]  # The overloads abbreviate the tensor keywords.
+    x: Tensor,
+    *,
+    residual: Tensor | None = None,
+    gate: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    gate_bias: Tensor | None = None,
+    scale_bias: Tensor | None = None,
+    shift_bias: Tensor | None = None,
+    input_scale: Tensor | None = None,
+    eps: float = 1e-6,
+    quant: Scheme | None = None,
+    quant_scale: Tensor | None = None,
+    quant_global_scale: Tensor | None = None,
+    out: tuple[Tensor | None, Tensor | Quantized | None] | None = None,
+) -> tuple[Tensor, Tensor | Quantized]:
+    """A gated residual sum and the modulated LayerNorm of that sum, in one launch.
+
+    In FP32, with absent terms left out::
+
+        r = residual + x * (gate + gate_bias) * input_scale
+        n = (r - mean(r)) / sqrt(var(r) + eps)
+        y = (n * weight + bias) * (1 + scale + scale_bias) + shift + shift_bias
+
+    The statistics come from `r` before it is rounded. Tensors may have any strides.
+
+    Args:
+        x: `[..., H]`, as float32, float16 or bfloat16.
+        residual: The shape and dtype of `x`.
+        gate, scale, shift: Broadcast against `x` in all but the last dimension, as `[B, 1, H]`
+            does. The dtype of `x`, or float32.
+        weight, bias, gate_bias, scale_bias, shift_bias: `[H]`, after any leading ones. The dtype
+            of `x`, or float32. Each of the last three needs the term that it is added to.
+        input_scale: One float32 on the device of `x`.
+        eps: Added to the variance.
+        quant: Quantizes `y`, to exactly the bytes of `quantize(y, quant)`.
+        quant_scale, quant_global_scale: `quantize`'s `scale` and `global_scale`.
+        out: `(residual_out, y)`. Either may be None, and either may be `x` or `residual`.
+
+    Returns:
+        `(r, y)`, each rounded once to the dtype of `x`. With nothing to add or multiply and no
+        `residual_out` to write, `r` is `x` itself, not a copy.
+    """
+    if out is None:
+        r = y = None
+    elif isinstance(out, tuple | list) and len(out) == 2:
+        r, y = out
+    else:
+        raise ValueError(
+            f"modulated_layernorm: out must be a pair (residual_out, y), got {type(out).__name__}"
+        )
+    terms = (x, residual, gate, gate_bias, input_scale)
+    modulation = (weight, bias, scale, scale_bias, shift, shift_bias)
+    sums = not (residual is None and gate is None and input_scale is None)
+    plain = quant is None and quant_scale is None and quant_global_scale is None
+    quantization = None if plain else (quant, quant_scale, quant_global_scale)
+    return run_modulated_layernorm(x, terms + modulation, eps, quantization, sums, r, y)
+
+
+def run_modulated_layernorm(
+    x: Tensor,
+    inputs: Tensors,
+    eps: float,
+    quantization: _outputs.Quantization | None,
+    wants_sum: bool,
+    r: Tensor | None,
+    y: Tensor | Quantized | None,
+) -> tuple[Tensor, Any]:
+    """`modulated_layernorm` without its keywords, which would add a tenth to a wrapper's cost."""
+    if wants_sum and r is None and y is None and quantization is None:
+        r = _outputs.empty_like("modulated_layernorm", x)  # The usual call, by the shortest way.
+        y = empty_like(r)
+        _modulated_layernorm((*inputs, r, None, None, y, None), (PLAIN_ID, eps), False)
+        return r, y
+    user_outputs = r is not None or y is not None
+    if r is None and wants_sum:
+        r = _outputs.empty_like("modulated_layernorm", x)
+    y, y_arguments, scheme = _outputs.result("modulated_layernorm", x, quantization, y)
+    _modulated_layernorm((*inputs, r, *y_arguments), (scheme, eps), user_outputs)
+    if quantization is not None:
+        _outputs.finish(y, quantization[2])
+    return x if r is None else r, y
+
+
+def gated_residual(
+    x: Tensor,
+    residual: Tensor,
+    gate: Tensor,
+    *,
+    gate_bias: Tensor | None = None,
+    input_scale: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`residual + x * (gate + gate_bias) * input_scale`, with no norm after it.
+
+    The arguments and the result are those of `modulated_layernorm`. `out` may be `x` or `residual`.
+    """
+    r = _outputs.empty_like("gated_residual", x) if out is None else out
+    _gated_residual((x, residual, gate, gate_bias, input_scale, r), (), out is not None)
+    return r

@@ -1,0 +1,82 @@
+"""Back ends as fixtures. A test that takes `device` runs once on each that this machine has."""
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from spotweld import _native
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=150,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+CPU_BACKENDS = ["avx512", "avx2", "baseline"]
+CUDA_BACKENDS = [pytest.param(name, marks=pytest.mark.cuda) for name in ("tuned", "portable")]
+HAS_GPU = torch.cuda.is_available()
+
+limit_backend = _native.export("limit_backend")
+
+
+def _use(name):
+    on_cpu = name in CPU_BACKENDS
+    active = _native.export("cpu_backend") if on_cpu else lambda: _native.export("cuda_backend")(0)
+    before = active()
+    limit_backend(name)
+    try:
+        if active() != name:
+            pytest.skip(f"this machine has no {name} back end")
+        yield torch.device("cpu" if on_cpu else "cuda:0")
+    finally:
+        limit_backend(before)
+
+
+@pytest.fixture(params=CPU_BACKENDS + CUDA_BACKENDS)
+def device(request):
+    yield from _use(request.param)
+
+
+@pytest.fixture(params=CUDA_BACKENDS)
+def gpu(request):
+    yield from _use(request.param)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.cuda)])
+def default_device(request):
+    """Each kind of device on its default back end, for tests of the layers above the kernels."""
+    return torch.device(request.param)
+
+
+@pytest.fixture
+def limit_cpu():
+    """A function that caps the CPU back end and sets the thread count, until the test ends."""
+
+    def limit(backend, threads):
+        limit_backend(backend)
+        torch.set_num_threads(threads)
+
+    before = _native.export("cpu_backend")(), torch.get_num_threads()
+    yield limit
+    limit(*before)
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not HAS_GPU and item.get_closest_marker("cuda"):
+            item.add_marker(pytest.mark.skip(reason="no GPU"))
+
+
+def pytest_terminal_summary(terminalreporter):
+    skipped = terminalreporter.stats.get("skipped", [])
+    if not HAS_GPU and (count := sum("cuda" in report.keywords for report in skipped)):
+        terminalreporter.write_line(f"No GPU here: {count} CUDA tests were skipped.", yellow=True)

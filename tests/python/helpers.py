@@ -1,0 +1,75 @@
+"""Comparisons and memory layouts that the tests share."""
+
+import torch
+from torch.utils import _pytree as pytree
+
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+FP32_ROUNDOFF = 2.0**-24
+
+
+def short_name(value):
+    return str(value).removeprefix("torch.")
+
+
+def raw(tensor):
+    """The tensor as integers of the same size, in the same memory."""
+    return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.element_size()])
+
+
+def assert_same_bits(actual, expected):
+    """Compares tensors, Quantized tensors and tuples of them, on any devices."""
+    actual, expected = pytree.tree_leaves(actual), pytree.tree_leaves(expected)
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert ours.dtype == theirs.dtype
+        torch.testing.assert_close(raw(ours.detach()).cpu(), raw(theirs.detach()).cpu())
+
+
+def assert_rounded_once(actual, exact, fp32_error):
+    """Each element is within half a unit of its dtype of a value within `fp32_error` of `exact`."""
+    assert actual.shape == exact.shape
+    info = torch.finfo(actual.dtype)
+    half_unit = info.eps / 2 * (exact.abs() + fp32_error).clamp(min=info.smallest_normal)
+    error = (actual.double() - exact).abs()
+    wrong = ~(error <= half_unit + fp32_error)
+    assert not wrong.any(), (
+        f"{int(wrong.sum())} of {wrong.numel()} elements are out of bounds, the first at "
+        f"{wrong.nonzero()[0].tolist()}: {actual[wrong][0].item()} for {exact[wrong][0].item()}"
+    )
+
+
+def _poisoned(shape, like):
+    """A buffer of bytes 0xFF, which is NaN in every dtype that has one."""
+    return torch.full(shape, -1, dtype=torch.int32, device=like.device).to(raw(like).dtype)
+
+
+def offset(tensor):
+    """Starts one element into its buffer, and ends where the buffer does."""
+    view = _poisoned([tensor.numel() + 1], tensor)[1:].view(tensor.shape)
+    return view.copy_(raw(tensor)).view(tensor.dtype)
+
+
+def padded_rows(tensor, padding=16):
+    """The first columns of wider rows."""
+    *leading, width = tensor.shape
+    view = _poisoned([*leading, width + padding], tensor)[..., :width]
+    return view.copy_(raw(tensor)).view(tensor.dtype)
+
+
+def oddly_padded_rows(tensor):
+    return padded_rows(tensor, 3)
+
+
+def spread(tensor):
+    """Every dimension has gaps, so that no two can be merged."""
+    buffer = _poisoned([2 * size + 1 for size in tensor.shape], tensor)
+    view = buffer[(slice(1, None, 2),) * tensor.ndim]
+    return view.copy_(raw(tensor)).view(tensor.dtype)
+
+
+def column_major(tensor):
+    axes = list(reversed(range(tensor.ndim)))
+    return raw(tensor).permute(axes).contiguous().permute(axes).view(tensor.dtype)
+
+
+LAYOUTS = [offset, padded_rows, oddly_padded_rows, spread, column_major]
+"""Each gives a copy of a tensor with other strides or alignment, with NaN in the gaps."""

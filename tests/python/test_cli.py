@@ -1,0 +1,95 @@
+"""The `spotweld` command, and what the package does at start-up."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import spotweld
+from spotweld._cli import main
+from spotweld.bench._case import OURS, race
+
+ROOT = Path(__file__).parents[2]
+
+
+def run_python(*arguments, **environment):
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+
+
+def test_info_follows_the_environment():
+    limits = {"SPOTWELD_CPU_ISA": "baseline", "SPOTWELD_CUDA_PATH": "portable"}
+    output = run_python("-m", "spotweld", "info", **limits).stdout
+    assert re.search(rf"spotweld +{spotweld.__version__}\n", output)
+    assert "baseline back end" in output
+    assert ("portable back end" if torch.cuda.is_available() else "no GPU") in output
+
+
+def test_a_misspelled_back_end_is_an_error():
+    result = run_python("-m", "spotweld", "info", SPOTWELD_CPU_ISA="avx3")
+    assert result.returncode == 2
+    assert "SPOTWELD_CPU_ISA must be one of baseline, avx2, avx512, got avx3" in result.stderr
+
+
+def test_the_first_call_needs_no_compiler_cache_or_optional_package(default_device, tmp_path):
+    program = (
+        "import sys, torch, spotweld\n"
+        f"x = torch.tensor([1.0, 3.0], device='{default_device}')\n"
+        "print(spotweld.modulated_layernorm(x, eps=0)[1].round().tolist())\n"
+        "print([m for m in ('diffusers', 'matplotlib', 'torch._dynamo') if m in sys.modules])"
+    )
+    result = run_python("-c", program, PATH="", HOME=str(tmp_path), XDG_CACHE_HOME=str(tmp_path))
+    assert result.stdout == "[-1.0, 1.0]\n[]\n", result.stderr
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and ".nv" not in path.parts]
+
+
+def test_bench_writes_a_table_json_and_a_chart(tmp_path, capsys):
+    files = ["--json", str(tmp_path / "run.json"), "--plot", str(tmp_path / "run.png")]
+    assert main(["bench", "dit", "--filter", "CPU, µs: gate gamma", *files]) == 0
+    (record,) = json.loads((tmp_path / "run.json").read_text())["results"]
+    assert record["bytes_moved"] == 1920 * 3072 * 10 + 3 * 3072 * 4
+    assert sorted(record["values"]) == ["copy", "eager", "spotweld"]
+    output = capsys.readouterr()
+    assert "| gate gamma/beta, 1920 x 3072 |" in output.out
+    assert "0/1" in output.err
+    assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--filter", "nothing"], "no case"),
+        (["--json", "no/such/folder.json"], "folder that exists"),
+        (["--plot", "chart.txt"], "must end in .png"),
+    ],
+)
+def test_bench_refuses_before_it_measures(arguments, message, capsys):
+    assert main(["bench", *arguments]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_bench_times_no_wrong_result():
+    def verify(name, output, inputs):
+        assert torch.equal(output, -inputs["input"]), "wrong sign"
+
+    def run(contenders):
+        return race(lambda: {"input": torch.randn(64)}, contenders, verify, torch.device("cpu"))
+
+    result = run({OURS: torch.neg, "eager": torch.abs})
+    assert (sorted(result.values), result.notes) == (["copy", OURS], ["eager left out: wrong sign"])
+    with pytest.raises(AssertionError, match="wrong sign"):
+        run({OURS: torch.abs})
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/operators.md", "docs/quantization.md"])
+def test_the_examples_in_the_docs_run(page):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert examples
+    namespace = {}
+    for example in examples:
+        exec(example, namespace)

@@ -1,0 +1,133 @@
+"""Promise 6: bad input gets a clear error before anything is written."""
+
+import pytest
+import torch
+
+from helpers import assert_same_bits, raw
+from operators import OPERATORS, blank_like, clone, map_inputs, results, tensor_names
+from spotweld import Quantized
+
+every_operator = pytest.mark.parametrize("op", OPERATORS, ids=repr)
+SHAPE = (2, 5, 96)
+
+
+def assert_refused(op, arguments, buffers, subject):
+    before = clone(buffers)
+    pattern = rf"^{op.function.__name__}: {subject}.* must be .+, got .+"
+    with pytest.raises(ValueError, match=pattern):
+        op(arguments, buffers)
+    assert_same_bits(buffers, before)
+
+
+def good_call(op, device):
+    arguments = op.make(SHAPE, torch.bfloat16, device)
+    return arguments, blank_like(op(arguments))
+
+
+def with_each_output(buffers, change):
+    """The buffers, with `change` applied to one of them at a time."""
+    parts = results(buffers)
+    for index in range(len(parts)):
+        changed = tuple(map_inputs(dict(enumerate(parts)), change, only=index).values())
+        yield changed if isinstance(buffers, tuple) else changed[0]
+
+
+@every_operator
+@pytest.mark.parametrize("dtype", [torch.float64, torch.int64, torch.int16, torch.bool], ids=str)
+def test_unsupported_dtype(op, dtype, default_device):
+    arguments, buffers = good_call(op, default_device)
+    for name in tensor_names(arguments):
+        if isinstance(arguments[name], Quantized) and dtype.itemsize > 1:
+            continue  # Wider codes would change its shape, which is reported first.
+        bad = map_inputs(arguments, lambda tensor: raw(tensor).to(dtype), only=name)
+        assert_refused(op, bad, buffers, rf"{name}(\.data)? dtype")
+
+
+@every_operator
+def test_mismatched_dtype(op, default_device):
+    arguments, buffers = good_call(op, default_device)
+    for name in tensor_names(arguments)[1:]:
+        bad = map_inputs(arguments, torch.Tensor.half, only=name)
+        assert_refused(op, bad, buffers, f"{name} dtype")
+    for bad in with_each_output(buffers, lambda t: raw(t).to(torch.int8)):
+        assert_refused(op, arguments, bad, r"\w*out(\.data)? dtype")
+
+
+@every_operator
+def test_wrong_shape(op, default_device):
+    def wider(tensor):
+        return torch.cat([raw(tensor)] * 2, -1).view(tensor.dtype)
+
+    def more_rows(tensor):
+        return torch.cat([torch.atleast_2d(raw(tensor))] * 3, -2).view(tensor.dtype)
+
+    arguments, buffers = good_call(op, default_device)
+    for change in (wider, more_rows):
+        for name in tensor_names(arguments)[1:]:
+            assert_refused(op, map_inputs(arguments, change, only=name), buffers, f"{name} shape")
+        for bad in with_each_output(buffers, change):
+            assert_refused(op, arguments, bad, r"\w*out shape")
+
+
+@every_operator
+def test_not_a_tensor(op):
+    arguments, buffers = good_call(op, "cpu")
+    for name in tensor_names(arguments):
+        assert_refused(op, {**arguments, name: [1.0]}, buffers, name)
+    first = tensor_names(arguments)[0]
+    with pytest.raises(ValueError, match=f": {first} must be .*, got NoneType"):
+        op({**arguments, first: None})
+
+
+@every_operator
+@pytest.mark.parametrize(
+    ("here", "there"),
+    [
+        ("cpu", "meta"),
+        pytest.param("cpu", "cuda", marks=pytest.mark.cuda),
+        pytest.param("cuda", "cpu", marks=pytest.mark.cuda),
+    ],
+)
+def test_mixed_devices(op, here, there):
+    arguments, buffers = good_call(op, here)
+    for name in tensor_names(arguments)[1:]:
+        bad = map_inputs(arguments, lambda tensor: tensor.to(there), only=name)
+        assert_refused(op, bad, buffers, f"{name} device")
+    for bad in with_each_output(buffers, lambda tensor: tensor.to(there)):
+        with pytest.raises(ValueError, match=r"out(\.data)? device must be"):
+            op(arguments, bad)
+
+
+@every_operator
+def test_an_output_that_overlaps_itself(op, default_device):
+    arguments, buffers = good_call(op, default_device)
+    for bad in with_each_output(buffers, lambda tensor: tensor[:1].expand(tensor.shape)):
+        assert_refused(op, arguments, bad, r"\w*out(\.data)? strides")
+
+
+@every_operator
+def test_an_output_that_partly_overlaps_an_input(op, default_device):
+    def placed(tensor, start):
+        size = tensor.numel() * tensor.element_size()
+        return arena[start : start + size].view(tensor.dtype).view(tensor.shape)
+
+    arena = torch.zeros(2**14, dtype=torch.uint8, device=default_device)
+    arguments, buffers = good_call(op, default_device)
+    for name in tensor_names(arguments):
+        moved = map_inputs(arguments, lambda tensor: placed(tensor, 16), only=name)
+        for bad in with_each_output(buffers, lambda tensor: placed(tensor, 0)):
+            assert_refused(op, moved, bad, rf"\w*out(\.data)? memory(?=.* {name})")
+
+
+@pytest.mark.parametrize("op", [op for op in OPERATORS if "layernorm" in op.name], ids=repr)
+def test_two_outputs_in_one_buffer(op, default_device):
+    arguments, buffers = good_call(op, default_device)
+    assert_refused(op, arguments, (buffers[0], buffers[0]), "residual_out memory")
+
+
+@pytest.mark.parametrize("op", [op for op in OPERATORS if "layernorm" in op.name], ids=repr)
+@pytest.mark.parametrize("eps", [-1e-6, float("nan"), float("inf"), 1e60, "small", None])
+def test_eps_out_of_range(op, eps, default_device):
+    arguments, buffers = good_call(op, default_device)
+    name = "epsilon" if "input" in arguments else "eps"
+    assert_refused(op, {**arguments, name: eps}, buffers, name)

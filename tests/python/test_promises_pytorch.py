@@ -1,0 +1,252 @@
+"""Promises 5 and 8: at home in PyTorch, and ready at once."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from helpers import assert_same_bits, raw
+from operators import OPERATORS, blank_like, clone, map_inputs, results
+from spotweld import MXFP8, NVFP4, Quantized
+
+every_operator = pytest.mark.parametrize("op", OPERATORS, ids=repr)
+in_place_operators = pytest.mark.parametrize("op", [o for o in OPERATORS if o.replaces], ids=repr)
+SHAPE = (2, 5, 96)
+
+
+def compiled(function, **options):
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=True, **options)
+
+
+def tensors_of(tree):
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def written(result):
+    parts = [(p.data, p.scale) if isinstance(p, Quantized) else p for p in results(result)]
+    return tensors_of(parts)
+
+
+@every_operator
+def test_out_is_written_and_returned(op, device):
+    arguments = op.make(SHAPE, torch.bfloat16, device)
+    expected = op(arguments)
+    buffers = blank_like(expected)
+    versions = [tensor._version for tensor in written(buffers)]
+    result = op(arguments, buffers)
+    assert all(a is b for a, b in zip(results(result), results(buffers), strict=True))
+    assert_same_bits(result, expected)
+    assert all(t._version > before for t, before in zip(written(buffers), versions, strict=True))
+
+
+@every_operator
+def test_inputs_are_not_written(op, device):
+    arguments = op.make(SHAPE, torch.bfloat16, device)
+    before = clone(tensors_of(arguments))
+    op(arguments)
+    assert_same_bits(tensors_of(arguments), before)
+
+
+@in_place_operators
+@pytest.mark.parametrize("width", [96, 3072, 4097, 40000])
+def test_in_place(op, width, device):
+    original = op.make((3, width), torch.bfloat16, device)
+    expected = op(original)
+    for names in (op.replaces, op.replaces[::-1]):
+        arguments = clone(original)
+        buffers = tuple(arguments[name] for name in names)
+        assert_same_bits(
+            op(arguments, buffers if type(expected) is tuple else buffers[0]), expected
+        )
+
+
+@every_operator
+def test_compiles_with_dynamic_shapes(op, default_device):
+    function = compiled(op.function, dynamic=True)
+    for count, shape in enumerate([(3, 5, 96), (6, 7, 96), (7, 9, 96)]):
+        arguments = op.make(shape, torch.bfloat16, default_device)
+        with torch.compiler.set_stance("fail_on_recompile" if count else "default"):
+            assert_same_bits(function(**arguments), op(arguments))
+
+
+@every_operator
+def test_compiles_with_out(op, default_device):
+    arguments = op.make(SHAPE, torch.bfloat16, default_device)
+    expected = op(arguments)
+    buffers = blank_like(expected)
+    if isinstance(buffers, Quantized) and default_device.type == "cpu":
+        buffers.scale = raw(buffers.scale)  # Inductor's C++ back end cannot write an E8M0 input.
+    compiled(op.function)(**arguments, **op.into(buffers))
+    assert_same_bits([*map(raw, written(buffers))], [*map(raw, written(expected))])
+
+
+@in_place_operators
+def test_compiles_in_place(op, default_device):
+    arguments = op.make(SHAPE, torch.bfloat16, default_device)
+    expected = op(arguments)
+    buffers = tuple(arguments[name] for name in op.replaces)
+    buffers = buffers if type(expected) is tuple else buffers[0]
+    compiled(op.function)(**arguments, **op.into(buffers))
+    assert_same_bits(buffers, expected)
+
+
+@pytest.mark.parametrize("op", [op for op in OPERATORS if op.takes_quant], ids=repr)
+@pytest.mark.parametrize("scheme", [MXFP8, NVFP4], ids=["mxfp8", "nvfp4"])
+def test_compiles_with_quant(op, scheme, default_device):
+    arguments = {**op.make(SHAPE, torch.bfloat16, default_device), "quant": scheme}
+    assert_same_bits(compiled(op.function, dynamic=True)(**arguments), op(arguments))
+
+
+@every_operator
+@pytest.mark.parametrize("compile_it", [False, True], ids=["eager", "compiled"])
+def test_forward_takes_grad_and_backward_raises(op, compile_it, default_device):
+    arguments = op.make(SHAPE, torch.float32, default_device)
+    expected = op(arguments)
+    tracked = [t.requires_grad_() for t in tensors_of(arguments) if t.dtype == torch.float32]
+    result = (compiled(op.function) if compile_it else op.function)(**arguments)
+    assert_same_bits(result, expected)
+    if tracked:
+        output = written(result)[0]
+        with pytest.raises(RuntimeError, match="inference only"):
+            output.backward(torch.zeros_like(raw(output)).view(output.dtype))
+
+
+@in_place_operators
+def test_in_place_leaves_no_stale_history(op, default_device):
+    arguments = op.make(SHAPE, torch.float32, default_device)
+    two = type(op(arguments)) is tuple
+    leaves = [arguments[name].requires_grad_() for name in op.replaces]
+    with pytest.raises(ValueError, match="leaf that requires grad"):
+        op(arguments, tuple(leaves) if two else leaves[0])
+    products = {name: arguments[name] * 2 for name in op.replaces}
+    buffers = tuple(products.values())
+    op(arguments | products, buffers if two else buffers[0])
+    with pytest.raises(RuntimeError, match="inference only"):
+        buffers[0].sum().backward()
+
+
+@every_operator
+def test_inference_mode(op, default_device):
+    arguments = op.make(SHAPE, torch.bfloat16, default_device)
+    expected = op(arguments)
+    with torch.inference_mode():
+        assert_same_bits(op(clone(arguments), blank_like(expected)), expected)
+
+
+@every_operator
+def test_dispatch_modes_see_one_operator(op, default_device):
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **(kwargs or {}))
+
+    seen = []
+    arguments = op.make(SHAPE, torch.bfloat16, default_device)
+    with Recorder():
+        result = op(arguments)
+    assert [f.namespace for f in seen if "empty" not in f.name()] == ["spotweld"]
+    assert_same_bits(result, op(arguments))
+
+
+@every_operator
+def test_tensor_subclasses(op):
+    class Tagged(torch.Tensor):
+        pass
+
+    arguments = op.make(SHAPE, torch.bfloat16, "cpu")
+    result = op(map_inputs(arguments, lambda tensor: tensor.as_subclass(Tagged)))
+    plain = [tensor.as_subclass(torch.Tensor) for tensor in written(result)]
+    assert_same_bits(plain, written(op(arguments)))
+
+
+@every_operator
+def test_fake_and_meta_tensors_get_shapes(op):
+    arguments = op.make(SHAPE, torch.bfloat16, "cpu")
+    expected = [(t.shape, t.dtype) for t in written(op(arguments))]
+    for convert in (FakeTensorMode(allow_non_fake_inputs=True).from_tensor, lambda t: t.to("meta")):
+        result = op(pytree.tree_map_only(torch.Tensor, convert, arguments))
+        assert [(t.shape, t.dtype) for t in written(result)] == expected
+
+
+@every_operator
+def test_runs_on_the_current_stream(op, gpu):
+    source = op.make(SHAPE, torch.bfloat16, gpu)
+    expected = op(source)
+    arguments = op.make(SHAPE, torch.bfloat16, gpu)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(20_000_000)
+        for late, value in zip(tensors_of(arguments), tensors_of(source), strict=True):
+            raw(late).copy_(raw(value))
+        result = op(arguments)
+    torch.cuda.synchronize()
+    assert_same_bits(result, expected)
+
+
+@every_operator
+def test_cuda_graph_replays_on_new_values(op, gpu):
+    arguments = op.make(SHAPE, torch.bfloat16, gpu)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = op(arguments)
+    fresh = op.make(SHAPE, torch.bfloat16, gpu)
+    for captured, value in zip(tensors_of(arguments), tensors_of(fresh), strict=True):
+        raw(captured).copy_(raw(value))
+    graph.replay()
+    assert_same_bits(result, op(fresh))
+
+
+@in_place_operators
+def test_a_chain_of_launches_sees_each_result(op, gpu):
+    def chain(arguments, between):
+        two = type(op(arguments)) is tuple
+        buffers = tuple(arguments[name] for name in op.replaces)
+        for _ in range(8):
+            op(arguments, buffers if two else buffers[1])
+            between()
+        return buffers
+
+    arguments = op.make((300, 1536), torch.float32, gpu)
+    expected = chain(clone(arguments), torch.cuda.synchronize)
+    torch.cuda._sleep(20_000_000)  # So that the launches queue up, back to back.
+    assert_same_bits(chain(arguments, lambda: None), expected)
+
+
+@every_operator
+@pytest.mark.parametrize("shape", [(2, 129, 3072), (2, 3, 77), (0, 4096)], ids=str)
+def test_one_launch_and_no_memory_but_the_outputs(op, shape, gpu):
+    arguments = op.make(shape, torch.bfloat16, gpu)
+    buffers = op(arguments)
+
+    def allocations_of(*call):
+        before = torch.cuda.memory_stats()["allocation.all.allocated"]
+        op(*call)
+        return torch.cuda.memory_stats()["allocation.all.allocated"] - before
+
+    assert allocations_of(arguments) == sum(t.numel() > 0 for t in written(buffers))
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        assert allocations_of(arguments, buffers) == 0
+        torch.cuda.synchronize()
+    launches = [e.name for e in profile.events() if e.device_type.name == "CUDA"]
+    assert len(launches) == (0 if 0 in shape else 1), launches
+
+
+@every_operator
+def test_many_threads_at_once(op, device):
+    def work(arguments):
+        stream = torch.cuda.Stream() if device.type == "cuda" else None
+        with torch.cuda.stream(stream):
+            return [op(arguments) for _ in range(10)]
+
+    inputs = [op.make((40, 1024), torch.bfloat16, device) for _ in range(4)]
+    expected = [[op(arguments)] * 10 for arguments in inputs]
+    torch.get_device_module(device).synchronize()
+    with ThreadPoolExecutor(4) as pool:
+        actual = list(pool.map(work, inputs))
+    torch.get_device_module(device).synchronize()
+    assert_same_bits(actual, expected)

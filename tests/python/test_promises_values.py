@@ -1,0 +1,182 @@
+"""Promises 1 to 4 and 7: accurate, general, reproducible, exactly fused, and honest about NaN."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import spotweld
+from helpers import DTYPES, LAYOUTS, assert_same_bits, offset, raw, short_name, spread
+from operators import (
+    OPERATORS,
+    blank_like,
+    map_inputs,
+    results,
+    rows_of,
+    take_rows,
+    tensor_names,
+)
+from spotweld import MXFP8, NVFP4, Quantized
+
+every_operator = pytest.mark.parametrize("op", OPERATORS, ids=repr)
+every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=short_name)
+
+# Every shape of team and both sides of each kernel's limits, then ragged widths.
+WIDTHS = [8, 64, 128, 256, 264, 1368, 1536, 3072, 3584, 5120, 8192, 8200, 16384, 16392, 40000]
+WIDTHS += [1, 7, 33, 4097, 50257]
+
+
+@every_operator
+@every_dtype
+def test_accurate_at_every_width(op, dtype, device):
+    for width in WIDTHS:
+        arguments = op.make((2, 3, width), dtype, device)
+        op.check(op(arguments), **arguments)
+
+
+@every_operator
+@pytest.mark.parametrize("shape", [(40,), (130, 40), (2, 1, 3, 40), (2, 3, 2, 2, 3, 40)], ids=str)
+def test_any_rank(op, shape, device):
+    arguments = op.make(shape, torch.bfloat16, device)
+    expected = op(arguments)
+    op.check(expected, **arguments)
+    assert_same_bits(op(map_inputs(arguments, spread)), expected)
+
+
+@every_operator
+@pytest.mark.parametrize("shape", [(0, 4096), (2, 0, 64), (0, 3, 64), (3, 0)], ids=str)
+def test_empty_input(op, shape, device):
+    for part in results(op(op.make(shape, torch.float16, device))):
+        assert part.shape == shape
+    assert torch.ones(1, device=device).item() == 1  # No error is pending.
+
+
+@every_operator
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=short_name)
+def test_alignment_changes_no_bit(op, dtype, device):
+    for width in [1, 7, 64, 1368, 3584, 4097, 16384, 50257]:
+        arguments = op.make((3, width), dtype, device)
+        expected = op(arguments)
+        for name in tensor_names(arguments):
+            assert_same_bits(op(map_inputs(arguments, offset, only=name)), expected)
+        assert_same_bits(op(arguments, blank_like(expected, offset)), expected)
+
+
+@every_operator
+@settings(max_examples=40)
+@given(
+    leading=st.lists(st.integers(1, 5), max_size=4),
+    width=st.one_of(st.integers(1, 300), st.integers(1, 150).map(lambda packs: 8 * packs)),
+    dtype=st.sampled_from(DTYPES),
+    data=st.data(),
+)
+def test_any_strides_give_the_same_bits(op, device, leading, width, dtype, data):
+    layouts = st.sampled_from([lambda tensor: tensor, *LAYOUTS])
+    arguments = op.make((*leading, width), dtype, device)
+    expected = op(arguments)
+    op.check(expected, **arguments)
+    moved = map_inputs(arguments, lambda tensor: data.draw(layouts)(tensor))
+    assert_same_bits(op(moved, blank_like(expected, data.draw(layouts))), expected)
+
+
+@every_operator
+@pytest.mark.parametrize("layout", LAYOUTS, ids=lambda layout: layout.__name__)
+def test_gaps_in_an_output_are_left_alone(op, layout, device):
+    arguments = op.make((4, 3, 136), torch.bfloat16, device)
+    for part in results(op(arguments, blank_like(op(arguments), layout))):
+        tensor = raw(part.data if isinstance(part, Quantized) else part)
+        tensor.fill_(-1)
+        buffer = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+        assert (buffer == 0xFF).all()
+
+
+@every_operator
+@pytest.mark.parametrize("width", [72, 1536])
+def test_a_row_does_not_depend_on_its_batch(op, width, device):
+    arguments = op.make((4096, width), torch.bfloat16, device)
+    whole = rows_of(op(arguments))
+    assert_same_bits(rows_of(op(arguments)), whole)
+    start = 0
+    for count in [1, 2, 3, 17, 127, 128, 129, 255, 1]:
+        rows = slice(4096 - start - count, 4096 - start)
+        assert_same_bits(rows_of(op(take_rows(arguments, rows))), [t[rows] for t in whole])
+        start += count
+
+
+@every_operator
+@every_dtype
+def test_cpu_builds_and_thread_counts_agree(op, dtype, limit_cpu):
+    arguments = op.make((37, 2049), dtype, "cpu")
+    expected = op(arguments)
+    for backend, threads in [("baseline", 1), ("avx2", 3), ("avx512", 2)]:
+        limit_cpu(backend, threads)
+        assert_same_bits(op(arguments), expected)
+
+
+@pytest.mark.parametrize("op", [op for op in OPERATORS if op.takes_quant], ids=repr)
+@pytest.mark.parametrize("scheme", [MXFP8, NVFP4], ids=["mxfp8", "nvfp4"])
+@every_dtype
+def test_fused_quantization_is_exact(op, scheme, dtype, device):
+    global_scale = torch.tensor([19.0], device=device) if scheme == NVFP4 else None
+    for shape in [(2, 129, 160), (3, 3072), (2, 7), (5, 24), (2, 1368), (4097,), (2, 16384)]:
+        arguments = op.make(shape, dtype, device)
+        *others, plain = results(op(arguments))
+        expected = (*others, spotweld.quantize(plain, scheme, global_scale=global_scale))
+        fused = {**arguments, "quant": scheme, "quant_global_scale": global_scale}
+        assert_same_bits(results(op(fused)), expected)
+        assert_same_bits(results(op(fused, blank_like(expected, offset))), expected)
+
+        static = spotweld.quantize(plain / 3, scheme, global_scale=global_scale).scale
+        expected = spotweld.quantize(plain, scheme, scale=static, global_scale=global_scale)
+        assert_same_bits(results(op({**fused, "quant_scale": static}))[-1], expected)
+
+
+@every_operator
+@pytest.mark.parametrize("width", [16, 1000])
+def test_nan_stays_in_its_row_and_stays_visible(op, width, device):
+    arguments = op.make((5, width), torch.bfloat16, device)
+    clean = rows_of(op(arguments))
+    first = next(iter(arguments.values()))
+    if isinstance(first, Quantized):
+        raw(first.scale)[0, 0, 2, 0, 0] = 0xFF
+    else:
+        first[2, 5] = torch.nan
+    result = op(arguments)
+    others = [0, 1, 3, 4]
+    assert_same_bits([t[others] for t in rows_of(result)], [t[others] for t in clean])
+    for part in results(result):
+        values = spotweld.dequantize(part) if isinstance(part, Quantized) else part
+        assert values[2, 5].isnan()
+
+
+@every_operator
+def test_offsets_past_32_bits(op, device):
+    def far_apart(tensor):
+        """Three rows, 2^30 elements apart, of which the operating system backs only the ends."""
+        if tensor.ndim != 2 or len(tensor) != 3:
+            return tensor
+        buffer = torch.empty(2**31 + tensor.shape[1], dtype=raw(tensor).dtype, device=device)
+        return buffer.as_strided(tensor.shape, (2**30, 1)).copy_(raw(tensor)).view(tensor.dtype)
+
+    arguments = op.make((3, 256), torch.float16, device)
+    expected = op(arguments)
+    for name in tensor_names(arguments):
+        assert_same_bits(op(map_inputs(arguments, far_apart, only=name)), expected)
+    assert_same_bits(op(arguments, blank_like(expected, far_apart)), expected)
+
+
+@pytest.mark.cuda
+def test_more_than_two_billion_elements():
+    if torch.cuda.mem_get_info()[0] < 24e9:
+        pytest.skip("needs 24 GB of free GPU memory")
+    x = torch.randn(175000, 12288, dtype=torch.float16, device="cuda")
+    terms = {"gate": x[:1], "scale": x[1:2], "shift": x[2:3]}
+    for quant in (None, NVFP4, MXFP8):
+        whole = spotweld.modulated_layernorm(x, residual=x, quant=quant, **terms)
+        alone = spotweld.modulated_layernorm(x[-1:], residual=x[-1:], quant=quant, **terms)
+        assert_same_bits([t[-1:] for t in rows_of(whole)], rows_of(alone))
+        del whole
+    whole = spotweld.dequantize(spotweld.quantize(x, MXFP8), x.dtype)
+    assert_same_bits(whole[-1:], spotweld.dequantize(spotweld.quantize(x[-1:], MXFP8), x.dtype))
+    del whole, x, terms
+    torch.cuda.empty_cache()
