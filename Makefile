@@ -1,0 +1,85 @@
+# Every target creates .venv and builds what it needs. CONTRIBUTING.md lists them.
+
+PYTHON ?= python3
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
+
+BIN := .venv/bin
+BUILD := build/dev
+CPP_FILES := $(shell find include src tests/cpp examples -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
+BUILD_INPUTS := $(CPP_FILES) CMakeLists.txt tests/cpp/CMakeLists.txt pyproject.toml $(wildcard cmake/*)
+
+# $(call need,COMMAND THAT MUST SUCCEED,WHAT IS MISSING,DEBIAN PACKAGE)
+need = @$(1) >/dev/null 2>&1 || { echo "Spotweld needs $(2). On Debian or Ubuntu: sudo apt install $(3)" >&2; exit 1; }
+
+.PHONY: demo test test-cpp test-python build bench lint format sanitize sanitize-gpu clean tools FORCE
+
+demo: build
+	$(BIN)/python examples/wan_block.py
+
+test: test-cpp test-python
+
+test-cpp: build
+	cmake $(BUILD) -DSPOTWELD_TESTS=ON --log-level=WARNING
+	cmake --build $(BUILD)
+	ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure
+
+test-python: build
+	OMP_NUM_THREADS=2 $(BIN)/pytest -q -n auto --maxprocesses 8
+
+bench: build
+	$(BIN)/spotweld bench
+
+lint: build
+	$(call need,clang-format --version,clang-format,clang-format)
+	$(call need,run-clang-tidy -h,clang-tidy,clang-tidy libomp-dev)
+	clang-format --dry-run --Werror $(CPP_FILES)
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	cmake -S . -B build/tidy --log-level=ERROR -DSPOTWELD_CUDA=OFF -DSPOTWELD_TESTS=ON \
+		-DSPOTWELD_PYTHON=ON -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python
+	run-clang-tidy -quiet -j $(JOBS) -p build/tidy
+
+format: .venv/.installed
+	clang-format -i $(CPP_FILES)
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+sanitize: tools
+	cmake -S . -B build/sanitize --log-level=WARNING -DSPOTWELD_CUDA=OFF -DSPOTWELD_TESTS=ON \
+		-DSPOTWELD_SANITIZE=ON
+	cmake --build build/sanitize
+	ctest --test-dir build/sanitize --parallel $(JOBS) --output-on-failure
+
+sanitize-gpu: test-cpp
+	for tool in memcheck racecheck; do \
+		compute-sanitizer --tool $$tool --error-exitcode 1 --report-api-errors no \
+			$(BUILD)/tests/cpp/spotweld_tests --gtest_filter='Cuda/*' || exit; \
+	done
+
+clean:
+	rm -rf build
+
+build: $(BUILD)/.installed
+
+tools:
+	$(call need,echo '#include <span>' | $(CXX) -std=c++20 -x c++ -fsyntax-only -,a C++20 compiler (g++ 12 or later),g++)
+	$(call need,cmake --version,CMake 3.25 or later,cmake)
+	$(call need,$(PYTHON) -c 'import ensurepip; import tomllib',Python 3.11 or later with venv,python3-venv)
+
+.venv/.installed: requirements-dev.txt | tools
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r requirements-dev.txt
+	touch $@
+
+# Changes only when the settings do, so that a change of them rebuilds.
+SETTINGS := $(SPOTWELD_CUDA) $(SPOTWELD_CUDA_ARCHS) $(CMAKE_ARGS)
+build/.settings: FORCE
+	@mkdir -p build
+	@echo '$(SETTINGS)' | cmp -s - $@ || echo '$(SETTINGS)' > $@
+
+$(BUILD)/.installed: .venv/.installed build/.settings $(BUILD_INPUTS) | tools
+	@echo "Building Spotweld. The first time takes a minute or two."
+	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . --config-settings=build-dir=$(BUILD)
+	touch $@
