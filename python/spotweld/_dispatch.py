@@ -2,7 +2,7 @@
 
 A native operator only writes outputs, which its Python function allocates. Plain eager calls go
 straight to it, as the dispatcher would double their cost. Anything that has to see the call (the
-compiler, a dispatch mode, a tensor subclass, autograd) gets the same function as a
+compiler, a tracer, a dispatch mode, a tensor subclass, autograd) gets the same function as a
 `torch.ops.spotweld` operator.
 """
 
@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _len_torch_dispatch_stack
+from torch._C import _is_tracing, _len_torch_dispatch_stack
 from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 
@@ -58,12 +58,14 @@ def define(name: str, tensors: Sequence[str], scalars: Sequence[str] = ()) -> La
         check_types(tensors, scalars)
         tensors = tuple(_without_e8m0(tensor) for tensor in tensors)
         tracked = [t for t in tensors if t is not None and t.requires_grad and is_grad_enabled()]
-        outputs = outputs_among(tensors)
-        if tracked and any(output.requires_grad and output.is_leaf for output in outputs):
-            raise ValueError(f"{name}: out must be writable, got a leaf that requires grad")
+        outputs = _outputs_with_history(name, outputs_among(tensors)) if tracked else []
+        # PyTorch refuses a history for some views, and that must come before the write. The
+        # compiler records only what comes after it, and has its errors while it traces.
+        if not is_compiling():
+            _forbid_backward(outputs, tracked)
         with torch.no_grad():
             operator(*tensors, *scalars)
-        if tracked:
+        if is_compiling():
             _forbid_backward(outputs, tracked)
 
     def launch(tensors: Tensors, scalars: Scalars, user_outputs: bool) -> None:
@@ -71,7 +73,7 @@ def define(name: str, tensors: Sequence[str], scalars: Sequence[str] = ()) -> La
             return through_dispatcher(tensors, scalars)
         # This runs on every eager call, so it is written out and not put in a function.
         grad = is_grad_enabled()
-        direct = not (_len_torch_dispatch_stack() or tensors[0] is None)
+        direct = not (_len_torch_dispatch_stack() or _is_tracing() or tensors[0] is None)
         for tensor in tensors:
             if tensor is not None and (
                 type(tensor) not in _PLAIN or (grad and tensor.requires_grad)
@@ -99,6 +101,11 @@ def require_tensor(operator: str, name: str, value: object) -> Tensor:
     return value
 
 
+def require_tensors(operator: str, **values: object) -> None:
+    for name, value in values.items():
+        require_tensor(operator, name, value)
+
+
 def _require_tensors_on_one_device(operator: str, names: list[str], tensors: Tensors) -> None:
     """The dispatcher would take one meta tensor among real ones as a reason to run nothing."""
     device = require_tensor(operator, names[0], tensors[0]).device
@@ -114,11 +121,21 @@ def _without_e8m0(tensor: Tensor | None) -> Tensor | None:
     return tensor.view(torch.uint8)
 
 
+def _outputs_with_history(operator: str, outputs: list[Tensor]) -> list[Tensor]:
+    """Those that autograd is to track. A view of an untracked buffer stays untracked: a history
+    would spread to the whole buffer, and PyTorch would then refuse to use its other views."""
+    for output in outputs:
+        root = output if output._base is None else output._base
+        if root.is_leaf and root.requires_grad:
+            raise ValueError(f"{operator}: out must be writable, got a leaf that requires grad")
+    return [t for t in outputs if t.is_floating_point() and (t.requires_grad or t._base is None)]
+
+
 def _forbid_backward(outputs: list[Tensor], inputs: list[Tensor]) -> None:
     """Puts the outputs in the autograd graph, behind a node that raises."""
     # The outputs may be among the inputs, so all nodes are made before any history is replaced.
     mark: Callable[..., Tensor] = _InferenceOnly.apply
-    marked = [(t, mark(t.detach(), *inputs)) for t in outputs if t.is_floating_point()]
+    marked = [(t, mark(t.detach(), *inputs)) for t in outputs]
     for output, alias in marked:
         output.copy_(alias)  # The same memory, so this moves only the history.
 

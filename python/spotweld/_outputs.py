@@ -6,7 +6,7 @@ from torch import Tensor
 from spotweld._dispatch import Tensors, require_tensor
 from spotweld._quantized import PLAIN_ID, Quantized, Scheme, scheme_id
 
-RESULT_ARGUMENTS: tuple[str, ...] = ("static_scale", "global_scale", "out!", "out_scale!")
+RESULT_ARGUMENTS: tuple[str, ...] = ("quant_scale", "quant_global_scale", "out!", "out_scale!")
 """The tensors through which a native operator gives a result that may be quantized."""
 
 Quantization = tuple[Scheme | None, Tensor | None, Tensor | None]
@@ -36,7 +36,7 @@ def quantized_result(
     out: object,
 ) -> tuple[Quantized, Tensors, int]:
     """The result, its RESULT_ARGUMENTS and its scheme's id. After the launch, call `finish`."""
-    number = scheme_id(operator, "scheme", scheme)
+    number = scheme_id(operator, "scheme" if operator == "quantize" else "quant", scheme)
     if out is None:
         out = empty_quantized(operator, x, scheme)
     elif not isinstance(out, Quantized):

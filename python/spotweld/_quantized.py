@@ -60,7 +60,7 @@ def values_per_byte(scheme: Scheme) -> int:
     return 2 if scheme.dtype == torch.float4_e2m1fn_x2 else 1
 
 
-def empty_scale(shape: Sequence[int], scheme: Scheme, device: torch.device | str | None) -> Tensor:
+def empty_scale(shape: Sequence[int], scheme: Scheme, device: torch.device | str) -> Tensor:
     rows = shape[-2] if len(shape) > 1 else 1
     tile_columns = _TILE_BLOCKS * scheme.block[1]
     down = (rows + _TILE_ROWS - 1) // _TILE_ROWS
@@ -112,9 +112,7 @@ class Quantized:
             self._spare_nibble = True
 
     @classmethod
-    def empty(
-        cls, shape: Sequence[int], scheme: Scheme, device: torch.device | str | None = None
-    ) -> Self:
+    def empty(cls, shape: Sequence[int], scheme: Scheme, device: torch.device | str) -> Self:
         """An uninitialized tensor of logical shape `shape`, for an operator's `out=`."""
         scheme_id("Quantized.empty", "scheme", scheme)
         if len(shape) == 0:

@@ -9,7 +9,9 @@ from spotweld._quantized import scheme_id as _scheme_id
 
 __all__ = ["MXFP8", "NVFP4", "Quantized", "Scheme", "dequantize", "quantize"]
 
-_quantize = _dispatch.define("quantize", ["x", *_outputs.RESULT_ARGUMENTS], ["int scheme"])
+_quantize = _dispatch.define(
+    "quantize", ["x", "scale", "global_scale", "out!", "out_scale!"], ["int scheme"]
+)
 _dequantize = _dispatch.define(
     "dequantize", ["data", "scale", "global_scale", "out!"], ["int scheme"]
 )

@@ -66,14 +66,15 @@ Scheme Call::scheme(std::int64_t id) const {
 
 Output Call::output(const OutputArguments& arguments) const {
   if (arguments.scheme == 0) return view("out", arguments.data);
-  return quantized_output(arguments);
+  return quantized_output(arguments, kFusedScaleNames);
 }
 
-QuantizedOutput Call::quantized_output(const OutputArguments& arguments) const {
+QuantizedOutput Call::quantized_output(const OutputArguments& arguments,
+                                       const ScaleNames& names) const {
   if (!arguments.scale.has_value()) Check(op_).fail("out.scale", "a tensor", "none");
   return {{view("out.data", arguments.data), view("out.scale", arguments.scale.value()),
-           scheme(arguments.scheme), view("global_scale", arguments.global_scale)},
-          view("static_scale", arguments.static_scale)};
+           scheme(arguments.scheme), view(names.global_scale, arguments.global_scale)},
+          view(names.scale, arguments.static_scale)};
 }
 
 Stream stream_of(Tensor tensor) {

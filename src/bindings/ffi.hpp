@@ -12,6 +12,7 @@
 #include <string_view>
 
 #include "core/check.hpp"
+#include "quant/encoded.hpp"
 #include "spotweld/spotweld.hpp"
 
 namespace spotweld::ffi {
@@ -37,7 +38,7 @@ class Call {
   std::optional<TensorView> view(std::string_view name, OptionalTensor tensor) const;
   Scheme scheme(std::int64_t id) const;
   Output output(const OutputArguments& arguments) const;
-  QuantizedOutput quantized_output(const OutputArguments& arguments) const;
+  QuantizedOutput quantized_output(const OutputArguments& arguments, const ScaleNames& names) const;
 
  private:
   std::string_view op_;

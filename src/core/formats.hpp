@@ -58,6 +58,23 @@ SPOTWELD_INLINE float at_least(float value, float limit) {
 #endif
 }
 
+SPOTWELD_INLINE float unit_clamp(float value) {
+#ifdef __CUDA_ARCH__
+  return __saturatef(value);
+#else
+  return at_most(at_least(value, 0), 1);
+#endif
+}
+
+/// a * b + c where the product needs no rounding, so it may be fused or not, whichever is faster.
+SPOTWELD_INLINE float exact_product_plus(float a, float b, float c) {
+#ifdef __CUDA_ARCH__
+  return fmaf(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
 /// 2^exponent, for exponents of normal floats.
 SPOTWELD_INLINE float power_of_two(int exponent) {
   return from_bits(static_cast<std::uint32_t>(exponent + 127) << 23);
@@ -128,19 +145,18 @@ SPOTWELD_INLINE float decode_e4m3(std::uint32_t code) {
 
 /// Saturates at ±6. The format has no NaN, which becomes +6.
 SPOTWELD_INLINE std::uint32_t encode_e2m1(float value) {
-  // Codes 0 to 7 mean 0, 0.5, 1, 1.5, 2, 3, 4 and 6, so the code of v is the least of 2v, v + 2,
-  // v / 2 + 4 and 7. Adding 2^23 rounds each line to an integer, and the offsets are even, so ties
-  // still go to the even code.
-  constexpr float kInteger = 8388608.0F;
-  const float v = magnitude(value);
+  // Codes 0 to 7 mean 0, 0.5, 1, 1.5, 2, 3, 4 and 6: they rise by 4, 2 and 1 over three spans of
+  // length 2. Only the span that v ends in adds a fraction, and at 2^23 that addition rounds it.
+  // On a GPU all this is multiply-adds, twice as fast as comparisons.
+  const float v = at_most(magnitude(value), 6);
+  float code = 8388608.0F;
+  code = exact_product_plus(unit_clamp(0.5F * v), 4, code);
+  code = exact_product_plus(unit_clamp(exact_product_plus(v, 0.5F, -1)), 2, code);
+  code += unit_clamp(exact_product_plus(v, 0.5F, -2));
 #ifdef __CUDA_ARCH__
-  const float code = fminf(fminf(fmaf(v, 2, kInteger), v + (kInteger + 2)),
-                           fminf(fmaf(v, 0.5F, kInteger + 4), kInteger + 7));
   // Callers pass a product, and on the GPU a product that is NaN is never negative.
   const std::uint32_t sign = bits_of(value) >> 28 & 8;
 #else
-  const float code = at_most(at_most(v * 2 + kInteger, v + (kInteger + 2)),
-                             at_most(v * 0.5F + (kInteger + 4), kInteger + 7));
   const std::uint32_t sign = is_nan(value) ? 0 : bits_of(value) >> 28 & 8;
 #endif
   return (bits_of(code) & 7) | sign;

@@ -4,8 +4,8 @@
 #include <cstdint>
 
 #include "core/rows.hpp"
+#include "gpu/access.cuh"
 #include "gpu/ptx.cuh"
-#include "gpu/team.hpp"
 
 namespace spotweld::gpu {
 
@@ -30,22 +30,33 @@ __device__ __forceinline__ void bulk_prefetch_l2(const Row& row, unsigned width)
   if (row) prefetch_l2_bulk(row.data, width * element_bytes(row));
 }
 
-/// The team brings a row into L1, if it is present and contiguous, and holds no register meanwhile.
-/// This is a load: call it after wait_for_predecessor(), and wait_for_copies() before exiting.
+/// Brings a thread's fragments of rows into L1, and holds no register meanwhile. These are loads,
+/// so they belong after wait_for_predecessor(), and need wait_for_copies() before the thread exits.
 ///
-/// It copies a word of each sector to where nobody looks. prefetch.global.L1 would be the plain
-/// way, but on an H100 that is slower than no prefetch at all.
-__device__ __forceinline__ void team_prefetch_l1(const Row& row, unsigned width) {
-  constexpr unsigned kSectorBytes = 32;
-  __shared__ std::uint32_t discarded[RowTeam::kMaxThreads];
-  if (!row || row.step != 1) return;
-  const unsigned bytes = width * element_bytes(row);
-  const unsigned to_word = reinterpret_cast<std::uintptr_t>(row.data) % 4;  // 0 or 2.
-#pragma unroll 1
-  for (unsigned at = to_word + threadIdx.x * kSectorBytes; at + 4 <= bytes;
-       at += blockDim.x * kSectorBytes) {
-    copy_word_async(&discarded[threadIdx.y * blockDim.x + threadIdx.x], row.data + at);
+/// It copies a word of each 32-byte sector to shared memory that nobody reads. The assembler would
+/// remove a plain load with no use, and on an H100 prefetch.global.L1 is slower than no prefetch.
+class L1Warmer {
+ public:
+  __device__ L1Warmer() : slot_(threadIdx.y * blockDim.x + threadIdx.x) {}
+
+  /// The dynamic shared memory that a block needs.
+  static std::size_t shared_bytes(int rows, int packs, dim3 block) {
+    return rows * packs * block.x * block.y * sizeof(std::uint32_t);
   }
-}
+
+  /// Does nothing for an absent row.
+  template <class T, int kPacks>
+  __device__ __forceinline__ void warm(const Row& row, const Fragment<T, kPacks>& fragment) {
+    extern __shared__ std::uint32_t discarded[];
+    if (!row) return;
+#pragma unroll
+    for (int turn = 0; turn < kPacks; ++turn, slot_ += blockDim.x * blockDim.y) {
+      copy_word_async(&discarded[slot_], row.data + fragment[turn].column * element_bytes(row));
+    }
+  }
+
+ private:
+  unsigned slot_;
+};
 
 }  // namespace spotweld::gpu

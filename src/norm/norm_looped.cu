@@ -15,8 +15,7 @@ namespace {
 
 using namespace gpu;
 
-constexpr int kMaxKeptBytes = 44 * 1024;  // With the other scratch, under CUDA's default limit.
-constexpr int kMaxL1Width = 8192;         // A wider row's operands would not all stay in L1.
+constexpr int kMaxKeptBytes = 47 * 1024;  // With the sums' scratch, under CUDA's default limit.
 
 struct LoopedParams {
   NormParams norm;
@@ -31,15 +30,9 @@ __global__ __maxnreg__(80) void looped_norm_kernel(const __grid_constant__ Loope
   if (team_row<std::int64_t>() >= p.grid.rows) return;
   const RowIndex index = p.grid.locate(team_row<std::int64_t>());
   const NormOperands<Row> rows = operands_of(p, index);
-  wait_for_predecessor();
-
   // The loops below wait for one operand at a time, so get all of them under way first.
-  const auto prefetch = [&](const Row& row) {
-    if (p.grid.width <= kMaxL1Width) return team_prefetch_l1(row, p.grid.width);
-    team_prefetch_l2(row, p.grid.width);
-  };
-  p.for_each_matrix([&](const Rows& operand) { prefetch(operand[index]); });
-  wait_for_copies();
+  p.for_each_matrix([&](const Rows& operand) { team_prefetch_l2(operand[index], p.grid.width); });
+  wait_for_predecessor();
 
   const float input_scale = p.load_input_scale();
   const auto reader = [](AnyPack<T> where) {

@@ -74,7 +74,8 @@ __global__ __maxnreg__((register_limit<T, kPacks, Store>())) void resident_norm_
   // The vectors get no registers until they are used, and a miss then would queue behind the rows'
   // traffic. Warming L1 takes 768 rows from 11.2 to 9.8 µs.
   if (row < params.prefetch.first_wave) {
-    p.for_each_vector([&](const Row& vector) { team_prefetch_l1(vector, p.grid.width); });
+    L1Warmer l1;
+    p.for_each_vector([&](const Row& vector) { l1.warm(vector, mine); });
   }
   NormOperands<Fetched<T, kPacks>> fetched;
   fetch(fetched.x, rows.x, mine);
@@ -145,13 +146,18 @@ bool fits_resident_norm(const NormParams& p, const RowTeam& team) {
 }
 
 void resident_norm(const NormParams& p, const RowTeam& team, const Queue& queue) {
+  const int packs = team.packs <= 2 ? team.packs : kMaxPacks;
+  int vectors = 0;
+  p.for_each_vector([&](const Row& vector) { vectors += vector.present; });
+  LaunchShape shape = one_team_per_row(team, p.grid.rows);
+  shape.shared_bytes = L1Warmer::shared_bytes(vectors, packs, shape.block);
+
   with_dtype(p.x.first.dtype, [&]<class T> {
     with_store<T, WholePack>(p.out, [&]<class Store> {
-      const auto kernel = team.packs == 1   ? resident_norm_kernel<T, 1, Store>
-                          : team.packs == 2 ? resident_norm_kernel<T, 2, Store>
-                                            : resident_norm_kernel<T, kMaxPacks, Store>;
-      launch(kernel, one_team_per_row(team, p.grid.rows), queue,
-             {p, plan_prefetch(p, team, queue)});
+      const auto kernel = packs == 1   ? resident_norm_kernel<T, 1, Store>
+                          : packs == 2 ? resident_norm_kernel<T, 2, Store>
+                                       : resident_norm_kernel<T, kMaxPacks, Store>;
+      launch(kernel, shape, queue, {p, plan_prefetch(p, team, queue)});
     });
   });
 }

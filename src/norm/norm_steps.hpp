@@ -53,6 +53,8 @@ class Standardizer {
 #else
     inverse_std_ = 1 / __builtin_sqrtf(variance + p.eps);
 #endif
+    if (!is_finite(sum_dd))
+      inverse_std_ = from_bits(kNanBits);  // Or overflow would pass for zeros.
   }
 
   template <class Values>

@@ -26,6 +26,10 @@ struct Mxfp8 {
     return exponent > 8 ? exponent - 8 : 0;
   }
 
+  SPOTWELD_INLINE static std::uint32_t static_scale_code(std::uint32_t given, float /*amax*/) {
+    return given;
+  }
+
   SPOTWELD_INLINE static float multiplier(std::uint32_t scale, float /*global_scale*/) {
     return scale == kE8m0Nan ? 0.0F : decode_e8m0(254 - scale);
   }
@@ -60,6 +64,10 @@ struct Nvfp4 {
     const std::uint32_t code = encode_e4m3(global_scale * (amax * (1.0F / 6)));
     if (!is_finite(amax)) return kE4m3Nan;
     return amax == 0 ? 0 : code;  // The usual global scale of a tensor of zeros is infinite.
+  }
+
+  SPOTWELD_INLINE static std::uint32_t static_scale_code(std::uint32_t given, float amax) {
+    return is_nan(amax) ? kE4m3Nan : given;
   }
 
   /// Zero where the scale has no finite inverse, so that such a block's codes are zeros.

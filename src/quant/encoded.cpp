@@ -51,16 +51,17 @@ void check_scale(const Argument& argument, const TensorView& scale, const Scheme
   }
 }
 
-void check_scheme(Check& check, const QuantizedView& q, const Dims& shape) {
+void check_scheme(Check& check, const QuantizedView& q, const Dims& shape,
+                  std::string_view global_scale_name) {
   constexpr int kMaxRank = Dims::kMaxRank - (kTileRank - 2);
   if (encoding_of(check, q.scheme) != Encoding::kNvfp4 && q.global_scale) {
-    check.fail("global_scale", "absent unless the scheme is NVFP4", "a tensor");
+    check.fail(global_scale_name, "absent unless the scheme is NVFP4", "a tensor");
   }
   if (shape.rank() > kMaxRank) {
     check.fail("the rank of a quantized tensor", "at most " + std::to_string(kMaxRank),
                std::to_string(shape.rank()));
   }
-  check.input("global_scale", q.global_scale).scalar();
+  check.input(global_scale_name, q.global_scale).scalar();
 }
 
 /// [..., 1, 1]: the first byte of each matrix's scales, broadcast over its rows.
@@ -104,20 +105,20 @@ Dims scale_shape(const Dims& shape, const Scheme& scheme) {
 
 void check_quantized_input(Check& check, const QuantizedView& q, const Dims& shape) {
   const Argument data = check.input("q.data", q.data);
-  check_scheme(check, q, shape);
+  check_scheme(check, q, shape, "q.global_scale");
   check_data(data, q, shape);
   check_scale(check.input("q.scale", q.scale), q.scale, q.scheme, shape);
 }
 
-void check_output(Check& check, const Output& out, const TensorView& x) {
+void check_output(Check& check, const Output& out, const TensorView& x, const ScaleNames& names) {
   if (const auto* plain = std::get_if<TensorView>(&out)) {
     check.output("out", *plain).like(x);
     return;
   }
   const auto& [q, static_scale] = std::get<QuantizedOutput>(out);
-  check_scheme(check, q, x.shape);
+  check_scheme(check, q, x.shape, names.global_scale);
   if (static_scale) {
-    check_scale(check.input("static_scale", static_scale, Check::Access::kReadOrReplace),
+    check_scale(check.input(names.scale, static_scale, Check::Access::kReadOrReplace),
                 *static_scale, q.scheme, x.shape);
   }
   check_data(check.output("out.data", q.data), q, x.shape);

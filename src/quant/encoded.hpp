@@ -43,8 +43,18 @@ Encoding encoding_of(const Check& check, const Scheme& scheme);
 /// Validates the argument "q", a quantized input of logical shape `shape`.
 void check_quantized_input(Check& check, const QuantizedView& q, const Dims& shape);
 
+/// What an operator calls the scales that it is given.
+struct ScaleNames {
+  std::string_view scale;
+  std::string_view global_scale;
+};
+
+inline constexpr ScaleNames kOwnScaleNames{"scale", "global_scale"};
+inline constexpr ScaleNames kFusedScaleNames{"quant_scale", "quant_global_scale"};
+
 /// Validates the argument "out", a result with the shape of `x`.
-void check_output(Check& check, const Output& out, const TensorView& x);
+void check_output(Check& check, const Output& out, const TensorView& x,
+                  const ScaleNames& names = kFusedScaleNames);
 
 /// Has `space` describe a validated tensor in `slot`.
 void bind(RowSpace& space, EncodedRows& slot, const QuantizedView& tensor, const Dims& shape);

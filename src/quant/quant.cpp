@@ -9,7 +9,7 @@ void quantize(const TensorView& x, const QuantizedOutput& out, Stream stream) {
   const Output output = out;
   Check check("quantize");
   check.input("x", x).activation();
-  check_output(check, output, x);
+  check_output(check, output, x, kOwnScaleNames);
 
   QuantParams p;
   RowSpace space(x.shape);

@@ -109,22 +109,20 @@ class BlockScaledStore {
     static_assert(kLanesPerBlock <= RowTeam::kMinThreads);
     const auto scale_at = ScaleTiles::block_offset(where.column / Format::kBlock);
 
-    std::uint32_t scale = 0;
-    if (!out_.static_scale) {
-      float amax = 0;
+    float amax = 0;
 #pragma unroll
-      for (int i = 0; i < kPackSize<T>; ++i) amax = Format::grow(amax, values[i]);
-      if (!where.inside) amax = 0;
+    for (int i = 0; i < kPackSize<T>; ++i) amax = Format::grow(amax, values[i]);
+    if (!where.inside) amax = 0;
 #pragma unroll
-      for (int distance = 1; distance < kLanesPerBlock; distance *= 2) {
-        amax = Format::grow(amax, __shfl_xor_sync(kWholeWarp, amax, distance));
-      }
-      scale = Format::scale_code(amax, global_scale_);
-    } else if (where.inside) {
-      scale = out_.scales_of(out_.static_scale, index_)[scale_at];
+    for (int distance = 1; distance < kLanesPerBlock; distance *= 2) {
+      amax = Format::grow(amax, __shfl_xor_sync(kWholeWarp, amax, distance));
     }
     if (!where.inside) return;
 
+    const std::uint32_t scale =
+        out_.static_scale
+            ? Format::static_scale_code(out_.scales_of(out_.static_scale, index_)[scale_at], amax)
+            : Format::scale_code(amax, global_scale_);
     using Codes = PackCodes<T, Format>;
     const auto multiplier = Values<T>::all(Format::multiplier(scale, global_scale_));
     Codes::store(data_, where, Codes::encode(values * multiplier));

@@ -44,9 +44,10 @@ class RowStore {
     for (int first = 0; first < columns.count; first += Format::kBlock) {
       float* block = values + first;
       const std::int64_t at = ScaleTiles::block_offset((columns.first + first) / Format::kBlock);
+      const float largest = amax<Format>(block);
       const std::uint32_t scale = static_scales_
-                                      ? static_scales_[at]
-                                      : Format::scale_code(amax<Format>(block), global_scale_);
+                                      ? Format::static_scale_code(static_scales_[at], largest)
+                                      : Format::scale_code(largest, global_scale_);
       scales_[at] = scale;
       const float multiplier = Format::multiplier(scale, global_scale_);
 #pragma omp simd

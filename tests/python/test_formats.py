@@ -68,9 +68,10 @@ def test_rounding_to_e2m1(dtype, device):
     table = torch.tensor(E2M1)
     ties = around_every_tie(torch.cat([table, -table]))[:-1]
     values = ties if dtype == torch.float32 else every_value(dtype)
+    values = values[~values.isnan()]  # A NaN takes its whole block with it.
     even_first = torch.tensor([0, 2, 4, 6, 1, 3, 5, 7])
     distance = (values.double().abs().clamp(max=6).unsqueeze(1) - table[even_first]).abs()
-    codes = (even_first[distance.argmin(1)] + 8 * values.signbit()).masked_fill(values.isnan(), 7)
+    codes = even_first[distance.argmin(1)] + 8 * values.signbit()
     expected = (codes[0::2] + 16 * codes[1::2]).to(torch.uint8)
     assert_same_bits(encode(values, NVFP4, device), expected)
 

@@ -89,6 +89,19 @@ def test_with_nothing_to_add_the_sum_is_x(device):
     assert modulated_layernorm(x)[0] is x
     copy = torch.empty_like(x)
     assert_same_bits(modulated_layernorm(x, out=(copy, None))[0], x)
+    assert_same_bits(modulated_layernorm(x, out=(None, x))[0], copy)
+
+
+def test_an_overflowing_variance_gives_nan(device):
+    x = torch.randn(2, 3072, device=device) * torch.tensor([[1e17], [1e18]], device=device)
+    _, y = modulated_layernorm(x)
+    assert y[0].std().item() == pytest.approx(1, abs=1e-3)
+    assert y[1].isnan().all()
+
+
+def test_gated_residual_needs_its_terms():
+    with pytest.raises(ValueError, match="gated_residual: gate must be a tensor, got NoneType"):
+        spotweld.gated_residual(torch.ones(4), torch.ones(4), None)
 
 
 def test_a_view_of_some_columns_is_normalized_in_place(device):
@@ -114,16 +127,18 @@ def test_outputs_may_be_other_columns_of_the_inputs_buffer(device):
         ({"shift_bias": torch.ones(8)}, "shift must be given along with shift_bias"),
         ({"gate": torch.ones(2, 1)}, r"gate shape must be \[2, 8\] or broadcast"),
         ({"out": torch.ones(2, 8)}, r"out must be a pair \(residual_out, y\), got Tensor"),
-        ({"quant": "nvfp4"}, "must be MXFP8 or NVFP4, got nvfp4"),
+        ({"quant": MXFP8, "quant_scale": torch.ones(1)}, "quant_scale dtype must be"),
+        ({"quant": NVFP4, "quant_global_scale": torch.ones(2)}, "quant_global_scale shape must be"),
+        ({"quant": "nvfp4"}, "quant must be MXFP8 or NVFP4, got nvfp4"),
         ({"quant": MXFP8, "out": (None, torch.ones(2, 8))}, "out must be a Quantized, got Tensor"),
         ({"quant_global_scale": torch.ones(1)}, "quant must be given"),
-        ({"out": (None, Quantized.empty((2, 8), MXFP8))}, "quant must be given"),
+        ({"out": (None, Quantized.empty((2, 8), MXFP8, "cpu"))}, "quant must be given"),
         ({"x": torch.tensor(1.0)}, "x rank must be at least 1, got 0"),
         ({"x": torch.ones([1] * 17)}, "x rank must be at most 16, got 17"),
     ],
 )
 def test_errors(arguments, message):
-    with pytest.raises(ValueError, match=f"^modulated_layernorm: .*{message}"):
+    with pytest.raises(ValueError, match=f"^modulated_layernorm: {message}"):
         modulated_layernorm(**{"x": torch.ones(2, 8), **arguments})
 
 
@@ -230,6 +245,7 @@ class TestFlashInferInterface:
         ("options", "message"),
         [
             ({"use_nvfp4": True, "use_mxfp8": True}, "Cannot use both"),
+            ({"gamma": None}, "gamma must be a tensor, got NoneType"),
             ({"use_nvfp4": True}, "global_scaling_factor must be given"),
             (
                 {"use_nvfp4": True, "global_scaling_factor": torch.ones(1).bfloat16()},

@@ -129,6 +129,37 @@ def test_in_place_leaves_no_stale_history(op, default_device):
         buffers[0].sum().backward()
 
 
+@in_place_operators
+def test_views_as_out_beside_an_input_that_requires_grad(op, default_device):
+    arguments = op.make(SHAPE, torch.float32, default_device)
+    expected = op(arguments)
+    arguments["residual"].requires_grad_()
+
+    def call(views):
+        return op(arguments, tuple(views) if type(expected) is tuple else views[0])
+
+    buffer = torch.empty(2, *SHAPE, device=default_device)
+    for views in (buffer.unbind(), [buffer[0], buffer[1]]):
+        assert_same_bits(call(views), expected)
+    parameter = torch.nn.Parameter(torch.zeros_like(buffer))
+    with pytest.raises(ValueError, match="leaf that requires grad"):
+        call([parameter[0], parameter[1]])
+    assert not parameter.any()
+
+
+@in_place_operators
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace", "ignore::torch.jit.TracerWarning")
+def test_a_jit_trace_records_the_kernel(op):
+    arguments = op.make(SHAPE, torch.float32, "cpu")
+
+    def function(residual):
+        return op({**arguments, "residual": residual})
+
+    traced = torch.jit.trace(function, arguments["residual"], check_trace=False)
+    other = torch.randn(SHAPE)
+    assert_same_bits(traced(other), function(other))
+
+
 @every_operator
 def test_inference_mode(op, default_device):
     arguments = op.make(SHAPE, torch.bfloat16, default_device)
@@ -148,7 +179,7 @@ def test_dispatch_modes_see_one_operator(op, default_device):
     arguments = op.make(SHAPE, torch.bfloat16, default_device)
     with Recorder():
         result = op(arguments)
-    assert [f.namespace for f in seen if "empty" not in f.name()] == ["spotweld"]
+    assert [f.namespace for f in seen if not (f.is_view or "empty" in f.name())] == ["spotweld"]
     assert_same_bits(result, op(arguments))
 
 

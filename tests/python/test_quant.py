@@ -54,6 +54,17 @@ def test_nan_shows_in_its_mxfp8_code_and_its_nvfp4_scale(device):
     assert block([1, torch.nan], NVFP4, device)[1] == 0x7F
 
 
+@every_scheme
+def test_a_static_scale_does_not_hide_nan(scheme, device):
+    x = torch.randn(3, 64, device=device)
+    static = quantize(x, scheme).scale
+    x[1, 25] = torch.nan
+    q = quantize(x, scheme, scale=static)
+    assert_same_bits(q, reference.quantize(x, scheme, scale=static))
+    assert dequantize(q)[1, 25].isnan()
+    assert dequantize(q).isnan().sum() == (16 if scheme == NVFP4 else 1)
+
+
 def test_infinity_makes_its_scale_nan(device):
     assert block([1, -torch.inf], MXFP8, device)[1] == 0xFF
     assert block([1, -torch.inf], NVFP4, device)[1] == 0x7F

@@ -152,9 +152,13 @@ def test_a_cache_works_after_accelerating_and_is_refused_before():
     assert error(actual, expected) < 1e-5
 
 
-def test_a_hook_on_a_norm_is_not_bypassed():
+@pytest.mark.parametrize("change", ["hooked", "replaced"])
+def test_a_changed_norm_is_not_bypassed(change):
     model, inputs = make_model(), make_inputs()
-    model.blocks[1].norm3.register_forward_hook(lambda module, arguments, output: 2 * output)
+    if change == "hooked":
+        model.blocks[1].norm3.register_forward_hook(lambda module, arguments, output: 2 * output)
+    else:
+        model.blocks[1].norm3 = torch.nn.RMSNorm(96)
     expected = model(**inputs).sample
     with pytest.warns(UserWarning, match="runs diffusers' own code"):
         actual, calls = run_and_count(spotweld.accelerate(model), inputs)

@@ -1,5 +1,6 @@
 """The DiT norms, at the shapes of the Wan models."""
 
+import inspect
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -120,7 +121,9 @@ def _kernel(problem: _Problem, peers: tuple[str, ...], device: torch.device) -> 
 
 def _host_cost(operator: str, device: torch.device) -> Result:
     inputs = _Problem(operator, 1).inputs(device)
-    ours = partial(getattr(spotweld, _OPERATORS[operator]), **inputs)
+    function = getattr(spotweld, _OPERATORS[operator])
+    bound = inspect.signature(function).bind(**inputs)  # Positional where a caller's would be.
+    ours = partial(function, *bound.args, **bound.kwargs)
     x = inputs["input"]
     layer_norm = partial(F.layer_norm, x, x.shape[-1:], x[0, 0].clone(), x[0, 0].clone())
     calls = {OURS: [ours] * 2000, "F.layer_norm": [layer_norm] * 2000}

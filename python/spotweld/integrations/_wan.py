@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from diffusers.hooks._helpers import TransformerBlockRegistry
+from diffusers.models.normalization import FP32LayerNorm
 from diffusers.models.transformers.transformer_wan import WanTransformerBlock as StockBlock
 from torch import Tensor, nn
 
@@ -24,7 +25,7 @@ class WanTransformerBlock(StockBlock):  # type: ignore[misc]
     def forward(
         self, hidden_states: Tensor, encoder_hidden_states: Tensor, temb: Tensor, rotary_emb: Any
     ) -> Tensor:
-        if any(_is_observed(norm) for norm in (self.norm1, self.norm2, self.norm3)):
+        if not _has_stock_norms(self):
             if not torch.compiler.is_compiling():
                 warnings.warn(_UNFUSED_WARNING, stacklevel=1)
             stock: Tensor = super().forward(hidden_states, encoder_hidden_states, temb, rotary_emb)
@@ -67,8 +68,8 @@ class WanTransformerBlock(StockBlock):  # type: ignore[misc]
 
 
 _UNFUSED_WARNING = (
-    "spotweld: a Wan block's norm has a hook or a wrapped forward, as sequential CPU offload adds. "
-    "The fused norms would bypass it, so the block runs diffusers' own code."
+    "spotweld: a Wan block's norm was replaced, hooked or wrapped, as sequential CPU offload does. "
+    "The fused norms would bypass that, so the block runs diffusers' own code."
 )
 
 # diffusers' caches look blocks up by their exact class.
@@ -77,9 +78,9 @@ TransformerBlockRegistry.register(
 )
 
 
-def _readable(tensor: Tensor, x: Tensor) -> Tensor:
+def _readable(tensor: Tensor | None, x: Tensor) -> Any:
     """`tensor` in a dtype that the kernels take beside `x`."""
-    return tensor if tensor.dtype in (x.dtype, torch.float32) else tensor.float()
+    return tensor if tensor is None or tensor.dtype in (x.dtype, torch.float32) else tensor.float()
 
 
 def _is_wrapped(module: nn.Module) -> bool:
@@ -88,8 +89,13 @@ def _is_wrapped(module: nn.Module) -> bool:
     return forward is not None and getattr(forward, "__func__", None) is not type(module).forward
 
 
-def _is_observed(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or _is_wrapped(module))
+def _has_stock_norms(block: Any) -> bool:
+    """Whether the kernels do all that calling the block's norm modules would."""
+    for norm in (block.norm1, block.norm2, block.norm3):
+        if norm._forward_hooks or norm._forward_pre_hooks or _is_wrapped(norm):
+            return False
+    plain = all(type(n) is FP32LayerNorm and n.weight is None for n in (block.norm1, block.norm3))
+    return plain and type(block.norm2) in (FP32LayerNorm, nn.Identity)
 
 
 def fuse_blocks(modules: Iterable[nn.Module]) -> int:

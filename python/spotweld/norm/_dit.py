@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spotweld._dispatch import Tensors, require_tensor
+from spotweld._dispatch import Tensors, require_tensor, require_tensors
 from spotweld._quantized import MXFP8, NVFP4, Quantized, empty_scale, values_per_byte
 from spotweld.norm._modulated import run_modulated_layernorm
 
@@ -46,8 +46,11 @@ def fused_dit_gate_residual_layernorm_gamma_beta(
     Returns:
         `(residual_out, norm_out)`.
     """
+    operator = "fused_dit_gate_residual_layernorm_gamma_beta"
+    if gate is None or gamma is None or beta is None:
+        require_tensors(operator, gate=gate, gamma=gamma, beta=beta)
     return _dit(
-        "fused_dit_gate_residual_layernorm_gamma_beta",
+        operator,
         (input, residual, _by_token(gate, input), gate_bias, input_global_scaling_factor),
         (gamma, beta, None, None, None, None),
         epsilon,
@@ -79,8 +82,11 @@ def fused_dit_gate_residual_layernorm_scale_shift(
 
     The second result is `LayerNorm(r) * (1 + scale + scale_bias) + shift + shift_bias`.
     """
+    operator = "fused_dit_gate_residual_layernorm_scale_shift"
+    if gate is None or scale is None or shift is None:
+        require_tensors(operator, gate=gate, scale=scale, shift=shift)
     return _dit(
-        "fused_dit_gate_residual_layernorm_scale_shift",
+        operator,
         (input, residual, _by_token(gate, input), gate_bias, input_global_scaling_factor),
         (None, None, _by_token(scale, input), scale_bias, _by_token(shift, input), shift_bias),
         epsilon,
@@ -110,8 +116,11 @@ def fused_dit_residual_layernorm_scale_shift(
 
     Without a residual, the first result is a copy of `input`.
     """
+    operator = "fused_dit_residual_layernorm_scale_shift"
+    if scale is None or shift is None:
+        require_tensors(operator, scale=scale, shift=shift)
     return _dit(
-        "fused_dit_residual_layernorm_scale_shift",
+        operator,
         (input, residual, None, None, input_global_scaling_factor),
         (None, None, _by_token(scale, input), scale_bias, _by_token(shift, input), shift_bias),
         epsilon,
@@ -162,7 +171,7 @@ def _packed(
     if use_nvfp4 and use_mxfp8:
         raise ValueError("dit: Cannot use both use_nvfp4 and use_mxfp8")
     if use_nvfp4 and global_scale is None:
-        raise ValueError("dit: global_scale must be given with use_nvfp4, got None")
+        raise ValueError("dit: quant_global_scale must be given with use_nvfp4, got None")
     require_tensor("dit", "x", x)
     scheme = NVFP4 if use_nvfp4 else MXFP8
     per_word = 4 * values_per_byte(scheme)
@@ -191,7 +200,7 @@ _FLASHINFER_NAMES = {
     "bias": "beta",
     "eps": "epsilon",
     "input_scale": "input_global_scaling_factor",
-    "global_scale": "global_scaling_factor",
+    "quant_global_scale": "global_scaling_factor",
     "out": "norm_out",
     "out.data": "norm_out",
     "out.scale": "sf_out",

@@ -1,6 +1,6 @@
 """The general gated residual sum and modulated LayerNorm."""
 
-from typing import Any, overload
+from typing import Any, TypedDict, Unpack, overload
 
 from torch import Tensor, empty_like
 
@@ -19,6 +19,19 @@ _modulated_layernorm = _dispatch.define(
 _gated_residual = _dispatch.define("gated_residual", [*_SUM, "out!"])
 
 
+class _Operands(TypedDict, total=False):
+    residual: Tensor | None
+    gate: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+    scale: Tensor | None
+    shift: Tensor | None
+    gate_bias: Tensor | None
+    scale_bias: Tensor | None
+    shift_bias: Tensor | None
+    input_scale: Tensor | None
+
+
 @overload
 def modulated_layernorm(
     x: Tensor,
@@ -26,7 +39,7 @@ def modulated_layernorm(
     eps: float = ...,
     quant: None = None,
     out: tuple[Tensor | None, Tensor | None] | None = None,
-    **operands: Tensor | None,
+    **operands: Unpack[_Operands],
 ) -> tuple[Tensor, Tensor]: ...
 
 
@@ -36,12 +49,14 @@ def modulated_layernorm(
     *,
     eps: float = ...,
     quant: Scheme,
+    quant_scale: Tensor | None = None,
+    quant_global_scale: Tensor | None = None,
     out: tuple[Tensor | None, Quantized | None] | None = None,
-    **operands: Tensor | None,
+    **operands: Unpack[_Operands],
 ) -> tuple[Tensor, Quantized]: ...
 
 
-def modulated_layernorm(  # type: ignore[misc]  # The overloads abbreviate the tensor keywords.
+def modulated_layernorm(
     x: Tensor,
     *,
     residual: Tensor | None = None,
@@ -84,8 +99,8 @@ def modulated_layernorm(  # type: ignore[misc]  # The overloads abbreviate the t
         out: `(residual_out, y)`. Either may be None, and either may be `x` or `residual`.
 
     Returns:
-        `(r, y)`, each rounded once to the dtype of `x`. With nothing to add or multiply and no
-        `residual_out` to write, `r` is `x` itself, not a copy.
+        `(r, y)`, each rounded once to the dtype of `x`. With nothing to add or multiply, no
+        `residual_out` to write and `x` not being replaced, `r` is `x` itself and not a copy.
     """
     if out is None:
         r = y = None
@@ -97,10 +112,10 @@ def modulated_layernorm(  # type: ignore[misc]  # The overloads abbreviate the t
         )
     terms = (x, residual, gate, gate_bias, input_scale)
     modulation = (weight, bias, scale, scale_bias, shift, shift_bias)
-    sums = not (residual is None and gate is None and input_scale is None)
+    wants_sum = y is x or not (residual is None and gate is None and input_scale is None)
     plain = quant is None and quant_scale is None and quant_global_scale is None
     quantization = None if plain else (quant, quant_scale, quant_global_scale)
-    return run_modulated_layernorm(x, terms + modulation, eps, quantization, sums, r, y)
+    return run_modulated_layernorm(x, terms + modulation, eps, quantization, wants_sum, r, y)
 
 
 def run_modulated_layernorm(
@@ -141,6 +156,8 @@ def gated_residual(
 
     The arguments and the result are those of `modulated_layernorm`. `out` may be `x` or `residual`.
     """
+    if residual is None or gate is None:
+        _dispatch.require_tensors("gated_residual", residual=residual, gate=gate)
     r = _outputs.empty_like("gated_residual", x) if out is None else out
     _gated_residual((x, residual, gate, gate_bias, input_scale, r), (), out is not None)
     return r

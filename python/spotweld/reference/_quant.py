@@ -66,6 +66,8 @@ def quantize(
         layout = Quantized.empty(x.shape, scheme, x.device)
         layout.scale = scale
         scales = unswizzle_scales(layout).view(torch.uint8)
+        if scheme == NVFP4:
+            scales = scales.masked_fill(blocks.isnan().any(-1), 0x7F)
     else:
         scales = _nvfp4_scales(blocks, g) if scheme == NVFP4 else _mxfp8_scales(blocks)
 
