@@ -74,10 +74,8 @@ def define(name: str, tensors: Sequence[str], scalars: Sequence[str] = ()) -> La
         # This runs on every eager call, so it is written out and not put in a function.
         grad = is_grad_enabled()
         direct = not (_len_torch_dispatch_stack() or _is_tracing() or tensors[0] is None)
-        for tensor in tensors:
-            if tensor is not None and (
-                type(tensor) not in _PLAIN or (grad and tensor.requires_grad)
-            ):
+        for t in tensors:
+            if t is not None and (type(t) not in _PLAIN or (grad and t.requires_grad)):
                 direct = False
         if direct and not tensors[0].is_meta:  # type: ignore[union-attr]
             try:

@@ -19,8 +19,7 @@ def _find_library() -> Path:
     raise ImportError(f"spotweld is not built: {_FILE_NAME} is missing. Run `pip install .`.")
 
 
-LIBRARY_PATH = _find_library()
-_MODULE = tvm_ffi.load_module(str(LIBRARY_PATH))
+_MODULE = tvm_ffi.load_module(str(_find_library()))
 
 
 def export(name: str) -> Callable[..., Any]:

@@ -27,7 +27,7 @@ class Queue {
  public:
   /// Throws DeviceError if this build cannot run on the device.
   Queue(Device device, Stream stream);
-  ~Queue();
+  ~Queue();  // NOLINT(performance-trivially-destructible): it is only in a CPU-only build.
   Queue(const Queue&) = delete;
   Queue& operator=(const Queue&) = delete;
 
@@ -39,7 +39,7 @@ class Queue {
   Stream stream_;
   Path path_ = Path::kPortable;
   int multiprocessors_ = 0;
-  int device_to_restore_ = -1;
+  int device_to_restore_ = -1;  // NOLINT(clang-diagnostic-unused-private-field): likewise.
 };
 
 }  // namespace spotweld::gpu

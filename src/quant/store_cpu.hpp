@@ -30,7 +30,7 @@ class RowStore {
   }
 
   SPOTWELD_INLINE void put(Columns columns, const Floats& values) const {
-    if (out_.encoding == Encoding::kPlain) return store<T>(data_, columns, values);
+    if (scales_ == nullptr) return store<T>(data_, columns, values);
     const Floats rounded = round_to<T>(values.first(columns.count));
     if (out_.encoding == Encoding::kNvfp4) return quantize<Nvfp4>(columns, rounded);
     quantize<Mxfp8>(columns, rounded);

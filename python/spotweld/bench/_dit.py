@@ -1,6 +1,5 @@
 """The DiT norms, at the shapes of the Wan models."""
 
-import inspect
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -17,7 +16,7 @@ import spotweld
 from spotweld import MXFP8, NVFP4, Quantized, Scheme, reference
 from spotweld.bench import _wan_block
 from spotweld.bench._case import OURS, Case, Options, Result, compile_statically, race
-from spotweld.bench._timing import time_contenders
+from spotweld.bench._timing import Call, time_contenders
 
 _OPERATORS = {
     "gate gamma/beta": "fused_dit_gate_residual_layernorm_gamma_beta",
@@ -120,14 +119,24 @@ def _kernel(problem: _Problem, peers: tuple[str, ...], device: torch.device) -> 
 
 
 def _host_cost(operator: str, device: torch.device) -> Result:
-    inputs = _Problem(operator, 1).inputs(device)
-    function = getattr(spotweld, _OPERATORS[operator])
-    bound = inspect.signature(function).bind(**inputs)  # Positional where a caller's would be.
-    ours = partial(function, *bound.args, **bound.kwargs)
-    x = inputs["input"]
-    layer_norm = partial(F.layer_norm, x, x.shape[-1:], x[0, 0].clone(), x[0, 0].clone())
-    calls = {OURS: [ours] * 2000, "F.layer_norm": [layer_norm] * 2000}
-    return Result(time_contenders(calls, device, wall=True))
+    """The calls are spelled out as a model's are, since passing a dict of keywords costs extra."""
+    x, residual, gate, scale, shift = torch.randn(5, 1, 1, 3072, device=device).bfloat16()
+    v = torch.randn(3072, device=device)
+    w = v.bfloat16()
+    ours: dict[str, Call] = {
+        "gate gamma/beta": lambda: spotweld.fused_dit_gate_residual_layernorm_gamma_beta(
+            x, residual, gate, v, v, gate_bias=v
+        ),
+        "gate scale/shift": lambda: spotweld.fused_dit_gate_residual_layernorm_scale_shift(
+            x, residual, gate, scale, shift, gate_bias=v, scale_bias=v, shift_bias=v
+        ),
+        "scale/shift": lambda: spotweld.fused_dit_residual_layernorm_scale_shift(
+            x, scale, shift, residual=residual, scale_bias=v, shift_bias=v
+        ),
+    }
+    calls = {OURS: ours[operator], "F.layer_norm": lambda: F.layer_norm(x, (3072,), w, w)}
+    repeated = {name: [call] * 2000 for name, call in calls.items()}
+    return Result(time_contenders(repeated, device, wall=True))
 
 
 _FIRST_CALL = f"""

@@ -65,7 +65,6 @@ def time_contenders(
     device: torch.device,
     *,
     wall: bool = False,
-    rounds: int = _ROUNDS,
 ) -> dict[str, float]:
     """Median microseconds per call. The contenders take turns, so drift treats them alike.
 
@@ -77,7 +76,7 @@ def time_contenders(
         graphed = device.type == "cuda" and not wall
         timers[name] = _graph_timer(calls) if graphed else _wall_timer(calls, device)
     samples: dict[str, list[float]] = {name: [] for name in timers}
-    for _ in range(rounds):
+    for _ in range(_ROUNDS):
         for name, measure in timers.items():
             samples[name].append(measure())
     return {name: statistics.median(times) for name, times in samples.items()}

@@ -47,11 +47,13 @@ def fused_dit_gate_residual_layernorm_gamma_beta(
         `(residual_out, norm_out)`.
     """
     operator = "fused_dit_gate_residual_layernorm_gamma_beta"
-    if gate is None or gamma is None or beta is None:
-        require_tensors(operator, gate=gate, gamma=gamma, beta=beta)
+    if gamma is None or beta is None:
+        require_tensors(operator, gamma=gamma, beta=beta)
+    if getattr(gate, "ndim", 2) == 2:
+        (gate,) = _by_token(operator, input, gate=gate)
     return _dit(
         operator,
-        (input, residual, _by_token(gate, input), gate_bias, input_global_scaling_factor),
+        (input, residual, gate, gate_bias, input_global_scaling_factor),
         (gamma, beta, None, None, None, None),
         epsilon,
         residual_out,
@@ -83,12 +85,12 @@ def fused_dit_gate_residual_layernorm_scale_shift(
     The second result is `LayerNorm(r) * (1 + scale + scale_bias) + shift + shift_bias`.
     """
     operator = "fused_dit_gate_residual_layernorm_scale_shift"
-    if gate is None or scale is None or shift is None:
-        require_tensors(operator, gate=gate, scale=scale, shift=shift)
+    if 2 in (getattr(gate, "ndim", 2), getattr(scale, "ndim", 2), getattr(shift, "ndim", 2)):
+        gate, scale, shift = _by_token(operator, input, gate=gate, scale=scale, shift=shift)
     return _dit(
         operator,
-        (input, residual, _by_token(gate, input), gate_bias, input_global_scaling_factor),
-        (None, None, _by_token(scale, input), scale_bias, _by_token(shift, input), shift_bias),
+        (input, residual, gate, gate_bias, input_global_scaling_factor),
+        (None, None, scale, scale_bias, shift, shift_bias),
         epsilon,
         residual_out,
         (use_nvfp4, use_mxfp8, global_scaling_factor, norm_out, sf_out),
@@ -117,12 +119,12 @@ def fused_dit_residual_layernorm_scale_shift(
     Without a residual, the first result is a copy of `input`.
     """
     operator = "fused_dit_residual_layernorm_scale_shift"
-    if scale is None or shift is None:
-        require_tensors(operator, scale=scale, shift=shift)
+    if 2 in (getattr(scale, "ndim", 2), getattr(shift, "ndim", 2)):
+        scale, shift = _by_token(operator, input, scale=scale, shift=shift)
     return _dit(
         operator,
         (input, residual, None, None, input_global_scaling_factor),
-        (None, None, _by_token(scale, input), scale_bias, _by_token(shift, input), shift_bias),
+        (None, None, scale, scale_bias, shift, shift_bias),
         epsilon,
         residual_out,
         (use_nvfp4, use_mxfp8, global_scaling_factor, norm_out, sf_out),
@@ -151,12 +153,16 @@ def _dit(
     return r, q.data
 
 
-def _by_token(rows: Tensor, x: Tensor) -> Tensor:
-    """Views `[B * S, H]` as `[B, S, H]`. Anything else is left for the operator to judge."""
-    flat = getattr(rows, "ndim", 0) == 2 and getattr(x, "ndim", 0) == 3
-    if flat and rows.shape[0] == x.shape[0] * x.shape[1]:
-        return rows.view(*x.shape[:2], rows.shape[1])
-    return rows
+def _by_token(operator: str, x: Tensor, **modulations: Tensor) -> list[Tensor]:
+    """Views each `[B * S, H]` as `[B, S, H]`. Callers skip this for tensors of other ranks."""
+    require_tensors(operator, input=x, **modulations)
+    if x.ndim != 3:
+        return list(modulations.values())
+    batch, rows, _ = x.shape
+    return [
+        t.view(batch, rows, t.shape[1]) if t.ndim == 2 and t.shape[0] == batch * rows else t
+        for t in modulations.values()
+    ]
 
 
 def _packed(
