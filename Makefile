@@ -32,13 +32,13 @@ bench: build
 
 lint: build
 	$(call need,clang-format --version,clang-format,clang-format)
-	$(call need,run-clang-tidy -h,clang-tidy,clang-tidy libomp-dev)
+	$(call need,(run-clang-tidy -h && clang++ --version),clang and clang-tidy,clang clang-tidy libomp-dev)
 	clang-format --dry-run --Werror $(CPP_FILES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
 	cmake -S . -B build/tidy --log-level=ERROR -DSPOTWELD_CUDA=OFF -DSPOTWELD_TESTS=ON \
-		-DSPOTWELD_PYTHON=ON -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python
+		-DSPOTWELD_PYTHON=ON -DCMAKE_CXX_COMPILER=clang++ -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python
 	run-clang-tidy -quiet -j $(JOBS) -p build/tidy
 
 format: .venv/.installed

@@ -31,6 +31,10 @@ target_link_options(spotweld_internal INTERFACE LINKER:--exclude-libs,ALL,-Bsymb
 
 # Contraction is off so that only the multiply-adds written in the source are fused.
 set(cxx_flags -Wall -Wextra -ffp-contract=off -fno-semantic-interposition)
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  # g++ clears and copies a view with `rep` instructions, whose start-up is a sixth of validation.
+  list(APPEND cxx_flags -mstringop-strategy=libcall)
+endif()
 if(SPOTWELD_WERROR)
   list(APPEND cxx_flags -Werror)
 endif()

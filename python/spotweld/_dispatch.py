@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _is_tracing, _len_torch_dispatch_stack
+from torch._C import _len_torch_dispatch_stack
 from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 
@@ -23,6 +23,7 @@ Launch = Callable[[Tensors, Scalars, bool], None]
 """Takes an operator's tensors, its scalars, and whether the outputs came from the user."""
 
 _LIBRARY = torch.library.Library("spotweld", "DEF")
+_is_tracing = getattr(torch._C, "_is_tracing", lambda: False)  # TorchScript is being removed.
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 

@@ -51,10 +51,10 @@ def quantized_result(
 
 
 def result(
-    operator: str, x: Tensor, quantization: Quantization | None, out: Tensor | Quantized | None
+    operator: str, x: Tensor, quantization: Quantization, out: Tensor | Quantized | None
 ) -> tuple[Tensor | Quantized, Tensors, int]:
     """As `quantized_result`, for an operator whose `quant=` may be None."""
-    scheme, static_scale, global_scale = quantization or (None, None, None)
+    scheme, static_scale, global_scale = quantization
     if scheme is not None:
         return quantized_result(operator, x, scheme, static_scale, global_scale, out)
     if static_scale is not None or global_scale is not None or type(out) is Quantized:

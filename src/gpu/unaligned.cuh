@@ -63,10 +63,13 @@ __device__ __noinline__ void store_unaligned(T* first, std::int64_t step, int ah
   }
   T elements[kSize];
   memcpy(elements, &pack, sizeof pack);
+  const auto scatter = [&](auto stride) {
 #pragma unroll
-  for (int i = 0; i < kSize; ++i) {
-    if (begin <= i && i < end) first[i * step] = elements[i];
-  }
+    for (int i = 0; i < kSize; ++i) {
+      if (begin <= i && i < end) first[i * stride] = elements[i];
+    }
+  };
+  step == 1 ? scatter(1) : scatter(step);  // Every warp comes here, so constant offsets pay.
 }
 
 }  // namespace spotweld::gpu

@@ -47,13 +47,14 @@ __global__ __maxnreg__(80) void looped_norm_kernel(const __grid_constant__ Loope
       run(turn, AnyPack<T>(turn, p.grid.width));
   };
 
-  extern __shared__ float kept[];
-  const auto slot = [&](int turn, int i) -> float& {
-    return kept[((turn * kPackSize<T> + i) * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x];
+  constexpr int kQuads = kPackSize<T> / 4;
+  extern __shared__ __align__(16) Floats<4> kept[];
+  const auto slot = [&](int turn, int quad) -> Floats<4>& {
+    return kept[((turn * kQuads + quad) * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x];
   };
   const auto recall = [&](std::int64_t turn, AnyPack<T> where) {
     if (turn >= params.kept_turns) return compute(where);
-    return Values<T>::from([&](int i) { return slot(turn, i); });
+    return Values<T>::from([&](int i) { return slot(turn, i / 4)[i % 4]; });
   };
 
   Floats<1> sum = {};
@@ -62,7 +63,7 @@ __global__ __maxnreg__(80) void looped_norm_kernel(const __grid_constant__ Loope
     if (!p.out.data) return store(p.residual_out[index], where, r);
     if (turn < params.kept_turns) {
 #pragma unroll
-      for (int i = 0; i < kPackSize<T>; ++i) slot(turn, i) = r[i];
+      for (int quad = 0; quad < kQuads; ++quad) slot(turn, quad) = r.template part<4>(quad);
     }
     sum = sum + Floats<1>{r.first(where.count()).sum()};
   });

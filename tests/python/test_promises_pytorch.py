@@ -148,7 +148,8 @@ def test_views_as_out_beside_an_input_that_requires_grad(op, default_device):
 
 
 @in_place_operators
-@pytest.mark.filterwarnings("ignore:.*torch.jit.trace", "ignore::torch.jit.TracerWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no tracer")
+@pytest.mark.filterwarnings("ignore")
 def test_a_jit_trace_records_the_kernel(op):
     arguments = op.make(SHAPE, torch.float32, "cpu")
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from spotweld._dispatch import Tensors, require_tensor, require_tensors
 from spotweld._quantized import MXFP8, NVFP4, Quantized, empty_scale, values_per_byte
-from spotweld.norm._modulated import run_modulated_layernorm
+from spotweld.norm._modulated import norm_into, norm_into_new
 
 
 def fused_dit_gate_residual_layernorm_gamma_beta(
@@ -139,18 +139,18 @@ def _dit(
     residual_out: Tensor | None,
     output: tuple[bool, bool, Tensor | None, Tensor | None, Tensor | None],
 ) -> tuple[Tensor, Tensor]:
-    x, inputs = terms[0], terms + modulation
     use_nvfp4, use_mxfp8, _, norm_out, _ = output
     try:
-        if not (use_nvfp4 or use_mxfp8):
-            return run_modulated_layernorm(x, inputs, eps, None, True, residual_out, norm_out)
-        q = _packed(x, *output)
-        r, _ = run_modulated_layernorm(
-            x, inputs, eps, (q.scheme, None, None), True, residual_out, q
+        if not (use_nvfp4 or use_mxfp8) and norm_out is None and residual_out is None:
+            return norm_into_new(terms[0], terms + modulation, eps)
+        q = _packed(terms[0], *output) if use_nvfp4 or use_mxfp8 else None
+        scheme, y = (None, norm_out) if q is None else (q.scheme, q)
+        r, norm = norm_into(
+            terms[0], terms + modulation, eps, (scheme, None, None), True, residual_out, y
         )
     except ValueError as error:
         raise ValueError(_in_flashinfer_terms(operator, str(error))) from None
-    return r, q.data
+    return r, norm if q is None else q.data
 
 
 def _by_token(operator: str, x: Tensor, **modulations: Tensor) -> list[Tensor]:

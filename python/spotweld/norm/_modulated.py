@@ -114,33 +114,38 @@ def modulated_layernorm(
     modulation = (weight, bias, scale, scale_bias, shift, shift_bias)
     wants_sum = y is x or not (residual is None and gate is None and input_scale is None)
     plain = quant is None and quant_scale is None and quant_global_scale is None
-    quantization = None if plain else (quant, quant_scale, quant_global_scale)
-    return run_modulated_layernorm(x, terms + modulation, eps, quantization, wants_sum, r, y)
+    if wants_sum and plain and out is None:
+        return norm_into_new(x, terms + modulation, eps)
+    quantization = (quant, quant_scale, quant_global_scale)
+    return norm_into(x, terms + modulation, eps, quantization, wants_sum, r, y)
 
 
-def run_modulated_layernorm(
+def norm_into(
     x: Tensor,
     inputs: Tensors,
     eps: float,
-    quantization: _outputs.Quantization | None,
+    quantization: _outputs.Quantization,
     wants_sum: bool,
     r: Tensor | None,
     y: Tensor | Quantized | None,
 ) -> tuple[Tensor, Any]:
     """`modulated_layernorm` without its keywords, which would add a tenth to a wrapper's cost."""
-    if wants_sum and r is None and y is None and quantization is None:
-        r = _outputs.empty_like("modulated_layernorm", x)  # The usual call, by the shortest way.
-        y = empty_like(r)
-        _modulated_layernorm((*inputs, r, None, None, y, None), (PLAIN_ID, eps), False)
-        return r, y
     user_outputs = r is not None or y is not None
     if r is None and wants_sum:
         r = _outputs.empty_like("modulated_layernorm", x)
     y, y_arguments, scheme = _outputs.result("modulated_layernorm", x, quantization, y)
     _modulated_layernorm((*inputs, r, *y_arguments), (scheme, eps), user_outputs)
-    if quantization is not None:
-        _outputs.finish(y, quantization[2])
+    _outputs.finish(y, quantization[2])
     return x if r is None else r, y
+
+
+def norm_into_new(x: Tensor, inputs: Tensors, eps: float) -> tuple[Tensor, Tensor]:
+    """The usual call, with two new plain outputs, by the shortest way."""
+    usual = type(x) is Tensor and x.is_contiguous()
+    r = empty_like(x) if usual else _outputs.empty_like("modulated_layernorm", x)
+    y = empty_like(r)
+    _modulated_layernorm((*inputs, r, None, None, y, None), (PLAIN_ID, eps), False)
+    return r, y
 
 
 def gated_residual(
