@@ -34,9 +34,20 @@ def milliseconds(block: torch.nn.Module, inputs: list[Any]) -> float:
     return (time.perf_counter() - start) * 1e3
 
 
+def can_use_gpu() -> bool:
+    if not torch.cuda.is_available():
+        return False
+    try:
+        spotweld.modulated_layernorm(torch.ones(8, device="cuda"))
+    except RuntimeError as error:  # Such as a build without nvcc.
+        print(f"{error}\nRunning on the CPU instead.")
+        return False
+    return True
+
+
 @torch.no_grad()
 def main() -> None:
-    gpu = torch.cuda.is_available()
+    gpu = can_use_gpu()
     grid = (31, 22, 40) if gpu else (2, 8, 8)  # On a GPU, 121 frames at 1280 x 704.
     torch.set_default_device("cuda" if gpu else "cpu")
     torch.manual_seed(0)

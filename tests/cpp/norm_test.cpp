@@ -1,6 +1,7 @@
 #include <cmath>
 #include <vector>
 
+#include "gpu/queue.hpp"
 #include "support.hpp"
 
 namespace spotweld::testing {
@@ -130,6 +131,19 @@ TEST(NormErrors, NameTheArgumentAndLeaveTheOutputAlone) {
       error_with([](TensorView& t) { t.strides = {1}; }),
       "modulated_layernorm: residual strides must be one for each dimension of [2, 8], got [1]");
   EXPECT_EQ(y.bytes(), HostTensor(DType::kBFloat16, {2, 8}).bytes());
+}
+
+TEST(NormErrors, ACpuOnlyBuildSaysSo) {
+  if (gpu::kBuilt) GTEST_SKIP() << "this build has CUDA";
+  const HostTensor host(DType::kFloat32, {8});
+  TensorView x = host.view();
+  x.device = Device::cuda();
+  try {
+    gated_residual({x}, x);
+    FAIL() << "no error";
+  } catch (const DeviceError& error) {
+    EXPECT_NE(std::string(error.what()).find("this build is CPU-only"), std::string::npos);
+  }
 }
 
 }  // namespace

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from helpers import HAS_GPU
 from spotweld import _native
 
 settings.register_profile(
@@ -18,7 +19,6 @@ settings.load_profile("seeded")
 
 CPU_BACKENDS = ["avx512", "avx2", "baseline"]
 CUDA_BACKENDS = [pytest.param(name, marks=pytest.mark.cuda) for name in ("tuned", "portable")]
-HAS_GPU = torch.cuda.is_available()
 
 limit_backend = _native.export("limit_backend")
 
@@ -73,10 +73,10 @@ def _seed():
 def pytest_collection_modifyitems(items):
     for item in items:
         if not HAS_GPU and item.get_closest_marker("cuda"):
-            item.add_marker(pytest.mark.skip(reason="no GPU"))
+            item.add_marker(pytest.mark.skip(reason="no GPU, or a CPU-only build"))
 
 
 def pytest_terminal_summary(terminalreporter):
     skipped = terminalreporter.stats.get("skipped", [])
     if not HAS_GPU and (count := sum("cuda" in report.keywords for report in skipped)):
-        terminalreporter.write_line(f"No GPU here: {count} CUDA tests were skipped.", yellow=True)
+        terminalreporter.write_line(f"No usable GPU: {count} CUDA tests were skipped.", yellow=True)

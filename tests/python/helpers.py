@@ -3,6 +3,9 @@
 import torch
 from torch.utils import _pytree as pytree
 
+from spotweld import _native
+
+HAS_GPU = torch.cuda.is_available() and bool(_native.BUILD["cuda_version"])
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 FP32_ROUNDOFF = 2.0**-24
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import spotweld
+from helpers import HAS_GPU
 from spotweld._cli import main
 from spotweld.bench._case import OURS, race
 
@@ -27,7 +28,8 @@ def test_info_follows_the_environment():
     output = run_python("-m", "spotweld", "info", **limits).stdout
     assert re.search(rf"spotweld +{spotweld.__version__}\n", output)
     assert "baseline back end" in output
-    assert ("portable back end" if torch.cuda.is_available() else "no GPU") in output
+    unused = "CPU-only" if torch.cuda.is_available() else "no GPU"
+    assert ("portable back end" if HAS_GPU else unused) in output
 
 
 def test_a_misspelled_back_end_is_an_error():
