@@ -14,28 +14,42 @@ include(cmake/CpuKernels.cmake)
 
 # The library's code, linked into the shared library, the Python module and the tests alike.
 add_library(spotweld_objects OBJECT
+  src/activation/activation.cpp
   src/core/check.cpp
   src/core/overlap.cpp
   src/core/rows.cpp
   src/core/tensor.cpp
+  src/core/views.cpp
+  src/gpu/indices.cpp
   src/gpu/path.cpp
   src/info/info.cpp
   src/norm/norm.cpp
   src/quant/encoded.cpp
   src/quant/quant.cpp
-  src/simd/isa.cpp)
+  src/rope/rope.cpp
+  src/rope/rope_tables.cpp
+  src/simd/isa.cpp
+  src/softmax/softmax.cpp)
 target_link_libraries(spotweld_objects PUBLIC spotweld_internal)
 
 spotweld_add_cpu_kernels(spotweld_objects
+  src/activation/activation_cpu.cpp
   src/norm/norm_cpu.cpp
-  src/quant/quant_cpu.cpp)
+  src/quant/quant_cpu.cpp
+  src/rope/rope_cpu.cpp
+  src/softmax/softmax_cpu.cpp)
 
 if(SPOTWELD_WITH_CUDA)
   target_sources(spotweld_objects PRIVATE
+    src/activation/activation_streaming.cu
     src/gpu/queue.cu
     src/norm/norm_looped.cu
     src/norm/norm_resident.cu
-    src/quant/quant_streaming.cu)
+    src/quant/quant_streaming.cu
+    src/rope/rope_staged.cu
+    src/rope/rope_tables.cu
+    src/softmax/softmax_columns.cu
+    src/softmax/softmax_rows.cu)
 else()
   target_sources(spotweld_objects PRIVATE src/gpu/queue_absent.cpp)
 endif()
@@ -62,9 +76,12 @@ if(SPOTWELD_PYTHON)
   find_package(tvm_ffi CONFIG REQUIRED)
   add_library(spotweld_ffi MODULE
     src/bindings/ffi.cpp
+    src/bindings/ffi_activation.cpp
     src/bindings/ffi_info.cpp
     src/bindings/ffi_norm.cpp
-    src/bindings/ffi_quant.cpp)
+    src/bindings/ffi_quant.cpp
+    src/bindings/ffi_rope.cpp
+    src/bindings/ffi_softmax.cpp)
   target_link_libraries(spotweld_ffi PRIVATE spotweld_objects tvm_ffi::shared)
   install(TARGETS spotweld_ffi LIBRARY DESTINATION spotweld)
 else()

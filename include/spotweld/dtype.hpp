@@ -17,11 +17,14 @@ enum class DType : std::uint8_t {
   kFloat4E2M1x2 = 5,  ///< Two E2M1 values in a byte, the even one in the low nibble.
   kUInt8 = 6,
   kInt32 = 7,
+  kInt64 = 8,
+  kBool = 9,  ///< A byte, where anything but zero is true.
 };
 
 /// Bytes in one element.
 constexpr int size_of(DType dtype) {
   switch (dtype) {
+    case DType::kInt64: return 8;
     case DType::kFloat32:
     case DType::kInt32: return 4;
     case DType::kFloat16:

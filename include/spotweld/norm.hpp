@@ -9,6 +9,31 @@
 
 namespace spotweld {
 
+/// out = x / sqrt(mean(x^2) + eps) * (weight + weight_offset). An offset of 1 gives Gemma's form.
+///
+/// `x` is [..., H], as float32, float16 or bfloat16. `weight` is [H], in that dtype or float32. A
+/// plain `out` has the shape and dtype of x, and may be x. `eps` must be finite and not negative.
+SPOTWELD_API void rmsnorm(const TensorView& x, const TensorView& weight, float eps,
+                          float weight_offset, const Output& out, Stream stream = nullptr);
+
+/// out = (x - mean(x)) / sqrt(var(x) + eps) * weight + bias, with arguments as for rmsnorm.
+SPOTWELD_API void layernorm(const TensorView& x, const TensorView& weight,
+                            const std::optional<TensorView>& bias, float eps, const Output& out,
+                            Stream stream = nullptr);
+
+/// Writes x + residual to `residual_out`, and the rmsnorm of that sum, before it is rounded, to
+/// `out`. Each plain output may be x or the residual itself.
+SPOTWELD_API void add_rmsnorm(const TensorView& x, const TensorView& residual,
+                              const TensorView& weight, float eps, float weight_offset,
+                              const TensorView& residual_out, const Output& out,
+                              Stream stream = nullptr);
+
+/// The same for layernorm.
+SPOTWELD_API void add_layernorm(const TensorView& x, const TensorView& residual,
+                                const TensorView& weight, const std::optional<TensorView>& bias,
+                                float eps, const TensorView& residual_out, const Output& out,
+                                Stream stream = nullptr);
+
 /// r = residual + x * (gate + gate_bias) * input_scale, in FP32. Absent terms drop out.
 struct ResidualSum {
   /// [..., H], as float32, float16 or bfloat16.

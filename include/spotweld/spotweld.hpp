@@ -1,9 +1,12 @@
 // The whole C++ API.
 #pragma once
 
+#include "spotweld/activation.hpp"
 #include "spotweld/dtype.hpp"
 #include "spotweld/errors.hpp"
 #include "spotweld/info.hpp"
 #include "spotweld/norm.hpp"
 #include "spotweld/quant.hpp"
+#include "spotweld/rope.hpp"
+#include "spotweld/softmax.hpp"
 #include "spotweld/tensor.hpp"

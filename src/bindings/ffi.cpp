@@ -23,14 +23,15 @@ constexpr KnownDType kKnownDTypes[] = {
     {{kDLFloat4_e2m1fn, 4, 2}, DType::kFloat4E2M1x2},
     {{kDLUInt, 8, 1}, DType::kUInt8},
     {{kDLInt, 32, 1}, DType::kInt32},
+    {{kDLInt, 64, 1}, DType::kInt64},
+    {{kDLBool, 8, 1}, DType::kBool},
 };
 
-DType dtype_of(const Argument& argument, DLDataType dlpack) {
+DType dtype_of(const Argument& argument, DLDataType dlpack, std::string_view expected) {
   for (const KnownDType& known : kKnownDTypes) {
     if (known.dlpack == dlpack) return known.dtype;
   }
-  argument.fail("dtype", "float32, float16, bfloat16 or the dtype of a quantized part",
-                std::string(tvm::ffi::DLDataTypeToString(dlpack)));
+  argument.fail("dtype", expected, std::string(tvm::ffi::DLDataTypeToString(dlpack)));
 }
 
 Device device_of(const Argument& argument, DLDevice dlpack) {
@@ -41,7 +42,7 @@ Device device_of(const Argument& argument, DLDevice dlpack) {
 
 }  // namespace
 
-TensorView Call::view(std::string_view name, Tensor tensor) const {
+TensorView Call::view(std::string_view name, Tensor tensor, std::string_view dtypes) const {
   const Argument argument(op_, name, nullptr);
   if (tensor.ndim() > Dims::kMaxRank) {
     argument.fail("rank", "at most " + std::to_string(Dims::kMaxRank),
@@ -49,14 +50,15 @@ TensorView Call::view(std::string_view name, Tensor tensor) const {
   }
   const auto rank = static_cast<std::size_t>(tensor.ndim());
   return {static_cast<char*>(tensor.data_ptr()) + tensor.byte_offset(),
-          dtype_of(argument, tensor.dtype()), device_of(argument, tensor.device()),
+          dtype_of(argument, tensor.dtype(), dtypes), device_of(argument, tensor.device()),
           Dims(std::span(tensor.shape().data(), rank)),
           Dims(std::span(tensor.strides().data(), rank))};
 }
 
-std::optional<TensorView> Call::view(std::string_view name, OptionalTensor tensor) const {
+std::optional<TensorView> Call::view(std::string_view name, OptionalTensor tensor,
+                                     std::string_view dtypes) const {
   if (!tensor.has_value()) return std::nullopt;
-  return view(name, tensor.value());
+  return view(name, tensor.value(), dtypes);
 }
 
 Scheme Call::scheme(std::int64_t id) const {
@@ -72,9 +74,10 @@ Output Call::output(const OutputArguments& arguments) const {
 QuantizedOutput Call::quantized_output(const OutputArguments& arguments,
                                        const ScaleNames& names) const {
   if (!arguments.scale.has_value()) Check(op_).fail("out.scale", "a tensor", "none");
-  return {{view("out.data", arguments.data), view("out.scale", arguments.scale.value()),
-           scheme(arguments.scheme), view(names.global_scale, arguments.global_scale)},
-          view(names.scale, arguments.static_scale)};
+  return {{view("out.data", arguments.data, kQuantizedPart),
+           view("out.scale", arguments.scale.value(), kQuantizedPart), scheme(arguments.scheme),
+           view(names.global_scale, arguments.global_scale)},
+          view(names.scale, arguments.static_scale, kQuantizedPart)};
 }
 
 Stream stream_of(Tensor tensor) {

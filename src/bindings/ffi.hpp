@@ -29,18 +29,25 @@ struct OutputArguments {
   std::int64_t scheme;  ///< 0 for a plain tensor.
 };
 
+inline constexpr std::string_view kQuantizedPart = "that of a quantized part";
+
 /// Converts the arguments of one call.
 class Call {
  public:
   explicit Call(std::string_view op) : op_(op) {}
 
-  TensorView view(std::string_view name, Tensor tensor) const;
-  std::optional<TensorView> view(std::string_view name, OptionalTensor tensor) const;
+  /// `dtypes` is what an error says that the argument takes, if the library lacks the one it has.
+  TensorView view(std::string_view name, Tensor tensor,
+                  std::string_view dtypes = kUsualDTypes) const;
+  std::optional<TensorView> view(std::string_view name, OptionalTensor tensor,
+                                 std::string_view dtypes = kUsualDTypes) const;
   Scheme scheme(std::int64_t id) const;
   Output output(const OutputArguments& arguments) const;
   QuantizedOutput quantized_output(const OutputArguments& arguments, const ScaleNames& names) const;
 
  private:
+  static constexpr std::string_view kUsualDTypes = "float32, float16 or bfloat16";
+
   std::string_view op_;
 };
 

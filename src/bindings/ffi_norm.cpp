@@ -3,6 +3,49 @@
 namespace spotweld::ffi {
 namespace {
 
+void rmsnorm(Tensor x, Tensor weight, OptionalTensor static_scale, OptionalTensor global_scale,
+             Tensor out, OptionalTensor out_scale, std::int64_t scheme, double eps,
+             double weight_offset) {
+  const Call call("rmsnorm");
+  const TensorView input = call.view("x", x);
+  spotweld::rmsnorm(input, call.view("weight", weight), static_cast<float>(eps),
+                    static_cast<float>(weight_offset),
+                    call.output({static_scale, global_scale, out, out_scale, scheme}),
+                    stream_of(x));
+}
+
+void layernorm(Tensor x, Tensor weight, OptionalTensor bias, OptionalTensor static_scale,
+               OptionalTensor global_scale, Tensor out, OptionalTensor out_scale,
+               std::int64_t scheme, double eps) {
+  const Call call("layernorm");
+  const TensorView input = call.view("x", x);
+  spotweld::layernorm(
+      input, call.view("weight", weight), call.view("bias", bias), static_cast<float>(eps),
+      call.output({static_scale, global_scale, out, out_scale, scheme}), stream_of(x));
+}
+
+void add_rmsnorm(Tensor x, Tensor residual, Tensor weight, Tensor residual_out,
+                 OptionalTensor static_scale, OptionalTensor global_scale, Tensor out,
+                 OptionalTensor out_scale, std::int64_t scheme, double eps, double weight_offset) {
+  const Call call("add_rmsnorm");
+  const TensorView input = call.view("x", x);
+  spotweld::add_rmsnorm(
+      input, call.view("residual", residual), call.view("weight", weight), static_cast<float>(eps),
+      static_cast<float>(weight_offset), call.view("residual_out", residual_out),
+      call.output({static_scale, global_scale, out, out_scale, scheme}), stream_of(x));
+}
+
+void add_layernorm(Tensor x, Tensor residual, Tensor weight, OptionalTensor bias,
+                   Tensor residual_out, OptionalTensor static_scale, OptionalTensor global_scale,
+                   Tensor out, OptionalTensor out_scale, std::int64_t scheme, double eps) {
+  const Call call("add_layernorm");
+  const TensorView input = call.view("x", x);
+  spotweld::add_layernorm(
+      input, call.view("residual", residual), call.view("weight", weight), call.view("bias", bias),
+      static_cast<float>(eps), call.view("residual_out", residual_out),
+      call.output({static_scale, global_scale, out, out_scale, scheme}), stream_of(x));
+}
+
 ResidualSum residual_sum(const Call& call, Tensor x, OptionalTensor residual, OptionalTensor gate,
                          OptionalTensor gate_bias, OptionalTensor input_scale) {
   return {call.view("x", x), call.view("residual", residual), call.view("gate", gate),
@@ -36,5 +79,9 @@ void gated_residual(Tensor x, OptionalTensor residual, OptionalTensor gate,
 }  // namespace
 }  // namespace spotweld::ffi
 
+SPOTWELD_FFI_EXPORT(rmsnorm)
+SPOTWELD_FFI_EXPORT(layernorm)
+SPOTWELD_FFI_EXPORT(add_rmsnorm)
+SPOTWELD_FFI_EXPORT(add_layernorm)
 SPOTWELD_FFI_EXPORT(modulated_layernorm)
 SPOTWELD_FFI_EXPORT(gated_residual)

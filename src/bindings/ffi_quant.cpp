@@ -16,7 +16,8 @@ void quantize(Tensor x, OptionalTensor static_scale, OptionalTensor global_scale
 void dequantize(Tensor data, Tensor scale, OptionalTensor global_scale, Tensor out,
                 std::int64_t scheme) {
   const Call call("dequantize");
-  const QuantizedView q{call.view("q.data", data), call.view("q.scale", scale), call.scheme(scheme),
+  const QuantizedView q{call.view("q.data", data, kQuantizedPart),
+                        call.view("q.scale", scale, kQuantizedPart), call.scheme(scheme),
                         call.view("q.global_scale", global_scale)};
   spotweld::dequantize(q, call.view("out", out), stream_of(data));
 }

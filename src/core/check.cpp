@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <span>
-#include <sstream>
 #include <stdexcept>
 #include <vector>
 
@@ -24,12 +23,16 @@ std::string list_of(std::initializer_list<DType> dtypes) {
   return text;
 }
 
-bool rows_broadcast(const Dims& from, const Dims& to) {
-  if (from.rank() == 0 || from.rank() > to.rank() || from[-1] != to[-1]) return false;
-  for (int axis = -2; axis >= -from.rank(); --axis) {
+bool broadcasts(const Dims& from, const Dims& to) {
+  if (from.rank() > to.rank()) return false;
+  for (int axis = -1; axis >= -from.rank(); --axis) {
     if (from[axis] != 1 && from[axis] != to[axis]) return false;
   }
   return true;
+}
+
+bool rows_broadcast(const Dims& from, const Dims& to) {
+  return from.rank() > 0 && broadcasts(from, to) && from[-1] == to[-1];
 }
 
 }  // namespace
@@ -61,9 +64,20 @@ const Argument& Argument::shape(const Dims& expected) const {
   return *this;
 }
 
+const Argument& Argument::broadcasts_to(const Dims& shape) const {
+  if (tensor_ && !broadcasts(tensor_->shape, shape)) {
+    fail("shape", to_string(shape) + " or broadcast to it", to_string(tensor_->shape));
+  }
+  return *this;
+}
+
+const Argument& Argument::floating() const {
+  return dtype({DType::kFloat32, DType::kFloat16, DType::kBFloat16});
+}
+
 const Argument& Argument::activation() const {
   if (tensor_ && tensor_->rank() == 0) fail("rank", "at least 1", "0");
-  return dtype({DType::kFloat32, DType::kFloat16, DType::kBFloat16});
+  return floating();
 }
 
 const Argument& Argument::like(const TensorView& x) const {
@@ -106,19 +120,35 @@ Argument Check::input(std::string_view name, const std::optional<TensorView>& te
   return add(name, tensor ? &*tensor : nullptr, access);
 }
 
-Argument Check::output(std::string_view name, const TensorView& tensor) {
-  return input(name, tensor, Access::kWrite);
+Argument Check::output(std::string_view name, const TensorView& tensor,
+                       const TensorView* own_input) {
+  return add(name, &tensor, Access::kWrite, own_input);
 }
 
 Argument Check::output(std::string_view name, const std::optional<TensorView>& tensor) {
   return input(name, tensor, Access::kWrite);
 }
 
-void Check::finite_and_not_negative(std::string_view name, float value) const {
-  if (std::isfinite(value) && value >= 0) return;
-  std::ostringstream actual;
-  actual << value;
-  fail(name, "finite and not negative", actual.str());
+void Check::finite(std::string_view name, double value) const {
+  if (!std::isfinite(value)) fail(name, "finite", to_string(value));
+}
+
+void Check::finite_and_not_negative(std::string_view name, double value) const {
+  if (!std::isfinite(value) || value < 0) fail(name, "finite and not negative", to_string(value));
+}
+
+void Check::finite_and_above(std::string_view name, double value, double bound) const {
+  if (std::isfinite(value) && value > bound) return;
+  fail(name, "finite and above " + to_string(bound), to_string(value));
+}
+
+int Check::axis(std::int64_t dim, const TensorView& x) const {
+  const int rank = std::max(x.rank(), 1);
+  if (dim < -rank || dim >= rank) {
+    fail("dim", "from " + std::to_string(-rank) + " to " + std::to_string(rank - 1),
+         std::to_string(dim));
+  }
+  return static_cast<int>(dim < 0 ? dim + rank : dim);
 }
 
 void Check::fail(std::string_view subject, std::string_view expected,
@@ -128,12 +158,13 @@ void Check::fail(std::string_view subject, std::string_view expected,
   throw std::invalid_argument(message.append(", got ").append(actual));
 }
 
-Argument Check::add(std::string_view name, const TensorView* tensor, Access access) {
+Argument Check::add(std::string_view name, const TensorView* tensor, Access access,
+                    const TensorView* own_input) {
   const Argument argument(op_, name, tensor);
   if (tensor == nullptr) return argument;
   check_view(argument, *tensor);
   const Entry entry{name, tensor, access, footprint(*tensor)};
-  if (access == Access::kWrite) check_overlap(argument, entry);
+  if (access == Access::kWrite) check_overlap(argument, entry, own_input);
   entries_.at(count_++) = entry;
   return argument;
 }
@@ -155,13 +186,15 @@ void Check::check_view(const Argument& argument, const TensorView& tensor) const
   }
 }
 
-void Check::check_overlap(const Argument& argument, const Entry& output) const {
+void Check::check_overlap(const Argument& argument, const Entry& output,
+                          const TensorView* own_input) const {
   if (may_overlap_itself(*output.tensor)) {
     argument.fail("strides", "such that no elements overlap", to_string(output.tensor->strides));
   }
   for (const Entry& other : std::span(entries_.data(), count_)) {
     if (!output.bytes.meets(other.bytes)) continue;
-    const bool replaceable = other.access == Access::kReadOrReplace;
+    const bool replaceable =
+        other.access == Access::kReadOrReplace || (own_input && other.tensor == own_input);
     if (replaceable && same_elements(*output.tensor, *other.tensor)) continue;
     if (may_overlap(*output.tensor, *other.tensor)) {
       const std::string expected = replaceable ? "the same as or apart from " : "apart from ";

@@ -6,8 +6,10 @@
 #include <cstdint>
 #include <initializer_list>
 #include <optional>
+#include <sstream>
 #include <string>
 #include <string_view>
+#include <type_traits>
 
 #include "core/overlap.hpp"
 #include "spotweld/tensor.hpp"
@@ -16,6 +18,12 @@ namespace spotweld {
 
 std::string to_string(const Dims& dims);
 std::string to_string(Device device);
+template <class Number>
+requires std::is_arithmetic_v<Number> std::string to_string(Number value) {
+  std::ostringstream text;
+  text << value;
+  return text.str();
+}
 
 /// One tensor argument under test. The checks chain, and pass on an absent argument.
 class Argument {
@@ -25,8 +33,12 @@ class Argument {
 
   const Argument& dtype(std::initializer_list<DType> allowed) const;
   const Argument& shape(const Dims& expected) const;
+  /// A shape that broadcasts to `shape`.
+  const Argument& broadcasts_to(const Dims& shape) const;
 
-  /// Float32, float16 or bfloat16, with a last dimension to work along.
+  /// Float32, float16 or bfloat16.
+  const Argument& floating() const;
+  /// The same, with a last dimension to work along.
   const Argument& activation() const;
   /// The shape and dtype of `x`.
   const Argument& like(const TensorView& x) const;
@@ -62,10 +74,17 @@ class Check {
   Argument input(std::string_view name, const TensorView& tensor, Access access = Access::kRead);
   Argument input(std::string_view name, const std::optional<TensorView>& tensor,
                  Access access = Access::kRead);
-  Argument output(std::string_view name, const TensorView& tensor);
+  /// It may also be the very tensor `own_input`, which must be the object that input() was given.
+  Argument output(std::string_view name, const TensorView& tensor,
+                  const TensorView* own_input = nullptr);
   Argument output(std::string_view name, const std::optional<TensorView>& tensor);
 
-  void finite_and_not_negative(std::string_view name, float value) const;
+  void finite(std::string_view name, double value) const;
+  void finite_and_not_negative(std::string_view name, double value) const;
+  void finite_and_above(std::string_view name, double value, double bound) const;
+
+  /// The axis of `x` that the argument "dim" means, counted from the front.
+  int axis(std::int64_t dim, const TensorView& x) const;
 
   [[noreturn]] void fail(std::string_view subject, std::string_view expected,
                          std::string_view actual) const;
@@ -78,9 +97,11 @@ class Check {
     ByteRange bytes;
   };
 
-  Argument add(std::string_view name, const TensorView* tensor, Access access);
+  Argument add(std::string_view name, const TensorView* tensor, Access access,
+               const TensorView* own_input = nullptr);
   void check_view(const Argument& argument, const TensorView& tensor) const;
-  void check_overlap(const Argument& argument, const Entry& output) const;
+  void check_overlap(const Argument& argument, const Entry& output,
+                     const TensorView* own_input) const;
 
   std::string_view op_;
   std::array<Entry, 24> entries_;

@@ -11,6 +11,8 @@
 
 namespace spotweld {
 
+inline constexpr float kLog2E = 1.44269504F;
+
 template <class Int, class Divisor>
 SPOTWELD_INLINE constexpr Int ceil_div(Int value, Divisor divisor) {
   return (value + divisor - 1) / divisor;

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 
 #ifdef __CUDACC__
 #include <cuda_fp8.h>
@@ -19,6 +20,7 @@ inline constexpr std::uint32_t kInfinityBits = 0x7F800000;
 inline constexpr std::uint32_t kNanBits = 0x7FFFFFFF;
 inline constexpr std::uint32_t kE4m3Nan = 0x7F;
 inline constexpr std::uint32_t kE8m0Nan = 0xFF;
+inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 SPOTWELD_INLINE std::uint32_t bits_of(float value) {
 #ifdef __CUDA_ARCH__

@@ -13,6 +13,12 @@ Row row_of(const TensorView& tensor) {
   return {static_cast<std::byte*>(tensor.data), step, tensor.dtype, true};
 }
 
+/// Along a leading dimension, counted from the innermost. Zero if the tensor broadcasts along it.
+std::int64_t row_stride_bytes(const TensorView& tensor, int dimension) {
+  const int axis = tensor.rank() - 2 - dimension;
+  return axis < 0 || tensor.shape[axis] == 1 ? 0 : tensor.strides[axis] * size_of(tensor.dtype);
+}
+
 std::uint64_t all_bits(std::span<const std::int64_t> strides) {
   return std::accumulate(strides.begin(), strides.end(), std::uint64_t{0}, std::bit_or<>());
 }
@@ -24,6 +30,20 @@ bool Rows::aligned_to(unsigned bytes) const {
 }
 
 bool Rows::compact() const { return all_bits(stride_bytes) >> 32 == 0; }
+
+bool Rows::evenly_spaced(const RowGrid& grid) const {
+  for (int axis = 1; axis < kRowAxes && grid.extent[axis] > 1; ++axis) {
+    if (stride_bytes[axis] != stride_bytes[axis - 1] * grid.extent[axis - 1]) return false;
+  }
+  return true;
+}
+
+Rows unmerged_rows(const TensorView& tensor) {
+  Rows rows{row_of(tensor)};
+  for (int axis = 0; axis < kRowAxes; ++axis)
+    rows.stride_bytes[axis] = row_stride_bytes(tensor, axis);
+  return rows;
+}
 
 Row first_row(const std::optional<TensorView>& tensor) { return tensor ? row_of(*tensor) : Row{}; }
 
@@ -37,9 +57,7 @@ void RowSpace::bind(Rows& slot, const TensorView& tensor) {
   operand.slot = &slot;
   operand.data = slot.first.data;
   for (int dimension = 0; dimension < shape_.rank() - 1; ++dimension) {
-    const int axis = tensor.rank() - 2 - dimension;
-    const bool broadcast = axis < 0 || tensor.shape[axis] == 1;
-    operand.stride_bytes[dimension] = broadcast ? 0 : tensor.strides[axis] * size_of(tensor.dtype);
+    operand.stride_bytes[dimension] = row_stride_bytes(tensor, dimension);
   }
 }
 

@@ -27,6 +27,8 @@ using RowIndex = RowIndexOf<std::int64_t>;
 using CompactRowIndex = RowIndexOf<std::uint32_t>;
 
 struct RowGrid {
+  static constexpr std::int64_t kCompactWidth = 1 << 26;
+
   std::int64_t extent[kRowAxes];
   std::int64_t rows;
   std::int64_t width;
@@ -41,7 +43,7 @@ struct RowGrid {
     return {row % first, outer % second, outer / second};
   }
 
-  bool compact() const { return rows < (1 << 30) && width < (1 << 26); }
+  bool compact() const { return rows < (1 << 30) && width < kCompactWidth; }
 };
 
 /// One row of an operand.
@@ -56,6 +58,12 @@ struct Row {
     return reinterpret_cast<T*>(data);
   }
   SPOTWELD_INLINE explicit operator bool() const { return present; }
+
+  /// An element of a row of int32 or int64.
+  SPOTWELD_INLINE std::int64_t index_at(std::int64_t column) const {
+    return dtype == DType::kInt64 ? as<std::int64_t>()[column * step]
+                                  : as<std::int32_t>()[column * step];
+  }
 
   /// Contiguous, and starting on a multiple of `bytes`. So is an absent row.
   SPOTWELD_INLINE bool aligned_to(unsigned bytes) const {
@@ -81,9 +89,14 @@ struct Rows {
   bool aligned_to(unsigned bytes) const;
   /// The strides fit in a CompactRowIndex's 32 unsigned bits.
   bool compact() const;
+  /// Each row of the grid is the same step from the one before it.
+  bool evenly_spaced(const RowGrid& grid) const;
   /// All rows along the innermost axis are the same memory.
   SPOTWELD_INLINE bool broadcast() const { return stride_bytes[0] == 0; }
 };
+
+/// A tensor with at most kRowAxes leading dimensions, each of which becomes an axis of the grid.
+Rows unmerged_rows(const TensorView& tensor);
 
 /// The first row of a tensor, or an absent row.
 Row first_row(const std::optional<TensorView>& tensor);

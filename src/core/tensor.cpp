@@ -26,6 +26,8 @@ std::string_view name_of(DType dtype) {
     case DType::kFloat4E2M1x2: return "float4_e2m1fn_x2";
     case DType::kUInt8: return "uint8";
     case DType::kInt32: return "int32";
+    case DType::kInt64: return "int64";
+    case DType::kBool: return "bool";
   }
   return "an unknown dtype";
 }

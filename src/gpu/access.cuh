@@ -1,100 +1,30 @@
 // Loads and stores of a row's packs.
-//
-// A kernel says which packs it means with one of the types below, and overloads do the rest.
-// WholePack and Fragment promise 16-byte alignment, and compile to vector accesses alone. AnyPack
-// looks at each row, and takes the slower ways of unaligned.cuh if it has to.
 #pragma once
 
 #include <cstdint>
 #include <type_traits>
 
-#include "core/rows.hpp"
-#include "gpu/convert.cuh"
+#include "gpu/packs.cuh"
 #include "gpu/unaligned.cuh"
 
 namespace spotweld::gpu {
 
-/// A pack of rows that are compact, aligned, contiguous and a whole number of packs wide.
-template <class T>
-struct WholePack {
-  using Int = std::uint32_t;
-
-  Int turn;
-  Int column;   ///< Past the end of the row it is 0, so that loads need no test.
-  bool inside;  ///< Stores do nothing without this.
-
-  /// This thread's pack in one of the team's turns.
-  __device__ WholePack(Int team_turn, std::int64_t width) : turn(team_turn) {
-    column = (turn * blockDim.x + threadIdx.x) * kPackSize<T>;
-    inside = column < static_cast<Int>(width);
-    if (!inside) column = 0;
-  }
-
-  __device__ int count() const { return inside ? kPackSize<T> : 0; }
-  __device__ bool is_one_access(const Row&, unsigned) const { return true; }
-};
-
-inline bool takes_whole_packs(const RowGrid& grid, DType dtype) {
-  return grid.compact() && grid.width * size_of(dtype) % kPackBytes == 0;
-}
-
-inline bool takes_whole_packs(const Rows& rows) {
-  return rows.compact() && rows.aligned_to(kPackBytes);
-}
-
-/// A pack of any row. Columns past the end load as zero and are not stored.
-template <class T>
-struct AnyPack {
-  using Int = std::int64_t;
-
-  Int column;
-  int ahead;  ///< Columns from here to the end of the row, counted up to two packs.
-  bool inside;
-
-  __device__ AnyPack(Int turn, std::int64_t width)
-      : column((turn * blockDim.x + threadIdx.x) * kPackSize<T>),
-        ahead(max(min(width - column, Int{2 * kPackSize<T>}), Int{0})),
-        inside(column < width) {}
-
-  __device__ int count() const { return min(ahead, kPackSize<T>); }
-  __device__ bool is_one_access(const Row& row, unsigned bytes) const {
-    return ahead >= kPackSize<T> && row.aligned_to(bytes);
-  }
-};
-
-/// All of a thread's packs of a row. Their loads go out together.
-template <class T, int kPacks>
-struct Fragment {
-  using Values = Floats<kPacks * kPackSize<T>>;
-
-  std::int64_t width;
-
-  __device__ WholePack<T> operator[](int turn) const { return WholePack<T>(turn, width); }
-
-  /// The values of the fragment, from `make(turn)` for those of each pack.
-  template <class Make>
-  __device__ __forceinline__ static Values join(Make make) {
-    gpu::Values<T> packs[kPacks];
-#pragma unroll
-    for (int turn = 0; turn < kPacks; ++turn) packs[turn] = make(turn);
-    return Values::from([&](int i) { return packs[i / kPackSize<T>][i % kPackSize<T>]; });
-  }
-
-  /// Calls `run(where, values)` for each pack.
-  template <class Run>
-  __device__ __forceinline__ void for_each(const Values& values, Run run) const {
-#pragma unroll
-    for (int turn = 0; turn < kPacks; ++turn) {
-      run((*this)[turn], values.template part<kPackSize<T>>(turn));
+/// Starts the load of a pack's columns of a row of Element. If that is wider than T, they fill two
+/// packs, and `part` says which.
+template <class Element, class T, template <class> class Where>
+__device__ __forceinline__ Pack<Element> load_pack(const Row& row, const Where<T>& where,
+                                                   int part = 0) {
+  const Element* start = row.as<Element>();
+  if constexpr (std::is_same_v<Where<T>, AnyPack<T>>) {
+    if (!where.is_one_access(row, kPackSize<T> * sizeof(Element))) {
+      const int skipped = part * kPackSize<Element>;
+      if (!where.inside) return {};
+      return load_unaligned(start + (where.column + skipped) * row.step, row.step,
+                            where.behind + skipped, where.ahead - skipped);
     }
   }
-};
-
-/// A fragment as memory holds it. Nothing waits for its loads until it is widened.
-template <class T, int kPacks>
-struct Fetched {
-  Pack<T> packs[kPacks];
-};
+  return {reinterpret_cast<const uint4*>(start + where.column)[part]};
+}
 
 /// The pack's columns of a row of Element, which is T or float.
 template <class Element, class T, template <class> class Where>
@@ -102,23 +32,15 @@ __device__ __forceinline__ Values<T> load_as(const Row& row, const Where<T>& whe
   constexpr int kEach = kPackSize<Element>;
   Values<Element> parts[kPackSize<T> / kEach];
 #pragma unroll
-  for (int i = 0; i < kPackSize<T> / kEach; ++i) {
-    const Element* start = row.as<Element>();
-    if (where.is_one_access(row, kPackBytes)) {
-      parts[i] = Pack<Element>{reinterpret_cast<const uint4*>(start + where.column)[i]}.widen();
-    } else if constexpr (std::is_same_v<Where<T>, AnyPack<T>>) {
-      const std::int64_t column = where.column + i * kEach;
-      parts[i] =
-          load_unaligned(start + column * row.step, row.step, where.ahead - i * kEach, column == 0)
-              .widen();
-    }
-  }
+  for (int i = 0; i < kPackSize<T> / kEach; ++i)
+    parts[i] = load_pack<Element>(row, where, i).widen();
   return Values<T>::from([&](int i) { return parts[i / kEach][i % kEach]; });
 }
 
-template <class Element, class T, int kPacks>
-__device__ __forceinline__ auto load_as(const Row& row, const Fragment<T, kPacks>& fragment) {
-  return fragment.join([&](int turn) { return load_as<Element>(row, fragment[turn]); });
+template <class Element, class T, int kPacks, template <class> class Where>
+__device__ __forceinline__ auto load_as(const Row& row,
+                                        const Fragment<T, kPacks, Where>& fragment) {
+  return fragment.join([&](const Where<T>& where) { return load_as<Element>(row, where); });
 }
 
 /// Some columns of a row that holds either T or float.
@@ -128,46 +50,95 @@ __device__ __forceinline__ auto load(const Row& row, const Where& where) {
   return load_as<T>(row, where);
 }
 
-/// Starts the loads of a row of T, if it is present.
+/// A fragment as memory holds it. Nothing waits for its loads until it is widened.
 template <class T, int kPacks>
+struct Fetched {
+  Pack<T> packs[kPacks];
+};
+
+/// Starts the loads of a row of T, if it is present.
+template <class T, int kPacks, template <class> class Where>
 __device__ __forceinline__ void fetch(Fetched<T, kPacks>& target, const Row& row,
-                                      const Fragment<T, kPacks>& fragment) {
+                                      const Fragment<T, kPacks, Where>& fragment) {
   if (!row) return;
-#pragma unroll
-  for (int turn = 0; turn < kPacks; ++turn) {
-    target.packs[turn].bits = *reinterpret_cast<const uint4*>(row.as<T>() + fragment[turn].column);
-  }
+  fragment.for_each(
+      [&](const Where<T>& where) { target.packs[where.turn] = load_pack<T>(row, where); });
 }
 
 /// Lets a formula take fetched operands and rows alike.
-template <class T, int kPacks>
-__device__ __forceinline__ auto load(const Fetched<T, kPacks>& fetched,
-                                     const Fragment<T, kPacks>& fragment) {
-  return fragment.join([&](int turn) { return fetched.packs[turn].widen(); });
-}
-
-template <class T, int kPacks>
-__device__ __forceinline__ auto load(const Fetched<T, kPacks>& fetched, const WholePack<T>& where) {
+template <class T, int kPacks, template <class> class Where>
+__device__ __forceinline__ auto load(const Fetched<T, kPacks>& fetched, const Where<T>& where) {
   return fetched.packs[where.turn].widen();
 }
 
-template <class T>
-__device__ __forceinline__ void store(const Row& row, const WholePack<T>& where,
-                                      const Values<T>& values) {
-  if (!where.inside) return;
-  *reinterpret_cast<uint4*>(row.as<T>() + where.column) = Pack<T>::narrow(values).bits;
+template <class T, int kPacks, template <class> class Where>
+__device__ __forceinline__ auto load(const Fetched<T, kPacks>& fetched,
+                                     const Fragment<T, kPacks, Where>& fragment) {
+  return fragment.join([&](const Where<T>& where) { return load<T>(fetched, where); });
 }
 
-/// The whole team must call this together.
-template <class T>
-__device__ __forceinline__ void store(const Row& row, const AnyPack<T>& where,
-                                      const Values<T>& values) {
-  T* first = row.as<T>() + where.column * row.step;
-  if (where.is_one_access(row, kPackBytes)) {
-    *reinterpret_cast<uint4*>(first) = Pack<T>::narrow(values).bits;
-  } else {
-    store_unaligned(first, row.step, where.ahead, Pack<T>::narrow(values));
+/// Like Fetched, for a row that holds either T or float.
+template <class T, int kPacks>
+struct FetchedWeights {
+  static constexpr int kParts = sizeof(float) / sizeof(T);
+
+  uint4 bits[kPacks][kParts];
+  bool floats;
+};
+
+template <class T, int kPacks>
+__device__ __forceinline__ void fetch(FetchedWeights<T, kPacks>& target, const Row& row,
+                                      const Fragment<T, kPacks>& fragment) {
+  target.floats = target.kParts == 1 || row.dtype == DType::kFloat32;
+  if (!row) return;
+  fragment.for_each([&](const WholePack<T>& where) {
+    const auto* first = reinterpret_cast<const uint4*>(
+        row.data + where.column * (target.floats ? sizeof(float) : sizeof(T)));
+    target.bits[where.turn][0] = first[0];
+    if (target.kParts == 2 && target.floats) target.bits[where.turn][target.kParts - 1] = first[1];
+  });
+}
+
+template <class T, int kPacks>
+__device__ __forceinline__ auto load(const FetchedWeights<T, kPacks>& fetched,
+                                     const Fragment<T, kPacks>& fragment) {
+  if (!fetched.floats) {
+    return fragment.join([&](auto where) { return Pack<T>{fetched.bits[where.turn][0]}.widen(); });
   }
+  return fragment.join([&](auto where) {
+    return Values<T>::from(
+        [&](int i) { return Pack<float>{fetched.bits[where.turn][i / 4]}.widen()[i % 4]; });
+  });
+}
+
+template <class T>
+__device__ __forceinline__ void store_pack(const Row& row, const WholePack<T>& where,
+                                           Pack<T> pack) {
+  if (where.inside) *reinterpret_cast<uint4*>(row.as<T>() + where.column) = pack.bits;
+}
+
+template <class T>
+__device__ __forceinline__ void store_pack(const Row& row, const AnyPack<T>& where, Pack<T> pack) {
+  if (where.is_one_access(row, kPackBytes)) {
+    *reinterpret_cast<uint4*>(row.as<T>() + where.column) = pack.bits;
+  } else if (where.inside) {
+    store_elements(row.as<T>() + where.column * row.step, row.step, -where.behind, where.ahead,
+                   pack);
+  }
+}
+
+/// Rounds and stores a team's packs of one turn. The whole team must call this together.
+template <class T, template <class> class Where>
+__device__ __forceinline__ void store(const Row& row, const Where<T>& where,
+                                      const Values<T>& values) {
+  if constexpr (std::is_same_v<Where<T>, AnyPack<T>>) {
+    T* first = row.as<T>() + where.column;
+    const bool misaligned = reinterpret_cast<std::uintptr_t>(first) % kPackBytes != 0;
+    if (row.step == 1 && misaligned && blockDim.x >= kWarpSize) {
+      return store_spliced(first, where.ahead, Pack<T>::narrow(values));
+    }
+  }
+  store_pack(row, where, Pack<T>::narrow(values));
 }
 
 }  // namespace spotweld::gpu

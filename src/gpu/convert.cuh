@@ -26,6 +26,12 @@ void with_dtype(DType dtype, Run run) {
   }
 }
 
+/// Its inverse.
+template <class T>
+inline constexpr DType kDTypeOf = std::is_same_v<T, float>    ? DType::kFloat32
+                                  : std::is_same_v<T, __half> ? DType::kFloat16
+                                                              : DType::kBFloat16;
+
 /// Elements of T in a pack.
 template <class T>
 inline constexpr int kPackSize = kPackBytes / sizeof(T);
@@ -50,6 +56,19 @@ struct Pack {
         return from_bits(i % 2 ? words[i / 2] & 0xFFFF0000 : words[i / 2] << 16);
       }
     });
+  }
+
+  /// NaN if any element is. 16-bit types compare two at a time.
+  __device__ __forceinline__ float largest() const {
+    if constexpr (std::is_same_v<T, float>) {
+      return widen().largest();
+    } else {
+      std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162> pairs[4];
+      memcpy(pairs, &bits, sizeof bits);
+      const auto pair =
+          __hmax2_nan(__hmax2_nan(pairs[0], pairs[1]), __hmax2_nan(pairs[2], pairs[3]));
+      return __hmax_nan(pair.x, pair.y);
+    }
   }
 
   __device__ __forceinline__ static Pack narrow(const Values<T>& values) {

@@ -4,6 +4,8 @@
 
 #include <cuda_runtime.h>
 
+#include "gpu/ptx.cuh"
+
 namespace spotweld::gpu {
 
 template <int N>
@@ -25,15 +27,25 @@ struct Floats {
 
   __device__ float operator[](int i) const { return lane[i]; }
 
-  /// Zeroes the elements from `count` on.
-  __device__ Floats first(int count) const {
-    return from([&](int i) { return i < count ? lane[i] : 0.0F; });
-  }
-
   /// Part number `index`, of those with M elements each.
   template <int M>
   __device__ Floats<M> part(int index) const {
     return Floats<M>::from([&](int i) { return lane[index * M + i]; });
+  }
+
+  /// The floats that `function` makes of each of these.
+  template <class Function>
+  __device__ __forceinline__ Floats map(Function function) const {
+    return from([&](int i) { return function(lane[i]); });
+  }
+
+  /// NaN if any element is.
+  __device__ float largest() const {
+    if constexpr (N == 1) {
+      return lane[0];
+    } else {
+      return max_or_nan(part<N / 2>(0).largest(), part<N / 2>(1).largest());
+    }
   }
 
   __device__ float sum() const {
@@ -51,6 +63,9 @@ struct Floats {
     return total;
   }
 
+  __device__ Floats operator-() const {
+    return from([&](int i) { return -lane[i]; });
+  }
   __device__ friend Floats operator+(const Floats& a, const Floats& b) {
     return from([&](int i) { return a[i] + b[i]; });
   }
@@ -63,6 +78,32 @@ struct Floats {
   __device__ friend Floats fma(const Floats& a, const Floats& b, const Floats& c) {
     return from([&](int i) { return fmaf(a[i], b[i], c[i]); });
   }
+
+  // simd/math.hpp has the same functions for the CPU, and says what they do.
+  __device__ friend Floats two_to_the(const Floats& a) { return a.map(exp2_approx); }
+  __device__ friend Floats one_over(const Floats& a) { return a.map(reciprocal_approx); }
+  __device__ friend Floats positive_part(const Floats& a) {
+    return from([&](int i) { return max_or_nan(a[i], 0); });
+  }
+  __device__ friend Floats magnitude_up_to(const Floats& a, float limit) {
+    return from([&](int i) { return fminf(fabsf(a[i]), limit); });
+  }
 };
+
+/// Of the elements of `a` followed by those of `b`, leaves the even ones in `a` and the odd in `b`.
+template <int N>
+__device__ __forceinline__ void unzip(Floats<N>& a, Floats<N>& b) {
+  const auto both = Floats<2 * N>::from([&](int i) { return i < N ? a[i] : b[i - N]; });
+  a = Floats<N>::from([&](int i) { return both[2 * i]; });
+  b = Floats<N>::from([&](int i) { return both[2 * i + 1]; });
+}
+
+/// Undoes unzip.
+template <int N>
+__device__ __forceinline__ void zip(Floats<N>& a, Floats<N>& b) {
+  const auto both = Floats<2 * N>::from([&](int i) { return i % 2 ? b[i / 2] : a[i / 2]; });
+  a = both.template part<N>(0);
+  b = both.template part<N>(1);
+}
 
 }  // namespace spotweld::gpu

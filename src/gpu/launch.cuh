@@ -11,8 +11,11 @@ namespace spotweld::gpu {
 /// Throws DeviceError unless `status` is success.
 void check(cudaError_t status);
 
+/// Dynamic shared memory that a block can have on every GPU, beside 8 KB of static.
+inline constexpr int kMaxSharedBytes = 91 * 1024;
+
 struct LaunchShape {
-  dim3 grid;
+  dim3 grid;  ///< The blocks along y are one cluster.
   dim3 block;
   std::size_t shared_bytes = 0;
 };
@@ -22,15 +25,26 @@ struct LaunchShape {
 template <class Params>
 void launch(void (*kernel)(Params), const LaunchShape& shape, const Queue& queue,
             const Params& params) {
-  cudaLaunchAttribute dependent{};
-  dependent.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  dependent.val.programmaticStreamSerializationAllowed = 1;
+  constexpr unsigned kPortableClusterBlocks = 8;
+  if (shape.grid.y > kPortableClusterBlocks) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
+  }
+  // 48 KB are allowed unasked, and a kernel's static shared memory counts toward them.
+  if (shape.shared_bytes > 40 * 1024) {
+    check(
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes));
+  }
+  cudaLaunchAttribute attributes[] = {
+      {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+       .val = {.programmaticStreamSerializationAllowed = 1}},
+      {.id = cudaLaunchAttributeClusterDimension, .val = {.clusterDim = {1, shape.grid.y, 1}}}};
+  const unsigned used = shape.grid.y > 1 ? 2 : 1;
   const cudaLaunchConfig_t config{.gridDim = shape.grid,
                                   .blockDim = shape.block,
                                   .dynamicSmemBytes = shape.shared_bytes,
                                   .stream = queue.stream(),
-                                  .attrs = &dependent,
-                                  .numAttrs = queue.path() == Path::kTuned ? 1U : 0U};
+                                  .attrs = attributes,
+                                  .numAttrs = queue.path() == Path::kTuned ? used : 0};
   void* arguments[] = {const_cast<Params*>(&params)};
   check(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), arguments));
 }

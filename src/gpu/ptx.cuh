@@ -5,6 +5,10 @@
 
 namespace spotweld::gpu {
 
+__device__ __forceinline__ unsigned shared_address(const void* pointer) {
+  return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
+}
+
 /// Blocks until the previous kernel in the stream has finished and its writes are visible.
 __device__ __forceinline__ void wait_for_predecessor() {
 #if __CUDA_ARCH__ >= 900
@@ -24,21 +28,40 @@ __device__ __forceinline__ void prefetch_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-/// The same for a range whose address and size are multiples of 16.
-__device__ __forceinline__ void prefetch_l2_bulk([[maybe_unused]] const void* address,
-                                                 [[maybe_unused]] unsigned bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
-#endif
-}
-
 /// Starts a 4-byte copy to shared memory, through L1.
 __device__ __forceinline__ void copy_word_async(void* shared, const void* global) {
-  const auto target = static_cast<unsigned>(__cvta_generic_to_shared(shared));
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(global));
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)),
+               "l"(global));
+}
+
+/// Starts a 16-byte copy to shared memory, past L1.
+__device__ __forceinline__ void copy_pack_async(void* shared, const void* global) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),
+               "l"(global)
+               : "memory");
 }
 
 /// Blocks until this thread's asynchronous copies have landed.
-__device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;"); }
+__device__ __forceinline__ void wait_for_copies() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+/// Within 2 ulp. A subnormal result becomes zero.
+__device__ __forceinline__ float exp2_approx(float value) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+/// Within 1 ulp. A subnormal result becomes zero.
+__device__ __forceinline__ float reciprocal_approx(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+/// The larger of the two, or NaN if either is.
+__device__ __forceinline__ float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
 
 }  // namespace spotweld::gpu

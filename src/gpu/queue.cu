@@ -1,8 +1,10 @@
+#include <algorithm>
 #include <atomic>
 #include <string>
 
 #include "gpu/launch.cuh"
 #include "gpu/queue.hpp"
+#include "gpu/team.hpp"
 #include "spotweld/errors.hpp"
 #include "spotweld/info.hpp"
 
@@ -26,9 +28,25 @@ __global__ void probe_kernel() {}
 struct alignas(8) DeviceFacts {
   /// What its kernels were compiled for, such as 90. The device's own architecture would mislead:
   /// kernels that the driver made from older PTX hold no dependent-launch wait.
-  int compiled_arch;
+  std::int16_t compiled_arch;
+  std::int16_t cluster_blocks;
   int multiprocessors;
 };
+
+/// The largest cluster that fits even if each block needs a multiprocessor to itself.
+int largest_cluster(int device) {
+  int shared_bytes = 0;
+  check(cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
+  check(cudaFuncSetAttribute(probe_kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             shared_bytes));
+  check(cudaFuncSetAttribute(probe_kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
+  const cudaLaunchConfig_t config{.gridDim = RowTeam::kMaxBlocks,
+                                  .blockDim = RowTeam::kMaxThreads,
+                                  .dynamicSmemBytes = static_cast<std::size_t>(shared_bytes)};
+  int blocks = 1;
+  check(cudaOccupancyMaxPotentialClusterSize(&blocks, probe_kernel, &config));
+  return std::clamp(blocks, 1, RowTeam::kMaxBlocks);
+}
 
 /// `device` must be the current one.
 DeviceFacts facts_of(int device) {
@@ -45,6 +63,7 @@ DeviceFacts facts_of(int device) {
   }
   check(status);
   facts.compiled_arch = attributes.ptxVersion;
+  facts.cluster_blocks = facts.compiled_arch >= 90 ? largest_cluster(device) : 1;
   check(cudaDeviceGetAttribute(&facts.multiprocessors, cudaDevAttrMultiProcessorCount, device));
   if (cached) known[device] = facts;
   return facts;
@@ -69,6 +88,7 @@ Queue::Queue(Device device, Stream stream) : stream_(stream) {
     const DeviceFacts facts = facts_of(device.index);
     path_ = facts.compiled_arch >= 90 ? path_limit() : Path::kPortable;
     multiprocessors_ = facts.multiprocessors;
+    cluster_blocks_ = path_ == Path::kTuned ? facts.cluster_blocks : 1;
   } catch (...) {
     cudaSetDevice(current);
     throw;
@@ -77,6 +97,15 @@ Queue::Queue(Device device, Stream stream) : stream_(stream) {
 
 Queue::~Queue() {
   if (device_to_restore_ >= 0) cudaSetDevice(device_to_restore_);
+}
+
+bool Queue::read_back(void* host, const void* device, std::size_t bytes) const {
+  cudaStreamCaptureStatus capture{};
+  check(cudaStreamIsCapturing(stream_, &capture));
+  if (capture != cudaStreamCaptureStatusNone) return false;
+  check(cudaMemcpyAsync(host, device, bytes, cudaMemcpyDeviceToHost, stream_));
+  check(cudaStreamSynchronize(stream_));
+  return true;
 }
 
 }  // namespace spotweld::gpu

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <string_view>
 
@@ -13,7 +14,7 @@ inline constexpr bool kBuilt = SPOTWELD_WITH_CUDA;
 
 enum class Path : std::uint8_t {
   kPortable,  ///< Uses only what SM80 has.
-  kTuned,     ///< Also uses Hopper's features, such as dependent launch.
+  kTuned,     ///< Also uses Hopper's features, such as dependent launch and clusters.
 };
 
 inline constexpr std::array<std::string_view, 2> kPathNames = {"portable", "tuned"};
@@ -34,11 +35,18 @@ class Queue {
   Stream stream() const { return stream_; }
   Path path() const { return path_; }
   int multiprocessors() const { return multiprocessors_; }
+  /// The most blocks that a cluster can have. It is 1 on the portable path.
+  int cluster_blocks() const { return cluster_blocks_; }
+
+  /// Waits for the stream and copies device memory to the host, for debugging checks. Returns false
+  /// and does neither while the stream is being captured.
+  bool read_back(void* host, const void* device, std::size_t bytes) const;
 
  private:
   Stream stream_;
   Path path_ = Path::kPortable;
   int multiprocessors_ = 0;
+  int cluster_blocks_ = 1;
   int device_to_restore_ = -1;  // NOLINT(clang-diagnostic-unused-private-field): likewise.
 };
 

@@ -1,8 +1,12 @@
-// A RowTeam on the device: threadIdx.x is the place in the team, threadIdx.y the team in the block.
+// A RowTeam on the device. threadIdx.x is the place in the team's block, threadIdx.y the team in a
+// block that holds several, and blockIdx.y the block in a team that has several.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
+#include <type_traits>
 
+#include "gpu/cluster.cuh"
 #include "gpu/floats.cuh"
 #include "gpu/launch.cuh"
 #include "gpu/team.hpp"
@@ -12,7 +16,7 @@ namespace spotweld::gpu {
 inline constexpr unsigned kWholeWarp = 0xFFFFFFFF;
 
 inline LaunchShape one_team_per_row(const RowTeam& team, std::int64_t rows) {
-  return {.grid = dim3(ceil_div(rows, team.teams_per_block())),
+  return {.grid = dim3(ceil_div(rows, team.teams_per_block()), team.blocks),
           .block = dim3(team.threads, team.teams_per_block())};
 }
 
@@ -21,35 +25,107 @@ __device__ __forceinline__ Int team_row() {
   return Int{blockIdx.x} * blockDim.y + threadIdx.y;
 }
 
-/// Sums over each aligned group of `lanes` lanes, a power of two. All of them get the same bits.
-template <int N>
-__device__ __forceinline__ Floats<N> lane_sum(Floats<N> values, unsigned lanes) {
+/// A value of 4 or 8 bytes, and the word that carries it through shuffles and shared memory.
+template <class Value>
+struct Carried {
+  __device__ __forceinline__ static std::uint64_t word(const Value& value) {
+    std::uint64_t word = 0;
+    memcpy(&word, &value, sizeof value);
+    return word;
+  }
+  __device__ __forceinline__ static Value value(std::uint64_t word) {
+    Value value;
+    memcpy(&value, &word, sizeof value);
+    return value;
+  }
+};
+
+/// Combines over each aligned group of `lanes` lanes, a power of two. All of them get the same
+/// bits.
+template <class Value, class Combine>
+__device__ __forceinline__ Value lane_reduce(Value value, unsigned lanes, Combine combine) {
+  using Word = std::conditional_t<sizeof(Value) == 4, std::uint32_t, std::uint64_t>;
 #pragma unroll
   for (unsigned distance = 1; distance < kWarpSize; distance *= 2) {
     if (distance >= lanes) break;
-    values = values + Floats<N>::from(
-                          [&](int i) { return __shfl_xor_sync(kWholeWarp, values[i], distance); });
+    const auto mine = static_cast<Word>(Carried<Value>::word(value));
+    value = combine(value, Carried<Value>::value(__shfl_xor_sync(kWholeWarp, mine, distance)));
   }
-  return values;
+  return value;
 }
 
-/// Shared memory for one team_sum. Using each once saves the barrier that would guard its reuse.
-template <int N>
-struct SumScratch {
-  static constexpr int kWarps = RowTeam::kMaxThreads / kWarpSize;
-  Floats<N> by_warp[kWarps];
+/// Reduces over a team: by lanes, by warps and then by blocks. Every thread gets the result.
+///
+/// The whole team makes one of these, and then makes up to two calls together. Each call has shared
+/// memory of its own, which saves the barrier that would guard its reuse. A team within a warp
+/// needs none, and may make any number.
+class TeamReducer {
+ public:
+  __device__ __forceinline__ TeamReducer() {
+    if (gridDim.y == 1) return;
+    if (threadIdx.x == 0) {
+      for (int call = 0; call < kMaxCalls; ++call) scratch(call).by_block.open();
+    }
+    announce_mailboxes();
+  }
+
+  template <class Value>
+  __device__ __forceinline__ Value sum(Value value) {
+    return reduce(value, Value{}, [](const Value& a, const Value& b) { return a + b; });
+  }
+
+  /// NaN if any thread's value is.
+  __device__ __forceinline__ float largest(float value) {
+    return reduce(value, -INFINITY, [](float a, float b) { return max_or_nan(a, b); });
+  }
+
+  /// Teams that share a warp or a block make their calls together. This tells whether any of them
+  /// wants another, given whether this one does.
+  __device__ __forceinline__ bool any_team(bool wants) const {
+    if (blockDim.y == 1) return wants;
+    return blockDim.x <= kWarpSize ? __any_sync(kWholeWarp, wants) : __syncthreads_or(wants);
+  }
+
+ private:
+  static constexpr int kMaxCalls = 2;
+
+  struct Scratch {
+    std::uint64_t by_warp[RowTeam::kMaxThreads / kWarpSize];
+    Mailbox by_block;
+  };
+
+  __device__ __forceinline__ static Scratch& scratch(int call) {
+    __shared__ Scratch by_call[kMaxCalls];
+    return by_call[call];
+  }
+
+  template <class Value, class Combine>
+  __device__ __forceinline__ Value reduce(Value value, Value identity, Combine combine) {
+    const auto reduce_slots = [&](const std::uint64_t* slots, unsigned count) {
+      const unsigned lanes = 1U << (32 - __clz(count - 1));
+      const unsigned slot = threadIdx.x & (lanes - 1);
+      return lane_reduce(slot < count ? Carried<Value>::value(slots[slot]) : identity, lanes,
+                         combine);
+    };
+    const int call = calls_++;
+    if (blockDim.x <= kWarpSize) return lane_reduce(value, blockDim.x, combine);
+
+    Scratch& shared = scratch(call);
+    const unsigned warps = blockDim.x / kWarpSize;
+    std::uint64_t* by_warp = shared.by_warp + threadIdx.y * warps;
+    value = lane_reduce(value, kWarpSize, combine);
+    if (threadIdx.x % kWarpSize == 0)
+      by_warp[threadIdx.x / kWarpSize] = Carried<Value>::word(value);
+    __syncthreads();
+    value = reduce_slots(by_warp, warps);
+    if (gridDim.y == 1) return value;
+
+    if (call == 0) wait_for_mailboxes();
+    if (threadIdx.x < gridDim.y) shared.by_block.send(threadIdx.x, Carried<Value>::word(value));
+    return reduce_slots(shared.by_block.receive(), gridDim.y);
+  }
+
+  int calls_ = 0;
 };
-
-/// Sums N values over the team, for all of its threads.
-template <int N>
-__device__ __forceinline__ Floats<N> team_sum(Floats<N> values, SumScratch<N>& scratch) {
-  if (blockDim.x <= kWarpSize) return lane_sum(values, blockDim.x);
-  values = lane_sum(values, kWarpSize);
-  if (threadIdx.x % kWarpSize == 0) scratch.by_warp[threadIdx.x / kWarpSize] = values;
-  __syncthreads();
-  const unsigned warp = threadIdx.x % scratch.kWarps;
-  values = warp < blockDim.x / kWarpSize ? scratch.by_warp[warp] : Floats<N>::all(0);
-  return lane_sum(values, scratch.kWarps);
-}
 
 }  // namespace spotweld::gpu

@@ -24,52 +24,59 @@ __device__ __forceinline__ uint4 splice(uint4 low, uint4 high, unsigned offset) 
   return {word(0), word(1), word(2), word(3)};
 }
 
-/// The pack at `first`, of a row with `ahead` columns from there on. Those past it are zero.
+/// The pack at `first`, of a row with `behind` columns before there and `ahead` from there on.
+/// A negative `behind` puts the row's start inside the pack. Columns outside the row are zero.
 template <class T>
-__device__ __noinline__ Pack<T> load_unaligned(const T* first, std::int64_t step, int ahead,
-                                               bool starts_row) {
-  if (step == 1 && !starts_row && ahead >= 2 * kPackSize<T>) {
+__device__ __noinline__ Pack<T> load_unaligned(const T* first, std::int64_t step, int behind,
+                                               int ahead) {
+  if (step == 1 && behind >= kPackSize<T> && ahead >= 2 * kPackSize<T>) {
     const unsigned offset = reinterpret_cast<std::uintptr_t>(first) % kPackBytes;
     const auto* chunks = reinterpret_cast<const uint4*>(first - offset / sizeof(T));
     return {splice(chunks[0], chunks[1], offset)};
   }
   T elements[kPackSize<T>];
 #pragma unroll
-  for (int i = 0; i < kPackSize<T>; ++i) elements[i] = i < ahead ? first[i * step] : T{};
+  for (int i = 0; i < kPackSize<T>; ++i)
+    elements[i] = -behind <= i && i < ahead ? first[i * step] : T{};
   Pack<T> pack;
   memcpy(&pack, elements, sizeof pack);
   return pack;
 }
 
-/// Stores what the row has room for. If the row is misaligned, the whole team must call this.
+/// Stores the elements from `begin` up to `end`, one by one.
 template <class T>
-__device__ __noinline__ void store_unaligned(T* first, std::int64_t step, int ahead, Pack<T> pack) {
-  constexpr int kSize = kPackSize<T>;
-  int begin = 0;
-  int end = min(ahead, kSize);
-  const unsigned offset = reinterpret_cast<std::uintptr_t>(first) % kPackBytes;
-  if (step == 1 && offset != 0 && blockDim.x >= kWarpSize) {
-    // A lane with a whole pack stores the chunk that it shares with the lane before it.
-    const auto before = [](std::uint32_t word) { return __shfl_up_sync(kWholeWarp, word, 1); };
-    const uint4 mine = pack.bits;
-    const uint4 previous{before(mine.x), before(mine.y), before(mine.z), before(mine.w)};
-    const int borrowed = offset / sizeof(T);
-    const unsigned lane = threadIdx.x % kWarpSize;
-    if (lane > 0 && ahead >= kSize) {
-      *reinterpret_cast<uint4*>(first - borrowed) = splice(previous, mine, kPackBytes - offset);
-      begin = kSize - borrowed;
-    }
-    if (lane < kWarpSize - 1 && ahead >= 2 * kSize) end = kSize - borrowed;
-  }
-  T elements[kSize];
+__device__ __noinline__ void store_elements(T* first, std::int64_t step, int begin, int end,
+                                            Pack<T> pack) {
+  T elements[kPackSize<T>];
   memcpy(elements, &pack, sizeof pack);
   const auto scatter = [&](auto stride) {
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) {
+    for (int i = 0; i < kPackSize<T>; ++i) {
       if (begin <= i && i < end) first[i * stride] = elements[i];
     }
   };
-  step == 1 ? scatter(1) : scatter(step);  // Every warp comes here, so constant offsets pay.
+  step == 1 ? scatter(1) : scatter(step);  // Most warps come here, so constant offsets pay.
+}
+
+/// Stores a warp's neighbouring packs of a misaligned contiguous row. All its lanes must call this.
+template <class T>
+__device__ __noinline__ void store_spliced(T* first, int ahead, Pack<T> pack) {
+  constexpr int kSize = kPackSize<T>;
+  const unsigned offset = reinterpret_cast<std::uintptr_t>(first) % kPackBytes;
+  const auto before = [](std::uint32_t word) { return __shfl_up_sync(kWholeWarp, word, 1); };
+  const uint4 mine = pack.bits;
+  const uint4 previous{before(mine.x), before(mine.y), before(mine.z), before(mine.w)};
+
+  // A lane with a whole pack stores the chunk that it shares with the lane before it.
+  const int borrowed = offset / sizeof(T);
+  const unsigned lane = threadIdx.x % kWarpSize;
+  const bool shares_previous = lane > 0 && ahead >= kSize;
+  const bool shares_next = lane < kWarpSize - 1 && ahead >= 2 * kSize;
+  if (shares_previous) {
+    *reinterpret_cast<uint4*>(first - borrowed) = splice(previous, mine, kPackBytes - offset);
+  }
+  store_elements(first, 1, shares_previous ? kSize - borrowed : 0,
+                 shares_next ? kSize - borrowed : ahead, pack);
 }
 
 }  // namespace spotweld::gpu

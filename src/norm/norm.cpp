@@ -54,32 +54,86 @@ void run(const NormParams& p, Device device, Stream stream) {
   if (device.is_cpu()) return simd::dispatch([&]<simd::Isa kIsa> { norm_cpu<kIsa>(p); });
   const gpu::Queue queue(device, stream);
   if constexpr (gpu::kBuilt) {
-    const auto team = gpu::RowTeam::for_row(p.grid.width, p.x.first.dtype);
+    const gpu::RowTeam team = norm_team(p.grid.width, p.x.first.dtype, queue.cluster_blocks());
     (fits_resident_norm(p, team) ? resident_norm : looped_norm)(p, team, queue);
   }
 }
 
-}  // namespace
+struct Normalization {
+  Statistic statistic;
+  float eps;
+  float weight_offset = NormParams::kNoOffset;
+};
 
-void modulated_layernorm(const ResidualSum& sum, const Modulation& modulation, float eps,
-                         const OptionalTensor& residual_out, const Output& out, Stream stream) {
-  Check check("modulated_layernorm");
+/// What every norm is a case of.
+void norm(std::string_view op, const ResidualSum& sum, const Normalization& how,
+          const Modulation& modulation, const OptionalTensor& residual_out, const Output& out,
+          Stream stream) {
+  Check check(op);
   check_sum(check, sum);
   check_modulation(check, modulation, sum.x);
-  check.finite_and_not_negative("eps", eps);
+  check.finite_and_not_negative("eps", how.eps);
+  check.finite("weight_offset", how.weight_offset);
   check_output(check, out, sum.x);
   check.output("residual_out", residual_out).like(sum.x);
 
   NormParams p;
   p.width = static_cast<float>(sum.x.shape[-1]);
   p.inverse_width = 1 / std::max(p.width, 1.0F);
-  p.eps = eps;
+  p.eps = how.eps;
+  p.weight_offset = how.weight_offset;
+  p.statistic = how.statistic;
   RowSpace space(sum.x.shape);
   bind(space, p, sum);
   bind(space, p, modulation);
   space.bind(p.residual_out, residual_out);
   bind(space, p.out, out, sum.x.shape);
   space.for_each_grid(p.grid, [&] { run(p, sum.x.device, stream); });
+}
+
+}  // namespace
+
+gpu::RowTeam norm_team(std::int64_t width, DType dtype, int max_blocks) {
+  using gpu::RowTeam;
+  const std::int64_t packs = gpu::packs_in(width, dtype);
+  // Two packs to a thread are as fast as four on a large batch, and a fifth faster on a small one.
+  // A cluster costs more than that, and float32 goes on to eight packs before it runs out of
+  // blocks.
+  constexpr int kBlockThreads = 512;
+  int each = packs <= RowTeam::kMinThreads ? 1 : 2;
+  if (packs > each * kBlockThreads) each = 4;
+  if (packs > each * kBlockThreads * max_blocks && dtype == DType::kFloat32) each = 8;
+  return RowTeam::covering(packs, each, kBlockThreads, max_blocks);
+}
+
+void rmsnorm(const TensorView& x, const TensorView& weight, float eps, float weight_offset,
+             const Output& out, Stream stream) {
+  norm("rmsnorm", {x}, {Statistic::kRootMeanSquare, eps, weight_offset}, {weight}, {}, out, stream);
+}
+
+void layernorm(const TensorView& x, const TensorView& weight, const OptionalTensor& bias, float eps,
+               const Output& out, Stream stream) {
+  norm("layernorm", {x}, {Statistic::kMeanAndVariance, eps}, {weight, bias}, {}, out, stream);
+}
+
+void add_rmsnorm(const TensorView& x, const TensorView& residual, const TensorView& weight,
+                 float eps, float weight_offset, const TensorView& residual_out, const Output& out,
+                 Stream stream) {
+  norm("add_rmsnorm", {x, residual}, {Statistic::kRootMeanSquare, eps, weight_offset}, {weight},
+       residual_out, out, stream);
+}
+
+void add_layernorm(const TensorView& x, const TensorView& residual, const TensorView& weight,
+                   const OptionalTensor& bias, float eps, const TensorView& residual_out,
+                   const Output& out, Stream stream) {
+  norm("add_layernorm", {x, residual}, {Statistic::kMeanAndVariance, eps}, {weight, bias},
+       residual_out, out, stream);
+}
+
+void modulated_layernorm(const ResidualSum& sum, const Modulation& modulation, float eps,
+                         const OptionalTensor& residual_out, const Output& out, Stream stream) {
+  norm("modulated_layernorm", sum, {Statistic::kMeanAndVariance, eps}, modulation, residual_out,
+       out, stream);
 }
 
 void gated_residual(const ResidualSum& sum, const TensorView& out, Stream stream) {

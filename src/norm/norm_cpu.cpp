@@ -1,9 +1,11 @@
-// The norm on the CPU: a thread to a row, in three passes (mean, deviations, output). The residual
-// sum waits between them in an FP32 buffer on the stack. Columns past the buffer compute it again,
-// which is why nothing is written before the last pass: an output may be one of the inputs.
+// The norm on the CPU: a thread to a row, in a pass for each sum and one for the output. The
+// residual sum waits between them in an FP32 buffer on the stack. Columns past the buffer compute
+// it again, which is why nothing is written before the last pass: an output may be one of the
+// inputs.
 #include "norm/norm_steps.hpp"
 #include "quant/store_cpu.hpp"
 #include "simd/parallel.hpp"
+#include "simd/row_sum.hpp"
 
 namespace spotweld {
 namespace {
@@ -12,26 +14,8 @@ using namespace simd;
 
 constexpr int kKeptColumns = 8192;
 
-/// Sums a row in FP32 lanes, and empties them into a double often enough to bound the error.
-class RowSum {
- public:
-  SPOTWELD_INLINE void add(Columns columns, const Floats& values) {
-    lanes_ = lanes_ + values;
-    if ((columns.first + kLanes) % kFlushColumns != 0) return;
-    flushed_ += lanes_.sum();
-    lanes_ = Floats::all(0);
-  }
-
-  SPOTWELD_INLINE float total() const { return static_cast<float>(flushed_ + lanes_.sum()); }
-
- private:
-  static constexpr int kFlushColumns = 1024;
-  Floats lanes_ = Floats::all(0);
-  double flushed_ = 0;
-};
-
 template <class T>
-__attribute__((flatten)) void norm_row(const NormParams& p, const RowIndex& index) {
+__attribute__((flatten)) void norm_row(const NormParams& p, const RowIndex& index, bool dense) {
   const NormOperands<Row> row = operands_of(p, index);
   const Row residual_out = p.residual_out[index];
   const float input_scale = p.load_input_scale();
@@ -46,32 +30,40 @@ __attribute__((flatten)) void norm_row(const NormParams& p, const RowIndex& inde
     return for_each_stretch(width, [&](Columns at) { store<T>(residual_out, at, compute(at)); });
   }
 
+  const auto moments_of = [&](auto deviations) {
+    RowSum sum;
+    RowSum squares;
+    for_each_stretch(0, width, dense, [&](Columns columns) {
+      const Floats d = deviations(columns).first(columns.count);
+      sum.add(columns, d);
+      squares.add(columns, d * d);
+    });
+    return Moments{sum.total(), squares.total()};
+  };
+  // The first pass only reads and the last only writes, so each prefetches for the other.
+  const Row destination = p.out.plain_and_contiguous() ? p.out.data[index] : Row{};
   Floats kept[kKeptColumns / kLanes];
-  RowSum sum;
-  for_each_stretch(width, [&](Columns columns) {
+  Moments moments = moments_of([&](Columns columns) {
+    prefetch<T>(destination, columns);
+    prefetch<T>(residual_out, columns);
     const Floats r = compute(columns);
     if (columns.first < kKeptColumns) kept[columns.first / kLanes] = r;
-    sum.add(columns, r.first(columns.count));
+    return r;
   });
   const auto recall = [&](Columns columns) {
     return columns.first < kKeptColumns ? kept[columns.first / kLanes] : compute(columns);
   };
-  const Floats mean = Floats::all(sum.total() * p.inverse_width);
-
-  RowSum sum_d;
-  RowSum sum_dd;
-  for_each_stretch(width, [&](Columns columns) {
-    const Floats d = (recall(columns) - mean).first(columns.count);
-    sum_d.add(columns, d);
-    sum_dd.add(columns, d * d);
-  });
-  const Standardizer standardize(p, sum_d.total(), sum_dd.total());
+  const Floats pivot = Floats::all(second_pivot(p, moments));
+  if (pivot[0] != 0) moments = moments_of([&](Columns at) { return recall(at) - pivot; });
+  const Standardizer standardize(p, moments);
 
   const RowStore<T> out(p.out, index);
-  for_each_stretch(width, [&](Columns columns) {
+  for_each_stretch(0, width, dense, [&](Columns columns) {
+    prefetch<T>(row.x, columns, p.x.stride_bytes[0]);
+    prefetch<T>(row.residual, columns, p.residual.stride_bytes[0]);
     const Floats r = recall(columns);
     if (residual_out) store<T>(residual_out, columns, r);
-    out.put(columns, modulate(p, row, standardize(r - mean), reader(columns)));
+    out.put(columns, modulate(p, row, standardize(r - pivot), reader(columns)));
   });
 }
 
@@ -79,8 +71,11 @@ __attribute__((flatten)) void norm_row(const NormParams& p, const RowIndex& inde
 
 template <>
 void norm_cpu<kThisIsa>(const NormParams& p) {
+  bool dense = p.out.plain_and_contiguous() && p.residual_out.first.step == 1;
+  p.for_each_matrix([&](const Rows& rows) { dense = dense && rows.first.step == 1; });
+  p.for_each_vector([&](const Row& vector) { dense = dense && vector.step == 1; });
   with_dtype(p.x.first.dtype, [&]<class T> {
-    for_each_row(p.grid, [&](const RowIndex& index) { norm_row<T>(p, index); });
+    for_each_row(p.grid, [&](const RowIndex& index) { norm_row<T>(p, index, dense); });
   });
 }
 

@@ -1,9 +1,9 @@
 // The norm for any row: any width, stride and alignment, and FP32 modulation of 16-bit rows.
 //
 // Threads own the same packs as in norm_resident.cu and add them in the same order, so the bits are
-// the same, but they loop over them three times (mean, deviations, output). The residual sum waits
-// between passes in shared memory, each thread in slots of its own. Packs past that buffer compute
-// it again, which is why nothing is written before the last pass: an output may be an input.
+// the same, but they loop over them, once for each sum and once for the output. The residual sum
+// waits between passes in shared memory, each thread in slots of its own. Packs past that buffer
+// compute it again, so nothing is written before the last pass: an output may be an input.
 #include <algorithm>
 
 #include "gpu/prefetch.cuh"
@@ -30,8 +30,13 @@ __global__ __maxnreg__(80) void looped_norm_kernel(const __grid_constant__ Loope
   if (team_row<std::int64_t>() >= p.grid.rows) return;
   const RowIndex index = p.grid.locate(team_row<std::int64_t>());
   const NormOperands<Row> rows = operands_of(p, index);
+  TeamReducer team;
   // The loops below wait for one operand at a time, so get all of them under way first.
-  p.for_each_matrix([&](const Rows& operand) { team_prefetch_l2(operand[index], p.grid.width); });
+  const std::int64_t block_columns = params.turns * blockDim.x * kPackSize<T>;
+  const std::int64_t end = min((blockIdx.y + 1) * block_columns, p.grid.width);
+  p.for_each_matrix([&](const Rows& operand) {
+    team_prefetch_l2(operand[index], blockIdx.y * block_columns, end);
+  });
   wait_for_predecessor();
 
   const float input_scale = p.load_input_scale();
@@ -43,8 +48,9 @@ __global__ __maxnreg__(80) void looped_norm_kernel(const __grid_constant__ Loope
   };
   const auto for_each_turn = [&](auto run) {
 #pragma unroll 1
-    for (std::int64_t turn = 0; turn < params.turns; ++turn)
-      run(turn, AnyPack<T>(turn, p.grid.width));
+    for (std::int64_t turn = 0; turn < params.turns; ++turn) {
+      run(turn, AnyPack<T>(column_of_turn<T>(blockIdx.y * params.turns + turn), p.grid.width));
+    }
   };
 
   constexpr int kQuads = kPackSize<T> / 4;
@@ -57,7 +63,11 @@ __global__ __maxnreg__(80) void looped_norm_kernel(const __grid_constant__ Loope
     return Values<T>::from([&](int i) { return slot(turn, i / 4)[i % 4]; });
   };
 
-  Floats<1> sum = {};
+  const auto moments_of = [](AnyPack<T> where, const Values<T>& values) {
+    const Values<T> inside = where.inside_or(values, 0);
+    return Moments{inside.sum(), inside.sum_of_squares()};
+  };
+  Moments moments = {};
   for_each_turn([&](std::int64_t turn, AnyPack<T> where) {
     const Values<T> r = compute(where);
     if (!p.out.data) return store(p.residual_out[index], where, r);
@@ -65,28 +75,29 @@ __global__ __maxnreg__(80) void looped_norm_kernel(const __grid_constant__ Loope
 #pragma unroll
       for (int quad = 0; quad < kQuads; ++quad) slot(turn, quad) = r.template part<4>(quad);
     }
-    sum = sum + Floats<1>{r.first(where.count()).sum()};
+    moments = moments + moments_of(where, r);
   });
   if (!p.out.data) return;
 
-  __shared__ SumScratch<1> mean_scratch;
-  __shared__ SumScratch<2> moment_scratch;
-  const auto mean = Values<T>::all(team_sum(sum, mean_scratch)[0] * p.inverse_width);
-  Floats<2> moments = {};
-  for_each_turn([&](std::int64_t turn, AnyPack<T> where) {
-    const Values<T> d = (recall(turn, where) - mean).first(where.count());
-    moments = moments + Floats<2>{d.sum(), d.sum_of_squares()};
-  });
-  moments = team_sum(moments, moment_scratch);
-  const Standardizer standardize(p, moments[0], moments[1]);
+  moments = team.sum(moments);
+  const auto pivot = Values<T>::all(second_pivot(p, moments));
+  if (team.any_team(pivot[0] != 0)) {
+    moments = {};
+    for_each_turn([&](std::int64_t turn, AnyPack<T> where) {
+      moments = moments + moments_of(where, recall(turn, where) - pivot);
+    });
+    moments = team.sum(moments);
+  }
+  const Standardizer standardize(p, moments);
 
-  const Store out(p.out, index);
+  Store out(p.out, index);
+  out.begin();
   for_each_turn([&](std::int64_t turn, AnyPack<T> where) {
     const Values<T> r = recall(turn, where);
     if (p.residual_out) store(p.residual_out[index], where, r);
-    out.put(where, modulate(p, rows, standardize(r - mean), reader(where)).first(where.count()));
+    out.put(where, where.inside_or(modulate(p, rows, standardize(r - pivot), reader(where)), 0));
   });
-  out.finish();
+  if (blockIdx.y == 0) out.finish();
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
 // What the norms' front door hands to their back ends.
 #pragma once
 
-#include <initializer_list>
+#include <cstdint>
 
 #include "core/rows.hpp"
 #include "gpu/queue.hpp"
@@ -11,12 +11,19 @@
 
 namespace spotweld {
 
+enum class Statistic : std::uint8_t { kMeanAndVariance, kRootMeanSquare };
+
 /// spotweld/norm.hpp gives the meaning of each operand. All but x may be absent.
 struct NormParams {
+  /// Adding +0 would change a weight of -0, and the compiler could not leave the addition out.
+  static constexpr float kNoOffset = -0.0F;
+
   RowGrid grid = {};
   float width = 0;
   float inverse_width = 0;
   float eps = 0;
+  float weight_offset = kNoOffset;
+  Statistic statistic = Statistic::kMeanAndVariance;
   const float* input_scale = nullptr;
   Rows x, residual, gate, scale, shift;
   Row gate_bias, weight, bias, scale_bias, shift_bias;
@@ -26,13 +33,13 @@ struct NormParams {
   /// Calls `run(rows)` for each input that may differ from row to row.
   template <class Run>
   SPOTWELD_INLINE void for_each_matrix(Run run) const {
-    for (const Rows* rows : {&x, &residual, &gate, &scale, &shift}) run(*rows);
+    run(x), run(residual), run(gate), run(scale), run(shift);
   }
 
   /// Calls `run(row)` for each input that all rows share.
   template <class Run>
   SPOTWELD_INLINE void for_each_vector(Run run) const {
-    for (const Row* row : {&gate_bias, &weight, &bias, &scale_bias, &shift_bias}) run(*row);
+    run(gate_bias), run(weight), run(bias), run(scale_bias), run(shift_bias);
   }
 
   SPOTWELD_INLINE float load_input_scale() const { return input_scale ? *input_scale : 1.0F; }
@@ -40,6 +47,9 @@ struct NormParams {
 
 template <simd::Isa>
 void norm_cpu(const NormParams& p);
+
+/// The team that both GPU kernels follow. A cluster can have up to `max_blocks`.
+gpu::RowTeam norm_team(std::int64_t width, DType dtype, int max_blocks);
 
 /// The fast GPU kernel, for aligned rows that fit in a team's registers.
 bool fits_resident_norm(const NormParams& p, const gpu::RowTeam& team);

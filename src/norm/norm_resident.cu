@@ -1,14 +1,16 @@
 // The norm for rows that stay in registers: every byte is read once and written once.
 //
 // A team takes a row, and each thread kPacks packs of it (gpu/team.hpp). The thread issues the
-// loads of all five row operands first, so one trip to memory serves them all, and then runs the
-// steps of norm_steps.hpp in FP32. Rounding happens only in the two stores.
+// loads of all row operands first, so one trip to memory serves them all, and then runs the steps
+// of norm_steps.hpp in FP32. Rounding happens only in the two stores.
 //
-// Times in the comments are from an H100, for BF16 rows of 3072.
+// Figures in the comments are from an H100, for BF16 rows of 3072.
 #include <algorithm>
+#include <bit>
 #include <type_traits>
 
 #include "gpu/prefetch.cuh"
+#include "norm/norm_forms.cuh"
 #include "norm/norm_steps.hpp"
 #include "quant/store.cuh"
 
@@ -17,127 +19,139 @@ namespace {
 
 using namespace gpu;
 
-constexpr int kMaxPacks = 4;
-
-/// The fewest that need no spills, which cost 10%. With 64, an SM holds five rows.
-template <class T, int kPacks, class Store>
-constexpr int register_limit() {
-  if (kPacks != 2) return kPacks == 1 ? 56 : 128;
-  return Store::kQuantizes || std::is_same_v<T, __half> ? 80 : 64;
-}
-
-/// Which rows are requested ahead of their loads.
-struct Prefetch {
-  /// These start together, on cold caches, and perhaps while the previous kernel still runs.
-  std::uint32_t first_wave;
-  /// Any later row is requested by the team this many rows before it, unless that is 0.
-  std::uint32_t distance;
-  bool to_l2;
-};
-
 struct ResidentParams {
   NormParams norm;
-  Prefetch prefetch;
+  PrefetchPlan prefetch;
 };
 
-/// One thread's requests to L2 on behalf of team `row`. What rows share is left to team 0.
-__device__ __forceinline__ void prefetch_rows(const NormParams& p, const Prefetch& plan,
-                                              std::uint32_t row) {
-  const auto request = [&](std::uint32_t wanted) {
-    const CompactRowIndex index = p.grid.locate(wanted);
-    p.for_each_matrix([&](const Rows& rows) {
-      if (wanted == 0 || !rows.broadcast()) bulk_prefetch_l2(rows[index], p.grid.width);
-    });
-  };
-  if (row == 0) p.for_each_vector([&](const Row& v) { bulk_prefetch_l2(v, p.grid.width); });
-  if (row < plan.first_wave) request(row);
-  const std::uint32_t later = row + plan.distance;
-  if (plan.distance != 0 && later >= plan.first_wave && later < p.grid.rows) request(later);
-}
-
-template <class T, int kPacks, class Store>
-__global__ __maxnreg__((register_limit<T, kPacks, Store>())) void resident_norm_kernel(
+template <class T, int kPacks, Form kForm, class Store>
+__global__
+__maxnreg__((register_limit<T, kPacks, kForm, Store::kQuantizes>())) void resident_norm_kernel(
     const __grid_constant__ ResidentParams params) {
-  const NormParams& p = params.norm;
+  constexpr bool kEarlyWeights = fetches_weights(kForm, kPacks);
+  const NormParams p = specialized<T, kForm>(params.norm);
+  const PrefetchPlan& prefetch = params.prefetch;
   release_successor();
   const auto row = team_row<std::uint32_t>();
   if (row >= static_cast<std::uint32_t>(p.grid.rows)) return;
-  if (params.prefetch.to_l2 && threadIdx.x == 0) prefetch_rows(p, params.prefetch, row);
+  TeamReducer team;
   const CompactRowIndex index = p.grid.locate(row);
-  const NormOperands<Row> rows = operands_of(p, index);
-  const Fragment<T, kPacks> mine{p.grid.width};
+  const Fragment<T, kPacks> mine(blockIdx.y, p.grid.width);
   const auto reader = [](auto where) {
     return [where](const auto& operand) { return load<T>(operand, where); };
   };
+  if (prefetch.in_first_wave()) {  // What all rows share is left to the first.
+    p.for_each_matrix([&](const Rows& rows) {
+      if (row == 0 || !rows.broadcast()) prefetch_l2(rows[index], mine);
+    });
+    if (row == 0) p.for_each_vector([&](const Row& vector) { prefetch_l2(vector, mine); });
+  }
+  const auto request_ahead = [&] {
+    if (!prefetch.leads()) return;
+    p.for_each_matrix([&](const Rows& rows) { prefetch.request_ahead(rows[index], rows, mine); });
+  };
+  if constexpr (kForm == Form::kModulated) request_ahead();  // Later it would have no registers.
+  const NormOperands<Row> rows = operands_of(p, index);
   wait_for_predecessor();
 
-  // The vectors get no registers until they are used, and a miss then would queue behind the rows'
+  // Vectors that get no registers until they are used would miss then, and queue behind the rows'
   // traffic. Warming L1 takes 768 rows from 11.2 to 9.8 µs.
-  if (row < params.prefetch.first_wave) {
-    L1Warmer l1;
+  if (!kEarlyWeights && prefetch.in_first_wave()) {
+    extern __shared__ std::uint32_t discarded[];
+    L1Warmer l1(discarded);
     p.for_each_vector([&](const Row& vector) { l1.warm(vector, mine); });
   }
-  NormOperands<Fetched<T, kPacks>> fetched;
+  using Weights = std::conditional_t<kEarlyWeights, FetchedWeights<T, kPacks>, Row>;
+  NormOperands<Fetched<T, kPacks>, Weights> fetched;
   fetch(fetched.x, rows.x, mine);
   fetch(fetched.residual, rows.residual, mine);
   fetch(fetched.gate, rows.gate, mine);
   fetch(fetched.scale, rows.scale, mine);
   fetch(fetched.shift, rows.shift, mine);
+  if constexpr (kEarlyWeights) {
+    fetch(fetched.weight, rows.weight, mine);
+    fetch(fetched.bias, rows.bias, mine);
+  } else {
+    fetched.weight = rows.weight;
+    fetched.bias = rows.bias;
+  }
+  if constexpr (kForm != Form::kModulated) request_ahead();
 
   // A pack at a time: this is where the most is live.
   const float input_scale = p.load_input_scale();
-  const auto r = mine.join(
-      [&](int turn) { return residual_sum(p, fetched, input_scale, reader(mine[turn])); });
-  wait_for_copies();
+  auto r =
+      mine.join([&](auto where) { return residual_sum(p, fetched, input_scale, reader(where)); });
+  if constexpr (!kEarlyWeights) wait_for_copies();
   if (p.residual_out) {
     const Row residual_out = p.residual_out[index];
     mine.for_each(r, [&](auto where, const auto& values) { store(residual_out, where, values); });
   }
   if (!p.out.data) return;
-  const Store out(p.out, index);
+  Store out(p.out, index);
+  out.begin();
 
-  __shared__ SumScratch<1> mean_scratch;
-  Floats<1> sum = {};
-  mine.for_each(r, [&](auto where, const auto& values) {
-    if (where.inside) sum = sum + Floats<1>{values.sum()};
-  });
-  const auto d = r - r.all(team_sum(sum, mean_scratch)[0] * p.inverse_width);
+  const auto team_moments = [&] {
+    Moments moments = {};
+    mine.for_each(r, [&](auto where, const auto& d) {
+      if (where.inside) moments = moments + Moments{d.sum(), d.sum_of_squares()};
+    });
+    return is_rms(kForm) ? Moments{0, team.sum(moments.squares)} : team.sum(moments);
+  };
+  Moments moments = team_moments();
+  if (const float pivot = second_pivot(p, moments); !is_rms(kForm) && team.any_team(pivot != 0)) {
+    r = r - r.all(pivot);
+    moments = team_moments();
+  }
+  r = Standardizer(p, moments)(r);
 
-  __shared__ SumScratch<2> moment_scratch;
-  Floats<2> moments = {};
-  mine.for_each(d, [&](auto where, const auto& values) {
-    if (where.inside) moments = moments + Floats<2>{values.sum(), values.sum_of_squares()};
-  });
-  moments = team_sum(moments, moment_scratch);
-  const Standardizer standardize(p, moments[0], moments[1]);
-
-  const auto y = modulate(p, fetched, standardize(d), reader(mine));
-  mine.for_each(y, [&](auto where, const auto& values) { out.put(where, values); });
-  out.finish();
+  if constexpr (kForm == Form::kModulated || kEarlyWeights) {
+    const auto y = modulate(p, fetched, r, reader(mine));
+    mine.for_each(y, [&](auto where, const auto& values) { out.put(where, values); });
+  } else {  // There are registers for only one pack's weights.
+    mine.for_each(r, [&](auto where, const auto& n) {
+      out.put(where, modulate(p, fetched, n, reader(where)));
+    });
+  }
+  if (blockIdx.y == 0) out.finish();
 }
 
-Prefetch plan_prefetch(const NormParams& p, const RowTeam& team, const Queue& queue) {
-  constexpr int kThreadsPerMultiprocessor = 1024;  // At 64 registers.
-  // With up to three inputs streaming, the resident rows keep too few bytes in flight, and a lead
-  // gains up to 2%. With more it loses 1%, and a lead of 10 MB is evicted before it is used.
-  constexpr int kMaxStreams = 3;
-  constexpr int kLeadBytes = 2'000'000;
-
+PrefetchPlan plan_prefetch(const NormParams& p, const LaunchShape& shape, const Queue& queue) {
+  // The more inputs stream, the less of a lead they need. With over three, any loses 1%.
   int streams = 0;
   p.for_each_matrix([&](const Rows& rows) { streams += !rows.broadcast(); });
-  const auto row_bytes = static_cast<unsigned>(p.grid.width) * size_of(p.x.first.dtype);
-  const unsigned teams = queue.multiprocessors() * (kThreadsPerMultiprocessor / team.threads);
-  return {.first_wave = teams,
-          .distance = streams <= kMaxStreams ? kLeadBytes / (std::max(streams, 1) * row_bytes) : 0,
-          .to_l2 = queue.path() == Path::kTuned && team.threads >= kWarpSize};
+  const int lead = streams == 1   ? PrefetchPlan::kLeadBytes
+                   : streams <= 3 ? PrefetchPlan::kLeadBytes / 2
+                                  : 0;
+  PrefetchPlan plan(shape, queue);
+  plan.lead_by_bytes(lead, {&p.x, &p.residual, &p.gate, &p.scale, &p.shift}, p.grid, shape);
+  return plan;
+}
+
+template <class T, Form kForm>
+void launch_form(const NormParams& p, const RowTeam& team, const Queue& queue) {
+  LaunchShape shape = one_team_per_row(team, p.grid.rows);
+  if (!fetches_weights(kForm, team.packs)) {
+    int vectors = 0;
+    p.for_each_vector([&](const Row& vector) { vectors += vector.present; });
+    shape.shared_bytes = L1Warmer::shared_bytes(vectors, team.packs, shape.block);
+  }
+  const ResidentParams params{p, plan_prefetch(p, shape, queue)};
+  with_store<T, WholePack>(p.out, [&]<class Store> {
+    with_packs<max_packs(kForm, kDTypeOf<T>)>(team.packs, [&]<int kPacks> {
+      launch(resident_norm_kernel<T, kPacks, kForm, Store>, shape, queue, params);
+    });
+  });
 }
 
 }  // namespace
 
 bool fits_resident_norm(const NormParams& p, const RowTeam& team) {
   const DType dtype = p.x.first.dtype;
-  bool fits = team.packs <= kMaxPacks && takes_whole_packs(p.grid, dtype) &&
-              takes_whole_packs(p.residual_out) && takes_whole_packs(p.out, dtype);
+  const Form form = form_of(p);
+  bool fits = team.packs <= max_packs(form, dtype) &&
+              std::has_single_bit<std::uint64_t>(team.packs) && team.threads <= max_threads(form) &&
+              takes_whole_packs(p.grid, dtype) && takes_whole_packs(p.residual_out) &&
+              takes_whole_packs(p.out, dtype);
   p.for_each_matrix([&](const Rows& rows) {
     fits = fits && takes_whole_packs(rows) && (!rows || rows.first.dtype == dtype);
   });
@@ -146,19 +160,14 @@ bool fits_resident_norm(const NormParams& p, const RowTeam& team) {
 }
 
 void resident_norm(const NormParams& p, const RowTeam& team, const Queue& queue) {
-  const int packs = team.packs <= 2 ? team.packs : kMaxPacks;
-  int vectors = 0;
-  p.for_each_vector([&](const Row& vector) { vectors += vector.present; });
-  LaunchShape shape = one_team_per_row(team, p.grid.rows);
-  shape.shared_bytes = L1Warmer::shared_bytes(vectors, packs, shape.block);
-
   with_dtype(p.x.first.dtype, [&]<class T> {
-    with_store<T, WholePack>(p.out, [&]<class Store> {
-      const auto kernel = packs == 1   ? resident_norm_kernel<T, 1, Store>
-                          : packs == 2 ? resident_norm_kernel<T, 2, Store>
-                                       : resident_norm_kernel<T, kMaxPacks, Store>;
-      launch(kernel, shape, queue, {p, plan_prefetch(p, team, queue)});
-    });
+    switch (form_of(p)) {
+      case Form::kRms: return launch_form<T, Form::kRms>(p, team, queue);
+      case Form::kAddRms: return launch_form<T, Form::kAddRms>(p, team, queue);
+      case Form::kLayer: return launch_form<T, Form::kLayer>(p, team, queue);
+      case Form::kAddLayer: return launch_form<T, Form::kAddLayer>(p, team, queue);
+      case Form::kModulated: return launch_form<T, Form::kModulated>(p, team, queue);
+    }
   });
 }
 

@@ -28,6 +28,10 @@ struct EncodedRows {
     return scales[index].template as<std::uint8_t>() + tiles.row_offset(index.along[0]);
   }
 
+  SPOTWELD_INLINE bool plain_and_contiguous() const {
+    return encoding == Encoding::kPlain && data.first.step == 1;
+  }
+
   SPOTWELD_INLINE float load_global_scale() const { return global_scale ? *global_scale : 1.0F; }
 
   template <class Index>

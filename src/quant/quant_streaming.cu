@@ -1,9 +1,7 @@
 // quantize and dequantize. No step spans more than one block of 16 or 32 values, so rows are cut
-// into segments, a team to each: blockIdx.x picks the rows and blockIdx.y the segment. A thread
-// issues the loads of all its packs before it converts the first.
-#include <algorithm>
-
+// into segments. A thread issues the loads of all its packs before it converts the first.
 #include "gpu/ptx.cuh"
+#include "gpu/segments.cuh"
 #include "quant/quant_params.hpp"
 #include "quant/store.cuh"
 
@@ -12,76 +10,65 @@ namespace {
 
 using namespace gpu;
 
-constexpr int kPacks = 4;  // For each thread, in one segment.
-constexpr int kMaxThreads = 128;
+constexpr int kPacks = 4;  // For each thread.
+
+struct StreamingParams {
+  QuantParams quant;
+  Segments segments;
+};
 
 template <class T, template <class> class Where>
-__global__ __launch_bounds__(kMaxThreads) void quantize_kernel(
-    const __grid_constant__ QuantParams p) {
+__global__ __launch_bounds__(Segments::kMaxThreads) void quantize_kernel(
+    const __grid_constant__ StreamingParams params) {
+  const QuantParams& p = params.quant;
   release_successor();
-  using Int = typename Where<T>::Int;
-  if (team_row<Int>() >= p.grid.rows) return;
-  const auto index = p.grid.locate(team_row<Int>());
+  const auto [row, segment] = params.segments.locate<typename Where<T>::Int>();
+  if (row >= p.grid.rows) return;
+  const auto index = p.grid.locate(row);
   const Row x = p.plain[index];
+  const Fragment<T, kPacks, Where> mine(segment, p.grid.width);
   wait_for_predecessor();
 
-  const BlockScaledStore<T, Where> out(p.encoded, index);
-  for (Int turn = blockIdx.y * kPacks; turn * blockDim.x * kPackSize<T> < p.grid.width;
-       turn += gridDim.y * kPacks) {
-    Values<T> values[kPacks];
-#pragma unroll
-    for (int i = 0; i < kPacks; ++i) values[i] = load_as<T>(x, Where<T>(turn + i, p.grid.width));
-#pragma unroll
-    for (int i = 0; i < kPacks; ++i) out.put(Where<T>(turn + i, p.grid.width), values[i]);
-  }
-  if (blockIdx.y == 0) out.finish();
+  BlockScaledStore<T, Where> out(p.encoded, index);
+  out.begin();
+  mine.for_each(load_as<T>(x, mine),
+                [&](auto where, const auto& values) { out.put(where, values); });
+  if (segment == 0) out.finish();
 }
 
 template <class T, template <class> class Where, class Format>
-__global__ __launch_bounds__(kMaxThreads) void dequantize_kernel(
-    const __grid_constant__ QuantParams p) {
+__global__ __launch_bounds__(Segments::kMaxThreads) void dequantize_kernel(
+    const __grid_constant__ StreamingParams params) {
+  const QuantParams& p = params.quant;
   release_successor();
-  using Int = typename Where<T>::Int;
-  if (team_row<Int>() >= p.grid.rows) return;
-  const auto index = p.grid.locate(team_row<Int>());
+  const auto [row, segment] = params.segments.locate<typename Where<T>::Int>();
+  if (row >= p.grid.rows) return;
+  const auto index = p.grid.locate(row);
   const Row data = p.encoded.data[index];
   const Row out = p.plain[index];
   const std::uint8_t* scales = p.encoded.scales_of(p.encoded.scale, index);
+  const Fragment<T, kPacks, Where> mine(segment, p.grid.width);
   wait_for_predecessor();
 
   using Codes = PackCodes<T, Format>;
   const float global_scale = p.encoded.load_global_scale();
-  for (Int turn = blockIdx.y * kPacks; turn * blockDim.x * kPackSize<T> < p.grid.width;
-       turn += gridDim.y * kPacks) {
-    typename Codes::Word codes[kPacks] = {};
-    std::uint32_t scale[kPacks] = {};
-#pragma unroll
-    for (int i = 0; i < kPacks; ++i) {
-      const Where<T> where(turn + i, p.grid.width);
-      if (!where.inside) continue;
-      codes[i] = Codes::load(data, where);
-      scale[i] = scales[ScaleTiles::block_offset(where.column / Format::kBlock)];
-    }
-#pragma unroll
-    for (int i = 0; i < kPacks; ++i) {
-      const typename Format::Decoder decode(scale[i], global_scale);
-      const auto value = [&](int lane) { return decode(codes[i] >> (lane * Format::kCodeBits)); };
-      store(out, Where<T>(turn + i, p.grid.width), Values<T>::from(value));
-    }
-  }
+  typename Codes::Word codes[kPacks] = {};
+  std::uint32_t scale[kPacks] = {};
+  mine.for_each([&](const Where<T>& where) {
+    if (!where.inside) return;
+    codes[where.turn] = Codes::load(data, where);
+    scale[where.turn] = scales[ScaleTiles::block_offset(where.column / Format::kBlock)];
+  });
+  mine.for_each([&](const Where<T>& where) {
+    const typename Format::Decoder decode(scale[where.turn], global_scale);
+    const auto value = [&](int i) { return decode(codes[where.turn] >> (i * Format::kCodeBits)); };
+    store(out, where, Values<T>::from(value));
+  });
 }
 
-LaunchShape segments(const QuantParams& p) {
-  constexpr std::int64_t kMaxGridY = 65535;
-  const std::int64_t packs = ceil_div(p.grid.width * size_of(p.plain.first.dtype), kPackBytes);
-  const std::int64_t wanted = ceil_div(packs, kPacks);
-  const std::int64_t count = ceil_div(wanted, kMaxThreads);
-  const auto share = static_cast<unsigned>(ceil_div(wanted, count));
-  const int threads = share <= kWarpSize ? std::max<int>(std::bit_ceil(share), RowTeam::kMinThreads)
-                                         : round_up(share, kWarpSize);
-  LaunchShape shape = one_team_per_row({threads, kPacks}, p.grid.rows);
-  shape.grid.y = std::min(ceil_div(wanted, threads), kMaxGridY);
-  return shape;
+void run(void (*kernel)(StreamingParams), const QuantParams& p, const Queue& queue) {
+  const Segments segments(packs_in(p.grid.width, p.plain.first.dtype), kPacks);
+  launch(kernel, segments.shape(p.grid.rows), queue, {p, segments});
 }
 
 bool in_whole_packs(const QuantParams& p) {
@@ -94,19 +81,18 @@ bool in_whole_packs(const QuantParams& p) {
 
 void quantize_cuda(const QuantParams& p, const Queue& queue) {
   with_dtype(p.plain.first.dtype, [&]<class T> {
-    launch(in_whole_packs(p) ? quantize_kernel<T, WholePack> : quantize_kernel<T, AnyPack>,
-           segments(p), queue, p);
+    run(in_whole_packs(p) ? quantize_kernel<T, WholePack> : quantize_kernel<T, AnyPack>, p, queue);
   });
 }
 
 void dequantize_cuda(const QuantParams& p, const Queue& queue) {
   with_dtype(p.plain.first.dtype, [&]<class T> {
-    const auto run = [&]<class Format>(Format) {
-      launch(in_whole_packs(p) ? dequantize_kernel<T, WholePack, Format>
-                               : dequantize_kernel<T, AnyPack, Format>,
-             segments(p), queue, p);
+    const auto run_as = [&]<class Format>(Format) {
+      run(in_whole_packs(p) ? dequantize_kernel<T, WholePack, Format>
+                            : dequantize_kernel<T, AnyPack, Format>,
+          p, queue);
     };
-    p.encoded.encoding == Encoding::kNvfp4 ? run(Nvfp4{}) : run(Mxfp8{});
+    p.encoded.encoding == Encoding::kNvfp4 ? run_as(Nvfp4{}) : run_as(Mxfp8{});
   });
 }
 

@@ -1,5 +1,5 @@
-// The stores that a GPU row kernel ends with. A kernel makes one for its row, after
-// wait_for_predecessor(), and the whole team then calls put() for each turn.
+// The stores that a GPU row kernel ends with. A kernel makes one for its row. After
+// wait_for_predecessor(), the whole team calls begin(), and then put() for each turn.
 #pragma once
 
 #include <cstdint>
@@ -64,11 +64,16 @@ class PlainStore {
   __device__ PlainStore(const EncodedRows& out, const RowIndexOf<typename Where<T>::Int>& index)
       : row_(out.data[index]) {}
 
+  __device__ void begin() const {}
+
   __device__ __forceinline__ void put(const Where<T>& where, const Values<T>& values) const {
     store(row_, where, values);
   }
 
   __device__ void finish() const {}
+
+  /// The skew that aligns this store's packs.
+  __device__ int skew() const { return Where<T>::skew_of(row_); }
 
  private:
   Row row_;
@@ -87,8 +92,10 @@ class BlockScaledStore {
       : out_(out),
         index_(index),
         data_(out.data[index]),
-        scales_(out.scales_of(out.scale, index)),
-        global_scale_(out.load_global_scale()) {}
+        scales_(out.scales_of(out.scale, index)) {}
+
+  /// Call before the first put(). It starts the load of the global scale.
+  __device__ void begin() { global_scale_ = out_.load_global_scale(); }
 
   __device__ __forceinline__ void put(const Where<T>& where, const Values<T>& values) const {
     const Values<T> rounded = Pack<T>::narrow(values).widen();
@@ -101,6 +108,9 @@ class BlockScaledStore {
 
   /// Call once for each row.
   __device__ void finish() const { out_.clear_padding(index_, threadIdx.x, blockDim.x); }
+
+  /// A block must start with a pack.
+  __device__ int skew() const { return 0; }
 
  private:
   template <class Format>
@@ -133,7 +143,7 @@ class BlockScaledStore {
   Index index_;
   Row data_;
   std::uint8_t* scales_;
-  float global_scale_;
+  float global_scale_ = 1;
 };
 
 /// Calls `run.operator()<Store>()` with the store that writes `out`.

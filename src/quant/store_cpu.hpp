@@ -17,20 +17,21 @@ SPOTWELD_INLINE Columns code_bytes(Columns columns) {
   return {columns.first / kCodesPerByte, ceil_div(columns.count, kCodesPerByte)};
 }
 
-/// Writes one row of `out`: rounded to T, and then quantized if `out` is.
+/// Writes a row of `out`, or a segment of one: rounded to T, and then quantized if `out` is.
 template <class T>
 class RowStore {
  public:
-  RowStore(const EncodedRows& out, const RowIndex& index) : out_(out), data_(out.data[index]) {
+  RowStore(const EncodedRows& out, const RowIndex& index, std::int64_t first_column = 0)
+      : out_(out), data_(out.data[index]) {
     if (out.encoding == Encoding::kPlain) return;
     scales_ = out.scales_of(out.scale, index);
     if (out.static_scale) static_scales_ = out.scales_of(out.static_scale, index);
     global_scale_ = out.load_global_scale();
-    out.clear_padding(index, 0, 1);
+    if (first_column == 0) out.clear_padding(index, 0, 1);
   }
 
   SPOTWELD_INLINE void put(Columns columns, const Floats& values) const {
-    if (scales_ == nullptr) return store<T>(data_, columns, values);
+    if (columns.dense || scales_ == nullptr) return store<T>(data_, columns, values);
     const Floats rounded = round_to<T>(values.first(columns.count));
     if (out_.encoding == Encoding::kNvfp4) return quantize<Nvfp4>(columns, rounded);
     quantize<Mxfp8>(columns, rounded);

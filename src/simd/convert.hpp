@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
+#include <utility>
 
 #include "core/formats.hpp"
 #include "simd/floats.hpp"
@@ -66,14 +68,76 @@ struct BFloat16 {
     return reinterpret_cast<FloatRegister>(reinterpret_cast<WordRegister>(words) << 16);
   }
 
-  /// encode_bf16, a register at a time.
-  SPOTWELD_INLINE static Register narrow(FloatRegister values) {
+  /// encode_bf16, a register at a time, with the codes in the words' upper halves.
+  SPOTWELD_INLINE static WordRegister round(FloatRegister values) {
     const auto bits = reinterpret_cast<WordRegister>(values);
-    const WordRegister rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
     // NOLINTNEXTLINE(misc-redundant-expression): only NaN differs from itself.
-    return __builtin_convertvector(values != values ? 0x7FFF : rounded, Register);
+    return values != values ? kNanBits : bits + 0x7FFF + (bits >> 16 & 1);
+  }
+
+  SPOTWELD_INLINE static Register narrow(FloatRegister values) {
+    return __builtin_convertvector(round(values) >> 16, Register);
   }
 };
+
+/// Two registers as memory holds them. For bfloat16, one shuffle does for both.
+template <class T>
+SPOTWELD_INLINE auto narrow_two(FloatRegister first, FloatRegister second) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    using Halves = std::uint16_t __attribute__((vector_size(sizeof(FloatRegister))));
+    return pick<[](int lane) { return 2 * lane + 1; }>(reinterpret_cast<Halves>(T::round(first)),
+                                                       reinterpret_cast<Halves>(T::round(second)));
+  } else {
+    struct {
+      typename T::Register first, second;
+    } both{T::narrow(first), T::narrow(second)};
+    return both;
+  }
+}
+
+/// The bits of a 16-bit float, which are only read: as the same integer in a float's bits.
+struct Code {
+  using Element = std::uint16_t;
+  using Register = HalfWordRegister;
+
+  SPOTWELD_INLINE static FloatRegister widen(Register stored) {
+    return reinterpret_cast<FloatRegister>(
+        reinterpret_cast<WordRegister>(BFloat16::widen(stored)) >> 16);
+  }
+};
+
+/// A bool, which is only read: as zero, or as a float that is not.
+struct Flag {
+  using Element = std::uint8_t;
+  using Register = std::uint8_t __attribute__((vector_size(kRegisterLanes)));
+
+  SPOTWELD_INLINE static FloatRegister widen(Register stored) {
+#if defined(__AVX512F__)
+    const auto words = _mm512_maskz_cvtepu8_epi32(0xFFFF, reinterpret_cast<__m128i>(stored));
+#elif defined(__AVX2__)
+    const auto words = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(reinterpret_cast<long long>(stored)));
+#else
+    const auto words = __builtin_convertvector(stored, WordRegister);
+#endif
+    return reinterpret_cast<FloatRegister>(reinterpret_cast<WordRegister>(words) << 23);
+  }
+};
+
+using DoubleRegister = double __attribute__((vector_size(sizeof(FloatRegister))));
+
+struct DoubleRegisters {
+  DoubleRegister low, high;
+};
+
+SPOTWELD_INLINE DoubleRegisters to_doubles(FloatRegister values) {
+  using Doubles = double __attribute__((vector_size(sizeof(DoubleRegisters))));
+  const Doubles all = __builtin_convertvector(values, Doubles);
+  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+    return DoubleRegisters{__builtin_shufflevector(all, all, kLane...),
+                           __builtin_shufflevector(all, all, (kLane + kRegisterLanes / 2)...)};
+  }
+  (std::make_integer_sequence<int, kRegisterLanes / 2>{});
+}
 
 /// Calls `run.operator()<T>()` with the type above that stands for `dtype`.
 template <class Run>

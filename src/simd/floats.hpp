@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 
 #ifdef __AVX2__
 #include <immintrin.h>
@@ -46,6 +47,30 @@ SPOTWELD_INLINE FloatRegister multiply_add(FloatRegister a, FloatRegister b, Flo
 #endif
 }
 
+/// a > b ? a : b, which is b if either is NaN. g++ 12 would compare and blend.
+SPOTWELD_INLINE FloatRegister greater(FloatRegister a, FloatRegister b) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_max_ps(0xFFFF, a, b);
+#elif defined(__AVX2__)
+  return _mm256_max_ps(a, b);
+#else
+  return a > b ? a : b;
+#endif
+}
+
+/// a < b ? a : b, likewise.
+SPOTWELD_INLINE FloatRegister lesser(FloatRegister a, FloatRegister b) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_min_ps(0xFFFF, a, b);
+#elif defined(__AVX2__)
+  return _mm256_min_ps(a, b);
+#else
+  return a < b ? a : b;
+#endif
+}
+
+SPOTWELD_INLINE FloatRegister splat(float value) { return value - FloatRegister{}; }
+
 struct Floats {
   FloatRegister part[kRegisters];
 
@@ -59,19 +84,19 @@ struct Floats {
   }
 
   SPOTWELD_INLINE static Floats all(float value) {
-    return from([&](int) { return value - FloatRegister{}; });
+    return from([&](int) { return splat(value); });
   }
 
   SPOTWELD_INLINE float operator[](int lane) const {
     return part[lane / kRegisterLanes][lane % kRegisterLanes];
   }
 
-  /// Zeroes the lanes from `count` on.
-  SPOTWELD_INLINE Floats first(int count) const {
+  /// Puts `filler` in the lanes from `count` on.
+  SPOTWELD_INLINE Floats first(int count, float filler = 0) const {
     if (count == kLanes) return *this;
     Floats result = *this;
     for (int lane = count; lane < kLanes; ++lane) {
-      result.part[lane / kRegisterLanes][lane % kRegisterLanes] = 0;
+      result.part[lane / kRegisterLanes][lane % kRegisterLanes] = filler;
     }
     return result;
   }
@@ -86,6 +111,9 @@ struct Floats {
     return lanes[0];
   }
 
+  SPOTWELD_INLINE Floats operator-() const {
+    return from([&](int i) { return -part[i]; });
+  }
   SPOTWELD_INLINE friend Floats operator+(const Floats& a, const Floats& b) {
     return from([&](int i) { return a.part[i] + b.part[i]; });
   }
@@ -99,6 +127,37 @@ struct Floats {
     return from([&](int i) { return multiply_add(a.part[i], b.part[i], c.part[i]); });
   }
 };
+
+/// The register whose lane `i` is lane `kPick(i)` of `low` followed by `high`.
+template <auto kPick, class Register>
+SPOTWELD_INLINE Register pick(Register low, Register high) {
+  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+    return __builtin_shufflevector(low, high, kPick(kLane)...);
+  }
+  (std::make_integer_sequence<int, sizeof low / sizeof low[0]>{});
+}
+
+/// Of the lanes of `a` followed by those of `b`, leaves the even ones in `a` and the odd in `b`.
+SPOTWELD_INLINE void unzip(Floats& a, Floats& b) {
+  const Floats both[] = {a, b};
+  const auto part = [&](int i) { return both[i / kRegisters].part[i % kRegisters]; };
+  a = Floats::from(
+      [&](int i) { return pick<[](int k) { return 2 * k; }>(part(2 * i), part(2 * i + 1)); });
+  b = Floats::from(
+      [&](int i) { return pick<[](int k) { return 2 * k + 1; }>(part(2 * i), part(2 * i + 1)); });
+}
+
+/// Undoes unzip.
+SPOTWELD_INLINE void zip(Floats& a, Floats& b) {
+  const auto part = [even = a, odd = b](int i) {
+    constexpr auto kLow = [](int k) { return k / 2 + k % 2 * kRegisterLanes; };
+    constexpr auto kHigh = [](int k) { return (k + kRegisterLanes) / 2 + k % 2 * kRegisterLanes; };
+    return i % 2 ? pick<kHigh>(even.part[i / 2], odd.part[i / 2])
+                 : pick<kLow>(even.part[i / 2], odd.part[i / 2]);
+  };
+  a = Floats::from(part);
+  b = Floats::from([&](int i) { return part(kRegisters + i); });
+}
 
 }  // namespace SPOTWELD_ISA
 }  // namespace spotweld::simd

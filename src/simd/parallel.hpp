@@ -10,12 +10,31 @@ inline namespace SPOTWELD_ISA {
 /// Below this many elements, waking the threads costs more than they save.
 inline constexpr std::int64_t kParallelElements = 32768;
 
-/// Calls `run(index)` for every row, on OpenMP's threads. A row is never split, so its result does
-/// not depend on how many there are. `run` must not throw.
+/// Calls `run(task)` for every task below `tasks`, on OpenMP's threads. `run` must not throw.
+template <class Run>
+void for_each_task(std::int64_t tasks, std::int64_t total_elements, Run run) {
+#pragma omp parallel for schedule(static) if (tasks > 1 && total_elements >= kParallelElements)
+  for (std::int64_t task = 0; task < tasks; ++task) run(task);
+}
+
+/// Calls `run(index)` for every row. A row is never split, so its result does not depend on how
+/// many threads there are.
 template <class Run>
 void for_each_row(const RowGrid& grid, Run run) {
-#pragma omp parallel for schedule(static) if (grid.rows * grid.width >= kParallelElements)
-  for (std::int64_t row = 0; row < grid.rows; ++row) run(grid.locate(row));
+  for_each_task(grid.rows, grid.rows * grid.width,
+                [&](std::int64_t row) { run(grid.locate(row)); });
+}
+
+/// Calls `run(index, begin, end)` for every segment of every row.
+template <class Run>
+void for_each_segment(const RowGrid& grid, Run run) {
+  constexpr std::int64_t kColumns = 8192;
+  const std::int64_t in_row = ceil_div(grid.width, kColumns);
+  for_each_task(grid.rows * in_row, grid.rows * grid.width, [&](std::int64_t task) {
+    const std::int64_t begin = task % in_row * kColumns;
+    run(grid.locate(task / in_row), begin,
+        grid.width - begin < kColumns ? grid.width : begin + kColumns);
+  });
 }
 
 }  // namespace SPOTWELD_ISA

@@ -6,8 +6,10 @@ endif()
 include(GoogleTest)
 
 add_executable(spotweld_tests
+  divider_test.cpp
   formats_test.cpp
   norm_test.cpp
+  operators_test.cpp
   overlap_test.cpp
   quant_test.cpp
   rows_test.cpp

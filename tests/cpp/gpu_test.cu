@@ -63,7 +63,7 @@ INSTANTIATE_TEST_SUITE_P(Cuda, Gpu, ::testing::Values(gpu::Path::kTuned, gpu::Pa
                            return std::string(gpu::kPathNames[static_cast<int>(test.param)]);
                          });
 
-/// Every input of the norm, and outputs in each encoding.
+/// Every input of the operators, and outputs in each encoding. The shape is [2, rows, width].
 struct Problem {
   Problem(DType dtype, const Dims& shape, int offset, unsigned seed = 0)
       : r(HostTensor(dtype, shape), offset), y(HostTensor(dtype, shape), offset) {
@@ -78,6 +78,12 @@ struct Problem {
       scalar.set(0, static_cast<float>(++seed));
       inputs.emplace_back(scalar);
     }
+    inputs.emplace_back(HostTensor::random(dtype, {2, shape[1], 2 * shape[2]}, ++seed), offset);
+    inputs.emplace_back(HostTensor::random(DType::kFloat32, {3, shape[2] / 2}, ++seed), offset);
+    inputs.emplace_back(HostTensor::of<std::int64_t>(DType::kInt64, {2}, {2, seed / 100}));
+    std::vector<std::uint8_t> keep(shape[2]);
+    for (std::uint8_t& flag : keep) flag = ++seed % 3;
+    inputs.emplace_back(HostTensor::of(DType::kBool, {shape[2]}, keep), offset);
     for (const Scheme& scheme : {kMxfp8, kNvfp4}) {
       const HostQuantized host(shape, scheme);
       parts.emplace_back(host.data, offset);
@@ -94,6 +100,8 @@ struct Problem {
                         {in(6), in(7), in(3), in(8), in(4), in(9)}, 1e-6F, r.view(), out);
   }
 
+  Rotation rotation(bool interleaved) const { return {in(13), in(13), in(14), interleaved}; }
+
   std::vector<Bytes> outputs() const {
     return {r.bytes(),        y.bytes(),        parts[0].bytes(),
             parts[1].bytes(), parts[2].bytes(), parts[3].bytes()};
@@ -105,7 +113,78 @@ struct Problem {
   DeviceTensor y;
 };
 
-TEST_P(Gpu, EveryKernelStaysInsideItsBuffersAtAnyAlignment) {
+using Operator = std::function<void(const Problem&)>;
+
+const Operator kCoreOperators[] = {
+    [](const Problem& p) { rmsnorm(p.in(0), p.in(6), 1e-6F, 1, p.y.view()); },
+    [](const Problem& p) { layernorm(p.in(0), p.in(5), p.in(6), 1e-6F, p.y.view()); },
+    [](const Problem& p) {
+      add_rmsnorm(p.in(0), p.in(1), p.in(5), 1e-6F, 0, p.r.view(), QuantizedOutput{p.nvfp4()});
+    },
+    [](const Problem& p) {  // These rows have a mean that needs the second pass.
+      softmax(p.in(0), 1, {}, p.y.view());
+      add_layernorm(p.y.view(), p.y.view(), p.in(6), {}, 1e-6F, p.r.view(), p.y.view());
+    },
+    [](const Problem& p) { softmax(p.in(0), -1, {}, p.y.view()); },
+    [](const Problem& p) { softmax(p.in(0), -1, p.in(15), p.y.view()); },
+    [](const Problem& p) { softmax(p.in(0), -1, p.in(5), p.y.view()); },
+    [](const Problem& p) { softmax(p.in(0), 0, p.in(15), p.y.view()); },
+    [](const Problem& p) { gelu(p.in(0), GeluForm::kExact, p.y.view()); },
+    [](const Problem& p) { swiglu(p.in(12), -1, p.y.view()); },
+    [](const Problem& p) { geglu(p.in(12), -1, GeluForm::kTanh, QuantizedOutput{p.nvfp4()}); },
+    [](const Problem& p) {
+      apply_rotary_pos_emb({p.in(0), p.in(1)}, p.rotation(false), {p.y.view(), p.r.view()});
+    },
+    [](const Problem& p) {
+      qk_norm_rope({p.in(0), p.in(1)}, {p.in(5), p.in(6)}, p.rotation(true),
+                   {p.y.view(), p.r.view()});
+    }};
+
+TEST_P(Gpu, CoreOperatorsStayInsideTheirBuffersAtAnyAlignment) {
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat32}) {
+    for (const int width : {1, 7, 24, 128, 768, 1001, 4096, 40000, 50257}) {
+      SCOPED_TRACE(std::string(name_of(dtype)) + " " + std::to_string(width));
+      const Problem aligned(dtype, {2, 3, width}, 0);
+      const Problem shifted(dtype, {2, 3, width}, 3);
+      for (const Operator& run : kCoreOperators) {
+        run(aligned);
+        run(shifted);
+        EXPECT_EQ(shifted.outputs(), aligned.outputs()) << "operator " << &run - kCoreOperators;
+      }
+    }
+  }
+}
+
+TEST_P(Gpu, LargeBatchesStayInsideTheirBuffers) {
+  const auto random = [](DType dtype, const Dims& shape) {
+    return DeviceTensor(HostTensor::random(dtype, shape, 1));
+  };
+  // Each call is repeated in place, which must give the same bits.
+  const auto check_twice = [&](const Dims& shape, auto run) {
+    const DeviceTensor x = random(DType::kBFloat16, shape);
+    const DeviceTensor y(HostTensor(DType::kBFloat16, shape));
+    run(x.view(), y.view());
+    run(x.view(), x.view());
+    EXPECT_EQ(x.bytes(), y.bytes());
+  };
+  check_twice({45, 50257}, [](const TensorView& x, const TensorView& y) { softmax(x, -1, {}, y); });
+  check_twice({5000, 24}, [](const TensorView& x, const TensorView& y) { softmax(x, 0, {}, y); });
+
+  const DeviceTensor cos(HostTensor(DType::kFloat32, {1800, 64}));
+  const DeviceTensor sin(HostTensor(DType::kFloat32, {1800, 64}));
+  precompute_rope_embeddings(1e4, LinearScaling{}, cos.view(), sin.view());
+  for (const int normed_width : {128, 40 * 128}) {
+    const DeviceTensor weight = random(DType::kBFloat16, {normed_width});
+    const DeviceTensor k = random(DType::kBFloat16, {1800, 1, 128});
+    const DeviceTensor k_weight = random(DType::kFloat32, {128});
+    check_twice({1800, 40, 128}, [&](const TensorView& q, const TensorView& out) {
+      qk_norm_rope({q, k.view()}, {weight.view(), k_weight.view()}, {cos.view(), sin.view()},
+                   {out, k.view()});
+    });
+  }
+}
+
+TEST_P(Gpu, DitKernelsStayInsideTheirBuffersAtAnyAlignment) {
   const auto run_all = [](const Problem& p) {
     p.norm(p.y.view());
     p.norm(QuantizedOutput{p.mxfp8()});
@@ -137,7 +216,7 @@ struct LateCopies {
     std::uint8_t* to;
     const std::uint8_t* from;
     std::size_t bytes;
-  } copy[16];
+  } copy[20];
 };
 
 /// Lets the next kernel start at once, and only much later writes what that kernel reads.
@@ -150,15 +229,15 @@ __global__ void late_producer(LateCopies copies) {
 }
 
 TEST_P(Gpu, NothingIsReadBeforeThePredecessorHasFinished) {
-  const std::function<void(const Problem&)> operators[] = {
-      [](const Problem& p) { p.norm(p.y.view()); },
-      [](const Problem& p) { p.norm(QuantizedOutput{p.nvfp4()}); },
-      [](const Problem& p) { quantize(p.in(0), {p.nvfp4()}); },
-      [](const Problem& p) { dequantize(p.nvfp4(), p.y.view()); }};
+  std::vector<Operator> operators = {[](const Problem& p) { p.norm(p.y.view()); },
+                                     [](const Problem& p) { p.norm(QuantizedOutput{p.nvfp4()}); },
+                                     [](const Problem& p) { quantize(p.in(0), {p.nvfp4()}); },
+                                     [](const Problem& p) { dequantize(p.nvfp4(), p.y.view()); }};
+  operators.insert(operators.end(), std::begin(kCoreOperators), std::end(kCoreOperators));
   for (const int offset : {0, 1}) {
     for (const auto& run : operators) {
-      const Problem source(DType::kBFloat16, {4, 3072}, offset, 100);
-      const Problem late(DType::kBFloat16, {4, 3072}, offset, 200);
+      const Problem source(DType::kBFloat16, {2, 2, 3072}, offset, 100);
+      const Problem late(DType::kBFloat16, {2, 2, 3072}, offset, 200);
       quantize(source.in(1), {source.nvfp4()});
       run(late);  // The first launch of a kernel loads it, which would hide a race.
 

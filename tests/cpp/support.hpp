@@ -33,6 +33,14 @@ class HostTensor {
     return tensor;
   }
 
+  /// From values of the C++ type that `dtype` stands for.
+  template <class Element>
+  static HostTensor of(DType dtype, const Dims& shape, const std::vector<Element>& values) {
+    HostTensor tensor(dtype, shape);
+    std::memcpy(tensor.bytes_.data(), values.data(), tensor.bytes_.size());
+    return tensor;
+  }
+
   TensorView view() const {
     return TensorView::contiguous(bytes_.data(), layout_.dtype, layout_.device, layout_.shape);
   }

@@ -1,0 +1,28 @@
+// What the activations' front door hands to their back ends.
+#pragma once
+
+#include <cstdint>
+
+#include "core/rows.hpp"
+#include "gpu/queue.hpp"
+#include "quant/encoded.hpp"
+#include "simd/isa.hpp"
+
+namespace spotweld {
+
+enum class Activation : std::uint8_t { kSilu, kGelu, kTanhGelu };
+
+/// out = function(x), times `up` if that is present.
+struct ActivationParams {
+  RowGrid grid = {};
+  Activation function = Activation::kSilu;
+  Rows x, up;
+  EncodedRows out;
+};
+
+template <simd::Isa>
+void activation_cpu(const ActivationParams& p);
+
+void activation_cuda(const ActivationParams& p, const gpu::Queue& queue);
+
+}  // namespace spotweld

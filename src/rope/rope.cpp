@@ -1,0 +1,232 @@
+#include "spotweld/rope.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <string>
+
+#include "core/check.hpp"
+#include "gpu/indices.hpp"
+#include "rope/rope_params.hpp"
+#include "rope/video_rope.hpp"
+
+namespace spotweld {
+namespace {
+
+constexpr std::int64_t kIndexLimit = std::int64_t{1} << 31;
+
+std::int64_t batch_of(const TensorView& q) { return q.rank() == 4 ? q.shape[0] : 1; }
+
+/// A tensor with the tokens and head width of q, and any number of heads.
+void check_beside_q(const Argument& argument, const TensorView& tensor, const TensorView& q) {
+  Dims expected = q.shape;
+  if (tensor.rank() != q.rank())
+    argument.fail("rank", "that of q, " + to_string(q.rank()), to_string(tensor.rank()));
+  expected[-2] = tensor.shape[-2];
+  argument.dtype({q.dtype}).shape(expected);
+}
+
+void check_inputs(Check& check, const QueriesAndKeys& in) {
+  const Argument q = check.input("q", in.q).floating();
+  if (in.q.rank() != 3 && in.q.rank() != 4) {
+    q.fail("shape", "[batch, seq_len, heads, head_dim] or [tokens, heads, head_dim]",
+           to_string(in.q.shape));
+  }
+  check_beside_q(check.input("k", in.k), in.k, in.q);
+}
+
+/// Each may be its own input, but not the other one, which other threads are reading.
+void check_outputs(Check& check, const QueriesAndKeys& in, const QueriesAndKeys& out) {
+  check.output("q_out", out.q, &in.q).like(in.q);
+  check.output("k_out", out.k, &in.k).like(in.k);
+}
+
+/// Returns whether the norm spans a token's heads.
+bool check_norm(Check& check, const QkNorm& norm, const QueriesAndKeys& in) {
+  const std::int64_t head_dim = in.q.shape[-1];
+  const Dims head{head_dim};
+  const Dims all_q{in.q.shape[-2] * head_dim};
+  const Dims all_k{in.k.shape[-2] * head_dim};
+  const Argument q = check.input("q_weight", norm.q_weight).dtype({in.q.dtype, DType::kFloat32});
+  if (norm.q_weight.shape != head && norm.q_weight.shape != all_q) {
+    q.fail("shape", to_string(head) + " for each head or " + to_string(all_q) + " across heads",
+           to_string(norm.q_weight.shape));
+  }
+  // With one query head, only the keys' weight can tell.
+  const bool across =
+      head == all_q ? norm.k_weight.shape == all_k && all_k != head : norm.q_weight.shape == all_q;
+  check.input("k_weight", norm.k_weight)
+      .dtype({in.q.dtype, DType::kFloat32})
+      .shape(across ? all_k : head);
+  check.finite_and_not_negative("eps", norm.eps);
+  check.finite("weight_offset", norm.weight_offset);
+  return across;
+}
+
+void check_rotation(Check& check, const Rotation& rotation, const TensorView& q) {
+  const Dims& shape = rotation.cos.shape;
+  const std::int64_t batch = batch_of(q);
+  const std::int64_t length = q.shape[-3];
+  const Argument cos = check.input("cos", rotation.cos).dtype({q.dtype, DType::kFloat32});
+  if (shape.rank() != 2 && (shape.rank() != 3 || (shape[0] != 1 && shape[0] != batch))) {
+    cos.fail("shape", "[rows, pairs] or [" + to_string(batch) + ", rows, pairs]", to_string(shape));
+  }
+  if (2 * shape[-1] > q.shape[-1]) {
+    cos.fail("shape",
+             "at most head_dim / 2 = " + to_string(q.shape[-1] / 2) +
+                 " wide (slice a table that holds each angle twice)",
+             to_string(shape));
+  }
+  if (!rotation.position_ids && shape[-2] < length) {
+    cos.fail("shape",
+             "at least " + to_string(length) + " rows long, one for each token of the sequence",
+             to_string(shape));
+  }
+  check.input("sin", rotation.sin).like(rotation.cos);
+
+  const Argument ids =
+      check.input("position_ids", rotation.position_ids).dtype({DType::kInt32, DType::kInt64});
+  if (!rotation.position_ids) return;
+  const Dims& given = rotation.position_ids->shape;
+  if (given != Dims{length} && given != Dims{1, length} && given != Dims{batch, length}) {
+    ids.fail("shape", to_string(Dims{length}) + " or " + to_string(Dims{batch, length}),
+             to_string(given));
+  }
+}
+
+void bind(RopeParams& p, int slot, const TensorView& in, const TensorView& out) {
+  p.tensors[slot].in = unmerged_rows(in);
+  p.tensors[slot].out = unmerged_rows(out);
+  p.tensors[slot].heads = in.shape[-2];
+}
+
+void bind(RopeParams& p, const QkNorm& norm) {
+  for (const int slot : {0, 1}) {
+    const TensorView& weight = slot == 0 ? norm.q_weight : norm.k_weight;
+    p.tensors[slot].weight = first_row(weight);
+    p.tensors[slot].inverse_norm_width = 1 / std::max(static_cast<float>(weight.shape[0]), 1.0F);
+  }
+  p.eps = norm.eps;
+  p.weight_offset = norm.weight_offset;
+}
+
+/// `p` already has its angles, and its norm and v if the call has them.
+void run(const Check& check, RopeParams& p, const QueriesAndKeys& in, const QueriesAndKeys& out,
+         Stream stream) {
+  const std::int64_t tokens = batch_of(in.q) * in.q.shape[-3];
+  const std::int64_t heads = in.q.shape[-2] + in.k.shape[-2] + p.tensors[RopeParams::kCopied].heads;
+  p.head_dim = in.q.shape[-1];
+  if (tokens == 0 || heads == 0 || p.head_dim == 0) return;
+  if (tokens * heads >= kIndexLimit || heads * p.head_dim >= kIndexLimit) {
+    check.fail("q shape", "below 2^31 in heads of all tokens, and in elements of one",
+               to_string(in.q.shape));
+  }
+  bind(p, 0, in.q, out.q);
+  bind(p, 1, in.k, out.k);
+  p.tokens = tokens;
+  p.sequence = Divider(in.q.shape[-3]);
+  if (in.q.device.is_cpu()) return simd::dispatch([&]<simd::Isa kIsa> { rope_cpu<kIsa>(p); });
+  const gpu::Queue queue(in.q.device, stream);
+  if constexpr (gpu::kBuilt) rope_cuda(p, queue);
+}
+
+void rope_by_tables(std::string_view op, const QueriesAndKeys& in, const QkNorm* norm,
+                    const Rotation& rotation, const QueriesAndKeys& out, Stream stream) {
+  Check check(op);
+  RopeParams p;
+  check_inputs(check, in);
+  if (norm) p.across_heads = check_norm(check, *norm, in);
+  check_rotation(check, rotation, in.q);
+  check_outputs(check, in, out);
+
+  if (norm) bind(p, *norm);
+  p.tables = {unmerged_rows(rotation.cos), unmerged_rows(rotation.sin), {}, rotation.cos.shape[-2]};
+  if (rotation.position_ids) {
+    check_indices(check, "position_ids", *rotation.position_ids, p.tables.rows, stream);
+    p.tables.position_ids = unmerged_rows(*rotation.position_ids);
+  }
+  p.pairs = rotation.cos.shape[-1];
+  p.interleaved = rotation.interleaved;
+  run(check, p, in, out, stream);
+}
+
+VideoAngles video_angles(const Check& check, const VideoRotation& r, const TensorView& q) {
+  const Dims grid(r.grid);
+  const Dims channels(r.channels);
+  double tokens = 1;
+  for (const std::int64_t size : grid)
+    tokens *= static_cast<double>(std::max<std::int64_t>(size, 0));
+  if (tokens < 1 || tokens >= kIndexLimit || q.shape[-3] % static_cast<std::int64_t>(tokens) != 0) {
+    check.fail("[ppf, pph, ppw]",
+               "positive, with a product that divides the " + to_string(q.shape[-3]) + " tokens",
+               to_string(grid));
+  }
+  const auto legal = [&](std::int64_t count) {
+    return count >= 0 && count <= q.shape[-1] && count % 2 == 0;
+  };
+  if (!std::all_of(channels.begin(), channels.end(), legal) ||
+      channels[0] + channels[1] + channels[2] != q.shape[-1]) {
+    check.fail("the channel counts", "even, with a sum of head_dim = " + to_string(q.shape[-1]),
+               to_string(channels));
+  }
+  check.finite_and_above("base", r.base, 1);
+  check.finite_and_above("factor", r.factor, 0);
+  check.finite("low", r.low);
+  check.finite("high", r.high);
+  check.finite("attention_factor", r.attention_factor);
+  if (r.factor == 1 && r.attention_factor != 1) {
+    check.fail("attention_factor", "1 when factor is 1", to_string(r.attention_factor));
+  }
+
+  VideoAngles angles{.frequencies = {.log2_base = std::log2(r.base),
+                                     .inverse_factor = 1 / r.factor,
+                                     .amplitude = r.attention_factor},
+                     .frames = Divider(grid[0]),
+                     .height = Divider(grid[1]),
+                     .width = Divider(grid[2]),
+                     .first_pair = {0, channels[0] / 2, (channels[0] + channels[1]) / 2},
+                     .inverse_pairs = {}};
+  angles.frequencies.set_ramp(r.low, r.high);
+  for (int axis = 0; axis < 3; ++axis) {
+    angles.inverse_pairs[axis] = 2 / std::max(static_cast<double>(channels[axis]), 2.0);
+  }
+  return angles;
+}
+
+}  // namespace
+
+void apply_rotary_pos_emb(const QueriesAndKeys& in, const Rotation& rotation,
+                          const QueriesAndKeys& out, Stream stream) {
+  rope_by_tables("apply_rotary_pos_emb", in, nullptr, rotation, out, stream);
+}
+
+void qk_norm_rope(const QueriesAndKeys& in, const QkNorm& norm, const Rotation& rotation,
+                  const QueriesAndKeys& out, Stream stream) {
+  rope_by_tables("qk_norm_rope", in, &norm, rotation, out, stream);
+}
+
+void video_qk_norm_rope(const QueriesAndKeys& in, const TensorView& v,
+                        const std::optional<QkNorm>& norm, const VideoRotation& rotation,
+                        const QueriesAndKeys& out, const TensorView& v_out, Stream stream) {
+  Check check("fused_qk_rmsnorm_rope");
+  RopeParams p;
+  check_inputs(check, in);
+  check_beside_q(check.input("v", v), v, in.q);
+  if (norm) {
+    const Argument q_weight("fused_qk_rmsnorm_rope", "q_weight", &norm->q_weight);
+    const Argument k_weight("fused_qk_rmsnorm_rope", "k_weight", &norm->k_weight);
+    q_weight.shape({in.q.shape[-2] * in.q.shape[-1]});
+    k_weight.shape({in.k.shape[-2] * in.k.shape[-1]});
+    p.across_heads = check_norm(check, *norm, in);
+    bind(p, *norm);
+  }
+  p.video = video_angles(check, rotation, in.q);
+  check_outputs(check, in, out);
+  check.output("v_out", v_out, &v).like(v);
+
+  bind(p, RopeParams::kCopied, v, v_out);
+  p.pairs = in.q.shape[-1] / 2;
+  p.interleaved = rotation.interleaved;
+  run(check, p, in, out, stream);
+}
+
+}  // namespace spotweld

@@ -1,0 +1,129 @@
+// RoPE on the CPU: a thread to a token. Its angles are gathered once and serve all of its heads.
+#include "core/inverse_root.hpp"
+#include "rope/rope_params.hpp"
+#include "simd/math.hpp"
+#include "simd/parallel.hpp"
+#include "simd/row_sum.hpp"
+
+namespace spotweld {
+namespace {
+
+using namespace simd;
+
+/// A token's angles, a stretch of pairs at a time. Those past the buffer are gathered again.
+class KeptAngles {
+ public:
+  struct Stretch {
+    Floats cos, sin;
+  };
+
+  KeptAngles(const RopeParams& p, Token token) : source_(p.angles_of(token)) {
+    for_each_stretch(p.pairs < kKeptPairs ? p.pairs : kKeptPairs,
+                     [&](Columns pairs) { kept_[pairs.first / kLanes] = gather(pairs); });
+  }
+
+  SPOTWELD_INLINE Stretch operator[](Columns pairs) const {
+    return pairs.first < kKeptPairs ? kept_[pairs.first / kLanes] : gather(pairs);
+  }
+
+ private:
+  static constexpr int kKeptPairs = 512;
+
+  __attribute__((noinline)) Stretch gather(Columns pairs) const {
+    Angle angles[kLanes] = {};
+    for (int i = 0; i < pairs.count; ++i) angles[i] = source_[pairs.first + i];
+    return {lane_by_lane([&](int i) { return angles[i].cos; }),
+            lane_by_lane([&](int i) { return angles[i].sin; })};
+  }
+
+  TokenAngles source_;
+  Stretch kept_[kKeptPairs / kLanes];
+};
+
+/// `read(columns)` gives the head's values, normalized if they are to be.
+template <class T, class Read>
+SPOTWELD_INLINE void rotate_head(const RopeParams& p, const KeptAngles& angles, Read read,
+                                 const Row& out) {
+  for_each_stretch(p.pairs, [&](Columns pairs) {
+    Columns first = pairs;
+    Columns second{pairs.first + p.pairs, pairs.count};
+    if (p.interleaved) {
+      first = stretch_at(2 * pairs.first, 2 * p.pairs);
+      second = stretch_at(first.first + first.count, 2 * p.pairs);
+    }
+    Floats a = read(first);
+    Floats b = read(second);
+    const auto [cos, sin] = angles[pairs];
+    if (p.interleaved) unzip(a, b);
+    rotate(a, b, cos, sin);
+    if (p.interleaved) zip(a, b);
+    store<T>(out, first, a);
+    store<T>(out, second, b);
+  });
+  for_each_stretch(2 * p.pairs, p.head_dim, false,
+                   [&](Columns at) { store<T>(out, at, read(at)); });
+}
+
+template <class T>
+SPOTWELD_INLINE void copy_columns(const Row& in, const Row& out, std::int64_t width) {
+  using Element = typename T::Element;
+  if (in.step == 1 && out.step == 1) {
+    __builtin_memmove(out.data, in.data, width * sizeof(Element));
+    return;
+  }
+  for (std::int64_t i = 0; i < width; ++i)
+    out.as<Element>()[i * out.step] = in.as<Element>()[i * in.step];
+}
+
+template <class T>
+__attribute__((flatten)) void rotate_token(const RopeParams& p, Token token) {
+  const KeptAngles angles(p, token);
+  const auto index = [&](std::int64_t head) { return RowIndex{head, token.place, token.batch}; };
+  for (int slot = 0; slot < RopeParams::kCopied; ++slot) {
+    const HeadTensor& tensor = p.tensors[slot];
+    const auto inverse_rms = [&](std::int64_t first_head, std::int64_t heads) {
+      double squares = 0;
+      for (std::int64_t head = first_head; head < first_head + heads; ++head) {
+        const Row in = tensor.in[index(head)];
+        RowSum sum;
+        for_each_stretch(p.head_dim, [&](Columns columns) {
+          const Floats x = load_as<T>(in, columns);
+          sum.add(columns, x * x);
+        });
+        squares += sum.total();
+      }
+      return inverse_root(static_cast<float>(squares) * tensor.inverse_norm_width, p.eps);
+    };
+
+    float factor = p.across_heads ? inverse_rms(0, tensor.heads) : 1;
+    for (std::int64_t head = 0; head < tensor.heads; ++head) {
+      if (tensor.weight && !p.across_heads) factor = inverse_rms(head, 1);
+      const Row in = tensor.in[index(head)];
+      const std::int64_t first_weight = p.across_heads ? head * p.head_dim : 0;
+      const auto read = [&](Columns columns) {
+        const Floats x = load_as<T>(in, columns);
+        if (!tensor.weight) return x;
+        const Floats weight = load<T>(tensor.weight, {first_weight + columns.first, columns.count});
+        return x * Floats::all(factor) * (weight + Floats::all(p.weight_offset));
+      };
+      rotate_head<T>(p, angles, read, tensor.out[index(head)]);
+    }
+  }
+  const HeadTensor& v = p.tensors[RopeParams::kCopied];
+  for (std::int64_t head = 0; head < v.heads; ++head) {
+    copy_columns<T>(v.in[index(head)], v.out[index(head)], p.head_dim);
+  }
+}
+
+}  // namespace
+
+template <>
+void rope_cpu<kThisIsa>(const RopeParams& p) {
+  const std::int64_t heads = p.tensors[0].heads + p.tensors[1].heads;
+  with_dtype(p.tensors[0].in.first.dtype, [&]<class T> {
+    for_each_task(p.tokens, p.tokens * heads * p.head_dim,
+                  [&](std::int64_t token) { rotate_token<T>(p, p.token(token)); });
+  });
+}
+
+}  // namespace spotweld

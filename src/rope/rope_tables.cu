@@ -1,0 +1,25 @@
+// RoPE's tables: a thread to each angle. This runs once for a model, and is bound by FP64.
+#include "gpu/launch.cuh"
+#include "gpu/ptx.cuh"
+#include "rope/rope_tables.hpp"
+
+namespace spotweld {
+namespace {
+
+constexpr int kThreads = 128;
+
+__global__ void rope_tables_kernel(const __grid_constant__ TableParams p) {
+  gpu::release_successor();
+  const std::int64_t angle = std::int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  gpu::wait_for_predecessor();
+  if (angle < p.positions * p.pairs) p.write(angle / p.pairs, angle % p.pairs);
+}
+
+}  // namespace
+
+void rope_tables_cuda(const TableParams& p, const gpu::Queue& queue) {
+  const dim3 grid(ceil_div(p.positions * p.pairs, kThreads));
+  gpu::launch(rope_tables_kernel, {.grid = grid, .block = kThreads}, queue, p);
+}
+
+}  // namespace spotweld

@@ -1,0 +1,87 @@
+// Elementary functions of Floats. They use only operations that every build rounds alike.
+#pragma once
+
+#include "core/formats.hpp"
+#include "simd/floats.hpp"
+
+namespace spotweld::simd {
+inline namespace SPOTWELD_ISA {
+
+/// 2^a, within 2 ulp. It is zero from a = -126.5 down and infinite from 127.5 up.
+SPOTWELD_INLINE Floats two_to_the(const Floats& a) {
+  // Minimax for 2^f from -1/2 to 1/2, highest power first.
+  static constexpr float kCoefficients[] = {0.00132647273F, 0.00967151299F, 0.0555073358F,
+                                            0.240222424F,   0.693147004F,   1.0F};
+  // Adding this rounds to an integer, and leaves it in the low bits with the exponent's bias.
+  constexpr float kRounder = 0x1.8p23F + 127;
+  return Floats::from([&](int i) {
+    const FloatRegister exponent = lesser(splat(128), greater(splat(-127), a.part[i]));
+    const FloatRegister rounded = exponent + kRounder;
+    const FloatRegister fraction = exponent - (rounded - kRounder);
+    FloatRegister power = splat(kCoefficients[0]);
+#pragma GCC unroll 5
+    for (int k = 1; k < 6; ++k) power = multiply_add(power, fraction, splat(kCoefficients[k]));
+    return power * reinterpret_cast<FloatRegister>(reinterpret_cast<WordRegister>(rounded) << 23);
+  });
+}
+
+SPOTWELD_INLINE Floats one_over(const Floats& a) {
+  return Floats::from([&](int i) { return 1 / a.part[i]; });
+}
+
+/// max(a, 0), or NaN if a is.
+SPOTWELD_INLINE Floats positive_part(const Floats& a) {
+  return Floats::from([&](int i) { return greater(splat(0), a.part[i]); });
+}
+
+/// min(|a|, limit), or `limit` if a is NaN.
+SPOTWELD_INLINE Floats magnitude_up_to(const Floats& a, float limit) {
+  return Floats::from([&](int i) {
+    const auto size =
+        reinterpret_cast<FloatRegister>(reinterpret_cast<WordRegister>(a.part[i]) & kMagnitudeMask);
+    return lesser(size, splat(limit));
+  });
+}
+
+/// The larger of the two, or NaN if either is.
+SPOTWELD_INLINE Floats max_or_nan(const Floats& a, const Floats& b) {
+  return Floats::from([&](int i) {
+    // NOLINTNEXTLINE(misc-redundant-expression): only NaN differs from itself.
+    return b.part[i] != b.part[i] ? b.part[i] : greater(b.part[i], a.part[i]);
+  });
+}
+
+/// NaN if any lane is.
+SPOTWELD_INLINE float largest_lane(const Floats& a) {
+  float largest = a[0];
+  for (int lane = 1; lane < kLanes; ++lane) {
+    if (a[lane] > largest || is_nan(a[lane])) largest = a[lane];
+  }
+  return largest;
+}
+
+/// `table[i]` for the integer `i` in each lane's bits.
+SPOTWELD_INLINE Floats look_up(const float* table, const Floats& indices) {
+  return Floats::from([&](int i) {
+    const auto at = reinterpret_cast<WordRegister>(indices.part[i]);
+#if defined(__AVX512F__)
+    return _mm512_mask_i32gather_ps(splat(0), 0xFFFF, reinterpret_cast<__m512i>(at), table,
+                                    sizeof(float));
+#else
+    FloatRegister values{};
+    for (int lane = 0; lane < kRegisterLanes; ++lane) values[lane] = table[at[lane]];
+    return values;
+#endif
+  });
+}
+
+/// The floats whose lane `i` is `make(i)`, for what is not worth a vector form.
+template <class Make>
+SPOTWELD_INLINE Floats lane_by_lane(Make make) {
+  float lanes[kLanes];
+  for (int i = 0; i < kLanes; ++i) lanes[i] = make(i);
+  return __builtin_bit_cast(Floats, lanes);
+}
+
+}  // namespace SPOTWELD_ISA
+}  // namespace spotweld::simd
