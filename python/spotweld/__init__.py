@@ -1,16 +1,23 @@
 """Fused inference operators for LLMs and video diffusion."""
 
-from spotweld import norm, quant, reference
+from spotweld import activation, compat, norm, quant, reference, rope
 from spotweld._native import BUILD as _BUILD
+from spotweld._softmax import softmax
+from spotweld.activation import geglu, gelu, swiglu
 from spotweld.integrations import accelerate
 from spotweld.norm import (
+    add_layernorm,
+    add_rmsnorm,
     fused_dit_gate_residual_layernorm_gamma_beta,
     fused_dit_gate_residual_layernorm_scale_shift,
     fused_dit_residual_layernorm_scale_shift,
     gated_residual,
+    layernorm,
     modulated_layernorm,
+    rmsnorm,
 )
 from spotweld.quant import MXFP8, NVFP4, Quantized, Scheme, dequantize, quantize
+from spotweld.rope import apply_rotary_pos_emb, precompute_rope_embeddings, qk_norm_rope
 
 __version__: str = _BUILD["version"]
 
@@ -20,14 +27,28 @@ __all__ = [
     "Quantized",
     "Scheme",
     "accelerate",
+    "activation",
+    "add_layernorm",
+    "add_rmsnorm",
+    "apply_rotary_pos_emb",
+    "compat",
     "dequantize",
     "fused_dit_gate_residual_layernorm_gamma_beta",
     "fused_dit_gate_residual_layernorm_scale_shift",
     "fused_dit_residual_layernorm_scale_shift",
     "gated_residual",
+    "geglu",
+    "gelu",
+    "layernorm",
     "modulated_layernorm",
     "norm",
+    "precompute_rope_embeddings",
+    "qk_norm_rope",
     "quant",
     "quantize",
     "reference",
+    "rmsnorm",
+    "rope",
+    "softmax",
+    "swiglu",
 ]

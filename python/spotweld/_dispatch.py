@@ -7,6 +7,7 @@ compiler, a tracer, a dispatch mode, a tensor subclass, autograd) gets the same 
 """
 
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -27,11 +28,13 @@ _is_tracing = getattr(torch._C, "_is_tracing", lambda: False)  # TorchScript is 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
-def define(name: str, tensors: Sequence[str], scalars: Sequence[str] = ()) -> Launch:
+def define(
+    name: str, tensors: Sequence[str], scalars: Sequence[str] = (), required: int = 1
+) -> Launch:
     """Registers the native export `name`.
 
     `tensors` names its tensor arguments in order, with a trailing "!" on those that it writes.
-    `scalars` declares the rest, as in "float eps".
+    The first `required` of them cannot be None. `scalars` declares the rest, as in "float eps".
     """
     export = _native.export(name)
     names = [tensor.removesuffix("!") for tensor in tensors]
@@ -49,10 +52,14 @@ def define(name: str, tensors: Sequence[str], scalars: Sequence[str] = ()) -> La
         return [tensor for tensor in [tensors[index] for index in written] if tensor is not None]
 
     def check_types(tensors: Tensors, values: Scalars) -> None:
+        for argument, tensor in zip(names[:required], tensors, strict=False):
+            require_tensor(name, argument, tensor)
         _require_tensors_on_one_device(name, names, tensors)
         for declaration, value in zip(scalars, values, strict=True):
-            if not isinstance(value, int | float | torch.SymInt | torch.SymFloat):
-                scalar = declaration.split()[1]
+            kind, scalar = declaration.split()
+            if kind == "int":
+                require_integer(name, scalar, value)
+            elif not isinstance(value, int | float | torch.SymInt | torch.SymFloat):
                 raise ValueError(f"{name}: {scalar} must be a number, got {type(value).__name__}")
 
     def through_dispatcher(tensors: Tensors, scalars: Scalars) -> None:
@@ -98,6 +105,11 @@ def require_tensor(operator: str, name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor):
         raise ValueError(f"{operator}: {name} must be a tensor, got {type(value).__name__}")
     return value
+
+
+def require_integer(operator: str, name: str, value: object) -> None:
+    if not isinstance(value, (int, torch.SymInt, Integral)):
+        raise ValueError(f"{operator}: {name} must be an integer, got {type(value).__name__}")
 
 
 def require_tensors(operator: str, **values: object) -> None:

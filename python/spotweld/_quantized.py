@@ -47,13 +47,9 @@ _SCHEME_IDS = ((MXFP8, 1), (NVFP4, 2))  # As src/bindings/ffi.cpp reads them.
 def scheme_id(operator: str, name: str, scheme: object) -> int:
     if isinstance(scheme, Scheme):
         for known, number in _SCHEME_IDS:
-            if _fields(scheme) == _fields(known):
+            if scheme == known:
                 return number
     raise ValueError(f"{operator}: {name} must be MXFP8 or NVFP4, got {scheme}")
-
-
-def _fields(scheme: Scheme) -> tuple[object, ...]:
-    return scheme.dtype, scheme.block, scheme.scale_dtype
 
 
 def values_per_byte(scheme: Scheme) -> int:

@@ -37,7 +37,7 @@ def quantize(
         out: Where to write; see `Quantized.empty`.
     """
     q, arguments, number = _outputs.quantized_result(
-        "quantize", x, scheme, scale, global_scale, out
+        "quantize", x, (scheme, scale, global_scale), out, scheme_name="scheme"
     )
     _quantize((x, *arguments), (number,), out is not None)
     _outputs.finish(q, global_scale)

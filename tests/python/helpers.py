@@ -16,7 +16,8 @@ def short_name(value):
 
 def raw(tensor):
     """The tensor as integers of the same size, in the same memory."""
-    return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.element_size()])
+    integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    return tensor.view(integers[tensor.element_size()])
 
 
 def assert_same_bits(actual, expected):

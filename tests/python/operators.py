@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import prod
 
 import torch
 from torch.utils import _pytree as pytree
 
+import checks
 import spotweld
-from helpers import FP32_ROUNDOFF, assert_rounded_once, assert_same_bits, padded_rows, raw
+from helpers import padded_rows, raw
 from spotweld import MXFP8, NVFP4, Quantized, reference
 
 
@@ -24,9 +26,21 @@ class Operator:
     replaces: tuple[str, ...] = ()
     """Arguments that any of the outputs may be."""
     takes_quant: bool = False
+    has_heads: bool = False
+    """It takes q and k, whose rows are heads, and each output may be only its own input."""
 
     def __call__(self, arguments, buffers=None):
         return self.function(**arguments, **({} if buffers is None else self.into(buffers)))
+
+    @property
+    def two_results(self):
+        return len(self.replaces) == 2 and self.function is not spotweld.gated_residual
+
+    def in_place(self, arguments, backward=False):
+        """The buffers that make a call write over its inputs."""
+        names = self.replaces[::-1] if backward and not self.has_heads else self.replaces
+        buffers = tuple(arguments[name] for name in names)
+        return buffers if self.two_results else buffers[0]
 
     def __repr__(self):
         return self.name
@@ -64,59 +78,6 @@ def clone(tree):
     return pytree.tree_map_only(torch.Tensor, lambda t: raw(t).clone().view(t.dtype), tree)
 
 
-def sum_error(x, residual=None, gate=None, gate_bias=None, input_scale=None, **_):
-    """Bounds what FP32 loses in the residual sum: two roundings of the gate, and one of the sum."""
-    if residual is None and gate is None and input_scale is None:
-        return torch.zeros_like(x, dtype=torch.float64)
-    product = reference.gated_residual(x, None, gate, gate_bias=gate_bias, input_scale=input_scale)
-    total = product if residual is None else product + residual
-    return FP32_ROUNDOFF * (2 * product.abs() + total.abs())
-
-
-def check_sum(result, **arguments):
-    assert result.dtype == arguments["x"].dtype
-    assert_rounded_once(result, reference.gated_residual(**arguments), sum_error(**arguments))
-
-
-def check_norm(result, eps=1e-6, **arguments):
-    r, y = reference.modulated_layernorm(eps=eps, **arguments)
-    assert [part.dtype for part in result] == [arguments["x"].dtype] * 2
-    r_error = sum_error(**arguments)
-    assert_rounded_once(result[0], r, r_error)
-
-    def size(name, absent=0.0):
-        term = arguments.get(name)
-        return absent if term is None else term.double().abs()
-
-    # The sum's error reaches n directly and through both statistics. Then come 16 roundings: the
-    # depth of the reductions, the square root and the affine steps.
-    deviation = r - r.mean(-1, keepdim=True)
-    std = (deviation.square().mean(-1, keepdim=True) + eps).sqrt()
-    n = deviation.abs() / std
-    typical = r_error.square().mean(-1, keepdim=True).sqrt()
-    n_error = (r_error + typical * (1 + n)) / std + 16 * FP32_ROUNDOFF * (1 + n)
-    gain = 1 + size("scale") + size("scale_bias")
-    offset = size("bias") * gain + size("shift") + size("shift_bias")
-    error = n_error * size("weight", 1.0) * gain + 4 * FP32_ROUNDOFF * offset
-    assert_rounded_once(result[1], y, error.reshape(y.shape))
-
-
-def check_dit(result, input, gamma=None, beta=None, input_global_scaling_factor=None, **arguments):
-    terms = {"weight": gamma, "bias": beta, "input_scale": input_global_scaling_factor}
-    check_norm(result, x=input, **terms, **arguments)
-
-
-def check_quantize(result, **arguments):
-    assert result.shape == arguments["x"].shape
-    assert_same_bits(result, reference.quantize(**arguments))
-
-
-def check_dequantize(result, q, dtype):
-    exact = reference.dequantize(q)
-    assert result.dtype == dtype
-    assert_rounded_once(result, exact, FP32_ROUNDOFF * exact.abs())
-
-
 def arguments_of(**forms):
     """A `make` from each argument's form: one of the names below, or a constant."""
 
@@ -128,17 +89,51 @@ def arguments_of(**forms):
         makers = {
             "rows": lambda: random(shape),
             "chunk": lambda: padded_rows(random(shape), 5 * shape[-1]),
+            "two halves": lambda: random((*shape[:-1], 2 * shape[-1])),
+            "flags": lambda: random(shape) > -1,
             "rows32": lambda: random(shape, torch.float32),
             "per batch": lambda: random(per_batch),
             "vector": lambda: random(shape[-1:]),
             "vector32": lambda: random(shape[-1:], torch.float32),
             "scalar": lambda: torch.tensor([1.7], device=device),
         }
-        return {
-            name: makers[form]() if isinstance(form, str) else form for name, form in forms.items()
-        }
+        return {name: makers[form]() if form in makers else form for name, form in forms.items()}
 
     return make
+
+
+def rope(name, function, columns_per_pair=2, ids=False, norm=None, **options):
+    """Each row of the shape is a token, with two query heads and a key head of that width."""
+
+    def make(shape, dtype, device):
+        *leading, width = shape
+        tokens = (prod(leading[:-1]), leading[-1]) if len(leading) > 1 else (prod(leading),)
+        forms = {"q": (*tokens, 2, width), "k": (*tokens, 1, width)}
+        if norm:
+            forms |= {
+                "q_weight": (2 * width if norm == "across heads" else width,),
+                "k_weight": (width,),
+            }
+        arguments = {
+            name: torch.randn(size, device=device).to(dtype) for name, size in forms.items()
+        }
+        rows = tokens[-1] + 7 * ids
+        angle = 6 * torch.rand(rows, width // columns_per_pair, device=device)
+        table_dtype = torch.float32 if ids else dtype
+        arguments |= {"cos": angle.cos().to(table_dtype), "sin": angle.sin().to(table_dtype)}
+        if ids:
+            arguments["position_ids"] = torch.randint(rows, tokens, device=device)
+        return arguments | options
+
+    return Operator(name, function, make, checks.check_rope, replaces=("q", "k"), has_heads=True)
+
+
+def row_operator(name, function, check, takes_quant=True, **forms):
+    """Its outputs may replace whichever of x and the residual have their shape."""
+    forms = {"x": "rows"} | forms
+    replaces = tuple(name for name in ("x", "residual") if forms.get(name) == "rows")
+    make = arguments_of(**forms)
+    return Operator(name, function, make, check, replaces=replaces, takes_quant=takes_quant)
 
 
 def quantized_input(scheme):
@@ -155,19 +150,54 @@ def dit(function, **forms):
         function.__name__.removeprefix("fused_"),
         function,
         arguments_of(input="rows", **forms),
-        check_dit,
+        checks.check_dit,
         into=lambda buffers: {"residual_out": buffers[0], "norm_out": buffers[1]},
         replaces=("input", "residual"),
     )
 
 
 def layernorm(name, **forms):
-    make = arguments_of(x="rows", residual="rows", **forms)
-    function = spotweld.modulated_layernorm
-    return Operator(name, function, make, check_norm, replaces=("x", "residual"), takes_quant=True)
+    return row_operator(
+        name, spotweld.modulated_layernorm, checks.check_norm, residual="rows", **forms
+    )
 
 
 OPERATORS = [
+    row_operator("rmsnorm", spotweld.rmsnorm, checks.check_rmsnorm, weight="vector"),
+    row_operator(
+        "layernorm", spotweld.layernorm, checks.check_layernorm, weight="vector32", bias="vector"
+    ),
+    row_operator(
+        "add_rmsnorm",
+        spotweld.add_rmsnorm,
+        checks.check_rmsnorm,
+        residual="rows",
+        weight="vector32",
+        weight_offset=1.0,
+    ),
+    row_operator(
+        "add_layernorm",
+        spotweld.add_layernorm,
+        checks.check_layernorm,
+        residual="rows",
+        weight="vector",
+    ),
+    row_operator("softmax", spotweld.softmax, checks.check_softmax, False, mask="flags"),
+    row_operator(
+        "softmax_additive", spotweld.softmax, checks.check_softmax, False, mask="per batch"
+    ),
+    row_operator("gelu", spotweld.gelu, checks.check_gelu),
+    row_operator("swiglu", spotweld.swiglu, checks.check_swiglu, x="two halves"),
+    row_operator("geglu", spotweld.geglu, checks.check_geglu, x="two halves", approximate="tanh"),
+    rope("apply_rotary_pos_emb", spotweld.apply_rotary_pos_emb, ids=True),
+    rope(
+        "qk_norm_rope",
+        spotweld.qk_norm_rope,
+        columns_per_pair=4,
+        norm="per head",
+        weight_offset=1.0,
+    ),
+    rope("qk_norm_rope_across_heads", spotweld.qk_norm_rope, norm="across heads", interleaved=True),
     dit(
         spotweld.fused_dit_gate_residual_layernorm_gamma_beta,
         **{"residual": "rows", "gate": "chunk", "gate_bias": "vector32"},
@@ -194,20 +224,27 @@ OPERATORS = [
         "gated_residual",
         spotweld.gated_residual,
         arguments_of(x="rows", residual="rows", gate="chunk", gate_bias="vector32"),
-        check_sum,
+        checks.check_sum,
         replaces=("x", "residual"),
     ),
     Operator(
-        "quantize_mxfp8", spotweld.quantize, arguments_of(x="rows", scheme=MXFP8), check_quantize
+        "quantize_mxfp8",
+        spotweld.quantize,
+        arguments_of(x="rows", scheme=MXFP8),
+        checks.check_quantize,
     ),
     Operator(
         "quantize_nvfp4",
         spotweld.quantize,
         arguments_of(x="rows", scheme=NVFP4, global_scale="scalar"),
-        check_quantize,
+        checks.check_quantize,
     ),
-    Operator("dequantize_mxfp8", spotweld.dequantize, quantized_input(MXFP8), check_dequantize),
-    Operator("dequantize_nvfp4", spotweld.dequantize, quantized_input(NVFP4), check_dequantize),
+    Operator(
+        "dequantize_mxfp8", spotweld.dequantize, quantized_input(MXFP8), checks.check_dequantize
+    ),
+    Operator(
+        "dequantize_nvfp4", spotweld.dequantize, quantized_input(NVFP4), checks.check_dequantize
+    ),
 ]
 
 
@@ -230,7 +267,7 @@ def tensor_names(arguments):
 
 
 def take_rows(arguments, rows):
-    """The arguments for some of the rows of a 2-D input."""
+    """The arguments for some of the rows of an input made for a 2-D shape."""
     count = next(iter(arguments.values())).shape[0]
 
     def one(value):
@@ -238,7 +275,8 @@ def take_rows(arguments, rows):
             scale = reference.swizzle_scales(raw(reference.unswizzle_scales(value))[rows])
             data = raw(value.data)[rows]
             return Quantized(data, scale, value.scheme, value.global_scale, width=value.shape[-1])
-        by_row = isinstance(value, torch.Tensor) and value.ndim == 2 and len(value) == count
-        return value[rows] if by_row else value
+        if not isinstance(value, torch.Tensor) or (value.ndim == 1 and value.is_floating_point()):
+            return value
+        return value[rows] if len(value) == count else value
 
     return {name: one(value) for name, value in arguments.items()}

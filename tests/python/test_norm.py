@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import spotweld
+from checks import check_norm
 from helpers import DTYPES, LAYOUTS, assert_same_bits, raw, short_name
-from operators import check_norm
 from spotweld import MXFP8, NVFP4, Quantized, modulated_layernorm
 from spotweld import fused_dit_gate_residual_layernorm_gamma_beta as gamma_beta
 from spotweld import fused_dit_gate_residual_layernorm_scale_shift as gate_scale_shift

@@ -9,6 +9,8 @@ from spotweld import Quantized
 
 every_operator = pytest.mark.parametrize("op", OPERATORS, ids=repr)
 SHAPE = (2, 5, 96)
+FOLLOWERS = {"k": "k_weight|k_out", "cos": "sin"}
+"""Arguments with a size that is free, and the ones that have to match it."""
 
 
 def assert_refused(op, arguments, buffers, subject):
@@ -39,6 +41,8 @@ def test_unsupported_dtype(op, dtype, default_device):
     for name in tensor_names(arguments):
         if isinstance(arguments[name], Quantized) and dtype.itemsize > 1:
             continue  # Wider codes would change its shape, which is reported first.
+        if (name, dtype) in [("mask", torch.bool), ("position_ids", torch.int64)]:
+            continue
         bad = map_inputs(arguments, lambda tensor: raw(tensor).to(dtype), only=name)
         assert_refused(op, bad, buffers, rf"{name}(\.data)? dtype")
 
@@ -64,7 +68,11 @@ def test_wrong_shape(op, default_device):
     arguments, buffers = good_call(op, default_device)
     for change in (wider, more_rows):
         for name in tensor_names(arguments)[1:]:
-            assert_refused(op, map_inputs(arguments, change, only=name), buffers, f"{name} shape")
+            if (op.name, name, change) == ("qk_norm_rope", "q_weight", wider):
+                continue  # That is the weight of a norm across its two heads.
+            subject = f"({name}|{FOLLOWERS[name]})" if name in FOLLOWERS else name
+            bad = map_inputs(arguments, change, only=name)
+            assert_refused(op, bad, buffers, f"{subject} shape")
         for bad in with_each_output(buffers, change):
             assert_refused(op, arguments, bad, r"\w*out shape")
 
@@ -119,13 +127,15 @@ def test_an_output_that_partly_overlaps_an_input(op, default_device):
             assert_refused(op, moved, bad, rf"\w*out(\.data)? memory(?=.* {name})")
 
 
-@pytest.mark.parametrize("op", [op for op in OPERATORS if "layernorm" in op.name], ids=repr)
+@pytest.mark.parametrize(
+    "op", [op for op in OPERATORS if op.two_results and not op.has_heads], ids=repr
+)
 def test_two_outputs_in_one_buffer(op, default_device):
     arguments, buffers = good_call(op, default_device)
     assert_refused(op, arguments, (buffers[0], buffers[0]), "residual_out memory")
 
 
-@pytest.mark.parametrize("op", [op for op in OPERATORS if "layernorm" in op.name], ids=repr)
+@pytest.mark.parametrize("op", [op for op in OPERATORS if "norm" in op.name], ids=repr)
 @pytest.mark.parametrize("eps", [-1e-6, float("nan"), float("inf"), 1e60, "small", None])
 def test_eps_out_of_range(op, eps, default_device):
     arguments, buffers = good_call(op, default_device)

@@ -56,12 +56,9 @@ def test_inputs_are_not_written(op, device):
 def test_in_place(op, width, device):
     original = op.make((3, width), torch.bfloat16, device)
     expected = op(original)
-    for names in (op.replaces, op.replaces[::-1]):
+    for backward in (False, True):
         arguments = clone(original)
-        buffers = tuple(arguments[name] for name in names)
-        assert_same_bits(
-            op(arguments, buffers if type(expected) is tuple else buffers[0]), expected
-        )
+        assert_same_bits(op(arguments, op.in_place(arguments, backward)), expected)
 
 
 @every_operator
@@ -88,8 +85,7 @@ def test_compiles_with_out(op, default_device):
 def test_compiles_in_place(op, default_device):
     arguments = op.make(SHAPE, torch.bfloat16, default_device)
     expected = op(arguments)
-    buffers = tuple(arguments[name] for name in op.replaces)
-    buffers = buffers if type(expected) is tuple else buffers[0]
+    buffers = op.in_place(arguments)
     compiled(op.function)(**arguments, **op.into(buffers))
     assert_same_bits(buffers, expected)
 
@@ -118,27 +114,30 @@ def test_forward_takes_grad_and_backward_raises(op, compile_it, default_device):
 @in_place_operators
 def test_in_place_leaves_no_stale_history(op, default_device):
     arguments = op.make(SHAPE, torch.float32, default_device)
-    two = type(op(arguments)) is tuple
-    leaves = [arguments[name].requires_grad_() for name in op.replaces]
+    for name in op.replaces:
+        arguments[name].requires_grad_()
     with pytest.raises(ValueError, match="leaf that requires grad"):
-        op(arguments, tuple(leaves) if two else leaves[0])
-    products = {name: arguments[name] * 2 for name in op.replaces}
-    buffers = tuple(products.values())
-    op(arguments | products, buffers if two else buffers[0])
+        op(arguments, op.in_place(arguments))
+    arguments |= {name: arguments[name] * 2 for name in op.replaces}
+    op(arguments, op.in_place(arguments))
     with pytest.raises(RuntimeError, match="inference only"):
-        buffers[0].sum().backward()
+        arguments[op.replaces[0]].sum().backward()
 
 
 @in_place_operators
 def test_views_as_out_beside_an_input_that_requires_grad(op, default_device):
     arguments = op.make(SHAPE, torch.float32, default_device)
     expected = op(arguments)
-    arguments["residual"].requires_grad_()
+    arguments[op.replaces[-1]].requires_grad_()
 
     def call(views):
-        return op(arguments, tuple(views) if type(expected) is tuple else views[0])
+        parts = [
+            v[..., : t.shape[-2], :] if op.has_heads else v
+            for v, t in zip(views, results(expected), strict=False)
+        ]
+        return op(arguments, tuple(parts) if op.two_results else parts[0])
 
-    buffer = torch.empty(2, *SHAPE, device=default_device)
+    buffer = torch.empty(2, *results(expected)[0].shape, device=default_device)
     for views in (buffer.unbind(), [buffer[0], buffer[1]]):
         assert_same_bits(call(views), expected)
     parameter = torch.nn.Parameter(torch.zeros_like(buffer))
@@ -152,12 +151,13 @@ def test_views_as_out_beside_an_input_that_requires_grad(op, default_device):
 @pytest.mark.filterwarnings("ignore")
 def test_a_jit_trace_records_the_kernel(op):
     arguments = op.make(SHAPE, torch.float32, "cpu")
+    name = op.replaces[-1]
 
-    def function(residual):
-        return op({**arguments, "residual": residual})
+    def function(tensor):
+        return op({**arguments, name: tensor})
 
-    traced = torch.jit.trace(function, arguments["residual"], check_trace=False)
-    other = torch.randn(SHAPE)
+    traced = torch.jit.trace(function, arguments[name], check_trace=False)
+    other = torch.randn_like(arguments[name])
     assert_same_bits(traced(other), function(other))
 
 
@@ -235,10 +235,9 @@ def test_cuda_graph_replays_on_new_values(op, gpu):
 @in_place_operators
 def test_a_chain_of_launches_sees_each_result(op, gpu):
     def chain(arguments, between):
-        two = type(op(arguments)) is tuple
-        buffers = tuple(arguments[name] for name in op.replaces)
+        buffers = op.in_place(arguments)
         for _ in range(8):
-            op(arguments, buffers if two else buffers[1])
+            op(arguments, buffers)
             between()
         return buffers
 

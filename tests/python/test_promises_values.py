@@ -46,8 +46,9 @@ def test_any_rank(op, shape, device):
 @every_operator
 @pytest.mark.parametrize("shape", [(0, 4096), (2, 0, 64), (0, 3, 64), (3, 0)], ids=str)
 def test_empty_input(op, shape, device):
-    for part in results(op(op.make(shape, torch.float16, device))):
-        assert part.shape == shape
+    arguments = op.make(shape, torch.float16, device)
+    for name, part in zip("qk", results(op(arguments)), strict=False):
+        assert part.shape == (arguments[name].shape if op.has_heads else shape)
     assert torch.ones(1, device=device).item() == 1  # No error is pending.
 
 
@@ -124,7 +125,8 @@ def test_fused_quantization_is_exact(op, scheme, dtype, device):
         expected = (*others, spotweld.quantize(plain, scheme, global_scale=global_scale))
         fused = {**arguments, "quant": scheme, "quant_global_scale": global_scale}
         assert_same_bits(results(op(fused)), expected)
-        assert_same_bits(results(op(fused, blank_like(expected, offset))), expected)
+        buffers = blank_like(expected if others else expected[0], offset)
+        assert_same_bits(results(op(fused, buffers)), expected)
 
         static = spotweld.quantize(plain / 3, scheme, global_scale=global_scale).scale
         expected = spotweld.quantize(plain, scheme, scale=static, global_scale=global_scale)
@@ -140,23 +142,26 @@ def test_nan_stays_in_its_row_and_stays_visible(op, width, device):
     if isinstance(first, Quantized):
         raw(first.scale)[0, 0, 2, 0, 0] = 0xFF
     else:
-        first[2, 5] = torch.nan
+        first[2, ..., 5] = torch.nan
+    if "mask" in arguments and arguments["mask"].dtype == torch.bool:
+        arguments["mask"][2, 5].fill_(True)
     result = op(arguments)
     others = [0, 1, 3, 4]
     assert_same_bits([t[others] for t in rows_of(result)], [t[others] for t in clean])
-    for part in results(result):
+    for part in results(result)[: 1 if op.has_heads else None]:
         values = spotweld.dequantize(part) if isinstance(part, Quantized) else part
-        assert values[2, 5].isnan()
+        assert values[2, ..., 5].isnan().all()
 
 
 @every_operator
 def test_offsets_past_32_bits(op, device):
     def far_apart(tensor):
         """Three rows, 2^30 elements apart, of which the operating system backs only the ends."""
-        if tensor.ndim != 2 or len(tensor) != 3:
+        if tensor.ndim < 2 or len(tensor) != 3:
             return tensor
-        buffer = torch.empty(2**31 + tensor.shape[1], dtype=raw(tensor).dtype, device=device)
-        return buffer.as_strided(tensor.shape, (2**30, 1)).copy_(raw(tensor)).view(tensor.dtype)
+        buffer = torch.empty(2**31 + tensor[0].numel(), dtype=raw(tensor).dtype, device=device)
+        view = buffer.as_strided(tensor.shape, (2**30, *tensor[0].contiguous().stride()))
+        return view.copy_(raw(tensor)).view(tensor.dtype)
 
     arguments = op.make((3, 256), torch.float16, device)
     expected = op(arguments)
@@ -178,5 +183,18 @@ def test_more_than_two_billion_elements():
         del whole
     whole = spotweld.dequantize(spotweld.quantize(x, MXFP8), x.dtype)
     assert_same_bits(whole[-1:], spotweld.dequantize(spotweld.quantize(x[-1:], MXFP8), x.dtype))
-    del whole, x, terms
+    heads, table = x.view(-1, 96, 128), x[:, :64]
+    for call in (
+        lambda rows: spotweld.rmsnorm(x[rows], x[0]),
+        lambda rows: spotweld.softmax(x[rows], -1, x[0]),
+        lambda rows: spotweld.gelu(x[rows]),
+        lambda rows: spotweld.swiglu(x[rows]),
+        lambda rows: spotweld.apply_rotary_pos_emb(
+            heads[rows], heads[rows, :1], table[rows], table[rows]
+        )[0],
+    ):
+        whole = call(slice(None))
+        assert_same_bits(whole[-1:], call(slice(-1, None)))
+    del whole
+    x.untyped_storage().resize_(0)
     torch.cuda.empty_cache()

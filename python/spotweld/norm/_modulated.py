@@ -102,14 +102,7 @@ def modulated_layernorm(
         `(r, y)`, each rounded once to the dtype of `x`. With nothing to add or multiply, no
         `residual_out` to write and `x` not being replaced, `r` is `x` itself and not a copy.
     """
-    if out is None:
-        r = y = None
-    elif isinstance(out, tuple | list) and len(out) == 2:
-        r, y = out
-    else:
-        raise ValueError(
-            f"modulated_layernorm: out must be a pair (residual_out, y), got {type(out).__name__}"
-        )
+    r, y = _outputs.pair("modulated_layernorm", out, "(residual_out, y)")
     terms = (x, residual, gate, gate_bias, input_scale)
     modulation = (weight, bias, scale, scale_bias, shift, shift_bias)
     wants_sum = y is x or not (residual is None and gate is None and input_scale is None)

@@ -4,14 +4,35 @@ Arithmetic is in FP64 and results are left unrounded, except where a number form
 steps. The tests hold the kernels to these functions. No operator calls them.
 """
 
-from spotweld.reference._norm import gated_residual, modulated_layernorm
+from spotweld.reference._activation import geglu, gelu, swiglu
+from spotweld.reference._norm import (
+    add_layernorm,
+    add_rmsnorm,
+    gated_residual,
+    layernorm,
+    modulated_layernorm,
+    rmsnorm,
+)
 from spotweld.reference._quant import dequantize, quantize, swizzle_scales, unswizzle_scales
+from spotweld.reference._rope import apply_rotary_pos_emb, precompute_rope_embeddings, qk_norm_rope
+from spotweld.reference._softmax import softmax
 
 __all__ = [
+    "add_layernorm",
+    "add_rmsnorm",
+    "apply_rotary_pos_emb",
     "dequantize",
     "gated_residual",
+    "geglu",
+    "gelu",
+    "layernorm",
     "modulated_layernorm",
+    "precompute_rope_embeddings",
+    "qk_norm_rope",
     "quantize",
+    "rmsnorm",
+    "softmax",
+    "swiglu",
     "swizzle_scales",
     "unswizzle_scales",
 ]

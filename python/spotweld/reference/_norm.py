@@ -45,3 +45,30 @@ def modulated_layernorm(
     y = n * _vector(weight, 1) + _vector(bias, 0)
     y = y * (1 + _term(scale, 0) + _vector(scale_bias, 0))
     return r, y + _term(shift, 0) + _vector(shift_bias, 0)
+
+
+def rmsnorm(x: Tensor, weight: Tensor, eps: float = 1e-6, *, weight_offset: float = 0.0) -> Tensor:
+    """`spotweld.rmsnorm`, in FP64."""
+    x = x.double()
+    n = x / torch.sqrt(x.square().mean(-1, keepdim=True) + eps)
+    return n * (_vector(weight, 1) + weight_offset)
+
+
+def layernorm(x: Tensor, weight: Tensor, bias: Tensor | None = None, eps: float = 1e-5) -> Tensor:
+    """`spotweld.layernorm`, in FP64."""
+    return modulated_layernorm(x, weight=weight, bias=bias, eps=eps)[1]
+
+
+def add_rmsnorm(
+    x: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6, *, weight_offset: float = 0.0
+) -> tuple[Tensor, Tensor]:
+    """`spotweld.add_rmsnorm`, in FP64."""
+    r = gated_residual(x, residual, None)
+    return r, rmsnorm(r, weight, eps, weight_offset=weight_offset)
+
+
+def add_layernorm(
+    x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor | None = None, eps: float = 1e-5
+) -> tuple[Tensor, Tensor]:
+    """`spotweld.add_layernorm`, in FP64."""
+    return modulated_layernorm(x, residual=residual, weight=weight, bias=bias, eps=eps)

@@ -1,0 +1,147 @@
+"""GELU, and the gated activations of LLMs' feed-forward layers."""
+
+from typing import Unpack, overload
+
+from torch import Tensor
+
+from spotweld import _dispatch, _outputs
+from spotweld._outputs import RESULT_ARGUMENTS, Scales
+from spotweld._quantized import Quantized, Scheme
+
+__all__ = ["geglu", "gelu", "swiglu"]
+
+_TENSORS = ["x", *RESULT_ARGUMENTS]
+_gelu = _dispatch.define("gelu", _TENSORS, ["int scheme", "int form"])
+_swiglu = _dispatch.define("swiglu", _TENSORS, ["int scheme", "int dim"])
+_geglu = _dispatch.define("geglu", _TENSORS, ["int scheme", "int dim", "int form"])
+
+
+@overload
+def gelu(
+    x: Tensor, approximate: str = ..., *, quant: None = None, out: Tensor | None = None
+) -> Tensor: ...
+@overload
+def gelu(
+    x: Tensor,
+    approximate: str = ...,
+    *,
+    quant: Scheme,
+    out: Quantized | None = None,
+    **scales: Unpack[Scales],
+) -> Quantized: ...
+def gelu(
+    x: Tensor,
+    approximate: str = "none",
+    *,
+    quant: Scheme | None = None,
+    quant_scale: Tensor | None = None,
+    quant_global_scale: Tensor | None = None,
+    out: Tensor | Quantized | None = None,
+) -> Tensor | Quantized:
+    """GELU of each element.
+
+    Args:
+        x: Any shape and strides, as float32, float16 or bfloat16.
+        approximate: "none" for `x / 2 * (1 + erf(x / sqrt(2)))`, or "tanh" for the tanh form.
+        quant: Quantizes the result, to exactly the bytes of `quantize(y, quant)`.
+        quant_scale, quant_global_scale: `quantize`'s `scale` and `global_scale`.
+        out: Where to write. It may be `x`.
+    """
+    form = _form("gelu", approximate)
+    y, outputs, scheme = _outputs.result("gelu", x, (quant, quant_scale, quant_global_scale), out)
+    _gelu((x, *outputs), (scheme, form), out is not None)
+    _outputs.finish(y, quant_global_scale)
+    return y
+
+
+@overload
+def swiglu(
+    x: Tensor, dim: int = ..., *, quant: None = None, out: Tensor | None = None
+) -> Tensor: ...
+@overload
+def swiglu(
+    x: Tensor,
+    dim: int = ...,
+    *,
+    quant: Scheme,
+    out: Quantized | None = None,
+    **scales: Unpack[Scales],
+) -> Quantized: ...
+def swiglu(
+    x: Tensor,
+    dim: int = -1,
+    *,
+    quant: Scheme | None = None,
+    quant_scale: Tensor | None = None,
+    quant_global_scale: Tensor | None = None,
+    out: Tensor | Quantized | None = None,
+) -> Tensor | Quantized:
+    """`silu(gate) * up`, where `gate` is the first half of `x` along `dim` and `up` the second.
+
+    The keywords are those of `gelu`, but `out` has the shape of a half and lies apart from `x`.
+    """
+    quantization = (quant, quant_scale, quant_global_scale)
+    y, outputs, scheme = _outputs.result("swiglu", x, quantization, out, _half("swiglu", x, dim))
+    _swiglu((x, *outputs), (scheme, dim), out is not None)
+    _outputs.finish(y, quant_global_scale)
+    return y
+
+
+@overload
+def geglu(
+    x: Tensor,
+    dim: int = ...,
+    approximate: str = ...,
+    *,
+    quant: None = None,
+    out: Tensor | None = None,
+) -> Tensor: ...
+@overload
+def geglu(
+    x: Tensor,
+    dim: int = ...,
+    approximate: str = ...,
+    *,
+    quant: Scheme,
+    out: Quantized | None = None,
+    **scales: Unpack[Scales],
+) -> Quantized: ...
+def geglu(
+    x: Tensor,
+    dim: int = -1,
+    approximate: str = "none",
+    *,
+    quant: Scheme | None = None,
+    quant_scale: Tensor | None = None,
+    quant_global_scale: Tensor | None = None,
+    out: Tensor | Quantized | None = None,
+) -> Tensor | Quantized:
+    """`gelu(gate, approximate) * up`, with the halves and keywords of `swiglu`."""
+    form = _form("geglu", approximate)
+    quantization = (quant, quant_scale, quant_global_scale)
+    y, outputs, scheme = _outputs.result("geglu", x, quantization, out, _half("geglu", x, dim))
+    _geglu((x, *outputs), (scheme, dim, form), out is not None)
+    _outputs.finish(y, quant_global_scale)
+    return y
+
+
+def _form(operator: str, approximate: str) -> int:
+    """The value of spotweld::GeluForm."""
+    if approximate not in ("none", "tanh"):
+        raise ValueError(f"{operator}: approximate must be 'none' or 'tanh', got {approximate!r}")
+    return int(approximate == "tanh")
+
+
+def _half(operator: str, x: Tensor, dim: int) -> list[int]:
+    """The shape of a half. The compiler goes on with it before the native code has checked `x`."""
+    shape = list(_dispatch.require_tensor(operator, "x", x).shape)
+    _dispatch.require_integer(operator, "dim", dim)
+    rank = len(shape)
+    if rank == 0:
+        raise ValueError(f"{operator}: x rank must be at least 1, got 0")
+    if not -rank <= dim < rank:
+        raise ValueError(f"{operator}: dim must be from {-rank} to {rank - 1}, got {dim}")
+    if shape[dim] % 2 != 0:
+        raise ValueError(f"{operator}: x shape must be even along dim {dim}, got {shape}")
+    shape[dim] //= 2
+    return shape

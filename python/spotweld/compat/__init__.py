@@ -1,0 +1,5 @@
+"""Spotweld's kernels under other libraries' names, argument orders and layouts."""
+
+from spotweld.compat import flashinfer
+
+__all__ = ["flashinfer"]

@@ -1,0 +1,104 @@
+"""FlashInfer's QK norm and 3-D RoPE for video diffusion, on the kernel of `qk_norm_rope`."""
+
+from torch import Tensor
+
+from spotweld import _dispatch, _outputs
+
+_OPERATOR = "fused_qk_rmsnorm_rope"
+_GRID = ["ppf", "pph", "ppw", "num_frame_channels", "num_height_channels", "num_width_channels"]
+_YARN = ["factor", "low", "high", "attention_factor"]
+
+_launch = _dispatch.define(
+    _OPERATOR,
+    ["q", "k", "v", "q_weight", "k_weight", "q_out!", "k_out!", "v_out!"],
+    [
+        *(f"int {name}" for name in _GRID),
+        "float eps",
+        "float base",
+        "bool interleave",
+        *(f"float {name}" for name in _YARN),
+    ],
+)
+
+
+def fused_qk_rmsnorm_rope(
+    qkv: Tensor,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    *,
+    ppf: int,
+    pph: int,
+    ppw: int,
+    num_frame_channels: int,
+    num_height_channels: int,
+    num_width_channels: int,
+    num_heads_q: int,
+    num_heads_k: int,
+    num_heads_v: int,
+    head_dim: int,
+    eps: float = 1e-6,
+    base: float = 10000.0,
+    interleave: bool = True,
+    factor: float = 1.0,
+    low: float = 0.0,
+    high: float = 0.0,
+    attention_factor: float = 1.0,
+    is_qk_norm: bool = True,
+    output_fp8: bool = False,
+    output_quant_scale: float = 1.0,
+    v_quant_scale: float = 1.0,
+    q_out: Tensor | None = None,
+    k_out: Tensor | None = None,
+    v_out: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Splits `qkv`, normalizes q and k across their heads and rotates them, in one launch.
+
+    The angles are computed in the kernel, from each token's place in the video.
+
+    Args:
+        qkv: `[B, L, W]` or `[T, W]`: the heads of q, then those of k, then those of v.
+        q_weight, k_weight: One value for each column of q and of k. Unused without `is_qk_norm`.
+        ppf, pph, ppw: Frames, rows and columns of tokens. Their product divides `L` or `T`.
+        num_frame_channels, num_height_channels, num_width_channels: The columns of a head that turn
+            with each of those. They are even, and sum to `head_dim`.
+        interleave: Pair `i` is columns `(2 i, 2 i + 1)` and not `(i, i + head_dim / 2)`.
+        factor, low, high, attention_factor: YaRN, with its ramp from pair `low` to pair `high` of
+            each axis.
+        output_fp8, output_quant_scale, v_quant_scale: FP8 output is not supported.
+        q_out, k_out, v_out: Buffers to write and return.
+
+    Returns:
+        `(q, k, v)`, each `[B, L, heads, head_dim]` or `[T, heads, head_dim]`.
+    """
+    if output_fp8:
+        raise ValueError(f"{_OPERATOR}: output_fp8 must be False, got {output_fp8}")
+    q, k, v = _split(
+        qkv, head_dim, num_heads_q=num_heads_q, num_heads_k=num_heads_k, num_heads_v=num_heads_v
+    )
+    weights: _dispatch.Tensors = (None, None)
+    if is_qk_norm:
+        _dispatch.require_tensors(_OPERATOR, q_weight=q_weight, k_weight=k_weight)
+        weights = (q_weight.flatten(), k_weight.flatten())
+    user_outputs = not (q_out is None and k_out is None and v_out is None)
+    q_out = _outputs.empty_like(_OPERATOR, q) if q_out is None else q_out
+    k_out = _outputs.empty_like(_OPERATOR, k) if k_out is None else k_out
+    v_out = _outputs.empty_like(_OPERATOR, v) if v_out is None else v_out
+    grid = (ppf, pph, ppw, num_frame_channels, num_height_channels, num_width_channels)
+    angles = (base, bool(interleave), factor, low, high, attention_factor)
+    _launch((q, k, v, *weights, q_out, k_out, v_out), (*grid, eps, *angles), user_outputs)
+    return q_out, k_out, v_out
+
+
+def _split(qkv: Tensor, head_dim: int, **heads: int) -> tuple[Tensor, ...]:
+    _dispatch.require_tensor(_OPERATOR, "qkv", qkv)
+    for name, count in {**heads, "head_dim": head_dim}.items():
+        _dispatch.require_integer(_OPERATOR, name, count)
+        if count < 0:
+            raise ValueError(f"{_OPERATOR}: {name} must be at least 0, got {count}")
+    total = sum(heads.values())
+    if qkv.ndim not in (2, 3) or qkv.shape[-1] != total * head_dim:
+        raise ValueError(
+            f"{_OPERATOR}: qkv shape must be [B, L, W] or [T, W] with W = {total * head_dim}, "
+            f"got {list(qkv.shape)}"
+        )
+    return qkv.view(*qkv.shape[:-1], total, head_dim).split_with_sizes([*heads.values()], -2)

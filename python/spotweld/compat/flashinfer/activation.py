@@ -1,0 +1,28 @@
+"""`flashinfer.activation`. The gate is the first half of the last dimension."""
+
+from torch import Tensor
+
+from spotweld import activation as _activation
+
+__all__ = ["gelu_and_mul", "gelu_tanh_and_mul", "silu_and_mul"]
+
+
+def silu_and_mul(
+    input: Tensor, out: Tensor | None = None, enable_pdl: bool | None = None
+) -> Tensor:
+    """`spotweld.swiglu`."""
+    return _activation.swiglu(input, out=out)
+
+
+def gelu_and_mul(
+    input: Tensor, out: Tensor | None = None, enable_pdl: bool | None = None
+) -> Tensor:
+    """`spotweld.geglu`."""
+    return _activation.geglu(input, out=out)
+
+
+def gelu_tanh_and_mul(
+    input: Tensor, out: Tensor | None = None, enable_pdl: bool | None = None
+) -> Tensor:
+    """`spotweld.geglu`, in the tanh form."""
+    return _activation.geglu(input, -1, "tanh", out=out)

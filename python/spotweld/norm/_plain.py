@@ -1,0 +1,227 @@
+"""RMSNorm and LayerNorm, alone and after a residual add."""
+
+from typing import Unpack, overload
+
+from torch import Tensor
+
+from spotweld import _dispatch, _outputs
+from spotweld._outputs import RESULT_ARGUMENTS, Scales
+from spotweld._quantized import Quantized, Scheme
+
+_RMS = ["int scheme", "float eps", "float weight_offset"]
+_LAYER = ["int scheme", "float eps"]
+_ADDED = ["residual_out!", *RESULT_ARGUMENTS]
+
+_rmsnorm = _dispatch.define("rmsnorm", ["x", "weight", *RESULT_ARGUMENTS], _RMS, required=2)
+_layernorm = _dispatch.define(
+    "layernorm", ["x", "weight", "bias", *RESULT_ARGUMENTS], _LAYER, required=2
+)
+_add_rmsnorm = _dispatch.define(
+    "add_rmsnorm", ["x", "residual", "weight", *_ADDED], _RMS, required=3
+)
+_add_layernorm = _dispatch.define(
+    "add_layernorm", ["x", "residual", "weight", "bias", *_ADDED], _LAYER, required=3
+)
+
+
+@overload
+def rmsnorm(
+    x: Tensor,
+    weight: Tensor,
+    eps: float = ...,
+    *,
+    weight_offset: float = ...,
+    quant: None = None,
+    out: Tensor | None = None,
+) -> Tensor: ...
+@overload
+def rmsnorm(
+    x: Tensor,
+    weight: Tensor,
+    eps: float = ...,
+    *,
+    weight_offset: float = ...,
+    quant: Scheme,
+    out: Quantized | None = None,
+    **scales: Unpack[Scales],
+) -> Quantized: ...
+def rmsnorm(
+    x: Tensor,
+    weight: Tensor,
+    eps: float = 1e-6,
+    *,
+    weight_offset: float = 0.0,
+    quant: Scheme | None = None,
+    quant_scale: Tensor | None = None,
+    quant_global_scale: Tensor | None = None,
+    out: Tensor | Quantized | None = None,
+) -> Tensor | Quantized:
+    """`x / sqrt(mean(x * x) + eps) * (weight + weight_offset)`, along the last dimension.
+
+    Args:
+        x: `[..., H]`, as float32, float16 or bfloat16, with any strides.
+        weight: `[H]`, in the dtype of `x` or float32.
+        weight_offset: Added to the weight in FP32. Gemma's is 1.
+        quant: Quantizes the result, to exactly the bytes of `quantize(y, quant)`.
+        quant_scale, quant_global_scale: `quantize`'s `scale` and `global_scale`.
+        out: Where to write. It may be `x`.
+    """
+    y, outputs, scheme = _outputs.result(
+        "rmsnorm", x, (quant, quant_scale, quant_global_scale), out
+    )
+    _rmsnorm((x, weight, *outputs), (scheme, eps, weight_offset), out is not None)
+    _outputs.finish(y, quant_global_scale)
+    return y
+
+
+@overload
+def layernorm(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = ...,
+    eps: float = ...,
+    *,
+    quant: None = None,
+    out: Tensor | None = None,
+) -> Tensor: ...
+@overload
+def layernorm(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = ...,
+    eps: float = ...,
+    *,
+    quant: Scheme,
+    out: Quantized | None = None,
+    **scales: Unpack[Scales],
+) -> Quantized: ...
+def layernorm(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    quant: Scheme | None = None,
+    quant_scale: Tensor | None = None,
+    quant_global_scale: Tensor | None = None,
+    out: Tensor | Quantized | None = None,
+) -> Tensor | Quantized:
+    """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias`, along the last dimension.
+
+    `bias` takes the forms of `weight`, and the other arguments are those of `rmsnorm`.
+    """
+    y, outputs, scheme = _outputs.result(
+        "layernorm", x, (quant, quant_scale, quant_global_scale), out
+    )
+    _layernorm((x, weight, bias, *outputs), (scheme, eps), out is not None)
+    _outputs.finish(y, quant_global_scale)
+    return y
+
+
+@overload
+def add_rmsnorm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    eps: float = ...,
+    *,
+    weight_offset: float = ...,
+    quant: None = None,
+    out: tuple[Tensor | None, Tensor | None] | None = None,
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def add_rmsnorm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    eps: float = ...,
+    *,
+    weight_offset: float = ...,
+    quant: Scheme,
+    out: tuple[Tensor | None, Quantized | None] | None = None,
+    **scales: Unpack[Scales],
+) -> tuple[Tensor, Quantized]: ...
+def add_rmsnorm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    eps: float = 1e-6,
+    *,
+    weight_offset: float = 0.0,
+    quant: Scheme | None = None,
+    quant_scale: Tensor | None = None,
+    quant_global_scale: Tensor | None = None,
+    out: tuple[Tensor | None, Tensor | Quantized | None] | None = None,
+) -> tuple[Tensor, Tensor | Quantized]:
+    """`r = x + residual` and `rmsnorm(r)`, in one launch. The norm sees `r` before it is rounded.
+
+    Args:
+        residual: The shape and dtype of `x`.
+        out: `(residual_out, y)`. Either may be None, and either may be `x` or `residual`.
+
+    Returns:
+        `(r, y)`.
+    """
+    quantization = (quant, quant_scale, quant_global_scale)
+    return _add(
+        "add_rmsnorm", _add_rmsnorm, (x, residual, weight), (eps, weight_offset), quantization, out
+    )
+
+
+@overload
+def add_layernorm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = ...,
+    eps: float = ...,
+    *,
+    quant: None = None,
+    out: tuple[Tensor | None, Tensor | None] | None = None,
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def add_layernorm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = ...,
+    eps: float = ...,
+    *,
+    quant: Scheme,
+    out: tuple[Tensor | None, Quantized | None] | None = None,
+    **scales: Unpack[Scales],
+) -> tuple[Tensor, Quantized]: ...
+def add_layernorm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    quant: Scheme | None = None,
+    quant_scale: Tensor | None = None,
+    quant_global_scale: Tensor | None = None,
+    out: tuple[Tensor | None, Tensor | Quantized | None] | None = None,
+) -> tuple[Tensor, Tensor | Quantized]:
+    """`r = x + residual` and `layernorm(r)`, as `add_rmsnorm` gives them for `rmsnorm`."""
+    quantization = (quant, quant_scale, quant_global_scale)
+    return _add(
+        "add_layernorm", _add_layernorm, (x, residual, weight, bias), (eps,), quantization, out
+    )
+
+
+def _add(
+    operator: str,
+    launch: _dispatch.Launch,
+    inputs: tuple[Tensor, *_dispatch.Tensors],
+    scalars: _dispatch.Scalars,
+    quantization: _outputs.Quantization,
+    out: object,
+) -> tuple[Tensor, Tensor | Quantized]:
+    r, y = _outputs.pair(operator, out, "(residual_out, y)")
+    if r is None:
+        r = _outputs.empty_like(operator, inputs[0])
+    y, outputs, scheme = _outputs.result(operator, inputs[0], quantization, y)
+    launch((*inputs, r, *outputs), (scheme, *scalars), out is not None)
+    _outputs.finish(y, quantization[2])
+    return r, y

@@ -1,0 +1,175 @@
+"""spotweld.compat.flashinfer: FlashInfer's paths, signatures and results."""
+
+import inspect
+from importlib import import_module
+
+import pytest
+import torch
+
+import spotweld
+from checks import check_rope
+from helpers import DTYPES, assert_same_bits, offset, raw, short_name
+from spotweld.compat import flashinfer
+
+ROPE = "positions, query, key, head_size, cos_sin_cache, is_neox=True"
+SIGNATURES = {
+    "norm.rmsnorm": "input, weight, eps=1e-06, out=None, enable_pdl=None, backend='auto'",
+    "norm.gemma_rmsnorm": "input, weight, eps=1e-06, out=None, enable_pdl=None",
+    "norm.fused_add_rmsnorm": "input, residual, weight, eps=1e-06, enable_pdl=None",
+    "norm.gemma_fused_add_rmsnorm": "input, residual, weight, eps=1e-06, enable_pdl=None",
+    "norm.layernorm": "input, gemma, beta, eps=1e-06",
+    "activation.silu_and_mul": "input, out=None, enable_pdl=None",
+    "activation.gelu_and_mul": "input, out=None, enable_pdl=None",
+    "activation.gelu_tanh_and_mul": "input, out=None, enable_pdl=None",
+    "rope.apply_rope_with_cos_sin_cache": ROPE,
+    "rope.apply_rope_with_cos_sin_cache_inplace": ROPE,
+}
+
+
+@pytest.mark.parametrize(("path", "signature"), SIGNATURES.items(), ids=SIGNATURES)
+def test_paths_and_signatures(path, signature):
+    module, name = path.split(".")
+    function = getattr(import_module(f"spotweld.compat.flashinfer.{module}"), name)
+    assert function is getattr(flashinfer, name)
+    parameters = inspect.signature(function).parameters.values()
+    assert ", ".join(str(p.replace(annotation=p.empty)) for p in parameters) == signature
+
+
+def test_the_diffusion_operators_have_three_paths():
+    assert len(flashinfer.diffusion_ops.__all__) == 4
+    for name in flashinfer.diffusion_ops.__all__:
+        function = getattr(flashinfer.diffusion_ops, name)
+        assert function is getattr(flashinfer.norm, name) is getattr(flashinfer, name)
+
+
+@pytest.mark.parametrize(("prefix", "weight_offset"), [("", 0), ("gemma_", 1)])
+def test_rmsnorms(prefix, weight_offset, default_device):
+    x, residual = torch.randn(2, 5, 3, 64, device=default_device).bfloat16()
+    weight = torch.randn(64, device=default_device).bfloat16()
+    out = torch.empty_like(x)
+    assert getattr(flashinfer, f"{prefix}rmsnorm")(x, weight, 0.1, out, True) is out
+    assert_same_bits(out, spotweld.rmsnorm(x, weight, 0.1, weight_offset=weight_offset))
+    expected = spotweld.add_rmsnorm(x, residual, weight, 0.1, weight_offset=weight_offset)
+    assert getattr(flashinfer, f"{prefix}fused_add_rmsnorm")(x, residual, weight, 0.1) is None
+    assert_same_bits((residual, x), expected)
+
+
+def test_layernorm_and_activations(default_device):
+    x = 1e-3 * torch.randn(5, 64, device=default_device).bfloat16()
+    gamma, beta = torch.randn(2, 64, device=default_device)
+    assert_same_bits(flashinfer.layernorm(x, gamma, beta), spotweld.layernorm(x, gamma, beta, 1e-6))
+    x = torch.randn(5, 64, device=default_device)
+    out = torch.empty(5, 32, device=default_device)
+    for function, expected in [
+        (flashinfer.silu_and_mul, spotweld.swiglu(x)),
+        (flashinfer.gelu_and_mul, spotweld.geglu(x)),
+        (flashinfer.gelu_tanh_and_mul, spotweld.geglu(x, approximate="tanh")),
+    ]:
+        assert function(x, out) is out
+        assert_same_bits((out, function(x)), (expected, expected))
+
+
+@pytest.mark.parametrize("is_neox", [True, False])
+@pytest.mark.parametrize("tokens", [0, 7])
+def test_rope_with_a_cache_on_a_packed_qkv(is_neox, tokens, default_device):
+    qkv = torch.randn(tokens, 6 * 64, device=default_device).half()
+    query, key, value = qkv.split([4 * 64, 64, 64], -1)
+    cos, sin = spotweld.precompute_rope_embeddings(50, 32, device=default_device)
+    positions = torch.randint(50, (tokens,), device=default_device)
+    heads = query.view(tokens, 4, 64), key.view(tokens, 1, 64)
+    rotated = spotweld.apply_rotary_pos_emb(*heads, cos, sin, positions, interleaved=not is_neox)
+    expected = [*(t.flatten(1) for t in rotated), value.clone()]
+    arguments = (positions, query, key, 64, torch.cat([cos, sin], -1), is_neox)
+    assert_same_bits(flashinfer.apply_rope_with_cos_sin_cache(*arguments), expected[:2])
+    assert flashinfer.apply_rope_with_cos_sin_cache_inplace(*arguments) is None
+    assert_same_bits([query, key, value], expected)
+    with pytest.raises(ValueError, match=r"query shape must be \[tokens, heads \* 48\]"):
+        flashinfer.apply_rope_with_cos_sin_cache(*arguments[:3], 48, arguments[4])
+    with pytest.raises(ValueError, match="cos_sin_cache shape must be"):
+        flashinfer.apply_rope_with_cos_sin_cache(*arguments[:4], cos[:, 1:])
+
+
+GRID, CHANNELS = (2, 3, 5), (44, 42, 42)
+YARN = {"factor": 4.0, "low": 3.0, "high": 11.5, "attention_factor": 1.25}
+
+
+def video_arguments(tokens, heads, dtype, device):
+    qkv = torch.randn(*tokens, sum(heads) * 128, device=device).to(dtype)
+    weights = [torch.randn(count * 128, device=device).to(dtype) for count in heads[:2]]
+    names = ["qkv", "q_weight", "k_weight", "ppf", "pph", "ppw"]
+    names += [f"num_{axis}_channels" for axis in ("frame", "height", "width")]
+    names += [f"num_heads_{name}" for name in "qkv"]
+    return dict(zip(names, [qkv, *weights, *GRID, *CHANNELS, *heads], strict=True), head_dim=128)
+
+
+def video_tables(tokens, factor=1.0, low=0.0, high=1.0, attention_factor=1.0):
+    angles = []
+    for place, channels in zip(
+        torch.unravel_index(torch.arange(tokens) % 30, GRID), CHANNELS, strict=True
+    ):
+        pair = torch.arange(channels // 2, dtype=torch.float64)
+        frequency = 10000 ** (-2 * pair / channels)
+        slowed = ((pair - low) / (high - low)).clamp(0, 1)
+        angles.append(place[:, None] * frequency * (1 - slowed + slowed / factor))
+    angle = torch.cat(angles, -1)
+    return attention_factor * angle.cos(), attention_factor * angle.sin()
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=short_name)
+@pytest.mark.parametrize("interleave", [True, False])
+@pytest.mark.parametrize(
+    ("tokens", "heads", "normed", "yarn"),
+    [
+        ((2, 30), (40, 40, 40), True, {}),
+        ((600,), (12, 12, 12), True, {}),
+        ((60,), (3, 2, 5), True, YARN),
+        ((1, 30), (1, 1, 1), True, {}),
+        ((30,), (4, 1, 1), False, YARN),
+    ],
+)
+def test_video_rope(dtype, interleave, tokens, heads, normed, yarn, device):
+    arguments = video_arguments(tokens, heads, dtype, device)
+    q, k, v = arguments["qkv"].unflatten(-1, (-1, 128)).split(heads, -2)
+    raw(v)[..., 0] = -2  # A NaN with a payload.
+    options = arguments | yarn | {"interleave": interleave, "is_qk_norm": normed}
+    result = flashinfer.fused_qk_rmsnorm_rope(**options)
+    weights = {name: arguments[name] for name in ("q_weight", "k_weight") if normed}
+    cos, sin = (table.to(device) for table in video_tables(tokens[-1], **yarn))
+    check_rope(result[:2], q, k, cos, sin, computed_angles=True, interleaved=interleave, **weights)
+    assert_same_bits(result[2], v)
+
+    buffers = {
+        f"{name}_out": offset(torch.zeros_like(t)) for name, t in zip("qkv", result, strict=True)
+    }
+    returned = flashinfer.fused_qk_rmsnorm_rope(**options, **buffers)
+    assert all(a is b for a, b in zip(returned, buffers.values(), strict=True))
+    assert_same_bits(returned, result)
+    assert_same_bits(flashinfer.fused_qk_rmsnorm_rope(**options, q_out=q, k_out=k, v_out=v), result)
+
+
+def test_video_rope_compiles_and_takes_no_tokens(default_device):
+    arguments = video_arguments((2, 30), (2, 2, 2), torch.bfloat16, default_device)
+    compiled = torch.compile(flashinfer.fused_qk_rmsnorm_rope, fullgraph=True)
+    assert_same_bits(compiled(**arguments), flashinfer.fused_qk_rmsnorm_rope(**arguments))
+    empty = flashinfer.fused_qk_rmsnorm_rope(**arguments | {"qkv": arguments["qkv"][0, :0]})
+    assert [t.shape for t in empty] == [(0, 2, 128)] * 3
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"ppw": 4}, r"\[ppf, pph, ppw\] must be .* divides the 30 tokens, got \[2, 3, 4\]"),
+        ({"ppf": 0}, r"\[ppf, pph, ppw\] must be positive"),
+        ({"num_frame_channels": 42}, "the channel counts must be even, with a sum of head_dim"),
+        ({"num_frame_channels": 43, "num_width_channels": 43}, "the channel counts must be even"),
+        ({"num_heads_v": 3}, "qkv shape must be .* W = 896"),
+        ({"q_weight": torch.ones(128)}, r"q_weight shape must be \[256\], got \[128\]"),
+        ({"attention_factor": 2.0}, "attention_factor must be 1 when factor is 1, got 2"),
+        ({"output_fp8": True}, "output_fp8 must be False"),
+        ({"v_out": torch.ones(30, 256)}, r"v_out shape must be \[30, 2, 128\]"),
+    ],
+)
+def test_video_rope_errors_name_the_cause(change, message):
+    arguments = video_arguments((30,), (2, 2, 2), torch.float32, "cpu")
+    with pytest.raises(ValueError, match=f"^fused_qk_rmsnorm_rope: {message}"):
+        flashinfer.fused_qk_rmsnorm_rope(**arguments | change)
