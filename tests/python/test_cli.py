@@ -76,8 +76,10 @@ def test_bench_refuses_before_it_measures(arguments, message, capsys):
 
 
 def test_bench_times_no_wrong_result():
-    def verify(name, output, inputs):
+    def verify(function, inputs):
+        output = function(**inputs)
         assert torch.equal(output, -inputs["input"]), "wrong sign"
+        return output
 
     def run(contenders):
         return race(lambda: {"input": torch.randn(64)}, contenders, verify, torch.device("cpu"))
@@ -88,7 +90,13 @@ def test_bench_times_no_wrong_result():
         run({OURS: torch.abs})
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/operators.md", "docs/quantization.md"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "README.md",
+        *(f"docs/{name}.md" for name in ("operators", "rope", "quantization", "flashinfer")),
+    ],
+)
 def test_the_examples_in_the_docs_run(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert examples

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from spotweld.bench._timing import copy_calls, rotation_size, time_contenders
+from spotweld.bench._timing import Call, copy_calls, rotation_size, time_contenders
 
 OURS = "spotweld"
 COPY = "copy"
 PEERS = ("eager", "torch.compile", "flashinfer")
+HOST_TABLE = "Host cost of an eager call, µs"
+MEMORY_TABLE = "Peak memory of a call, MB"
 
 
 @dataclass
@@ -47,33 +49,45 @@ def compile_statically(function: Callable[..., Any]) -> Callable[..., Any]:
 def race(
     make_inputs: Callable[[], dict[str, Any]],
     contenders: Mapping[str, Callable[..., Any]],
-    verify: Callable[[str, Any, dict[str, Any]], None],
+    verify: Callable[[Callable[..., Any], dict[str, Any]], Any],
     device: torch.device,
 ) -> Result:
     """Times a memory-bound operator, its peers and a copy of as many bytes as it must move.
 
-    `verify(name, output, inputs)` raises AssertionError for a wrong result. A peer that is wrong or
-    cannot run is left out with a note; for Spotweld that is an error.
+    `verify(function, inputs)` calls the function, and returns its output or raises AssertionError.
+    A peer that is wrong or cannot run is left out with a note; for Spotweld that is an error.
     """
     first = make_inputs()
-    output = contenders[OURS](**first)
-    verify(OURS, output, first)
-    tensors = [t for t in pytree.tree_leaves([first, output]) if isinstance(t, torch.Tensor)]
-    result = Result({}, sum(t.nbytes for t in {id(t): t for t in tensors}.values()))
-    assert result.bytes_moved is not None
-    del output, tensors
-
-    sets = [first, *(make_inputs() for _ in range(rotation_size(result.bytes_moved) - 1))]
-    calls = {COPY: copy_calls(result.bytes_moved, device)}
+    bytes_moved = _bytes_in(first) + _bytes_in(verify(contenders[OURS], first))
+    sets = [first, *(make_inputs() for _ in range(rotation_size(bytes_moved) - 1))]
+    calls = {COPY: copy_calls(bytes_moved, device)}
+    notes = []
     for name, function in contenders.items():
         if name != OURS:
             try:
-                verify(name, function(**first), first)
+                verify(function, first)
             except Exception as error:
-                result.notes.append(
-                    f"{name} left out: {(str(error) or repr(error)).splitlines()[0]}"
-                )
+                notes.append(f"{name} left out: {(str(error) or repr(error)).splitlines()[0]}")
                 continue
         calls[name] = [partial(function, **inputs) for inputs in sets]
-    result.values = time_contenders(calls, device)
-    return result
+    return Result(time_contenders(calls, device), bytes_moved, notes)
+
+
+def _bytes_in(tree: Any) -> int:
+    return sum(t.nbytes for t in pytree.tree_leaves(tree) if isinstance(t, torch.Tensor))
+
+
+def host_cost(calls: Mapping[str, Call], device: torch.device) -> Result:
+    """Wall time of eager calls. Spell them as a model does: a dict of keywords costs extra."""
+    repeated = {name: [call] * 2000 for name, call in calls.items()}
+    return Result(time_contenders(repeated, device, wall=True))
+
+
+def peak_memory(call: Call, device: torch.device) -> Result:
+    """What a call allocates at its peak, beside the size of its outputs."""
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    outputs = call()
+    peak = torch.cuda.max_memory_allocated(device) - before
+    return Result({OURS: peak / 1e6, "outputs": _bytes_in(outputs) / 1e6})

@@ -15,8 +15,19 @@ from torch import Tensor
 import spotweld
 from spotweld import MXFP8, NVFP4, Quantized, Scheme, reference
 from spotweld.bench import _wan_block
-from spotweld.bench._case import OURS, Case, Options, Result, compile_statically, race
-from spotweld.bench._timing import Call, time_contenders
+from spotweld.bench._case import (
+    HOST_TABLE,
+    MEMORY_TABLE,
+    OURS,
+    Case,
+    Options,
+    Result,
+    compile_statically,
+    host_cost,
+    peak_memory,
+    race,
+)
+from spotweld.bench._timing import Call
 
 _OPERATORS = {
     "gate gamma/beta": "fused_dit_gate_residual_layernorm_gamma_beta",
@@ -83,8 +94,9 @@ def _in_pytorch(
     return r.to(input.dtype), y.to(input.dtype)
 
 
-def _verify(problem: _Problem, name: str, output: Any, inputs: dict[str, Any]) -> None:
+def _verify(problem: _Problem, function: Callable[..., Any], inputs: dict[str, Any]) -> Any:
     """Checks the last rows, which a kernel that stopped early would not reach."""
+    output = function(**inputs)
     tail = (slice(None), slice(-_CHECKED_ROWS, None))
     renamed = {"input": "x", "gamma": "weight", "beta": "bias"}
     terms = {
@@ -96,10 +108,11 @@ def _verify(problem: _Problem, name: str, output: Any, inputs: dict[str, Any]) -
     torch.testing.assert_close(output[0][tail].double(), r, rtol=1e-2, atol=1e-4)
     if problem.scheme is None:
         torch.testing.assert_close(output[1][tail].double(), y, rtol=1e-2, atol=1e-4)
-        return
+        return output
     q = Quantized(output[1], inputs["sf_out"], problem.scheme, inputs.get("global_scaling_factor"))
     error = (spotweld.dequantize(q)[tail] - y).norm() / y.norm()
-    assert error < (0.12 if problem.scheme == NVFP4 else 0.04), f"{name} is off by {error:.3f}"
+    assert error < (0.12 if problem.scheme == NVFP4 else 0.04), f"off by {error:.3f}"
+    return output
 
 
 def _kernel(problem: _Problem, peers: tuple[str, ...], device: torch.device) -> Result:
@@ -119,7 +132,6 @@ def _kernel(problem: _Problem, peers: tuple[str, ...], device: torch.device) -> 
 
 
 def _host_cost(operator: str, device: torch.device) -> Result:
-    """The calls are spelled out as a model's are, since passing a dict of keywords costs extra."""
     x, residual, gate, scale, shift = torch.randn(5, 1, 1, 3072, device=device).bfloat16()
     v = torch.randn(3072, device=device)
     w = v.bfloat16()
@@ -134,9 +146,9 @@ def _host_cost(operator: str, device: torch.device) -> Result:
             x, scale, shift, residual=residual, scale_bias=v, shift_bias=v
         ),
     }
-    calls = {OURS: ours[operator], "F.layer_norm": lambda: F.layer_norm(x, (3072,), w, w)}
-    repeated = {name: [call] * 2000 for name, call in calls.items()}
-    return Result(time_contenders(repeated, device, wall=True))
+    return host_cost(
+        {OURS: ours[operator], "eager": lambda: F.layer_norm(x, (3072,), w, w)}, device
+    )
 
 
 _FIRST_CALL = f"""
@@ -161,14 +173,7 @@ def _memory(preallocated: bool, device: torch.device) -> Result:
     function = getattr(spotweld, _OPERATORS[_FIRST])
     if preallocated:
         inputs |= {name: torch.empty_like(inputs["input"]) for name in ("residual_out", "norm_out")}
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats(device)
-    before = torch.cuda.memory_allocated(device)
-    outputs = function(**inputs)
-    peak = torch.cuda.max_memory_allocated(device) - before
-    return Result(
-        {OURS: peak / 1e6, "new outputs": 0 if preallocated else 2 * outputs[0].nbytes / 1e6}
-    )
+    return peak_memory(partial(function, **inputs), device)
 
 
 def _gpu_problems() -> Iterator[_Problem]:
@@ -191,11 +196,11 @@ def cases(options: Options) -> Iterator[Case]:
             )
         for operator in _OPERATORS:
             yield Case(
-                "Host cost of an eager call, µs", operator, partial(_host_cost, operator, gpu)
+                HOST_TABLE, f"{operator}, beside F.layer_norm", partial(_host_cost, operator, gpu)
             )
         yield Case("First call in a process, ms", _FIRST, partial(_first_call, gpu))
         for name, preallocated in (("new outputs", False), ("preallocated outputs", True)):
-            yield Case("Peak memory of a call, MB", name, partial(_memory, preallocated, gpu))
+            yield Case(MEMORY_TABLE, f"{_FIRST}, {name}", partial(_memory, preallocated, gpu))
         if find_spec("diffusers"):
             yield Case("Wan 2.2 5B block, ms", "27280 tokens", partial(_wan_block.race, gpu))
     for problem in (_Problem(operator, 1920) for operator in _OPERATORS):

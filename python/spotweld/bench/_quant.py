@@ -1,6 +1,6 @@
 """The block quantizers on their own."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -17,9 +17,11 @@ def _quantize(rows: int, scheme: Scheme, device: torch.device) -> Result:
     def make() -> dict[str, Any]:
         return {"x": torch.randn(rows, _WIDTH, dtype=torch.bfloat16, device=device)}
 
-    def verify(name: str, output: Any, inputs: dict[str, Any]) -> None:
+    def verify(function: Callable[..., Any], inputs: dict[str, Any]) -> Any:
+        output = function(**inputs)
         expected = reference.quantize(inputs["x"][-128:], scheme).data
         assert torch.equal(output.data[-128:].view(torch.uint8), expected.view(torch.uint8))
+        return output
 
     return race(make, {OURS: partial(spotweld.quantize, scheme=scheme)}, verify, device)
 
@@ -28,8 +30,10 @@ def _dequantize(rows: int, scheme: Scheme, device: torch.device) -> Result:
     def make() -> dict[str, Any]:
         return {"q": spotweld.quantize(torch.randn(rows, _WIDTH, device=device), scheme)}
 
-    def verify(name: str, output: Any, inputs: dict[str, Any]) -> None:
+    def verify(function: Callable[..., Any], inputs: dict[str, Any]) -> Any:
+        output = function(**inputs)
         assert torch.equal(output, reference.dequantize(inputs["q"]).bfloat16())
+        return output
 
     return race(make, {OURS: partial(spotweld.dequantize, dtype=torch.bfloat16)}, verify, device)
 

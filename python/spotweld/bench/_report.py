@@ -1,6 +1,7 @@
 """Shows a run's results: as Markdown tables, or as a chart."""
 
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Any
 
 from spotweld.bench._case import COPY, OURS, PEERS
@@ -12,7 +13,7 @@ Record = dict[str, Any]
 def _speedup(record: Record) -> float | None:
     """How many times faster Spotweld is than the best peer."""
     values = record["values"]
-    peers = [value for name, value in values.items() if name in (*PEERS, "F.layer_norm")]
+    peers = [value for name, value in values.items() if name in PEERS]
     return min(peers) / values[OURS] if peers else None
 
 
@@ -22,7 +23,7 @@ def _cells(record: Record) -> dict[str, str]:
     if record["bytes_moved"] is not None:
         cells["MB"] = f"{record['bytes_moved'] / 1e6:.0f}"
     for name in sorted(values, key=lambda name: (name != OURS, name != COPY)):
-        cells[name] = f"{values[name]:.{1 if values[name] < 1000 else 0}f}"
+        cells[name] = f"{values[name]:.{(values[name] < 10) + (values[name] < 1000)}f}"
     if COPY in values:
         cells["Of copy rate"] = f"{values[COPY] / values[OURS]:.1%}"
     if (speedup := _speedup(record)) is not None:
@@ -51,6 +52,9 @@ def tables(records: list[Record]) -> str:
     for title in dict.fromkeys(record["table"] for record in records):
         rows = [record for record in records if record["table"] == title]
         notes = "".join(f"\n- {row['case']}: {note}" for row in rows for note in row["notes"])
+        speedups = [speedup for row in rows if (speedup := _speedup(row)) is not None]
+        if len(speedups) > 1:
+            notes = f"\nGeometric mean of the speed-ups: {geometric_mean(speedups):.2f}x.\n{notes}"
         sections.append(f"### {title}\n\n{_table([_cells(row) for row in rows])}\n{notes}".rstrip())
     return "\n\n".join(sections)
 

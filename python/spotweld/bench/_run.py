@@ -14,10 +14,17 @@ import torch
 
 from spotweld import _native
 from spotweld._info import describe
-from spotweld.bench import _dit, _quant, _report
+from spotweld.bench import _activation, _dit, _norm, _quant, _report, _rope, _softmax
 from spotweld.bench._case import PEERS, Options
 
-_FAMILIES = {"dit": _dit.cases, "quant": _quant.cases}
+_FAMILIES = {
+    "norm": _norm.cases,
+    "softmax": _softmax.cases,
+    "activation": _activation.cases,
+    "rope": _rope.cases,
+    "dit": _dit.cases,
+    "quant": _quant.cases,
+}
 _OPTIONAL = {"flashinfer": "flashinfer-python", "diffusers": "diffusers"}
 
 
