@@ -37,11 +37,13 @@ __attribute__((flatten)) void activate_segment(const ActivationParams& p, const 
   constexpr int kAheadBytes = 2048;
   const Row x = p.x[index];
   const Row up = p.up[index];
+  const Row destination = p.out.data[index];
   const RowStore<T> out(p.out, index, begin);
   const bool dense = x.step == 1 && p.out.plain_and_contiguous();
   for_each_stretch(begin, end, dense, [&](Columns columns) {
     prefetch<T>(x, columns, kAheadBytes);
     prefetch<T>(up, columns, kAheadBytes);
+    if (dense) prefetch<T>(destination, columns, kAheadBytes);
     const Floats y = function(x, columns);
     out.put(columns, up ? y * load_as<T>(up, columns) : y);
   });

@@ -82,10 +82,12 @@ __maxnreg__((register_limit<T, kPacks, kForm, Store::kQuantizes>())) void reside
   auto r =
       mine.join([&](auto where) { return residual_sum(p, fetched, input_scale, reader(where)); });
   if constexpr (!kEarlyWeights) wait_for_copies();
-  if (p.residual_out) {
+  const auto store_sum = [&] {
+    if (!p.residual_out) return;
     const Row residual_out = p.residual_out[index];
     mine.for_each(r, [&](auto where, const auto& values) { store(residual_out, where, values); });
-  }
+  };
+  if (kForm != Form::kModulated || !p.out.data) store_sum();
   if (!p.out.data) return;
   Store out(p.out, index);
   out.begin();
@@ -98,6 +100,7 @@ __maxnreg__((register_limit<T, kPacks, kForm, Store::kQuantizes>())) void reside
     return is_rms(kForm) ? Moments{0, team.sum(moments.squares)} : team.sum(moments);
   };
   Moments moments = team_moments();
+  if constexpr (kForm == Form::kModulated) store_sum();  // Any earlier, it would spill.
   if (const float pivot = second_pivot(p, moments); !is_rms(kForm) && team.any_team(pivot != 0)) {
     r = r - r.all(pivot);
     moments = team_moments();
