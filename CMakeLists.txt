@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(spotweld VERSION 0.1.0 LANGUAGES CXX)
+project(spotweld VERSION 0.2.0 LANGUAGES CXX)
 
 set(SPOTWELD_CUDA AUTO CACHE STRING "Build the CUDA back end: AUTO (if nvcc is found), ON or OFF")
 set(SPOTWELD_CUDA_ARCHS "" CACHE STRING "Such as \"80 90a 80-ptx\"; empty means this machine's GPUs")
@@ -25,7 +25,10 @@ add_library(spotweld_objects OBJECT
   src/info/info.cpp
   src/norm/norm.cpp
   src/quant/encoded.cpp
+  src/quant/fnuz.cpp
+  src/quant/fp8_blocks.cpp
   src/quant/quant.cpp
+  src/quant/rewrite.cpp
   src/rope/rope.cpp
   src/rope/rope_tables.cpp
   src/simd/isa.cpp
@@ -35,6 +38,7 @@ target_link_libraries(spotweld_objects PUBLIC spotweld_internal)
 spotweld_add_cpu_kernels(spotweld_objects
   src/activation/activation_cpu.cpp
   src/norm/norm_cpu.cpp
+  src/quant/fp8_cpu.cpp
   src/quant/quant_cpu.cpp
   src/rope/rope_cpu.cpp
   src/softmax/softmax_cpu.cpp)
@@ -45,7 +49,13 @@ if(SPOTWELD_WITH_CUDA)
     src/gpu/queue.cu
     src/norm/norm_looped.cu
     src/norm/norm_resident.cu
-    src/quant/quant_streaming.cu
+    src/norm/norm_resident_block_scaled.cu
+    src/norm/norm_resident_fp8.cu
+    src/quant/dequantize_streaming.cu
+    src/quant/quantize_streaming.cu
+    src/quant/quantize_tiles.cu
+    src/quant/raise_scales.cu
+    src/quant/rewrite_strided.cu
     src/rope/rope_staged.cu
     src/rope/rope_tables.cu
     src/softmax/softmax_columns.cu

@@ -18,7 +18,9 @@ enum class DType : std::uint8_t {
   kUInt8 = 6,
   kInt32 = 7,
   kInt64 = 8,
-  kBool = 9,  ///< A byte, where anything but zero is true.
+  kBool = 9,             ///< A byte, where anything but zero is true.
+  kFloat8E4M3Fnuz = 10,  ///< Largest value 240; no infinity, no -0, and 0x80 is NaN.
+  kFloat8E5M2 = 11,      ///< Largest finite value 57344.
 };
 
 /// Bytes in one element.

@@ -1,7 +1,8 @@
-// Block-scaled number formats. docs/quantization.md gives the rounding rules and byte layouts.
+// Quantized tensors. docs/quantization.md and docs/fp8.md give the rules and the byte layouts.
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <optional>
 #include <variant>
 
@@ -11,15 +12,29 @@
 namespace spotweld {
 
 /// How values are stored: their type, the block that shares one scale, and that scale's type.
-struct Scheme {
+///
+/// Any scheme but kMxfp8 and kNvfp4 is an FP8 one. Its codes are E4M3, E4M3FNUZ or E5M2, and its
+/// scales float32, bfloat16, float16 or E8M0. A block size of 0 means the whole axis, and two of
+/// them mean one scale for the whole tensor. With F the largest code, a block's dynamic scale is
+/// `max(max(min(amax, upper_bound), amax_floor) / F, scale_floor)`.
+struct Scheme {  // NOLINT(clang-analyzer-optin.performance.Padding): the order is API.
   DType dtype;
   std::int64_t block_rows;
   std::int64_t block_columns;
   DType scale_dtype;
+  bool power_of_two = false;  ///< Rounds dynamic scales up to one. E8M0 scales always are.
+  float upper_bound = std::numeric_limits<float>::infinity();
+  float amax_floor = 1e-10F;
+  float scale_floor = 0;    ///< For powers of two, 0 stands for 1e-10.
+  bool reciprocal = false;  ///< Codes come from `x * (1 / scale)` and not `x / scale`.
 
   bool operator==(const Scheme&) const = default;
 };
 
+inline constexpr Scheme kFp8Tensor{DType::kFloat8E4M3, 0, 0, DType::kFloat32};
+inline constexpr Scheme kFp8Row{DType::kFloat8E4M3, 1, 0, DType::kFloat32};
+inline constexpr Scheme kFp8Group{DType::kFloat8E4M3, 1, 128, DType::kFloat32};
+inline constexpr Scheme kFp8Block{DType::kFloat8E4M3, 128, 128, DType::kFloat32};
 inline constexpr Scheme kMxfp8{DType::kFloat8E4M3, 1, 32, DType::kFloat8E8M0};
 inline constexpr Scheme kNvfp4{DType::kFloat4E2M1x2, 1, 16, DType::kFloat8E4M3};
 
@@ -27,7 +42,9 @@ inline constexpr Scheme kNvfp4{DType::kFloat4E2M1x2, 1, 16, DType::kFloat8E4M3};
 struct QuantizedView {
   /// Of data_shape(), as `scheme.dtype` or kUInt8. Rows of whole words may also come as kInt32.
   TensorView data;
-  /// Of scale_shape(), as `scheme.scale_dtype` or kUInt8, contiguous in its last five dimensions.
+  /// Of scale_shape(), as `scheme.scale_dtype`, or as kUInt8 if that is one byte. FP8 scales have
+  /// any strides, and a tensor's only one any rank. The others are contiguous in their last five
+  /// dimensions.
   TensorView scale;
   Scheme scheme;
   /// NVFP4 only: one float32 on the data's device, 1 if absent. Operators only read it.
@@ -42,22 +59,29 @@ struct QuantizedOutput {
 };
 
 /// Where an operator puts a result: in the input's dtype, or quantized. A quantized result has
-/// exactly the bytes of quantize() applied to the plain one.
+/// exactly the bytes of quantize() applied to the plain one. Only quantize() itself derives
+/// scales for blocks of several rows: other operators need those to be static.
 using Output = std::variant<TensorView, QuantizedOutput>;
 
 /// The shape, in bytes, of the data of a tensor of logical shape `shape`.
 SPOTWELD_API Dims data_shape(const Dims& shape, const Scheme& scheme);
 
-/// The shape of its scales: [..., ceil(rows / 128), ceil(blocks in a row / 4), 32, 4, 4].
+/// The shape of its scales. For FP8 that is [..., blocks down, blocks across], or all ones for one
+/// scale. Otherwise it is [..., ceil(rows / 128), ceil(blocks in a row / 4), 32, 4, 4].
 SPOTWELD_API Dims scale_shape(const Dims& shape, const Scheme& scheme);
 
-/// Quantizes `x` (float32, float16 or bfloat16) in blocks along its last dimension. The last block
-/// of a row may be partial. The padding of the scales is zeroed.
+/// Quantizes `x` (float32, float16 or bfloat16) in blocks of its last two dimensions. Those at the
+/// edges may be partial. The padding of MXFP8 and NVFP4 scales is zeroed.
 SPOTWELD_API void quantize(const TensorView& x, const QuantizedOutput& out,
                            Stream stream = nullptr);
 
 /// Decodes `q` into `out` (float32, float16 or bfloat16), whose shape is the logical one.
 SPOTWELD_API void dequantize(const QuantizedView& q, const TensorView& out,
                              Stream stream = nullptr);
+
+/// Writes the values of an FP8 tensor of E4M3 codes to `out`, whose scheme differs only in having
+/// E4M3FNUZ. The codes of -0 and NaN change and the scales double. `out` may be the same memory.
+SPOTWELD_API void to_e4m3fnuz(const QuantizedView& q, const QuantizedView& out,
+                              Stream stream = nullptr);
 
 }  // namespace spotweld

@@ -16,12 +16,28 @@ from spotweld.norm import (
     modulated_layernorm,
     rmsnorm,
 )
-from spotweld.quant import MXFP8, NVFP4, Quantized, Scheme, dequantize, quantize
+from spotweld.quant import (
+    FP8_BLOCK,
+    FP8_GROUP,
+    FP8_ROW,
+    FP8_TENSOR,
+    MXFP8,
+    NVFP4,
+    Quantized,
+    Scheme,
+    dequantize,
+    quantize,
+    to_e4m3fnuz,
+)
 from spotweld.rope import apply_rotary_pos_emb, precompute_rope_embeddings, qk_norm_rope
 
 __version__: str = _BUILD["version"]
 
 __all__ = [
+    "FP8_BLOCK",
+    "FP8_GROUP",
+    "FP8_ROW",
+    "FP8_TENSOR",
     "MXFP8",
     "NVFP4",
     "Quantized",
@@ -51,4 +67,5 @@ __all__ = [
     "rope",
     "softmax",
     "swiglu",
+    "to_e4m3fnuz",
 ]

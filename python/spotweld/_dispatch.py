@@ -19,7 +19,7 @@ from torch.compiler import is_compiling
 from spotweld import _native
 
 Tensors = tuple[Tensor | None, ...]
-Scalars = tuple[int | float, ...]
+Scalars = tuple[int | float | str, ...]
 Launch = Callable[[Tensors, Scalars, bool], None]
 """Takes an operator's tensors, its scalars, and whether the outputs came from the user."""
 
@@ -41,7 +41,7 @@ def define(
     written = [index for index, tensor in enumerate(tensors) if tensor.endswith("!")]
     declarations = [
         f"Tensor(a{index}!)? {tensor}" if index in written else f"Tensor? {tensor}"
-        for index, tensor in enumerate(names)
+        for index, tensor in enumerate(tensor.replace(".", "_") for tensor in names)
     ]
     _LIBRARY.define(f"{name}({', '.join([*declarations, *scalars])}) -> ()")
     _LIBRARY.impl(name, lambda *arguments: export(*arguments), "CompositeExplicitAutograd")
@@ -59,7 +59,9 @@ def define(
             kind, scalar = declaration.split()
             if kind == "int":
                 require_integer(name, scalar, value)
-            elif not isinstance(value, int | float | torch.SymInt | torch.SymFloat):
+            elif kind != "str" and not isinstance(
+                value, int | float | torch.SymInt | torch.SymFloat
+            ):
                 raise ValueError(f"{name}: {scalar} must be a number, got {type(value).__name__}")
 
     def through_dispatcher(tensors: Tensors, scalars: Scalars) -> None:

@@ -6,14 +6,22 @@ from typing import Any, TypedDict
 import torch
 from torch import Tensor
 
-from spotweld._dispatch import Tensors, require_tensor
-from spotweld._quantized import PLAIN_ID, Quantized, Scheme, scheme_id
+from spotweld._dispatch import Tensors, define, require_tensor
+from spotweld._quantized import Quantized
+from spotweld._scales import fp8_scale_shape, require_scale
+from spotweld._scheme import PLAIN, Scheme, scheme_text
 
 RESULT_ARGUMENTS: tuple[str, ...] = ("quant_scale", "quant_global_scale", "out!", "out_scale!")
 """The tensors through which a native operator gives a result that may be quantized."""
 
 Quantization = tuple[Scheme | None, Tensor | None, Tensor | None]
 """An operator's `quant`, `quant_scale` and `quant_global_scale`."""
+
+launch_quantize = define(
+    "quantize",
+    ["x", "scale", "global_scale", "out!", "out_scale!"],
+    ["str scheme", "bool rounds_maxima"],
+)
 
 
 class Scales(TypedDict, total=False):
@@ -47,14 +55,14 @@ def quantized_result(
     quantization: Quantization,
     out: object,
     shape: Sequence[int] | None = None,
-    scheme_name: str = "quant",
-) -> tuple[Quantized, Tensors, int]:
-    """The result, its RESULT_ARGUMENTS and its scheme's id. After the launch, call `finish`.
+    names: tuple[str, str] = ("quant", "quant_scale"),
+) -> tuple[Quantized, Tensors, str]:
+    """The result, its RESULT_ARGUMENTS and its scheme's text. After the launch, call `finish`.
 
-    `shape` is the result's, if it is not that of `x`.
+    `shape` is the result's, if it is not that of `x`. `names` are the scheme's and the scale's.
     """
     scheme, static_scale, global_scale = quantization
-    number = scheme_id(operator, scheme_name, scheme)
+    text = scheme_text(operator, names[0], scheme)
     assert scheme is not None
     if require_tensor(operator, "x", x).dim() == 0:
         raise ValueError(f"{operator}: x rank must be at least 1, got 0")
@@ -63,13 +71,17 @@ def quantized_result(
         out = Quantized.empty(shape, scheme, x.device)
     elif not isinstance(out, Quantized):
         raise ValueError(f"{operator}: out must be a Quantized, got {type(out).__name__}")
-    elif scheme_id(operator, "out.scheme", out.scheme) != number:
+    elif scheme_text(operator, "out.scheme", out.scheme) != text:
         raise ValueError(f"{operator}: out.scheme must be {scheme}, got {out.scheme}")
     elif list(out.shape) != shape:
         raise ValueError(f"{operator}: out shape must be {shape}, got {list(out.shape)}")
+    else:
+        require_scale(operator, "out.scale", out.scale, scheme, shape, x.device)
+    if static_scale is not None:
+        require_scale(operator, names[1], static_scale, scheme, shape, x.device)
     if global_scale is None:
         global_scale = out.global_scale
-    return out, (static_scale, global_scale, out.data, out.scale), number
+    return out, (static_scale, global_scale, out.data, out.scale), text
 
 
 def result(
@@ -78,21 +90,41 @@ def result(
     quantization: Quantization,
     out: Tensor | Quantized | None,
     shape: Sequence[int] | None = None,
-) -> tuple[Tensor | Quantized, Tensors, int]:
+) -> tuple[Tensor | Quantized, Tensors, str]:
     """As `quantized_result`, for an operator whose `quant=` may be None."""
     scheme, static_scale, global_scale = quantization
     if scheme is not None:
-        return quantized_result(operator, x, quantization, out, shape)
+        q, arguments, text = quantized_result(operator, x, quantization, out, shape)
+        if scheme.block[0] == 1 or static_scale is not None or arguments[1] is not None:
+            return q, arguments, text
+        # These scales depend on several rows, so `finish` quantizes a plain result.
+        _require_parts(operator, q, x.device)
+        return q, (None, None, x.new_empty(q.shape), None), PLAIN
     if static_scale is not None or global_scale is not None or type(out) is Quantized:
         raise ValueError(
             f"{operator}: quant must be given with scales or a Quantized out, got None"
         )
     if out is None:
         out = empty_like(operator, x) if shape is None else x.new_empty(shape)
-    return out, (None, None, out, None), PLAIN_ID  # type: ignore[return-value]
+    return out, (None, None, out, None), PLAIN  # type: ignore[return-value]
 
 
-def finish(result: Tensor | Quantized, global_scale: Tensor | None) -> None:
-    """Has a quantized result remember the global scale that it was written with."""
-    if global_scale is not None and isinstance(result, Quantized):
-        result.global_scale = global_scale
+def _require_parts(operator: str, q: Quantized, device: torch.device) -> None:
+    """What `finish` would find wrong with `out` only after other outputs had been written."""
+    if q.data.dtype not in (q.scheme.dtype, torch.uint8, torch.int32) or q.device != device:
+        raise ValueError(
+            f"{operator}: out.data must be {q.scheme.dtype} on {device}, "
+            f"got {q.data.dtype} on {q.device}"
+        )
+    shape, got = fp8_scale_shape(q.shape, q.scheme), list(q.scale.shape)
+    if got != shape and not (q.scheme.block == (0, 0) and q.scale.numel() == 1):
+        raise ValueError(f"{operator}: out.scale shape must be {shape}, got {got}")
+
+
+def finish(result: Tensor | Quantized, arguments: Tensors) -> None:
+    """Completes a quantized result, after the launch that took these RESULT_ARGUMENTS."""
+    if isinstance(result, Quantized):
+        _, result.global_scale, written, scale = arguments
+        if scale is None:
+            tensors = (written, None, None, result.data, result.scale)
+            launch_quantize(tensors, (result.scheme._text, False), True)

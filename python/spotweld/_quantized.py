@@ -1,7 +1,7 @@
-"""Quantization schemes, and the tensors that they describe."""
+"""A quantized tensor: its codes, its scales and their scheme."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -9,61 +9,8 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from spotweld._dispatch import require_tensor
-
-_TILE_ROWS = 128
-_TILE_BLOCKS = 4
-
-
-@dataclass(frozen=True)
-class Scheme:
-    """How values are stored. The operators take `MXFP8` and `NVFP4`.
-
-    Attributes:
-        dtype: The type of the stored values.
-        block: The rows and columns that share one scale.
-        scale_dtype: The type of the scales.
-    """
-
-    __module__ = "spotweld.quant"  # Pickles name the public module.
-
-    dtype: torch.dtype
-    block: tuple[int, int]
-    scale_dtype: torch.dtype
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "block", tuple(self.block))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Scheme, (self.dtype, self.block, self.scale_dtype)
-
-
-MXFP8 = Scheme(torch.float8_e4m3fn, (1, 32), torch.float8_e8m0fnu)
-NVFP4 = Scheme(torch.float4_e2m1fn_x2, (1, 16), torch.float8_e4m3fn)
-
-PLAIN_ID = 0
-_SCHEME_IDS = ((MXFP8, 1), (NVFP4, 2))  # As src/bindings/ffi.cpp reads them.
-
-
-def scheme_id(operator: str, name: str, scheme: object) -> int:
-    if isinstance(scheme, Scheme):
-        for known, number in _SCHEME_IDS:
-            if scheme == known:
-                return number
-    raise ValueError(f"{operator}: {name} must be MXFP8 or NVFP4, got {scheme}")
-
-
-def values_per_byte(scheme: Scheme) -> int:
-    return 2 if scheme.dtype == torch.float4_e2m1fn_x2 else 1
-
-
-def empty_scale(shape: Sequence[int], scheme: Scheme, device: torch.device | str) -> Tensor:
-    rows = shape[-2] if len(shape) > 1 else 1
-    tile_columns = _TILE_BLOCKS * scheme.block[1]
-    down = (rows + _TILE_ROWS - 1) // _TILE_ROWS
-    across = (shape[-1] + tile_columns - 1) // tile_columns
-    return torch.empty(
-        (*shape[:-2], down, across, 32, 4, 4), dtype=scheme.scale_dtype, device=device
-    )
+from spotweld._scales import empty_scale, layout_of
+from spotweld._scheme import FLOAT_SCALE_DTYPES, PRESETS, Scheme, scheme_text, values_per_byte
 
 
 class Quantized:
@@ -74,9 +21,11 @@ class Quantized:
 
     Args:
         data: The codes, as `scheme.dtype`, uint8 or int32 words.
-        scale: The block scales, `[..., ceil(rows / 128), ceil(blocks / 4), 32, 4, 4]`, as
-            `scheme.scale_dtype` or uint8.
-        scheme: `MXFP8` or `NVFP4`.
+        scale: As `scheme.scale_dtype`, or uint8 if that is one byte. For FP8 it is
+            `[..., blocks down, blocks across]` with any strides, or one element for a whole tensor.
+            Otherwise it is `[..., ceil(rows / 128), ceil(blocks / 4), 32, 4, 4]`.
+        scheme: If its scales are float32, bfloat16 or float16, `scale` may be any of those, and
+            the tensor's scheme is then one that says so.
         global_scale: For NVFP4, one float32. None means 1.
         width: The logical width. Only an odd NVFP4 width needs it, as its last byte is half full.
     """
@@ -94,9 +43,13 @@ class Quantized:
     ) -> None:
         require_tensor("Quantized", "data", data)
         require_tensor("Quantized", "scale", scale)
-        scheme_id("Quantized", "scheme", scheme)
+        scheme_text("Quantized", "scheme", scheme)
         if data.dim() == 0:
             raise ValueError("Quantized: data rank must be at least 1, got 0")
+        if scale.dtype != scheme.scale_dtype and (
+            scale.dtype in FLOAT_SCALE_DTYPES and scheme.scale_dtype in FLOAT_SCALE_DTYPES
+        ):
+            scheme = replace(scheme, scale_dtype=scale.dtype)
         self.data = data
         self.scale = scale
         self.scheme = scheme
@@ -110,7 +63,7 @@ class Quantized:
     @classmethod
     def empty(cls, shape: Sequence[int], scheme: Scheme, device: torch.device | str) -> Self:
         """An uninitialized tensor of logical shape `shape`, for an operator's `out=`."""
-        scheme_id("Quantized.empty", "scheme", scheme)
+        scheme_text("Quantized.empty", "scheme", scheme)
         if len(shape) == 0:
             raise ValueError("Quantized.empty: shape rank must be at least 1, got 0")
         row_bytes = (shape[-1] + values_per_byte(scheme) - 1) // values_per_byte(scheme)
@@ -130,18 +83,21 @@ class Quantized:
 
     @property
     def scale_layout(self) -> str:
-        """Always "swizzled": tiles of 128 rows by 4 blocks, as docs/quantization.md shows."""
-        return "swizzled"
+        """One of "swizzled" (MXFP8 and NVFP4), "tma", "row_major", "column_major" and "strided"."""
+        return layout_of(self.scale, self.scheme)
 
     def to(self, device: torch.device | str) -> "Quantized":
         """The same values on another device."""
         if not isinstance(device, torch.device | str):
             raise ValueError(f"Quantized.to: device must be a device, got {device}")
         parts, context = _flatten(self)
-        return _unflatten([part.to(device) for part in parts], context)
+        q = _unflatten([part.to(device) for part in parts], context)
+        if q.scale_layout != self.scale_layout != "strided":  # The padding was dropped.
+            q.scale = q.scale.new_empty_strided(q.scale.shape, self.scale.stride()).copy_(q.scale)
+        return q
 
     def __repr__(self) -> str:
-        name = "NVFP4" if self.scheme == NVFP4 else "MXFP8"
+        name = PRESETS.get(self.scheme, self.scheme)
         return f"Quantized(shape={list(self.shape)}, scheme={name}, device='{self.device}')"
 
     def __getstate__(self) -> dict[str, Any]:

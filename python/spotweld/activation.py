@@ -6,14 +6,15 @@ from torch import Tensor
 
 from spotweld import _dispatch, _outputs
 from spotweld._outputs import RESULT_ARGUMENTS, Scales
-from spotweld._quantized import Quantized, Scheme
+from spotweld._quantized import Quantized
+from spotweld._scheme import Scheme
 
 __all__ = ["geglu", "gelu", "swiglu"]
 
 _TENSORS = ["x", *RESULT_ARGUMENTS]
-_gelu = _dispatch.define("gelu", _TENSORS, ["int scheme", "int form"])
-_swiglu = _dispatch.define("swiglu", _TENSORS, ["int scheme", "int dim"])
-_geglu = _dispatch.define("geglu", _TENSORS, ["int scheme", "int dim", "int form"])
+_gelu = _dispatch.define("gelu", _TENSORS, ["str scheme", "int form"])
+_swiglu = _dispatch.define("swiglu", _TENSORS, ["str scheme", "int dim"])
+_geglu = _dispatch.define("geglu", _TENSORS, ["str scheme", "int dim", "int form"])
 
 
 @overload
@@ -50,7 +51,7 @@ def gelu(
     form = _form("gelu", approximate)
     y, outputs, scheme = _outputs.result("gelu", x, (quant, quant_scale, quant_global_scale), out)
     _gelu((x, *outputs), (scheme, form), out is not None)
-    _outputs.finish(y, quant_global_scale)
+    _outputs.finish(y, outputs)
     return y
 
 
@@ -83,7 +84,7 @@ def swiglu(
     quantization = (quant, quant_scale, quant_global_scale)
     y, outputs, scheme = _outputs.result("swiglu", x, quantization, out, _half("swiglu", x, dim))
     _swiglu((x, *outputs), (scheme, dim), out is not None)
-    _outputs.finish(y, quant_global_scale)
+    _outputs.finish(y, outputs)
     return y
 
 
@@ -121,7 +122,7 @@ def geglu(
     quantization = (quant, quant_scale, quant_global_scale)
     y, outputs, scheme = _outputs.result("geglu", x, quantization, out, _half("geglu", x, dim))
     _geglu((x, *outputs), (scheme, dim, form), out is not None)
-    _outputs.finish(y, quant_global_scale)
+    _outputs.finish(y, outputs)
     return y
 
 

@@ -1,19 +1,33 @@
-"""Block-scaled number formats. docs/quantization.md gives the rounding rules and byte layouts."""
+"""Quantization. docs/fp8.md and docs/quantization.md give the rounding rules and byte layouts."""
+
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from spotweld import _dispatch, _outputs
-from spotweld._quantized import MXFP8, NVFP4, Quantized, Scheme
-from spotweld._quantized import scheme_id as _scheme_id
+from spotweld import _dispatch, _outputs, _scales, _scheme
+from spotweld._quantized import Quantized
+from spotweld._scheme import FP8_BLOCK, FP8_GROUP, FP8_ROW, FP8_TENSOR, MXFP8, NVFP4, Scheme
 
-__all__ = ["MXFP8", "NVFP4", "Quantized", "Scheme", "dequantize", "quantize"]
+__all__ = [
+    "FP8_BLOCK",
+    "FP8_GROUP",
+    "FP8_ROW",
+    "FP8_TENSOR",
+    "MXFP8",
+    "NVFP4",
+    "Quantized",
+    "Scheme",
+    "dequantize",
+    "quantize",
+    "to_e4m3fnuz",
+]
 
-_quantize = _dispatch.define(
-    "quantize", ["x", "scale", "global_scale", "out!", "out_scale!"], ["int scheme"]
-)
 _dequantize = _dispatch.define(
-    "dequantize", ["data", "scale", "global_scale", "out!"], ["int scheme"]
+    "dequantize", ["data", "scale", "global_scale", "out!"], ["str scheme"]
+)
+_to_e4m3fnuz = _dispatch.define(
+    "to_e4m3fnuz", ["data", "scale", "out!", "out_scale!"], ["str scheme", "str out_scheme"]
 )
 
 
@@ -25,22 +39,22 @@ def quantize(
     global_scale: Tensor | None = None,
     out: Quantized | None = None,
 ) -> Quantized:
-    """Quantizes `x` in blocks along its last dimension. The last block of a row may be partial.
+    """Quantizes `x` in blocks of its last two dimensions. Those at the edges may be partial.
 
     Args:
         x: `[..., width]`, as float32, float16 or bfloat16.
-        scheme: `MXFP8` or `NVFP4`.
-        scale: Block scales to use instead of deriving them from `x`, laid out as
+        scheme: `FP8_TENSOR`, `FP8_ROW`, `FP8_GROUP`, `FP8_BLOCK`, `MXFP8`, `NVFP4`, or your own.
+        scale: Static scales, to use instead of deriving them from `x`, with the shape and dtype of
             `Quantized.scale`. The result holds a copy. Values past their range saturate.
         global_scale: For NVFP4, one float32 on the device of `x`, normally `2688 / x.abs().max()`.
             The result refers to it. Defaults to that of `out`, or else to 1.
         out: Where to write; see `Quantized.empty`.
     """
-    q, arguments, number = _outputs.quantized_result(
-        "quantize", x, (scheme, scale, global_scale), out, scheme_name="scheme"
+    q, arguments, text = _outputs.quantized_result(
+        "quantize", x, (scheme, scale, global_scale), out, names=("scheme", "scale")
     )
-    _quantize((x, *arguments), (number,), out is not None)
-    _outputs.finish(q, global_scale)
+    _outputs.launch_quantize((x, *arguments), (text, False), out is not None)
+    _outputs.finish(q, arguments)
     return q
 
 
@@ -48,8 +62,7 @@ def dequantize(
     q: Quantized, dtype: torch.dtype = torch.float32, *, out: Tensor | None = None
 ) -> Tensor:
     """The values of `q`, as float32, float16 or bfloat16. Given `out`, its dtype is used."""
-    if not isinstance(q, Quantized):
-        raise ValueError(f"dequantize: q must be a Quantized, got {type(q).__name__}")
+    text = _checked("dequantize", "q", q)
     values = out
     if values is None:
         if dtype not in (torch.float32, torch.float16, torch.bfloat16):
@@ -57,6 +70,39 @@ def dequantize(
         values = torch.empty(q.shape, dtype=dtype, device=q.device)
     elif isinstance(values, Tensor) and values.shape != q.shape:
         raise ValueError(f"dequantize: out shape must be {list(q.shape)}, got {list(values.shape)}")
-    number = _scheme_id("dequantize", "q.scheme", q.scheme)
-    _dequantize((q.data, q.scale, q.global_scale, values), (number,), out is not None)
+    _dequantize((q.data, q.scale, q.global_scale, values), (text,), out is not None)
     return values
+
+
+def to_e4m3fnuz(q: Quantized, *, out: Quantized | None = None) -> Quantized:
+    """The same values with float8_e4m3fnuz codes, the FP8 of AMD's MI300.
+
+    A code is worth half as much there, so the scales double. -0 becomes 0, and NaN stays NaN.
+    A float16 scale of 32768 or more overflows.
+
+    Args:
+        q: An FP8 tensor with float8_e4m3fn codes.
+        out: Where to write. Its parts may be views of those of `q`.
+    """
+    text = _checked("to_e4m3fnuz", "q", q)
+    if q.scheme._swizzled or q.scheme.dtype != torch.float8_e4m3fn:
+        raise ValueError(f"to_e4m3fnuz: q must be FP8 with float8_e4m3fn codes, got {q}")
+    converted = out
+    if converted is None:
+        scheme = replace(q.scheme, dtype=torch.float8_e4m3fnuz)
+        converted = Quantized.empty(q.shape, scheme, q.device)
+    texts = (text, _checked("to_e4m3fnuz", "out", converted))
+    codes, mended = (
+        t.view(torch.uint8) if t.dtype == torch.int32 else t for t in (q.data, converted.data)
+    )
+    _to_e4m3fnuz((codes, q.scale, mended, converted.scale), texts, out is not None)
+    return converted
+
+
+def _checked(operator: str, name: str, q: object) -> str:
+    """The text of the scheme of a quantized argument."""
+    if not isinstance(q, Quantized):
+        raise ValueError(f"{operator}: {name} must be a Quantized, got {type(q).__name__}")
+    text = _scheme.scheme_text(operator, f"{name}.scheme", q.scheme)
+    _scales.require_scale(operator, f"{name}.scale", q.scale, q.scheme, q.shape, q.device)
+    return text

@@ -29,6 +29,7 @@ void widen_rows(TensorView& x, std::optional<TensorView>& up, TensorView& out) {
 
 void run(Activation function, TensorView x, std::optional<TensorView> up, Output out,
          Stream stream) {
+  if (x.numel() == 0) return write_scales_of_nothing(out, x.shape, stream);
   if (auto* plain = std::get_if<TensorView>(&out)) widen_rows(x, up, *plain);
   ActivationParams p;
   p.function = function;

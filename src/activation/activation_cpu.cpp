@@ -2,6 +2,7 @@
 #include <type_traits>
 
 #include "activation/activation_functions.hpp"
+#include "quant/fp8_cpu.hpp"
 #include "quant/store_cpu.hpp"
 #include "simd/math.hpp"
 #include "simd/parallel.hpp"
@@ -37,24 +38,32 @@ __attribute__((flatten)) void activate_segment(const ActivationParams& p, const 
   constexpr int kAheadBytes = 2048;
   const Row x = p.x[index];
   const Row up = p.up[index];
+  const auto activated = [&](Columns columns) {
+    prefetch<T>(x, columns, kAheadBytes);
+    prefetch<T>(up, columns, kAheadBytes);
+    const Floats y = function(x, columns);
+    return up ? y * load_as<T>(up, columns) : y;
+  };
+  if (p.out.encoding == Encoding::kFp8) {
+    return write_fp8(p.out, index, begin, end, ValueSource::of<T>(activated));
+  }
   const Row destination = p.out.data[index];
   const RowStore<T> out(p.out, index, begin);
   const bool dense = x.step == 1 && p.out.plain_and_contiguous();
   for_each_stretch(begin, end, dense, [&](Columns columns) {
-    prefetch<T>(x, columns, kAheadBytes);
-    prefetch<T>(up, columns, kAheadBytes);
     if (dense) prefetch<T>(destination, columns, kAheadBytes);
-    const Floats y = function(x, columns);
-    out.put(columns, up ? y * load_as<T>(up, columns) : y);
+    out.put(columns, activated(columns));
   });
 }
 
 template <class T>
 void activate_all(const ActivationParams& p) {
   const auto run = [&](auto function) {
-    for_each_segment(p.grid, [&](const RowIndex& index, std::int64_t begin, std::int64_t end) {
-      activate_segment<T>(p, index, begin, end, function);
-    });
+    const std::int64_t columns = p.out.segment_columns(kSegmentColumns);
+    for_each_segment(p.grid, columns,
+                     [&](const RowIndex& index, std::int64_t begin, std::int64_t end) {
+                       activate_segment<T>(p, index, begin, end, function);
+                     });
   };
   if constexpr (!std::is_same_v<T, Float32>) {
     if (p.function == Activation::kGelu) {

@@ -3,6 +3,7 @@
 #include <tvm/ffi/dtype.h>
 #include <tvm/ffi/extra/c_env_api.h>
 
+#include <charconv>
 #include <span>
 #include <string>
 
@@ -21,6 +22,8 @@ constexpr KnownDType kKnownDTypes[] = {
     {{kDLFloat8_e4m3fn, 8, 1}, DType::kFloat8E4M3},
     {{kDLFloat8_e8m0fnu, 8, 1}, DType::kFloat8E8M0},
     {{kDLFloat4_e2m1fn, 4, 2}, DType::kFloat4E2M1x2},
+    {{kDLFloat8_e4m3fnuz, 8, 1}, DType::kFloat8E4M3Fnuz},
+    {{kDLFloat8_e5m2, 8, 1}, DType::kFloat8E5M2},
     {{kDLUInt, 8, 1}, DType::kUInt8},
     {{kDLInt, 32, 1}, DType::kInt32},
     {{kDLInt, 64, 1}, DType::kInt64},
@@ -61,13 +64,24 @@ std::optional<TensorView> Call::view(std::string_view name, OptionalTensor tenso
   return view(name, tensor.value(), dtypes);
 }
 
-Scheme Call::scheme(std::int64_t id) const {
-  if (id != 1 && id != 2) Check(op_).fail("scheme", "1 (MXFP8) or 2 (NVFP4)", std::to_string(id));
-  return id == 1 ? kMxfp8 : kNvfp4;
+Scheme Call::scheme(SchemeText text) const {
+  const char* at = text.data();
+  const char* const end = at + text.size();
+  const auto next = [&](auto number) {
+    const auto [stop, error] = std::from_chars(at, end, number);
+    if (error != std::errc{} || stop == end) Check(op_).fail("scheme", "in range", text.c_str());
+    at = stop + 1;
+    return number;
+  };
+  const auto dtype = [&] { return DType{next(std::uint8_t{})}; };
+  const auto size = [&] { return next(std::int64_t{}); };
+  const auto flag = [&] { return next(0) != 0; };
+  const auto real = [&] { return static_cast<float>(next(0.0)); };
+  return {dtype(), size(), size(), dtype(), flag(), real(), real(), real(), flag()};
 }
 
 Output Call::output(const OutputArguments& arguments) const {
-  if (arguments.scheme == 0) return view("out", arguments.data);
+  if (arguments.scheme.empty()) return view("out", arguments.data);
   return quantized_output(arguments, kFusedScaleNames);
 }
 

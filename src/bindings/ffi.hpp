@@ -5,6 +5,7 @@
 #include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/function.h>
 #include <tvm/ffi/optional.h>
+#include <tvm/ffi/string.h>
 
 #include <cstdint>
 #include <optional>
@@ -20,13 +21,16 @@ namespace spotweld::ffi {
 using Tensor = const tvm::ffi::TensorView&;
 using OptionalTensor = const tvm::ffi::Optional<tvm::ffi::TensorView>&;
 
+/// A Scheme's members in order, as numbers with a space after each. Empty for a plain tensor.
+using SchemeText = const tvm::ffi::String&;
+
 /// A result that may be quantized. Exports take these arguments in this order.
 struct OutputArguments {
   OptionalTensor static_scale;
   OptionalTensor global_scale;
   Tensor data;
   OptionalTensor scale;
-  std::int64_t scheme;  ///< 0 for a plain tensor.
+  SchemeText scheme;
 };
 
 inline constexpr std::string_view kQuantizedPart = "that of a quantized part";
@@ -41,7 +45,7 @@ class Call {
                   std::string_view dtypes = kUsualDTypes) const;
   std::optional<TensorView> view(std::string_view name, OptionalTensor tensor,
                                  std::string_view dtypes = kUsualDTypes) const;
-  Scheme scheme(std::int64_t id) const;
+  Scheme scheme(SchemeText text) const;
   Output output(const OutputArguments& arguments) const;
   QuantizedOutput quantized_output(const OutputArguments& arguments, const ScaleNames& names) const;
 

@@ -4,7 +4,7 @@ namespace spotweld::ffi {
 namespace {
 
 void gelu(Tensor x, OptionalTensor static_scale, OptionalTensor global_scale, Tensor out,
-          OptionalTensor out_scale, std::int64_t scheme, std::int64_t form) {
+          OptionalTensor out_scale, SchemeText scheme, std::int64_t form) {
   const Call call("gelu");
   const TensorView input = call.view("x", x);
   spotweld::gelu(input, static_cast<GeluForm>(form),
@@ -12,7 +12,7 @@ void gelu(Tensor x, OptionalTensor static_scale, OptionalTensor global_scale, Te
 }
 
 void swiglu(Tensor x, OptionalTensor static_scale, OptionalTensor global_scale, Tensor out,
-            OptionalTensor out_scale, std::int64_t scheme, std::int64_t dim) {
+            OptionalTensor out_scale, SchemeText scheme, std::int64_t dim) {
   const Call call("swiglu");
   const TensorView input = call.view("x", x);
   spotweld::swiglu(input, dim, call.output({static_scale, global_scale, out, out_scale, scheme}),
@@ -20,7 +20,7 @@ void swiglu(Tensor x, OptionalTensor static_scale, OptionalTensor global_scale, 
 }
 
 void geglu(Tensor x, OptionalTensor static_scale, OptionalTensor global_scale, Tensor out,
-           OptionalTensor out_scale, std::int64_t scheme, std::int64_t dim, std::int64_t form) {
+           OptionalTensor out_scale, SchemeText scheme, std::int64_t dim, std::int64_t form) {
   const Call call("geglu");
   const TensorView input = call.view("x", x);
   spotweld::geglu(input, dim, static_cast<GeluForm>(form),

@@ -4,7 +4,7 @@ namespace spotweld::ffi {
 namespace {
 
 void rmsnorm(Tensor x, Tensor weight, OptionalTensor static_scale, OptionalTensor global_scale,
-             Tensor out, OptionalTensor out_scale, std::int64_t scheme, double eps,
+             Tensor out, OptionalTensor out_scale, SchemeText scheme, double eps,
              double weight_offset) {
   const Call call("rmsnorm");
   const TensorView input = call.view("x", x);
@@ -15,8 +15,8 @@ void rmsnorm(Tensor x, Tensor weight, OptionalTensor static_scale, OptionalTenso
 }
 
 void layernorm(Tensor x, Tensor weight, OptionalTensor bias, OptionalTensor static_scale,
-               OptionalTensor global_scale, Tensor out, OptionalTensor out_scale,
-               std::int64_t scheme, double eps) {
+               OptionalTensor global_scale, Tensor out, OptionalTensor out_scale, SchemeText scheme,
+               double eps) {
   const Call call("layernorm");
   const TensorView input = call.view("x", x);
   spotweld::layernorm(
@@ -26,7 +26,7 @@ void layernorm(Tensor x, Tensor weight, OptionalTensor bias, OptionalTensor stat
 
 void add_rmsnorm(Tensor x, Tensor residual, Tensor weight, Tensor residual_out,
                  OptionalTensor static_scale, OptionalTensor global_scale, Tensor out,
-                 OptionalTensor out_scale, std::int64_t scheme, double eps, double weight_offset) {
+                 OptionalTensor out_scale, SchemeText scheme, double eps, double weight_offset) {
   const Call call("add_rmsnorm");
   const TensorView input = call.view("x", x);
   spotweld::add_rmsnorm(
@@ -37,7 +37,7 @@ void add_rmsnorm(Tensor x, Tensor residual, Tensor weight, Tensor residual_out,
 
 void add_layernorm(Tensor x, Tensor residual, Tensor weight, OptionalTensor bias,
                    Tensor residual_out, OptionalTensor static_scale, OptionalTensor global_scale,
-                   Tensor out, OptionalTensor out_scale, std::int64_t scheme, double eps) {
+                   Tensor out, OptionalTensor out_scale, SchemeText scheme, double eps) {
   const Call call("add_layernorm");
   const TensorView input = call.view("x", x);
   spotweld::add_layernorm(
@@ -58,7 +58,7 @@ void modulated_layernorm(Tensor x, OptionalTensor residual, OptionalTensor gate,
                          OptionalTensor scale_bias, OptionalTensor shift, OptionalTensor shift_bias,
                          OptionalTensor residual_out, OptionalTensor static_scale,
                          OptionalTensor global_scale, Tensor out, OptionalTensor out_scale,
-                         std::int64_t scheme, double eps) {
+                         SchemeText scheme, double eps) {
   const Call call("modulated_layernorm");
   const ResidualSum sum = residual_sum(call, x, residual, gate, gate_bias, input_scale);
   const Modulation modulation{call.view("weight", weight), call.view("bias", bias),

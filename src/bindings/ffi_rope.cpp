@@ -55,7 +55,8 @@ void fused_qk_rmsnorm_rope(Tensor q, Tensor k, Tensor v, OptionalTensor q_weight
                            std::int64_t frames, std::int64_t height, std::int64_t width,
                            std::int64_t frame_channels, std::int64_t height_channels,
                            std::int64_t width_channels, double eps, double base, bool interleaved,
-                           double factor, double low, double high, double attention_factor) {
+                           double factor, double low, double high, double attention_factor,
+                           bool to_e4m3, double qk_multiplier, double v_multiplier) {
   const Call call("fused_qk_rmsnorm_rope");
   const QueriesAndKeys in{call.view("qkv", q), call.view("qkv", k)};
   std::optional<QkNorm> norm;
@@ -68,9 +69,11 @@ void fused_qk_rmsnorm_rope(Tensor q, Tensor k, Tensor v, OptionalTensor q_weight
                             low,
                             high,
                             attention_factor};
+  std::optional<E4m3Multipliers> multipliers;
+  if (to_e4m3) multipliers = {static_cast<float>(qk_multiplier), static_cast<float>(v_multiplier)};
   video_qk_norm_rope(in, call.view("qkv", v), norm, video,
                      {call.view("q_out", q_out), call.view("k_out", k_out)},
-                     call.view("v_out", v_out), stream_of(q));
+                     call.view("v_out", v_out), multipliers, stream_of(q));
 }
 
 }  // namespace

@@ -8,6 +8,7 @@
 #include <limits>
 
 #ifdef __CUDACC__
+#include <cuda_bf16.h>
 #include <cuda_fp8.h>
 #endif
 
@@ -19,6 +20,8 @@ inline constexpr std::uint32_t kMagnitudeMask = 0x7FFFFFFF;
 inline constexpr std::uint32_t kInfinityBits = 0x7F800000;
 inline constexpr std::uint32_t kNanBits = 0x7FFFFFFF;
 inline constexpr std::uint32_t kE4m3Nan = 0x7F;
+inline constexpr std::uint32_t kE4m3FnuzNan = 0x80;
+inline constexpr std::uint32_t kE5m2Nan = 0x7F;
 inline constexpr std::uint32_t kE8m0Nan = 0xFF;
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
@@ -107,22 +110,34 @@ struct Minifloat {
 };
 
 SPOTWELD_INLINE std::uint32_t encode_bf16(float value) {
+#ifdef __CUDA_ARCH__
+  return __bfloat16_as_ushort(__float2bfloat16_rn(value));
+#else
   const std::uint32_t bits = bits_of(value);
   return is_nan(value) ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+#endif
 }
 
 SPOTWELD_INLINE float decode_bf16(std::uint32_t code) { return from_bits(code << 16); }
 
 SPOTWELD_INLINE std::uint32_t encode_f16(float value) {
+#ifdef __CUDA_ARCH__
+  return __half_as_ushort(__float2half_rn(value));
+#else
   // 65536 takes the code after the largest finite one, which is infinity's.
   const std::uint32_t code = Minifloat<10, 15>::encode(at_most(magnitude(value), 65536.0F));
   return is_nan(value) ? 0x7FFF : code | (bits_of(value) >> 16 & 0x8000);
+#endif
 }
 
 SPOTWELD_INLINE float decode_f16(std::uint32_t code) {
+#ifdef __CUDA_ARCH__
+  return __half2float(__ushort_as_half(code));
+#else
   const std::uint32_t body = code & 0x7FFF;
   const std::uint32_t finite = bits_of(Minifloat<10, 15>::decode(body));
   return from_bits((body >= 0x7C00 ? kInfinityBits | body << 13 : finite) | (code & 0x8000) << 16);
+#endif
 }
 
 /// Saturates at ±448.
@@ -144,6 +159,30 @@ SPOTWELD_INLINE float decode_e4m3(std::uint32_t code) {
   return from_bits(body == kE4m3Nan ? kNanBits : finite | (code & 0x80) << 24);
 #endif
 }
+
+/// Saturates at ±240. The code that would be -0 is NaN.
+SPOTWELD_INLINE std::uint32_t encode_e4m3fnuz(float value) {
+  const std::uint32_t code = Minifloat<3, 8>::encode(at_most(magnitude(value), 240.0F));
+  const std::uint32_t sign = code == 0 ? 0 : bits_of(value) >> 24 & 0x80;
+  return is_nan(value) ? kE4m3FnuzNan : code | sign;
+}
+
+SPOTWELD_INLINE float decode_e4m3fnuz(std::uint32_t code) {
+  const std::uint32_t finite = bits_of(Minifloat<3, 8>::decode(code & 0x7F));
+  return from_bits((code & 0xFF) == kE4m3FnuzNan ? kNanBits : finite | (code & 0x80) << 24);
+}
+
+/// Saturates at ±57344, even an infinity.
+SPOTWELD_INLINE std::uint32_t encode_e5m2(float value) {
+#if __CUDA_ARCH__ >= 890
+  return __nv_cvt_float_to_fp8(value, __NV_SATFINITE, __NV_E5M2);
+#else
+  const std::uint32_t code = Minifloat<2, 15>::encode(at_most(magnitude(value), 57344.0F));
+  return is_nan(value) ? kE5m2Nan : code | (bits_of(value) >> 24 & 0x80);
+#endif
+}
+
+SPOTWELD_INLINE float decode_e5m2(std::uint32_t code) { return decode_f16((code & 0xFF) << 8); }
 
 /// Saturates at ±6. The format has no NaN, which becomes +6.
 SPOTWELD_INLINE std::uint32_t encode_e2m1(float value) {

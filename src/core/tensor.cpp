@@ -28,6 +28,8 @@ std::string_view name_of(DType dtype) {
     case DType::kInt32: return "int32";
     case DType::kInt64: return "int64";
     case DType::kBool: return "bool";
+    case DType::kFloat8E4M3Fnuz: return "float8_e4m3fnuz";
+    case DType::kFloat8E5M2: return "float8_e5m2";
   }
   return "an unknown dtype";
 }

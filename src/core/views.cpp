@@ -23,6 +23,13 @@ TensorView with_rank(const TensorView& tensor, int rank) {
           padded(tensor.strides, rank, 0)};
 }
 
+TensorView as_rows(const TensorView& tensor) {
+  TensorView result = tensor;
+  result.shape.push_back(1);
+  result.strides.push_back(1);
+  return result;
+}
+
 TensorView expanded(const TensorView& tensor, const Dims& shape) {
   TensorView result = with_rank(tensor, shape.rank());
   for (int axis = 0; axis < shape.rank(); ++axis) {

@@ -10,6 +10,9 @@ namespace spotweld {
 /// With leading dimensions of size 1 added, if it has fewer than `rank`.
 TensorView with_rank(const TensorView& tensor, int rank);
 
+/// With a last dimension of size 1 added, which makes each element a row.
+TensorView as_rows(const TensorView& tensor);
+
 /// Broadcast to `shape`, by strides of zero.
 TensorView expanded(const TensorView& tensor, const Dims& shape);
 

@@ -127,18 +127,23 @@ __device__ __forceinline__ void store_pack(const Row& row, const AnyPack<T>& whe
   }
 }
 
-/// Rounds and stores a team's packs of one turn. The whole team must call this together.
+/// Stores a team's packs of one turn. The whole team must call this together.
 template <class T, template <class> class Where>
-__device__ __forceinline__ void store(const Row& row, const Where<T>& where,
-                                      const Values<T>& values) {
+__device__ __forceinline__ void store(const Row& row, const Where<T>& where, const Pack<T>& pack) {
   if constexpr (std::is_same_v<Where<T>, AnyPack<T>>) {
     T* first = row.as<T>() + where.column;
     const bool misaligned = reinterpret_cast<std::uintptr_t>(first) % kPackBytes != 0;
     if (row.step == 1 && misaligned && blockDim.x >= kWarpSize) {
-      return store_spliced(first, where.ahead, Pack<T>::narrow(values));
+      return store_spliced(first, where.ahead, pack);
     }
   }
-  store_pack(row, where, Pack<T>::narrow(values));
+  store_pack(row, where, pack);
+}
+
+template <class T, template <class> class Where>
+__device__ __forceinline__ void store(const Row& row, const Where<T>& where,
+                                      const Values<T>& values) {
+  store(row, where, Pack<T>::narrow(values));
 }
 
 }  // namespace spotweld::gpu

@@ -1,57 +1,89 @@
-// How the blocks of a cluster pass each other small values. Needs Hopper, and compiles to nothing
-// for earlier GPUs. A cluster is the grid's extent along y.
+// How the blocks of a cluster pass each other small values. A cluster is the grid's extent along y.
+// More than one block needs Hopper, and what serves that case compiles to nothing for earlier GPUs.
 #pragma once
 
 #include <cstdint>
 
 #include "gpu/ptx.cuh"
-#include "gpu/team.hpp"
+#include "gpu/warp.cuh"
 
 namespace spotweld::gpu {
 
-/// In shared memory: a slot for each block of the cluster to fill, once.
+/// Where a variable in this block's shared memory is in another block's.
+__device__ __forceinline__ unsigned remote_address(const void* local,
+                                                   [[maybe_unused]] unsigned block) {
+  unsigned address = shared_address(local);
+#if __CUDA_ARCH__ >= 900
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(block));
+#endif
+  return address;
+}
+
+/// In shared memory: slots of 4 or 8 bytes for the blocks of the cluster to fill.
 ///
 /// Values travel by asynchronous stores that count down a barrier at the receiver. A cluster-wide
 /// barrier would do too, but its release waits for all of a block's stores to global memory.
+template <class Value, int kSlots>
 class Mailbox {
  public:
   /// One thread of each block, before announce_mailboxes().
   __device__ __forceinline__ void open() {
 #if __CUDA_ARCH__ >= 900
-    const unsigned barrier = shared_address(&filled_);
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barrier) : "memory");
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier),
-                 "r"(gridDim.y * unsigned{sizeof slots_[0]})
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(&filled_))
                  : "memory");
-    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 #endif
   }
 
-  /// Fills this block's slot in the same mailbox of another block, or of itself.
-  __device__ __forceinline__ void send([[maybe_unused]] unsigned block,
-                                       [[maybe_unused]] std::uint64_t value) {
+  /// One thread of the receiving block, for each delivery. The values may be there already.
+  __device__ __forceinline__ void expect([[maybe_unused]] unsigned values) {
 #if __CUDA_ARCH__ >= 900
-    const auto remote = [&](const void* local) {
-      unsigned address = shared_address(local);
-      asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(block));
-      return address;
-    };
-    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];" ::"r"(
-                     remote(&slots_[blockIdx.y])),
-                 "l"(value), "r"(remote(&filled_))
-                 : "memory");
+    if (gridDim.y == 1) return;
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&filled_)),
+        "r"(values * unsigned{sizeof(Value)})
+        : "memory");
 #endif
   }
 
-  /// Blocks until every slot is filled. A block that is sent anything must not exit before that.
-  __device__ __forceinline__ const std::uint64_t* receive() {
+  /// Fills a slot in the same mailbox of another block, or of this one.
+  __device__ __forceinline__ void send([[maybe_unused]] unsigned block, unsigned slot,
+                                       const Value& value) {
+    if (gridDim.y == 1) return void(slots_[slot] = value);
+#if __CUDA_ARCH__ >= 900
+    const unsigned target = remote_address(&slots_[slot], block);
+    const unsigned barrier = remote_address(&filled_, block);
+    const std::uint64_t word = Carried<Value>::word(value);
+    if constexpr (sizeof(Value) == 4) {
+      asm volatile(
+          "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(target),
+          "r"(static_cast<std::uint32_t>(word)), "r"(barrier)
+          : "memory");
+    } else {
+      asm volatile(
+          "st.async.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];" ::"r"(target),
+          "l"(word), "r"(barrier)
+          : "memory");
+    }
+#endif
+  }
+
+  /// For the slots that nothing is sent to.
+  __device__ __forceinline__ Value& operator[](unsigned slot) { return slots_[slot]; }
+
+  /// Every thread: blocks until a delivery, counted from 0, is complete. A block that is sent
+  /// anything must not exit before that.
+  __device__ __forceinline__ const Value* receive([[maybe_unused]] unsigned delivery = 0) {
+    if (gridDim.y == 1) {
+      __syncthreads();
+      return slots_;
+    }
 #if __CUDA_ARCH__ >= 900
     for (unsigned done = 0; !done;) {
       asm volatile(
-          "{ .reg .pred p; mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%1], 0; "
+          "{ .reg .pred p; mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%1], %2; "
           "selp.u32 %0, 1, 0, p; }"
           : "=r"(done)
-          : "r"(shared_address(&filled_))
+          : "r"(shared_address(&filled_)), "r"(delivery % 2)
           : "memory");
     }
 #endif
@@ -59,13 +91,15 @@ class Mailbox {
   }
 
  private:
-  std::uint64_t slots_[RowTeam::kMaxBlocks];
+  alignas(16) Value slots_[kSlots];
   [[maybe_unused]] std::uint64_t filled_;
 };
 
-/// Every thread, once its block's mailboxes are open.
+/// Every thread, once its block's first thread has opened the mailboxes.
 __device__ __forceinline__ void announce_mailboxes() {
 #if __CUDA_ARCH__ >= 900
+  if (gridDim.y == 1) return;
+  if (threadIdx.x == 0) asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 #endif
 }
@@ -73,8 +107,32 @@ __device__ __forceinline__ void announce_mailboxes() {
 /// Every thread, before the first send: blocks until all blocks have announced theirs.
 __device__ __forceinline__ void wait_for_mailboxes() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.wait;" ::: "memory");
+  if (gridDim.y > 1) asm volatile("barrier.cluster.wait;" ::: "memory");
 #endif
+}
+
+/// A barrier for the whole cluster. It publishes writes to shared memory, and no others.
+__device__ __forceinline__ void sync_cluster() {
+  if (gridDim.y == 1) return __syncthreads();
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+#endif
+}
+
+/// The sum of a word of shared memory over the cluster's blocks, between two sync_cluster().
+__device__ __forceinline__ std::uint32_t sum_over_blocks(const std::uint32_t& word) {
+#if __CUDA_ARCH__ >= 900
+  if (gridDim.y > 1) {
+    std::uint32_t total = 0;
+#pragma unroll 8
+    for (unsigned block = 0; block < gridDim.y; ++block) {
+      total += *static_cast<const std::uint32_t*>(__cluster_map_shared_rank(&word, block));
+    }
+    return total;
+  }
+#endif
+  return word;
 }
 
 }  // namespace spotweld::gpu

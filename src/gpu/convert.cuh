@@ -63,11 +63,25 @@ struct Pack {
     if constexpr (std::is_same_v<T, float>) {
       return widen().largest();
     } else {
-      std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162> pairs[4];
+      Pair pairs[4];
       memcpy(pairs, &bits, sizeof bits);
       const auto pair =
           __hmax2_nan(__hmax2_nan(pairs[0], pairs[1]), __hmax2_nan(pairs[2], pairs[3]));
       return __hmax_nan(pair.x, pair.y);
+    }
+  }
+
+  /// It skips NaN, and is 0 if nothing is left.
+  __device__ __forceinline__ float largest_magnitude() const {
+    if constexpr (std::is_same_v<T, float>) {
+      const auto x = widen().map([](float value) { return fabsf(value); });
+      return fmaxf(fmaxf(fmaxf(x[0], x[1]), fmaxf(x[2], x[3])), 0);
+    } else {
+      Pair pairs[4];
+      memcpy(pairs, &bits, sizeof bits);
+      const Pair pair = __hmax2(__hmax2(__habs2(pairs[0]), __habs2(pairs[1])),
+                                __hmax2(__habs2(pairs[2]), __habs2(pairs[3])));
+      return fmaxf(__hmax(pair.x, pair.y), 0);
     }
   }
 
@@ -85,7 +99,8 @@ struct Pack {
   }
 
  private:
-  template <class Pair>
+  using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
+
   __device__ __forceinline__ static std::uint32_t join(Pair pair) {
     std::uint32_t word;
     memcpy(&word, &pair, sizeof word);
@@ -99,6 +114,14 @@ __device__ __forceinline__ std::uint32_t encode_e4m3_pair(float first, float sec
   return __nv_cvt_float2_to_fp8x2({first, second}, __NV_SATFINITE, __NV_E4M3);
 #else
   return encode_e4m3(first) | encode_e4m3(second) << 8;
+#endif
+}
+
+__device__ __forceinline__ std::uint32_t encode_e5m2_pair(float first, float second) {
+#if __CUDA_ARCH__ >= 890
+  return __nv_cvt_float2_to_fp8x2({first, second}, __NV_SATFINITE, __NV_E5M2);
+#else
+  return encode_e5m2(first) | encode_e5m2(second) << 8;
 #endif
 }
 

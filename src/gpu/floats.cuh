@@ -88,6 +88,9 @@ struct Floats {
   __device__ friend Floats magnitude_up_to(const Floats& a, float limit) {
     return from([&](int i) { return fminf(fabsf(a[i]), limit); });
   }
+  __device__ friend Floats where_at_least(const Floats& a, float floor, const Floats& values) {
+    return from([&](int i) { return a[i] >= floor ? values[i] : 0; });
+  }
 };
 
 /// Of the elements of `a` followed by those of `b`, leaves the even ones in `a` and the odd in `b`.

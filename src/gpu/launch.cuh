@@ -30,7 +30,7 @@ void launch(void (*kernel)(Params), const LaunchShape& shape, const Queue& queue
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
   }
   // 48 KB are allowed unasked, and a kernel's static shared memory counts toward them.
-  if (shape.shared_bytes > 40 * 1024) {
+  if (shape.shared_bytes >= 40 * 1024) {
     check(
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes));
   }

@@ -112,6 +112,9 @@ struct Fragment {
   __device__ Fragment(Int run, std::int64_t row_width, int skew = 0)
       : first(column_of_turn<T>(run * kPacks) - skew), width(row_width) {}
 
+  /// Whether this block has the row's first pack.
+  __device__ bool starts_row() const { return first < Int{blockDim.x} * kPackSize<T>; }
+
   __device__ Where<T> operator[](int turn) const {
     Where<T> where(first + turn * blockDim.x * kPackSize<T>, width);
     where.turn = turn;

@@ -9,6 +9,17 @@ __device__ __forceinline__ unsigned shared_address(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
 
+/// The same value, which the assembler must then keep in a register and cannot compute again.
+__device__ __forceinline__ unsigned pinned(unsigned value) {
+  return __shfl_sync(0xFFFFFFFF, value, 0);
+}
+
+/// The same address, whose arithmetic the compiler cannot then put off until it is used.
+__device__ __forceinline__ void* computed_now(void* address) {
+  asm volatile("" : "+l"(address));
+  return address;
+}
+
 /// Blocks until the previous kernel in the stream has finished and its writes are visible.
 __device__ __forceinline__ void wait_for_predecessor() {
 #if __CUDA_ARCH__ >= 900
@@ -26,6 +37,16 @@ __device__ __forceinline__ void release_successor() {
 /// A hint that reads nothing, so it is safe before wait_for_predecessor().
 __device__ __forceinline__ void prefetch_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+/// One access, where the compiler might split it up to suit what is done with the words.
+__device__ __forceinline__ uint4 load_shared_pack(unsigned address) {
+  uint4 pack;
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pack.x), "=r"(pack.y), "=r"(pack.z), "=r"(pack.w)
+               : "r"(address)
+               : "memory");
+  return pack;
 }
 
 /// Starts a 4-byte copy to shared memory, through L1.
@@ -62,6 +83,17 @@ __device__ __forceinline__ float reciprocal_approx(float value) {
 __device__ __forceinline__ float max_or_nan(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
+}
+
+/// `value`, with its magnitude held to `limit`. A NaN stays one.
+__device__ __forceinline__ float clamp_or_nan(float value, float limit) {
+#if __CUDA_ARCH__ >= 860
+  asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
+#else
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
+  value = max_or_nan(value, -limit);
+#endif
+  return value;
 }
 
 }  // namespace spotweld::gpu

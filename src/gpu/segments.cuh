@@ -19,6 +19,11 @@ class Segments {
     Int segment;
   };
 
+  Segments() = default;
+
+  /// One segment in each row, for a kernel that does have a step that spans it.
+  explicit Segments(const RowTeam& team) : team_(team) {}
+
   /// Equal segments of a row of `packs`, with `each` of them to a thread.
   Segments(std::int64_t packs, int each) {
     const std::int64_t share = ceil_div(packs, ceil_div(packs, each * kMaxThreads));
@@ -27,6 +32,8 @@ class Segments {
   }
 
   const RowTeam& team() const { return team_; }
+
+  __device__ unsigned blocks_in_row() const { return in_row_.divisor() * gridDim.y; }
 
   LaunchShape shape(std::int64_t rows) const {
     LaunchShape shape = one_team_per_row(team_, rows);
@@ -42,7 +49,7 @@ class Segments {
   }
 
  private:
-  RowTeam team_;
+  RowTeam team_ = {};
   Divider in_row_;
 };
 

@@ -10,10 +10,9 @@
 #include "gpu/floats.cuh"
 #include "gpu/launch.cuh"
 #include "gpu/team.hpp"
+#include "gpu/warp.cuh"
 
 namespace spotweld::gpu {
-
-inline constexpr unsigned kWholeWarp = 0xFFFFFFFF;
 
 inline LaunchShape one_team_per_row(const RowTeam& team, std::int64_t rows) {
   return {.grid = dim3(ceil_div(rows, team.teams_per_block()), team.blocks),
@@ -25,49 +24,35 @@ __device__ __forceinline__ Int team_row() {
   return Int{blockIdx.x} * blockDim.y + threadIdx.y;
 }
 
-/// A value of 4 or 8 bytes, and the word that carries it through shuffles and shared memory.
-template <class Value>
-struct Carried {
-  __device__ __forceinline__ static std::uint64_t word(const Value& value) {
-    std::uint64_t word = 0;
-    memcpy(&word, &value, sizeof value);
-    return word;
-  }
-  __device__ __forceinline__ static Value value(std::uint64_t word) {
-    Value value;
-    memcpy(&value, &word, sizeof value);
-    return value;
-  }
-};
+/// Stands for a TeamReducer in a kernel whose teams each have a segment, and share nothing.
+struct LoneSegment {
+  static constexpr int kMaxThreads = RowTeam::kSharedBlockThreads;
 
-/// Combines over each aligned group of `lanes` lanes, a power of two. All of them get the same
-/// bits.
-template <class Value, class Combine>
-__device__ __forceinline__ Value lane_reduce(Value value, unsigned lanes, Combine combine) {
-  using Word = std::conditional_t<sizeof(Value) == 4, std::uint32_t, std::uint64_t>;
-#pragma unroll
-  for (unsigned distance = 1; distance < kWarpSize; distance *= 2) {
-    if (distance >= lanes) break;
-    const auto mine = static_cast<Word>(Carried<Value>::word(value));
-    value = combine(value, Carried<Value>::value(__shfl_xor_sync(kWholeWarp, mine, distance)));
-  }
-  return value;
-}
+  __device__ static unsigned block() { return 0; }
+};
 
 /// Reduces over a team: by lanes, by warps and then by blocks. Every thread gets the result.
 ///
-/// The whole team makes one of these, and then makes up to two calls together. Each call has shared
-/// memory of its own, which saves the barrier that would guard its reuse. A team within a warp
-/// needs none, and may make any number.
+/// The whole team makes one of these, and then makes up to three calls together. Each call has
+/// shared memory of its own, which saves the barrier that would guard its reuse. A team within a
+/// warp needs none, and may make any number.
 class TeamReducer {
  public:
+  static constexpr int kMaxThreads = RowTeam::kMaxThreads;
+
   __device__ __forceinline__ TeamReducer() {
     if (gridDim.y == 1) return;
     if (threadIdx.x == 0) {
-      for (int call = 0; call < kMaxCalls; ++call) scratch(call).by_block.open();
+      for (int call = 0; call < kMaxCalls; ++call) {
+        scratch(call).by_block.open();
+        scratch(call).by_block.expect(gridDim.y);
+      }
     }
     announce_mailboxes();
   }
+
+  /// This one's number in the team.
+  __device__ static unsigned block() { return blockIdx.y; }
 
   template <class Value>
   __device__ __forceinline__ Value sum(Value value) {
@@ -79,6 +64,11 @@ class TeamReducer {
     return reduce(value, -INFINITY, [](float a, float b) { return max_or_nan(a, b); });
   }
 
+  /// The same in fewer steps, for values that are not negative.
+  __device__ __forceinline__ float largest_magnitude(float value) {
+    return reduce(value, 0.0F, LargerMagnitude{});
+  }
+
   /// Teams that share a warp or a block make their calls together. This tells whether any of them
   /// wants another, given whether this one does.
   __device__ __forceinline__ bool any_team(bool wants) const {
@@ -87,11 +77,26 @@ class TeamReducer {
   }
 
  private:
-  static constexpr int kMaxCalls = 2;
+  static constexpr int kMaxCalls = 3;
+
+  struct LargerMagnitude {
+    __device__ float operator()(float a, float b) const { return max_or_nan(a, b); }
+  };
+
+  /// For a warp whose values repeat every `lanes`.
+  template <class Value, class Combine>
+  __device__ __forceinline__ static Value warp_reduce(Value value, unsigned lanes,
+                                                      Combine combine) {
+    if constexpr (std::is_same_v<Combine, LargerMagnitude>) {  // Magnitudes order as their bits do.
+      return __uint_as_float(__reduce_max_sync(kWholeWarp, __float_as_uint(value)));
+    } else {
+      return lane_reduce(value, lanes, combine);
+    }
+  }
 
   struct Scratch {
     std::uint64_t by_warp[RowTeam::kMaxThreads / kWarpSize];
-    Mailbox by_block;
+    Mailbox<std::uint64_t, RowTeam::kMaxBlocks> by_block;
   };
 
   __device__ __forceinline__ static Scratch& scratch(int call) {
@@ -104,7 +109,7 @@ class TeamReducer {
     const auto reduce_slots = [&](const std::uint64_t* slots, unsigned count) {
       const unsigned lanes = 1U << (32 - __clz(count - 1));
       const unsigned slot = threadIdx.x & (lanes - 1);
-      return lane_reduce(slot < count ? Carried<Value>::value(slots[slot]) : identity, lanes,
+      return warp_reduce(slot < count ? Carried<Value>::value(slots[slot]) : identity, lanes,
                          combine);
     };
     const int call = calls_++;
@@ -113,15 +118,15 @@ class TeamReducer {
     Scratch& shared = scratch(call);
     const unsigned warps = blockDim.x / kWarpSize;
     std::uint64_t* by_warp = shared.by_warp + threadIdx.y * warps;
-    value = lane_reduce(value, kWarpSize, combine);
-    if (threadIdx.x % kWarpSize == 0)
-      by_warp[threadIdx.x / kWarpSize] = Carried<Value>::word(value);
+    value = warp_reduce(value, kWarpSize, combine);
+    if (this_lane() == 0) by_warp[this_warp()] = Carried<Value>::word(value);
     __syncthreads();
     value = reduce_slots(by_warp, warps);
     if (gridDim.y == 1) return value;
 
     if (call == 0) wait_for_mailboxes();
-    if (threadIdx.x < gridDim.y) shared.by_block.send(threadIdx.x, Carried<Value>::word(value));
+    if (threadIdx.x < gridDim.y)
+      shared.by_block.send(threadIdx.x, blockIdx.y, Carried<Value>::word(value));
     return reduce_slots(shared.by_block.receive(), gridDim.y);
   }
 

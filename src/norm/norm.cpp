@@ -76,6 +76,7 @@ void norm(std::string_view op, const ResidualSum& sum, const Normalization& how,
   check.finite("weight_offset", how.weight_offset);
   check_output(check, out, sum.x);
   check.output("residual_out", residual_out).like(sum.x);
+  if (sum.x.numel() == 0) return write_scales_of_nothing(out, sum.x.shape, stream);
 
   NormParams p;
   p.width = static_cast<float>(sum.x.shape[-1]);

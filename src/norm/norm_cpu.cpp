@@ -3,6 +3,7 @@
 // it again, which is why nothing is written before the last pass: an output may be one of the
 // inputs.
 #include "norm/norm_steps.hpp"
+#include "quant/fp8_cpu.hpp"
 #include "quant/store_cpu.hpp"
 #include "simd/parallel.hpp"
 #include "simd/row_sum.hpp"
@@ -57,6 +58,20 @@ __attribute__((flatten)) void norm_row(const NormParams& p, const RowIndex& inde
   if (pivot[0] != 0) moments = moments_of([&](Columns at) { return recall(at) - pivot; });
   const Standardizer standardize(p, moments);
 
+  if (p.out.encoding == Encoding::kFp8) {
+    // These captures are copies, so that the other loops' variables can stay in registers.
+    const auto normalized = [=, &p, &kept](Columns columns) {
+      prefetch<T>(row.x, columns, p.x.stride_bytes[0]);
+      prefetch<T>(row.residual, columns, p.residual.stride_bytes[0]);
+      const bool is_kept = columns.first < kKeptColumns && columns.first % kLanes == 0;
+      const Floats r = is_kept ? kept[columns.first / kLanes]
+                               : residual_sum(p, row, input_scale, reader(columns));
+      return modulate(p, row, standardize(r - pivot), reader(columns));
+    };
+    write_fp8(p.out, index, 0, width, ValueSource::of<T>(normalized));
+    if (!residual_out) return;
+    return for_each_stretch(width, [&](Columns at) { store<T>(residual_out, at, recall(at)); });
+  }
   const RowStore<T> out(p.out, index);
   for_each_stretch(0, width, dense, [&](Columns columns) {
     prefetch<T>(row.x, columns, p.x.stride_bytes[0]);

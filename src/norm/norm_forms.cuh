@@ -7,6 +7,7 @@
 
 #include "gpu/packs.cuh"
 #include "norm/norm_params.hpp"
+#include "quant/store.cuh"
 
 namespace spotweld::gpu {
 
@@ -65,11 +66,13 @@ constexpr bool fetches_weights(Form form, int packs) {
 }
 
 /// The fewest registers that need no spills, which cost 10%.
-template <class T, int kPacks, Form kForm, bool kQuantizes>
+template <class T, int kPacks, Form kForm, StoreFamily kFamily>
 constexpr int register_limit() {
+  constexpr bool kBlockScaled = kFamily == StoreFamily::kBlockScaled;
+  constexpr bool kFp8 = kFamily == StoreFamily::kFp8;
   if (kForm == Form::kModulated) {
     if (kPacks != 2) return kPacks == 1 ? 56 : 128;
-    return kQuantizes || std::is_same_v<T, __half> ? 80 : 64;
+    return kBlockScaled || std::is_same_v<T, __half> ? 80 : kFp8 ? 72 : 64;
   }
   const int values = kPacks * kPackSize<T>;
   const int fetched = (adds(kForm) ? 8 : 4) * kPacks;
@@ -77,7 +80,8 @@ constexpr int register_limit() {
   const int data = fetches_weights(kForm, kPacks)
                        ? fetched + weights
                        : std::max(values + (adds(kForm) ? 8 : 0), fetched);
-  const int others = kQuantizes ? 48 : kPacks == 8 ? 32 : 24;
+  const int others =
+      kBlockScaled ? 48 : (kPacks == 8 ? 32 : 24) + (kFp8 ? 4 * std::max(kPacks, 2) : 0);
   return std::min(std::max(round_up(data, 8), 24) + others, RowTeam::kMaxRegisters);
 }
 

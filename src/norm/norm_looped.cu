@@ -1,13 +1,15 @@
 // The norm for any row: any width, stride and alignment, and FP32 modulation of 16-bit rows.
 //
-// Threads own the same packs as in norm_resident.cu and add them in the same order, so the bits are
-// the same, but they loop over them, once for each sum and once for the output. The residual sum
-// waits between passes in shared memory, each thread in slots of its own. Packs past that buffer
-// compute it again, so nothing is written before the last pass: an output may be an input.
+// Threads own the same packs as in resident_kernel.cuh and add them in the same order, so the bits
+// are the same, but they loop over them, once for each sum and once for the output. The residual
+// sum waits between passes in shared memory, each thread in slots of its own. Packs past that
+// buffer compute it again, so nothing is written before the last pass: an output may be an input.
 #include <algorithm>
+#include <type_traits>
 
 #include "gpu/prefetch.cuh"
 #include "norm/norm_steps.hpp"
+#include "quant/fp8_groups.cuh"
 #include "quant/store.cuh"
 
 namespace spotweld {
@@ -15,7 +17,7 @@ namespace {
 
 using namespace gpu;
 
-constexpr int kMaxKeptBytes = 47 * 1024;  // With the sums' scratch, under CUDA's default limit.
+constexpr int kMaxKeptBytes = 46 * 1024;  // With the sums' scratch, under CUDA's default limit.
 
 struct LoopedParams {
   NormParams norm;
@@ -23,7 +25,7 @@ struct LoopedParams {
   int kept_turns;
 };
 
-template <class T, class Store>
+template <class T, StoreFamily kFamily>
 __global__ __maxnreg__(80) void looped_norm_kernel(const __grid_constant__ LoopedParams params) {
   const NormParams& p = params.norm;
   release_successor();
@@ -90,14 +92,31 @@ __global__ __maxnreg__(80) void looped_norm_kernel(const __grid_constant__ Loope
   }
   const Standardizer standardize(p, moments);
 
-  Store out(p.out, index);
-  out.begin();
-  for_each_turn([&](std::int64_t turn, AnyPack<T> where) {
-    const Values<T> r = recall(turn, where);
-    if (p.residual_out) store(p.residual_out[index], where, r);
-    out.put(where, where.inside_or(modulate(p, rows, standardize(r - pivot), reader(where)), 0));
-  });
-  if (blockIdx.y == 0) out.finish();
+  const auto normalized = [&](AnyPack<T> where, const Values<T>& r) {
+    const Values<T> y = modulate(p, rows, standardize(r - pivot), reader(where));
+    return Pack<T>::narrow(where.inside_or(y, 0));
+  };
+  if constexpr (kFamily == StoreFamily::kFp8) {
+    write_fp8_groups<T>(p.out, index, p.grid.width, blockIdx.y, gridDim.y, team,
+                        [&](AnyPack<T> where) { return normalized(where, compute(where)); });
+    if (!p.residual_out) return;
+    sync_cluster();  // Other threads read this one's columns, of what may be the same tensor.
+    for_each_turn([&](std::int64_t turn, AnyPack<T> where) {
+      store(p.residual_out[index], where, recall(turn, where));
+    });
+  } else {
+    const Fragment<T, 1, AnyPack> first_turn(blockIdx.y * params.turns, p.grid.width);
+    std::conditional_t<kFamily == StoreFamily::kPlain, PlainStore<T, AnyPack>,
+                       BlockScaledStore<T, AnyPack>>
+        out(p.out, index);
+    out.begin(first_turn);
+    for_each_turn([&](std::int64_t turn, AnyPack<T> where) {
+      const Values<T> r = recall(turn, where);
+      if (p.residual_out) store(p.residual_out[index], where, r);
+      out.put(where, normalized(where, r));
+    });
+    out.finish(first_turn, team);
+  }
 }
 
 }  // namespace
@@ -108,9 +127,11 @@ void looped_norm(const NormParams& p, const RowTeam& team, const Queue& queue) {
     const int kept_turns = std::min<std::int64_t>(team.packs, kMaxKeptBytes / turn_bytes);
     LaunchShape shape = one_team_per_row(team, p.grid.rows);
     shape.shared_bytes = kept_turns * turn_bytes;
-    with_store<T, AnyPack>(p.out, [&]<class Store> {
-      launch(looped_norm_kernel<T, Store>, shape, queue, {p, team.packs, kept_turns});
-    });
+    const Encoding encoding = p.out.encoding;
+    launch(encoding == Encoding::kPlain ? looped_norm_kernel<T, StoreFamily::kPlain>
+           : encoding == Encoding::kFp8 ? looped_norm_kernel<T, StoreFamily::kFp8>
+                                        : looped_norm_kernel<T, StoreFamily::kBlockScaled>,
+           shape, queue, {p, team.packs, kept_turns});
   });
 }
 

@@ -1,152 +1,12 @@
-// The norm for rows that stay in registers: every byte is read once and written once.
-//
-// A team takes a row, and each thread kPacks packs of it (gpu/team.hpp). The thread issues the
-// loads of all row operands first, so one trip to memory serves them all, and then runs the steps
-// of norm_steps.hpp in FP32. Rounding happens only in the two stores.
-//
-// Figures in the comments are from an H100, for BF16 rows of 3072.
-#include <algorithm>
+// Which calls resident_kernel.cuh takes. It is built for each family of stores in a file of its
+// own, as that takes a minute.
 #include <bit>
-#include <type_traits>
 
-#include "gpu/prefetch.cuh"
-#include "norm/norm_forms.cuh"
-#include "norm/norm_steps.hpp"
-#include "quant/store.cuh"
+#include "norm/resident_kernel.cuh"
 
 namespace spotweld {
-namespace {
 
 using namespace gpu;
-
-struct ResidentParams {
-  NormParams norm;
-  PrefetchPlan prefetch;
-};
-
-template <class T, int kPacks, Form kForm, class Store>
-__global__
-__maxnreg__((register_limit<T, kPacks, kForm, Store::kQuantizes>())) void resident_norm_kernel(
-    const __grid_constant__ ResidentParams params) {
-  constexpr bool kEarlyWeights = fetches_weights(kForm, kPacks);
-  const NormParams p = specialized<T, kForm>(params.norm);
-  const PrefetchPlan& prefetch = params.prefetch;
-  release_successor();
-  const auto row = team_row<std::uint32_t>();
-  if (row >= static_cast<std::uint32_t>(p.grid.rows)) return;
-  TeamReducer team;
-  const CompactRowIndex index = p.grid.locate(row);
-  const Fragment<T, kPacks> mine(blockIdx.y, p.grid.width);
-  const auto reader = [](auto where) {
-    return [where](const auto& operand) { return load<T>(operand, where); };
-  };
-  if (prefetch.in_first_wave()) {  // What all rows share is left to the first.
-    p.for_each_matrix([&](const Rows& rows) {
-      if (row == 0 || !rows.broadcast()) prefetch_l2(rows[index], mine);
-    });
-    if (row == 0) p.for_each_vector([&](const Row& vector) { prefetch_l2(vector, mine); });
-  }
-  const auto request_ahead = [&] {
-    if (!prefetch.leads()) return;
-    p.for_each_matrix([&](const Rows& rows) { prefetch.request_ahead(rows[index], rows, mine); });
-  };
-  if constexpr (kForm == Form::kModulated) request_ahead();  // Later it would have no registers.
-  const NormOperands<Row> rows = operands_of(p, index);
-  wait_for_predecessor();
-
-  // Vectors that get no registers until they are used would miss then, and queue behind the rows'
-  // traffic. Warming L1 takes 768 rows from 11.2 to 9.8 µs.
-  if (!kEarlyWeights && prefetch.in_first_wave()) {
-    extern __shared__ std::uint32_t discarded[];
-    L1Warmer l1(discarded);
-    p.for_each_vector([&](const Row& vector) { l1.warm(vector, mine); });
-  }
-  using Weights = std::conditional_t<kEarlyWeights, FetchedWeights<T, kPacks>, Row>;
-  NormOperands<Fetched<T, kPacks>, Weights> fetched;
-  fetch(fetched.x, rows.x, mine);
-  fetch(fetched.residual, rows.residual, mine);
-  fetch(fetched.gate, rows.gate, mine);
-  fetch(fetched.scale, rows.scale, mine);
-  fetch(fetched.shift, rows.shift, mine);
-  if constexpr (kEarlyWeights) {
-    fetch(fetched.weight, rows.weight, mine);
-    fetch(fetched.bias, rows.bias, mine);
-  } else {
-    fetched.weight = rows.weight;
-    fetched.bias = rows.bias;
-  }
-  if constexpr (kForm != Form::kModulated) request_ahead();
-
-  // A pack at a time: this is where the most is live.
-  const float input_scale = p.load_input_scale();
-  auto r =
-      mine.join([&](auto where) { return residual_sum(p, fetched, input_scale, reader(where)); });
-  if constexpr (!kEarlyWeights) wait_for_copies();
-  const auto store_sum = [&] {
-    if (!p.residual_out) return;
-    const Row residual_out = p.residual_out[index];
-    mine.for_each(r, [&](auto where, const auto& values) { store(residual_out, where, values); });
-  };
-  if (kForm != Form::kModulated || !p.out.data) store_sum();
-  if (!p.out.data) return;
-  Store out(p.out, index);
-  out.begin();
-
-  const auto team_moments = [&] {
-    Moments moments = {};
-    mine.for_each(r, [&](auto where, const auto& d) {
-      if (where.inside) moments = moments + Moments{d.sum(), d.sum_of_squares()};
-    });
-    return is_rms(kForm) ? Moments{0, team.sum(moments.squares)} : team.sum(moments);
-  };
-  Moments moments = team_moments();
-  if constexpr (kForm == Form::kModulated) store_sum();  // Any earlier, it would spill.
-  if (const float pivot = second_pivot(p, moments); !is_rms(kForm) && team.any_team(pivot != 0)) {
-    r = r - r.all(pivot);
-    moments = team_moments();
-  }
-  r = Standardizer(p, moments)(r);
-
-  if constexpr (kForm == Form::kModulated || kEarlyWeights) {
-    const auto y = modulate(p, fetched, r, reader(mine));
-    mine.for_each(y, [&](auto where, const auto& values) { out.put(where, values); });
-  } else {  // There are registers for only one pack's weights.
-    mine.for_each(r, [&](auto where, const auto& n) {
-      out.put(where, modulate(p, fetched, n, reader(where)));
-    });
-  }
-  if (blockIdx.y == 0) out.finish();
-}
-
-PrefetchPlan plan_prefetch(const NormParams& p, const LaunchShape& shape, const Queue& queue) {
-  // The more inputs stream, the less of a lead they need. With over three, any loses 1%.
-  int streams = 0;
-  p.for_each_matrix([&](const Rows& rows) { streams += !rows.broadcast(); });
-  const int lead = streams == 1   ? PrefetchPlan::kLeadBytes
-                   : streams <= 3 ? PrefetchPlan::kLeadBytes / 2
-                                  : 0;
-  PrefetchPlan plan(shape, queue);
-  plan.lead_by_bytes(lead, {&p.x, &p.residual, &p.gate, &p.scale, &p.shift}, p.grid, shape);
-  return plan;
-}
-
-template <class T, Form kForm>
-void launch_form(const NormParams& p, const RowTeam& team, const Queue& queue) {
-  LaunchShape shape = one_team_per_row(team, p.grid.rows);
-  if (!fetches_weights(kForm, team.packs)) {
-    int vectors = 0;
-    p.for_each_vector([&](const Row& vector) { vectors += vector.present; });
-    shape.shared_bytes = L1Warmer::shared_bytes(vectors, team.packs, shape.block);
-  }
-  const ResidentParams params{p, plan_prefetch(p, shape, queue)};
-  with_store<T, WholePack>(p.out, [&]<class Store> {
-    with_packs<max_packs(kForm, kDTypeOf<T>)>(team.packs, [&]<int kPacks> {
-      launch(resident_norm_kernel<T, kPacks, kForm, Store>, shape, queue, params);
-    });
-  });
-}
-
-}  // namespace
 
 bool fits_resident_norm(const NormParams& p, const RowTeam& team) {
   const DType dtype = p.x.first.dtype;
@@ -154,7 +14,8 @@ bool fits_resident_norm(const NormParams& p, const RowTeam& team) {
   bool fits = team.packs <= max_packs(form, dtype) &&
               std::has_single_bit<std::uint64_t>(team.packs) && team.threads <= max_threads(form) &&
               takes_whole_packs(p.grid, dtype) && takes_whole_packs(p.residual_out) &&
-              takes_whole_packs(p.out, dtype);
+              takes_whole_packs(p.out, dtype) &&
+              (p.out.encoding != Encoding::kFp8 || fits_fp8_store(p.out, dtype, team.threads));
   p.for_each_matrix([&](const Rows& rows) {
     fits = fits && takes_whole_packs(rows) && (!rows || rows.first.dtype == dtype);
   });
@@ -163,15 +24,9 @@ bool fits_resident_norm(const NormParams& p, const RowTeam& team) {
 }
 
 void resident_norm(const NormParams& p, const RowTeam& team, const Queue& queue) {
-  with_dtype(p.x.first.dtype, [&]<class T> {
-    switch (form_of(p)) {
-      case Form::kRms: return launch_form<T, Form::kRms>(p, team, queue);
-      case Form::kAddRms: return launch_form<T, Form::kAddRms>(p, team, queue);
-      case Form::kLayer: return launch_form<T, Form::kLayer>(p, team, queue);
-      case Form::kAddLayer: return launch_form<T, Form::kAddLayer>(p, team, queue);
-      case Form::kModulated: return launch_form<T, Form::kModulated>(p, team, queue);
-    }
-  });
+  if (p.out.encoding == Encoding::kFp8) return resident_norm_to_fp8(p, team, queue);
+  if (p.out.encoding != Encoding::kPlain) return resident_norm_to_block_scaled(p, team, queue);
+  launch_resident_norm<StoreFamily::kPlain>(p, team, queue);
 }
 
 }  // namespace spotweld

@@ -3,6 +3,7 @@
 #include <string>
 
 #include "quant/block_format.hpp"
+#include "quant/rewrite.hpp"
 
 namespace spotweld {
 namespace {
@@ -10,6 +11,8 @@ namespace {
 constexpr int kTileRank = 5;  // The scales' last dimensions: [tiles down, tiles across, 32, 4, 4].
 
 static_assert(kMxfp8.block_columns == Mxfp8::kBlock && kNvfp4.block_columns == Nvfp4::kBlock);
+
+bool is_fp8(const Scheme& scheme) { return scheme != kMxfp8 && scheme != kNvfp4; }
 
 ScaleTiles tiles_of(const Dims& shape, const Scheme& scheme) {
   return {shape.rank() > 1 ? shape[-2] : 1, ceil_div(shape[-1], scheme.block_columns)};
@@ -41,6 +44,7 @@ void check_data(const Argument& argument, const QuantizedView& q, const Dims& sh
 
 void check_scale(const Argument& argument, const TensorView& scale, const Scheme& scheme,
                  const Dims& shape) {
+  if (is_fp8(scheme)) return check_fp8_scale(argument, scale, scheme, shape);
   argument.dtype({scheme.scale_dtype, DType::kUInt8}).shape(scale_shape(shape, scheme));
   if (scale.numel() == 0) return;
   std::int64_t stride = 1;
@@ -57,15 +61,28 @@ void check_scheme(Check& check, const QuantizedView& q, const Dims& shape,
   if (encoding_of(check, q.scheme) != Encoding::kNvfp4 && q.global_scale) {
     check.fail(global_scale_name, "absent unless the scheme is NVFP4", "a tensor");
   }
-  if (shape.rank() > kMaxRank) {
+  if (!is_fp8(q.scheme) && shape.rank() > kMaxRank) {
     check.fail("the rank of a quantized tensor", "at most " + std::to_string(kMaxRank),
                std::to_string(shape.rank()));
   }
   check.input(global_scale_name, q.global_scale).scalar();
 }
 
-/// [..., 1, 1]: the first byte of each matrix's scales, broadcast over its rows.
-TensorView matrix_starts(const TensorView& scale) {
+void check_quantized_output(Check& check, const QuantizedOutput& out, const TensorView& x,
+                            const ScaleNames& names) {
+  const auto& [q, static_scale] = out;
+  check_scheme(check, q, x.shape, names.global_scale);
+  if (static_scale) {
+    check_scale(check.input(names.scale, static_scale, Check::Access::kReadOrReplace),
+                *static_scale, q.scheme, x.shape);
+  }
+  check_data(check.output("out.data", q.data), q, x.shape);
+  check_scale(check.output("out.scale", q.scale), q.scale, q.scheme, x.shape);
+}
+
+/// What EncodedRows::scale has. For tiles that is [..., 1, 1], to broadcast over a matrix's rows.
+TensorView scale_rows(const TensorView& scale, const Scheme& scheme) {
+  if (is_fp8(scheme)) return fp8_scale_rows(scale, scheme);
   TensorView starts{scale.data, DType::kUInt8, scale.device, {}, {}};
   for (int axis = 0; axis < scale.rank() - kTileRank + 2; ++axis) {
     starts.shape.push_back(axis < scale.rank() - kTileRank ? scale.shape[axis] : 1);
@@ -79,10 +96,8 @@ TensorView matrix_starts(const TensorView& scale) {
 Encoding encoding_of(const Check& check, const Scheme& scheme) {
   if (scheme == kMxfp8) return Encoding::kMxfp8;
   if (scheme == kNvfp4) return Encoding::kNvfp4;
-  check.fail("scheme", "MXFP8 or NVFP4",
-             std::string(name_of(scheme.dtype)) + " in blocks of " +
-                 to_string(Dims{scheme.block_rows, scheme.block_columns}) + " with " +
-                 std::string(name_of(scheme.scale_dtype)) + " scales");
+  check_fp8_scheme(check, scheme);
+  return Encoding::kFp8;
 }
 
 Dims data_shape(const Dims& shape, const Scheme& scheme) {
@@ -94,6 +109,7 @@ Dims data_shape(const Dims& shape, const Scheme& scheme) {
 
 Dims scale_shape(const Dims& shape, const Scheme& scheme) {
   check_layout_query("scale_shape", shape, scheme);
+  if (is_fp8(scheme)) return fp8_scale_shape(shape, scheme);
   const ScaleTiles tiles = tiles_of(shape, scheme);
   Dims result;
   for (int axis = 0; axis < shape.rank() - 2; ++axis) result.push_back(shape[axis]);
@@ -110,35 +126,56 @@ void check_quantized_input(Check& check, const QuantizedView& q, const Dims& sha
   check_scale(check.input("q.scale", q.scale), q.scale, q.scheme, shape);
 }
 
-void check_output(Check& check, const Output& out, const TensorView& x, const ScaleNames& names) {
+void check_output(Check& check, const Output& out, const TensorView& x) {
   if (const auto* plain = std::get_if<TensorView>(&out)) {
     check.output("out", *plain).like(x);
     return;
   }
-  const auto& [q, static_scale] = std::get<QuantizedOutput>(out);
-  check_scheme(check, q, x.shape, names.global_scale);
-  if (static_scale) {
-    check_scale(check.input(names.scale, static_scale, Check::Access::kReadOrReplace),
-                *static_scale, q.scheme, x.shape);
+  const auto& quantized = std::get<QuantizedOutput>(out);
+  check_quantized_output(check, quantized, x, kFusedScaleNames);
+  const Scheme& scheme = quantized.tensor.scheme;
+  if (scheme.block_rows != 1 && !quantized.static_scale) {
+    check.fail("scheme.block", "one row high, unless the scales are static",
+               to_string(Dims{scheme.block_rows, scheme.block_columns}));
   }
-  check_data(check.output("out.data", q.data), q, x.shape);
-  check_scale(check.output("out.scale", q.scale), q.scale, q.scheme, x.shape);
+}
+
+void check_quantizer_output(Check& check, const QuantizedOutput& out, const TensorView& x) {
+  check_quantized_output(check, out, x, kOwnScaleNames);
+}
+
+void write_scales_of_nothing(const Output& out, const Dims& shape, Stream stream) {
+  const auto* quantized = std::get_if<QuantizedOutput>(&out);
+  if (quantized == nullptr || !is_fp8(quantized->tensor.scheme)) return;
+  const auto& [q, static_scale] = *quantized;
+  const ScaleRule rule = Fp8Blocks(q.scheme, shape).rule;
+  const TensorView scales = fp8_scale_rows(q.scale, q.scheme);
+  if (static_scale) {
+    return rewrite_scales(fp8_scale_rows(*static_scale, q.scheme), 1, rule.type, scales, stream);
+  }
+  rewrite_scales({}, rule.type.decode(rule.code_for(0)), rule.type, scales, stream);
 }
 
 void bind(RowSpace& space, EncodedRows& slot, const QuantizedView& tensor, const Dims& shape) {
-  slot.encoding = tensor.scheme == kNvfp4 ? Encoding::kNvfp4 : Encoding::kMxfp8;
-  slot.tiles = tiles_of(shape, tensor.scheme);
-  slot.global_scale = scalar_address(tensor.global_scale);
-  space.keep_matrix_rows();
+  if (is_fp8(tensor.scheme)) {
+    slot.encoding = Encoding::kFp8;
+    slot.fp8 = Fp8Blocks(tensor.scheme, shape);
+    if (slot.fp8.rows > 1) space.keep_matrix_rows();
+  } else {
+    slot.encoding = tensor.scheme == kNvfp4 ? Encoding::kNvfp4 : Encoding::kMxfp8;
+    slot.tiles = tiles_of(shape, tensor.scheme);
+    slot.global_scale = scalar_address(tensor.global_scale);
+    space.keep_matrix_rows();
+  }
   space.bind(slot.data, tensor.data);
-  space.bind(slot.scale, matrix_starts(tensor.scale));
+  space.bind(slot.scale, scale_rows(tensor.scale, tensor.scheme));
 }
 
 void bind(RowSpace& space, EncodedRows& slot, const Output& out, const Dims& shape) {
   if (const auto* plain = std::get_if<TensorView>(&out)) return space.bind(slot.data, *plain);
   const auto& [tensor, static_scale] = std::get<QuantizedOutput>(out);
   bind(space, slot, tensor, shape);
-  if (static_scale) space.bind(slot.static_scale, matrix_starts(*static_scale));
+  if (static_scale) space.bind(slot.static_scale, scale_rows(*static_scale, tensor.scheme));
 }
 
 }  // namespace spotweld

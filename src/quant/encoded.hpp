@@ -6,21 +6,24 @@
 
 #include "core/check.hpp"
 #include "core/rows.hpp"
+#include "quant/fp8_blocks.hpp"
 #include "quant/scale_tiles.hpp"
 #include "spotweld/quant.hpp"
 
 namespace spotweld {
 
-enum class Encoding : std::uint8_t { kPlain, kMxfp8, kNvfp4 };
+enum class Encoding : std::uint8_t { kPlain, kMxfp8, kNvfp4, kFp8 };
 
 struct EncodedRows {
   Encoding encoding = Encoding::kPlain;
   Rows data;  ///< Rows of bytes, unless plain.
-  /// For every row, the start of its matrix's scales. Grid axis 0 runs down that matrix.
+  /// For MXFP8 and NVFP4, the start of each row's matrix of scales, which grid axis 0 runs down.
+  /// For FP8, see Fp8Blocks::scales_of.
   Rows scale;
   Rows static_scale;
   ScaleTiles tiles = {};
   const float* global_scale = nullptr;
+  Fp8Blocks fp8;
 
   /// Where the row's scales in `scales` begin, for ScaleTiles::block_offset to go on from.
   template <class Index>
@@ -30,6 +33,11 @@ struct EncodedRows {
 
   SPOTWELD_INLINE bool plain_and_contiguous() const {
     return encoding == Encoding::kPlain && data.first.step == 1;
+  }
+
+  /// About `wanted` columns, a multiple of 32, or as many more as keep a dynamic scale's together.
+  SPOTWELD_INLINE std::int64_t segment_columns(std::int64_t wanted) const {
+    return encoding == Encoding::kFp8 && !static_scale ? round_up(wanted, fp8.columns) : wanted;
   }
 
   SPOTWELD_INLINE float load_global_scale() const { return global_scale ? *global_scale : 1.0F; }
@@ -57,8 +65,13 @@ inline constexpr ScaleNames kOwnScaleNames{"scale", "global_scale"};
 inline constexpr ScaleNames kFusedScaleNames{"quant_scale", "quant_global_scale"};
 
 /// Validates the argument "out", a result with the shape of `x`.
-void check_output(Check& check, const Output& out, const TensorView& x,
-                  const ScaleNames& names = kFusedScaleNames);
+void check_output(Check& check, const Output& out, const TensorView& x);
+/// The same for quantize(), which takes every scheme.
+void check_quantizer_output(Check& check, const QuantizedOutput& out, const TensorView& x);
+
+/// All that an operator does for a result with no elements: FP8 may still have scales, which become
+/// the static ones or those of zeros.
+void write_scales_of_nothing(const Output& out, const Dims& shape, Stream stream);
 
 /// Has `space` describe a validated tensor in `slot`.
 void bind(RowSpace& space, EncodedRows& slot, const QuantizedView& tensor, const Dims& shape);

@@ -1,3 +1,4 @@
+#include "quant/fp8_cpu.hpp"
 #include "quant/quant_params.hpp"
 #include "quant/store_cpu.hpp"
 #include "simd/parallel.hpp"
@@ -13,6 +14,26 @@ void quantize_row(const QuantParams& p, const RowIndex& index) {
   const RowStore<T> out(p.encoded, index);
   for_each_stretch(p.grid.width,
                    [&](Columns columns) { out.put(columns, load_as<T>(x, columns)); });
+}
+
+/// Calls write_fp8 or raise_fp8_scales on every segment.
+template <class T>
+void for_each_fp8_segment(const QuantParams& p, std::int64_t columns, decltype(write_fp8) step) {
+  for_each_segment(p.grid, columns, [&](const RowIndex& index, auto begin, auto end) {
+    const auto values = [x = p.plain[index]](Columns at) { return load_as<T>(x, at); };
+    step(p.encoded, index, begin, end, ValueSource::of<T>(values));
+  });
+}
+
+template <class T>
+void dequantize_fp8(const QuantParams& p) {
+  for_each_segment(p.grid, kSegmentColumns, [&](const RowIndex& index, auto begin, auto end) {
+    Floats values[kSegmentColumns / kLanes + 1];
+    read_fp8(p.encoded, index, begin, end, reinterpret_cast<float*>(values));
+    const Row out = p.plain[index];
+    for_each_stretch(begin, end, false,
+                     [&](Columns at) { store<T>(out, at, values[(at.first - begin) / kLanes]); });
+  });
 }
 
 template <class T, class Format>
@@ -44,13 +65,23 @@ void dequantize_row(const QuantParams& p, const RowIndex& index) {
 template <>
 void quantize_cpu<kThisIsa>(const QuantParams& p) {
   with_dtype(p.plain.first.dtype, [&]<class T> {
+    if (p.encoded.encoding == Encoding::kFp8) {
+      return for_each_fp8_segment<T>(p, p.encoded.segment_columns(kSegmentColumns), write_fp8);
+    }
     for_each_row(p.grid, [&](const RowIndex& index) { quantize_row<T>(p, index); });
   });
 }
 
 template <>
+void raise_scales_cpu<kThisIsa>(const QuantParams& p) {
+  with_dtype(p.plain.first.dtype,
+             [&]<class T> { for_each_fp8_segment<T>(p, kSegmentColumns, raise_fp8_scales); });
+}
+
+template <>
 void dequantize_cpu<kThisIsa>(const QuantParams& p) {
   with_dtype(p.plain.first.dtype, [&]<class T> {
+    if (p.encoded.encoding == Encoding::kFp8) return dequantize_fp8<T>(p);
     for_each_row(p.grid, [&](const RowIndex& index) {
       if (p.encoded.encoding == Encoding::kNvfp4) return dequantize_row<T, Nvfp4>(p, index);
       dequantize_row<T, Mxfp8>(p, index);

@@ -1,76 +1,36 @@
 // The stores that a GPU row kernel ends with. A kernel makes one for its row. After
-// wait_for_predecessor(), the whole team calls begin(), and then put() for each turn.
+// wait_for_predecessor(), the whole team calls begin(), put() for each turn, and finish(). Before
+// it, a kernel with registers to spare calls look_ahead(), and says whether the caches are cold.
 #pragma once
 
 #include <cstdint>
-#include <type_traits>
+#include <tuple>
 
 #include "gpu/access.cuh"
 #include "gpu/team.cuh"
 #include "quant/block_format.hpp"
+#include "quant/codes.cuh"
 #include "quant/encoded.hpp"
+#include "quant/fp8_store.cuh"
 
 namespace spotweld::gpu {
 
-/// The codes of one pack of T, the first in the lowest bits.
-template <class T, class Format>
-struct PackCodes {
-  static constexpr int kBytes = kPackSize<T> * Format::kCodeBits / 8;
-  static constexpr int kCodesPerByte = 8 / Format::kCodeBits;
-  using Word = std::conditional_t<kBytes == 8, std::uint64_t,
-                                  std::conditional_t<kBytes == 4, std::uint32_t, std::uint16_t>>;
-
-  __device__ __forceinline__ static Word encode(const Values<T>& scaled) {
-    Word codes = 0;
-#pragma unroll
-    for (int i = 0; i < kPackSize<T>; i += 2) {
-      const Word pair = Format::kCodeBits == 8 ? encode_e4m3_pair(scaled[i], scaled[i + 1])
-                                               : encode_e2m1_pair(scaled[i], scaled[i + 1]);
-      codes |= pair << (i * Format::kCodeBits);
-    }
-    return codes;
-  }
-
-  template <class Where>
-  __device__ __forceinline__ static void store(const Row& row, const Where& where, Word codes) {
-    const auto first = where.column / kCodesPerByte;
-    if (where.is_one_access(row, kBytes)) {
-      *reinterpret_cast<Word*>(row.data + first) = codes;
-      return;
-    }
-    for (int i = 0; i * kCodesPerByte < where.count(); ++i) {
-      row.as<std::uint8_t>()[(first + i) * row.step] = codes >> (8 * i);
-    }
-  }
-
-  template <class Where>
-  __device__ __forceinline__ static Word load(const Row& row, const Where& where) {
-    const auto first = where.column / kCodesPerByte;
-    if (where.is_one_access(row, kBytes)) return *reinterpret_cast<const Word*>(row.data + first);
-    Word codes = 0;
-    for (int i = 0; i * kCodesPerByte < where.count(); ++i) {
-      codes |= Word{row.as<std::uint8_t>()[(first + i) * row.step]} << (8 * i);
-    }
-    return codes;
-  }
-};
-
-/// Rounds to T.
 template <class T, template <class> class Where>
 class PlainStore {
  public:
-  static constexpr bool kQuantizes = false;
+  using Team = LoneSegment;
 
   __device__ PlainStore(const EncodedRows& out, const RowIndexOf<typename Where<T>::Int>& index)
       : row_(out.data[index]) {}
 
-  __device__ void begin() const {}
+  __device__ void look_ahead(const auto&, bool) const {}
+  __device__ void begin(const auto&) const {}
 
-  __device__ __forceinline__ void put(const Where<T>& where, const Values<T>& values) const {
-    store(row_, where, values);
+  __device__ __forceinline__ void put(const Where<T>& where, const Pack<T>& pack) const {
+    store(row_, where, pack);
   }
 
-  __device__ void finish() const {}
+  __device__ void finish(const auto&, auto&) const {}
 
   /// The skew that aligns this store's packs.
   __device__ int skew() const { return Where<T>::skew_of(row_); }
@@ -79,14 +39,14 @@ class PlainStore {
   Row row_;
 };
 
-/// Rounds to T, then quantizes to MXFP8 or NVFP4. Neighbouring lanes share a block, and find its
+/// Quantizes to MXFP8 or NVFP4. Neighbouring lanes share a block, and find its
 /// maximum by shuffles. In a pack that the row ends in, the values past the end must be zero.
 template <class T, template <class> class Where>
 class BlockScaledStore {
   using Index = RowIndexOf<typename Where<T>::Int>;
 
  public:
-  static constexpr bool kQuantizes = true;
+  using Team = LoneSegment;
 
   __device__ BlockScaledStore(const EncodedRows& out, const Index& index)
       : out_(out),
@@ -94,20 +54,21 @@ class BlockScaledStore {
         data_(out.data[index]),
         scales_(out.scales_of(out.scale, index)) {}
 
-  /// Call before the first put(). It starts the load of the global scale.
-  __device__ void begin() { global_scale_ = out_.load_global_scale(); }
+  __device__ void look_ahead(const auto&, bool) const {}
+  __device__ void begin(const auto&) { global_scale_ = out_.load_global_scale(); }
 
-  __device__ __forceinline__ void put(const Where<T>& where, const Values<T>& values) const {
-    const Values<T> rounded = Pack<T>::narrow(values).widen();
+  __device__ __forceinline__ void put(const Where<T>& where, const Pack<T>& pack) const {
+    const Values<T> values = pack.widen();
     if (out_.encoding == Encoding::kNvfp4) {
-      put_as<Nvfp4>(where, rounded);
+      put_as<Nvfp4>(where, values);
     } else {
-      put_as<Mxfp8>(where, rounded);
+      put_as<Mxfp8>(where, values);
     }
   }
 
-  /// Call once for each row.
-  __device__ void finish() const { out_.clear_padding(index_, threadIdx.x, blockDim.x); }
+  __device__ void finish(const auto& mine, auto&) const {
+    if (mine.starts_row()) out_.clear_padding(index_, threadIdx.x, blockDim.x);
+  }
 
   /// A block must start with a pack.
   __device__ int skew() const { return 0; }
@@ -133,9 +94,10 @@ class BlockScaledStore {
         out_.static_scale
             ? Format::static_scale_code(out_.scales_of(out_.static_scale, index_)[scale_at], amax)
             : Format::scale_code(amax, global_scale_);
-    using Codes = PackCodes<T, Format>;
+    using Codes = PackCodes<T, Format::kCodeBits>;
+    constexpr auto kEncode = Format::kCodeBits == 8 ? encode_e4m3_pair : encode_e2m1_pair;
     const auto multiplier = Values<T>::all(Format::multiplier(scale, global_scale_));
-    Codes::store(data_, where, Codes::encode(values * multiplier));
+    Codes::store(data_, where, Codes::encode(values * multiplier, kEncode));
     if (threadIdx.x % kLanesPerBlock == 0) scales_[scale_at] = scale;
   }
 
@@ -146,18 +108,20 @@ class BlockScaledStore {
   float global_scale_ = 1;
 };
 
-/// Calls `run.operator()<Store>()` with the store that writes `out`.
-template <class T, template <class> class Where, class Run>
-void with_store(const EncodedRows& out, Run run) {
-  if (out.encoding == Encoding::kPlain) return run.template operator()<PlainStore<T, Where>>();
-  run.template operator()<BlockScaledStore<T, Where>>();
-}
+enum class StoreFamily : std::uint8_t { kPlain, kBlockScaled, kFp8 };
+
+/// The family's store for a fragment of whole packs.
+template <StoreFamily kFamily, class T, int kPacks>
+using StoreOf = std::tuple_element_t<
+    static_cast<int>(kFamily),
+    std::tuple<PlainStore<T, WholePack>, BlockScaledStore<T, WholePack>, Fp8Store<T, kPacks>>>;
 
 /// Whether `out` can be written at WholePack positions.
 inline bool takes_whole_packs(const EncodedRows& out, DType dtype) {
   if (!out.data.compact() || !out.scale.compact() || !out.static_scale.compact()) return false;
   const int pack_size = kPackBytes / size_of(dtype);
   switch (out.encoding) {
+    case Encoding::kFp8:
     case Encoding::kMxfp8: return out.data.aligned_to(pack_size);
     case Encoding::kNvfp4: return out.data.aligned_to(pack_size / 2);
     default: return out.data.aligned_to(kPackBytes);

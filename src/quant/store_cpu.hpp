@@ -1,4 +1,4 @@
-// The store that a CPU row kernel ends with.
+// The store that a CPU row kernel ends with, unless it writes FP8 (fp8_cpu.hpp).
 #pragma once
 
 #include <cstdint>

@@ -35,9 +35,9 @@ void check_inputs(Check& check, const QueriesAndKeys& in) {
 }
 
 /// Each may be its own input, but not the other one, which other threads are reading.
-void check_outputs(Check& check, const QueriesAndKeys& in, const QueriesAndKeys& out) {
-  check.output("q_out", out.q, &in.q).like(in.q);
-  check.output("k_out", out.k, &in.k).like(in.k);
+void check_outputs(Check& check, const QueriesAndKeys& in, const QueriesAndKeys& out, DType dtype) {
+  check.output("q_out", out.q, &in.q).dtype({dtype}).shape(in.q.shape);
+  check.output("k_out", out.k, &in.k).dtype({dtype}).shape(in.k.shape);
 }
 
 /// Returns whether the norm spans a token's heads.
@@ -136,7 +136,7 @@ void rope_by_tables(std::string_view op, const QueriesAndKeys& in, const QkNorm*
   check_inputs(check, in);
   if (norm) p.across_heads = check_norm(check, *norm, in);
   check_rotation(check, rotation, in.q);
-  check_outputs(check, in, out);
+  check_outputs(check, in, out, in.q.dtype);
 
   if (norm) bind(p, *norm);
   p.tables = {unmerged_rows(rotation.cos), unmerged_rows(rotation.sin), {}, rotation.cos.shape[-2]};
@@ -206,7 +206,8 @@ void qk_norm_rope(const QueriesAndKeys& in, const QkNorm& norm, const Rotation& 
 
 void video_qk_norm_rope(const QueriesAndKeys& in, const TensorView& v,
                         const std::optional<QkNorm>& norm, const VideoRotation& rotation,
-                        const QueriesAndKeys& out, const TensorView& v_out, Stream stream) {
+                        const QueriesAndKeys& out, const TensorView& v_out,
+                        const std::optional<E4m3Multipliers>& multipliers, Stream stream) {
   Check check("fused_qk_rmsnorm_rope");
   RopeParams p;
   check_inputs(check, in);
@@ -220,8 +221,16 @@ void video_qk_norm_rope(const QueriesAndKeys& in, const TensorView& v,
     bind(p, *norm);
   }
   p.video = video_angles(check, rotation, in.q);
-  check_outputs(check, in, out);
-  check.output("v_out", v_out, &v).like(v);
+  const DType dtype = multipliers ? DType::kFloat8E4M3 : in.q.dtype;
+  check_outputs(check, in, out, dtype);
+  check.output("v_out", v_out, &v).dtype({dtype}).shape(v.shape);
+  if (multipliers) {
+    check.finite("output_quant_scale", multipliers->qk);
+    check.finite("v_quant_scale", multipliers->v);
+    p.to_e4m3 = true;
+    p.tensors[0].multiplier = p.tensors[1].multiplier = multipliers->qk;
+    p.tensors[RopeParams::kCopied].multiplier = multipliers->v;
+  }
 
   bind(p, RopeParams::kCopied, v, v_out);
   p.pairs = in.q.shape[-1] / 2;

@@ -1,4 +1,5 @@
 // RoPE on the CPU: a thread to a token. Its angles are gathered once and serve all of its heads.
+#include "core/formats.hpp"
 #include "core/inverse_root.hpp"
 #include "rope/rope_params.hpp"
 #include "simd/math.hpp"
@@ -40,10 +41,20 @@ class KeptAngles {
   Stretch kept_[kKeptPairs / kLanes];
 };
 
-/// `read(columns)` gives the head's values, normalized if they are to be.
-template <class T, class Read>
+__attribute__((noinline)) void store_e4m3(const Row& row, Columns columns, const Floats& values) {
+  float lanes[kLanes];
+  __builtin_memcpy(lanes, &values, sizeof lanes);
+  std::uint8_t codes[kLanes];
+#pragma omp simd
+  for (int i = 0; i < kLanes; ++i) codes[i] = encode_e4m3(lanes[i]);
+  scatter(row, columns, codes);
+}
+
+/// `read(columns)` gives the head's values, normalized if they are to be, and `write(columns,
+/// values)` takes the results.
+template <class Read, class Write>
 SPOTWELD_INLINE void rotate_head(const RopeParams& p, const KeptAngles& angles, Read read,
-                                 const Row& out) {
+                                 Write write) {
   for_each_stretch(p.pairs, [&](Columns pairs) {
     Columns first = pairs;
     Columns second{pairs.first + p.pairs, pairs.count};
@@ -57,11 +68,10 @@ SPOTWELD_INLINE void rotate_head(const RopeParams& p, const KeptAngles& angles, 
     if (p.interleaved) unzip(a, b);
     rotate(a, b, cos, sin);
     if (p.interleaved) zip(a, b);
-    store<T>(out, first, a);
-    store<T>(out, second, b);
+    write(first, a);
+    write(second, b);
   });
-  for_each_stretch(2 * p.pairs, p.head_dim, false,
-                   [&](Columns at) { store<T>(out, at, read(at)); });
+  for_each_stretch(2 * p.pairs, p.head_dim, false, [&](Columns at) { write(at, read(at)); });
 }
 
 template <class T>
@@ -106,12 +116,24 @@ __attribute__((flatten)) void rotate_token(const RopeParams& p, Token token) {
         const Floats weight = load<T>(tensor.weight, {first_weight + columns.first, columns.count});
         return x * Floats::all(factor) * (weight + Floats::all(p.weight_offset));
       };
-      rotate_head<T>(p, angles, read, tensor.out[index(head)]);
+      const Row out = tensor.out[index(head)];
+      rotate_head(p, angles, read, [&](Columns columns, const Floats& y) {
+        if (p.to_e4m3) return store_e4m3(out, columns, y * Floats::all(tensor.multiplier));
+        store<T>(out, columns, y);
+      });
     }
   }
   const HeadTensor& v = p.tensors[RopeParams::kCopied];
   for (std::int64_t head = 0; head < v.heads; ++head) {
-    copy_columns<T>(v.in[index(head)], v.out[index(head)], p.head_dim);
+    const Row in = v.in[index(head)];
+    const Row out = v.out[index(head)];
+    if (p.to_e4m3) {
+      for_each_stretch(p.head_dim, [&](Columns at) {
+        store_e4m3(out, at, load_as<T>(in, at) * Floats::all(v.multiplier));
+      });
+    } else {
+      copy_columns<T>(in, out, p.head_dim);
+    }
   }
 }
 

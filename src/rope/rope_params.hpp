@@ -16,6 +16,7 @@ struct HeadTensor {
   Row weight;  ///< Without it, there is no norm.
   std::uint32_t heads = 0;
   float inverse_norm_width = 0;
+  float multiplier = 1;  ///< Of the values that become E4M3.
 };
 
 struct RopeParams {
@@ -30,6 +31,7 @@ struct RopeParams {
   std::int64_t pairs = 0;
   bool interleaved = false;
   bool across_heads = false;  ///< A norm spans a token's heads.
+  bool to_e4m3 = false;       ///< The outputs are saturating codes.
   float eps = 0;
   float weight_offset = 0;
   AngleTables tables;

@@ -92,7 +92,7 @@ class Group {
 };
 
 /// With 64 registers this spills, which costs 10%.
-template <class T, template <class> class Where, bool kNormalizes>
+template <class T, template <class> class Where, bool kNormalizes, bool kToE4m3>
 __global__ __maxnreg__(72) void rope_kernel(const __grid_constant__ StagedParams params) {
   constexpr bool kWhole = std::is_same_v<Where<T>, WholePack<T>>;
   using Angles = std::conditional_t<kWhole, StagedAngles<T>, LookedUpAngles<T>>;
@@ -141,6 +141,14 @@ __global__ __maxnreg__(72) void rope_kernel(const __grid_constant__ StagedParams
       factor = inverse_root(team.sum(squares) * group.tensor().inverse_norm_width, p.eps);
     }
     const auto finish = [&](const Work& unit, Data x) {
+      const auto write = [&](const Values<T>& a, const Values<T>& b) {
+        if constexpr (kToE4m3) {
+          const auto multiplier = a.all(group.tensor().multiplier);
+          unit.store_e4m3(group.out(unit), a * multiplier, b * multiplier);
+        } else {
+          x = {Pack<T>::narrow(a), Pack<T>::narrow(b)};
+        }
+      };
       if (!group.is_copied() && (kNormalizes || unit.rotary)) {
         Values<T> a = x.packs[0].widen();
         Values<T> b = x.packs[1].widen();
@@ -150,9 +158,11 @@ __global__ __maxnreg__(72) void rope_kernel(const __grid_constant__ StagedParams
           b = b * b.all(factor) * (load<T>(group.weight(unit), unit.second) + offset);
         }
         if (unit.rotary) unit.turn(a, b, angles, p.interleaved);
-        x = {Pack<T>::narrow(a), Pack<T>::narrow(b)};
+        write(a, b);
+      } else if constexpr (kToE4m3) {
+        write(x.packs[0].widen(), x.packs[1].widen());
       }
-      unit.store(group.out(unit), x);
+      if constexpr (!kToE4m3) unit.store(group.out(unit), x);
     };
     if (group.has_unit()) finish(mine, data);
     group.for_each_later_unit(finish);
@@ -189,7 +199,7 @@ LaunchShape plan_teams(StagedParams& params, const Queue& queue) {
     units = ceil_div(units * std::max({p.tensors[0].heads, p.tensors[1].heads, 1U}), kUnits);
   const int threads = RowTeam::legal_threads(units);
 
-  // Only teams within a warp share a block or take rounds, as the others have two sums at most.
+  // Only teams within a warp share a block or take rounds, as the others have few sums.
   int teams = 1;
   int rounds = 1;
   if (threads <= kWarpSize) {
@@ -206,8 +216,12 @@ LaunchShape plan_teams(StagedParams& params, const Queue& queue) {
 template <class T, template <class> class Where>
 void launch_as(const StagedParams& params, const LaunchShape& shape, const Queue& queue) {
   const bool normalizes = params.rope.tensors[0].weight.present;
-  launch(normalizes ? rope_kernel<T, Where, true> : rope_kernel<T, Where, false>, shape, queue,
-         params);
+  auto kernel =
+      normalizes ? rope_kernel<T, Where, true, false> : rope_kernel<T, Where, false, false>;
+  if (params.rope.to_e4m3) {
+    kernel = normalizes ? rope_kernel<T, Where, true, true> : rope_kernel<T, Where, false, true>;
+  }
+  launch(kernel, shape, queue, params);
 }
 
 }  // namespace

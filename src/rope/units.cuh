@@ -7,6 +7,7 @@
 
 #include "core/divider.hpp"
 #include "gpu/access.cuh"
+#include "quant/codes.cuh"
 #include "rope/rope_params.hpp"
 
 namespace spotweld::gpu {
@@ -59,6 +60,13 @@ struct Unit {
   __device__ __forceinline__ void store(const Row& out, const Data& data) const {
     store_pack(out, first, data.packs[0]);
     store_pack(out, second, data.packs[1]);
+  }
+
+  __device__ __forceinline__ void store_e4m3(const Row& out, const Values<T>& a,
+                                             const Values<T>& b) const {
+    using Codes = PackCodes<T>;
+    if (first.inside) Codes::store(out, first, Codes::encode(a, encode_e4m3_pair));
+    if (second.inside) Codes::store(out, second, Codes::encode(b, encode_e4m3_pair));
   }
 
   __device__ __forceinline__ float sum_of_squares(const Data& data) const {

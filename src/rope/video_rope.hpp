@@ -19,9 +19,15 @@ struct VideoRotation {
   double factor, low, high, attention_factor;
 };
 
+/// The outputs are E4M3, and hold the FP32 results times these.
+struct E4m3Multipliers {
+  float qk, v;
+};
+
 /// Also copies `v` to `v_out`. A norm spans all of a token's heads.
 void video_qk_norm_rope(const QueriesAndKeys& in, const TensorView& v,
                         const std::optional<QkNorm>& norm, const VideoRotation& rotation,
-                        const QueriesAndKeys& out, const TensorView& v_out, Stream stream);
+                        const QueriesAndKeys& out, const TensorView& v_out,
+                        const std::optional<E4m3Multipliers>& multipliers, Stream stream);
 
 }  // namespace spotweld

@@ -123,6 +123,20 @@ struct Flag {
   }
 };
 
+/// For words that are below 256.
+SPOTWELD_INLINE void low_bytes(const std::uint32_t (&words)[kLanes],
+                               std::uint8_t (&bytes)[kLanes]) {
+#if defined(__AVX512F__)
+  for (int i = 0; i < kLanes; i += kRegisterLanes) {
+    const __m128i part = _mm512_maskz_cvtepi32_epi8(0xFFFF, _mm512_loadu_si512(words + i));
+    __builtin_memcpy(bytes + i, &part, sizeof part);
+  }
+#else
+#pragma omp simd
+  for (int i = 0; i < kLanes; ++i) bytes[i] = words[i];
+#endif
+}
+
 using DoubleRegister = double __attribute__((vector_size(sizeof(FloatRegister))));
 
 struct DoubleRegisters {

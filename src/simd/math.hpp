@@ -60,6 +60,30 @@ SPOTWELD_INLINE float largest_lane(const Floats& a) {
   return largest;
 }
 
+/// Bit `i` is set if lane `i` is at least `floor`.
+SPOTWELD_INLINE std::uint32_t lanes_at_least(const Floats& a, float floor) {
+  std::uint32_t lanes = 0;
+#pragma GCC unroll 8
+  for (int i = 0; i < kRegisters; ++i) {
+#if defined(__AVX512F__)
+    const std::uint32_t bits = _mm512_cmp_ps_mask(a.part[i], splat(floor), _CMP_GE_OQ);
+#elif defined(__AVX2__)
+    const std::uint32_t bits =
+        _mm256_movemask_ps(_mm256_cmp_ps(a.part[i], splat(floor), _CMP_GE_OQ));
+#else
+    const auto set = (a.part[i] >= floor) & WordRegister{1, 2, 4, 8};
+    const std::uint32_t bits = set[0] | set[1] | set[2] | set[3];
+#endif
+    lanes |= bits << i * kRegisterLanes;
+  }
+  return lanes;
+}
+
+/// `values`, with zero in the lanes where `a` is not at least `floor`.
+SPOTWELD_INLINE Floats where_at_least(const Floats& a, float floor, const Floats& values) {
+  return Floats::from([&](int i) { return a.part[i] >= floor ? values.part[i] : 0; });
+}
+
 /// `table[i]` for the integer `i` in each lane's bits.
 SPOTWELD_INLINE Floats look_up(const float* table, const Floats& indices) {
   return Floats::from([&](int i) {

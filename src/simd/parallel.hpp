@@ -25,15 +25,17 @@ void for_each_row(const RowGrid& grid, Run run) {
                 [&](std::int64_t row) { run(grid.locate(row)); });
 }
 
+/// What a task usually takes of a row that can be split.
+inline constexpr std::int64_t kSegmentColumns = 8192;
+
 /// Calls `run(index, begin, end)` for every segment of every row.
 template <class Run>
-void for_each_segment(const RowGrid& grid, Run run) {
-  constexpr std::int64_t kColumns = 8192;
-  const std::int64_t in_row = ceil_div(grid.width, kColumns);
+void for_each_segment(const RowGrid& grid, std::int64_t columns, Run run) {
+  const std::int64_t in_row = ceil_div(grid.width, columns);
   for_each_task(grid.rows * in_row, grid.rows * grid.width, [&](std::int64_t task) {
-    const std::int64_t begin = task % in_row * kColumns;
+    const std::int64_t begin = task % in_row * columns;
     run(grid.locate(task / in_row), begin,
-        grid.width - begin < kColumns ? grid.width : begin + kColumns);
+        grid.width - begin < columns ? grid.width : begin + columns);
   });
 }
 

@@ -6,6 +6,7 @@
 
 #include <cstdint>
 
+#include "gpu/masses.cuh"
 #include "gpu/prefetch.cuh"
 #include "softmax/mask.cuh"
 #include "softmax/softmax_params.hpp"
@@ -16,14 +17,6 @@ struct RowParams {
   SoftmaxParams softmax;
   PrefetchPlan prefetch;
 };
-
-template <int N>
-__device__ __forceinline__ std::uint64_t mass_of(const Floats<N>& e, const MassScale& scale) {
-  std::uint64_t mass = 0;
-#pragma unroll
-  for (int i = 0; i < N; ++i) mass += scale.mass(e[i]);
-  return mass;
-}
 
 /// In FP32, masked, and after the second step as exponentials. This takes the fewest instructions.
 template <class T, int kPacks, template <class> class Where>

@@ -8,6 +8,7 @@
 #include <bit>
 
 #include "core/divider.hpp"
+#include "gpu/masses.cuh"
 #include "softmax/mask.cuh"
 #include "softmax/softmax_params.hpp"
 
@@ -131,11 +132,11 @@ __global__ __launch_bounds__(kThreads, 3) void column_softmax_kernel(
   sweep([&](Int, const Values<T>& x) {
     const Values<T> e = exponentials(x, peak);
 #pragma unroll
-    for (int i = 0; i < kPackSize<T>; ++i) mass[i] += p.scale.mass(e[i]);
+    for (int i = 0; i < kPackSize<T>; ++i) mass[i] += mass_of(e[i], p.scale);
   });
   reduce_columns(mass, [](std::uint64_t a, std::uint64_t b) { return a + b; });
   const auto normalizer =
-      Values<T>::from([&](int i) { return p.scale.normalizer(mass[i], peak[i]); });
+      Values<T>::from([&](int i) { return normalizer_of(mass[i], peak[i], p.scale); });
 
   sweep([&](Int turn, const Values<T>& x) {
     store_pack(strip.row(p.out, turn), where, Pack<T>::narrow(exponentials(x, peak) * normalizer));

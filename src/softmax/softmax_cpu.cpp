@@ -3,6 +3,7 @@
 // columns of each row, and each lane is a softmax of its own. Values wait between passes in a
 // buffer on the stack, and those past it are computed again.
 #include "simd/access.hpp"
+#include "simd/masses.hpp"
 #include "simd/math.hpp"
 #include "simd/parallel.hpp"
 #include "softmax/softmax_params.hpp"
@@ -17,35 +18,6 @@ constexpr int kKeptStretches = 256;
 struct Stretch {
   Row x, mask, out;
   Columns columns;
-};
-
-/// For each lane, the sum of its exponentials in fixed point. A conversion to integers would not
-/// vectorize, so this adds a double that leaves the same integer in the mantissa.
-class LaneMasses {
- public:
-  explicit LaneMasses(const MassScale& scale) : rounder_(0x1p52 / scale.units_in_one()) {}
-
-  SPOTWELD_INLINE void add(const Floats& exponentials) {
-#pragma GCC unroll 8
-    for (int i = 0; i < kRegisters; ++i) {
-      const auto [low, high] = to_doubles(exponentials.part[i]);
-      sums_[2 * i] += reinterpret_cast<Sums>(low + rounder_);
-      sums_[2 * i + 1] += reinterpret_cast<Sums>(high + rounder_);
-    }
-    ++count_;
-  }
-
-  SPOTWELD_INLINE std::uint64_t operator[](int lane) const {
-    constexpr int kEach = kRegisterLanes / 2;
-    return sums_[lane / kEach][lane % kEach] - count_ * __builtin_bit_cast(std::uint64_t, rounder_);
-  }
-
- private:
-  using Sums = std::uint64_t __attribute__((vector_size(sizeof(FloatRegister))));
-
-  Sums sums_[2 * kRegisters] = {};
-  std::uint64_t count_ = 0;
-  double rounder_;
 };
 
 /// Lanes past the columns are -inf.
@@ -86,12 +58,10 @@ __attribute__((flatten)) void softmax_of(const SoftmaxParams& p, std::int64_t to
     if (i < kKeptStretches) kept[i] = e;
     masses.add(e);
   });
-  std::uint64_t total = 0;
-  for (int lane = 0; lane < kLanes; ++lane) total += masses[lane];
   const Floats normalizer =
       p.down_columns
-          ? lane_by_lane([&](int lane) { return scale.normalizer(masses[lane], peak[lane]); })
-          : Floats::all(scale.normalizer(total, peak[0]));
+          ? lane_by_lane([&](int lane) { return normalizer_of(masses[lane], peak[lane], scale); })
+          : Floats::all(normalizer_of(masses.total(), peak[0], scale));
 
   sweep([&](std::int64_t i, const Stretch& at) {
     const Floats e = i < kKeptStretches ? kept[i] : exponentials(load_masked<T>(at), peak);

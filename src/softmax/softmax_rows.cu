@@ -23,7 +23,7 @@ __global__ __maxnreg__(HeldRow::kRegisters) void softmax_kernel(
 
   mine.load();
   const float peak = peak_of(team.largest(mine.largest()));
-  mine.store(peak, p.scale.normalizer(team.sum(mine.mass(peak)), peak));
+  mine.store(peak, normalizer_of(team.sum(mine.mass(peak)), peak, p.scale));
 }
 
 /// For threads with eight packs, of which a multiprocessor holds 1024: the smallest block that

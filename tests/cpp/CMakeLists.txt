@@ -8,6 +8,7 @@ include(GoogleTest)
 add_executable(spotweld_tests
   divider_test.cpp
   formats_test.cpp
+  fp8_test.cpp
   norm_test.cpp
   operators_test.cpp
   overlap_test.cpp

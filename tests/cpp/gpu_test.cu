@@ -2,6 +2,7 @@
 // compute-sanitizer these tests also check the kernels' bounds.
 #include <cuda_runtime.h>
 
+#include <cmath>
 #include <functional>
 #include <memory>
 #include <vector>
@@ -84,7 +85,7 @@ struct Problem {
     std::vector<std::uint8_t> keep(shape[2]);
     for (std::uint8_t& flag : keep) flag = ++seed % 3;
     inputs.emplace_back(HostTensor::of(DType::kBool, {shape[2]}, keep), offset);
-    for (const Scheme& scheme : {kMxfp8, kNvfp4}) {
+    for (const Scheme& scheme : {kMxfp8, kNvfp4, kFp8Group}) {
       const HostQuantized host(shape, scheme);
       parts.emplace_back(host.data, offset);
       parts.emplace_back(host.scale, offset);
@@ -94,6 +95,13 @@ struct Problem {
   TensorView in(int index) const { return inputs[index].view(); }
   QuantizedView mxfp8() const { return {parts[0].view(), parts[1].view(), kMxfp8}; }
   QuantizedView nvfp4() const { return {parts[2].view(), parts[3].view(), kNvfp4, in(11)}; }
+  QuantizedView fp8() const { return {parts[4].view(), parts[5].view(), kFp8Group}; }
+  /// The same codes, under the first scale.
+  QuantizedView fp8_tensor() const {
+    return {parts[4].view(),
+            TensorView::contiguous(parts[5].view().data, DType::kFloat32, Device::cuda(), {1}),
+            kFp8Tensor};
+  }
 
   void norm(const Output& out) const {
     modulated_layernorm({in(0), in(1), in(2), in(5), in(10)},
@@ -103,8 +111,9 @@ struct Problem {
   Rotation rotation(bool interleaved) const { return {in(13), in(13), in(14), interleaved}; }
 
   std::vector<Bytes> outputs() const {
-    return {r.bytes(),        y.bytes(),        parts[0].bytes(),
-            parts[1].bytes(), parts[2].bytes(), parts[3].bytes()};
+    std::vector<Bytes> all{r.bytes(), y.bytes()};
+    for (const DeviceTensor& part : parts) all.push_back(part.bytes());
+    return all;
   }
 
   std::vector<DeviceTensor> inputs;
@@ -211,12 +220,57 @@ TEST_P(Gpu, DitKernelsStayInsideTheirBuffersAtAnyAlignment) {
   }
 }
 
+TEST_P(Gpu, Fp8HasTheBytesOfTheCpuAndStaysInsideItsBuffers) {
+  const auto check_scheme = [](const Problem& p, const HostTensor& y, const Scheme& scheme,
+                               int offset) {
+    const HostQuantized host(y.view().shape, scheme);
+    const DeviceTensor data(host.data, offset);
+    const DeviceTensor scale(host.scale, offset);
+    const QuantizedView q{data.view(), scale.view(), scheme};
+    const auto expect_the_cpu_bytes = [&] {
+      EXPECT_EQ(data.bytes(), host.data.bytes());
+      EXPECT_EQ(scale.bytes(), host.scale.bytes());
+    };
+    quantize(y.view(), {host.view()});
+    quantize(p.y.view(), {q});
+    expect_the_cpu_bytes();
+    QuantizedOutput fused{q};
+    if (scheme.block_rows != 1) fused.static_scale = q.scale;
+    swiglu(p.in(12), -1, fused);
+    p.norm(fused);
+    expect_the_cpu_bytes();
+    const HostTensor decoded(y.view().dtype, y.view().shape);
+    dequantize(host.view(), decoded.view());
+    dequantize(q, p.r.view());
+    EXPECT_EQ(p.r.bytes(), decoded.bytes());
+  };
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat32}) {
+    for (const int width : {1, 7, 136, 1368, 3072, 20001, 40000}) {
+      for (const int offset : {0, 3}) {
+        SCOPED_TRACE(::testing::Message() << name_of(dtype) << " " << width << " " << offset);
+        const Problem p(dtype, {2, 3, width}, offset);
+        p.norm(p.y.view());
+        const HostTensor y = HostTensor::of(dtype, {2, 3, width}, p.y.bytes());
+        for (const Scheme& scheme : kFp8Schemes) check_scheme(p, y, scheme, offset);
+      }
+    }
+  }
+}
+
 struct LateCopies {
+  void add(const std::vector<DeviceTensor>& to, const std::vector<DeviceTensor>& from) {
+    for (std::size_t i = 0; i < to.size(); ++i) {
+      copy[count++] = {static_cast<std::uint8_t*>(to[i].view().data),
+                       static_cast<std::uint8_t*>(from[i].view().data), to[i].size()};
+    }
+  }
+
+  int count = 0;
   struct {
     std::uint8_t* to;
     const std::uint8_t* from;
     std::size_t bytes;
-  } copy[20];
+  } copy[24];
 };
 
 /// Lets the next kernel start at once, and only much later writes what that kernel reads.
@@ -232,24 +286,28 @@ TEST_P(Gpu, NothingIsReadBeforeThePredecessorHasFinished) {
   std::vector<Operator> operators = {[](const Problem& p) { p.norm(p.y.view()); },
                                      [](const Problem& p) { p.norm(QuantizedOutput{p.nvfp4()}); },
                                      [](const Problem& p) { quantize(p.in(0), {p.nvfp4()}); },
-                                     [](const Problem& p) { dequantize(p.nvfp4(), p.y.view()); }};
+                                     [](const Problem& p) { dequantize(p.nvfp4(), p.y.view()); },
+                                     [](const Problem& p) { dequantize(p.fp8(), p.y.view()); },
+                                     [](const Problem& p) { quantize(p.in(0), {p.fp8()}); },
+                                     [](const Problem& p) { quantize(p.in(0), {p.fp8_tensor()}); },
+                                     [](const Problem& p) {
+                                       quantize(p.in(0), {p.fp8_tensor(), p.in(10)});
+                                     },
+                                     [](const Problem& p) {
+                                       p.norm(QuantizedOutput{p.fp8_tensor(), p.in(10)});
+                                     }};
   operators.insert(operators.end(), std::begin(kCoreOperators), std::end(kCoreOperators));
   for (const int offset : {0, 1}) {
     for (const auto& run : operators) {
       const Problem source(DType::kBFloat16, {2, 2, 3072}, offset, 100);
       const Problem late(DType::kBFloat16, {2, 2, 3072}, offset, 200);
       quantize(source.in(1), {source.nvfp4()});
+      quantize(source.in(1), {source.fp8()});
       run(late);  // The first launch of a kernel loads it, which would hide a race.
 
       LateCopies copies{};
-      int count = 0;
-      for (const auto member : {&Problem::inputs, &Problem::parts}) {
-        for (std::size_t i = 0; i < (late.*member).size(); ++i) {
-          copies.copy[count++] = {static_cast<std::uint8_t*>((late.*member)[i].view().data),
-                                  static_cast<std::uint8_t*>((source.*member)[i].view().data),
-                                  (late.*member)[i].size()};
-        }
-      }
+      copies.add(late.inputs, source.inputs);
+      copies.add(late.parts, source.parts);
       late_producer<<<1, 256>>>(copies);
       run(late);
       run(source);

@@ -62,8 +62,8 @@ TEST(QuantErrors, AnUnknownSchemeIsDescribed) {
   EXPECT_EQ(error_of([] {
               scale_shape({8}, {DType::kFloat8E4M3, 1, 7, DType::kInt32});
             }),
-            "scale_shape: scheme must be MXFP8 or NVFP4, got float8_e4m3fn in blocks of [1, 7] "
-            "with int32 scales");
+            "scale_shape: scheme.scale_dtype must be float32, bfloat16, float16 or "
+            "float8_e8m0fnu, got int32");
 }
 
 }  // namespace

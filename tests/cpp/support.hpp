@@ -18,6 +18,16 @@ namespace spotweld::testing {
 
 inline constexpr DType kActivationDTypes[] = {DType::kFloat32, DType::kFloat16, DType::kBFloat16};
 
+/// The presets, and schemes that between them have every other format and route.
+inline constexpr Scheme kFp8Schemes[] = {kFp8Tensor,
+                                         kFp8Row,
+                                         kFp8Group,
+                                         kFp8Block,
+                                         {DType::kFloat8E5M2, 1, 32, DType::kBFloat16, true},
+                                         {DType::kFloat8E4M3Fnuz, 1, 100, DType::kFloat8E8M0},
+                                         {DType::kFloat8E4M3Fnuz, 2, 20, DType::kFloat16, true},
+                                         {DType::kFloat8E4M3, 0, 0, DType::kFloat8E8M0}};
+
 /// Contiguous, and full of 0xFF bytes at first.
 class HostTensor {
  public:

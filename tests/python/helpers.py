@@ -54,6 +54,8 @@ def offset(tensor):
 
 def padded_rows(tensor, padding=16):
     """The first columns of wider rows."""
+    if tensor.ndim == 0:
+        return tensor
     *leading, width = tensor.shape
     view = _poisoned([*leading, width + padding], tensor)[..., :width]
     return view.copy_(raw(tensor)).view(tensor.dtype)

@@ -1,7 +1,7 @@
 """The table of operators. test_promises_*.py hold every row to every promise on every back end."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 import torch
@@ -10,7 +10,28 @@ from torch.utils import _pytree as pytree
 import checks
 import spotweld
 from helpers import padded_rows, raw
-from spotweld import MXFP8, NVFP4, Quantized, reference
+from spotweld import (
+    FP8_BLOCK,
+    FP8_GROUP,
+    FP8_ROW,
+    FP8_TENSOR,
+    MXFP8,
+    NVFP4,
+    Quantized,
+    Scheme,
+    reference,
+)
+
+FUSED_SCHEMES = {
+    "mxfp8": MXFP8,
+    "nvfp4": NVFP4,
+    "fp8_tensor": FP8_TENSOR,
+    "fp8_row": FP8_ROW,
+    "fp8_group": FP8_GROUP,
+    "fp8_block": FP8_BLOCK,
+    "e5m2_by_32": Scheme(torch.float8_e5m2, (1, 32), torch.bfloat16, reciprocal=True),
+    "fnuz_by_100": Scheme(torch.float8_e4m3fnuz, (1, 100), torch.float8_e8m0fnu),
+}
 
 
 @dataclass(frozen=True)
@@ -28,6 +49,8 @@ class Operator:
     takes_quant: bool = False
     has_heads: bool = False
     """It takes q and k, whose rows are heads, and each output may be only its own input."""
+    spans_rows: bool = False
+    """Several rows share a scale."""
 
     def __call__(self, arguments, buffers=None):
         return self.function(**arguments, **({} if buffers is None else self.into(buffers)))
@@ -53,13 +76,14 @@ def results(result):
 def blank_like(result, layout=lambda tensor: tensor):
     """Buffers for the same results, full of NaN bytes."""
 
-    def blank(tensor):
+    def blank(tensor, layout=layout):
         return layout(torch.full_like(raw(tensor), -1).view(tensor.dtype))
 
     def one(part):
         if not isinstance(part, Quantized):
             return blank(part)
-        scale = torch.full_like(raw(part.scale), -1).view(part.scale.dtype)
+        swizzled = part.scale_layout == "swizzled"
+        scale = blank(part.scale, (lambda tensor: tensor) if swizzled else layout)
         return Quantized(blank(part.data), scale, part.scheme, width=part.shape[-1])
 
     return tuple(map(one, result)) if isinstance(result, tuple) else one(result)
@@ -136,13 +160,25 @@ def row_operator(name, function, check, takes_quant=True, **forms):
     return Operator(name, function, make, check, replaces=replaces, takes_quant=takes_quant)
 
 
-def quantized_input(scheme):
-    def make(shape, dtype, device):
-        global_scale = torch.tensor([37.0], device=device) if scheme == NVFP4 else None
-        x = torch.randn(shape, device=device)
-        return {"q": reference.quantize(x, scheme, global_scale=global_scale), "dtype": dtype}
+def quantizer(name, scheme, **forms):
+    make = arguments_of(x="rows", scheme=scheme, **forms)
+    spans_rows = scheme.block[0] != 1
+    check = checks.check_quantize
+    return Operator(f"quantize_{name}", spotweld.quantize, make, check, spans_rows=spans_rows)
 
-    return make
+
+def random_quantized(shape, scheme, device):
+    global_scale = torch.tensor([37.0], device=device) if scheme == NVFP4 else None
+    return reference.quantize(torch.randn(shape, device=device), scheme, global_scale=global_scale)
+
+
+def dequantizer(name, scheme):
+    def make(shape, dtype, device):
+        return {"q": random_quantized(shape, scheme, device), "dtype": dtype}
+
+    spans_rows = scheme.block[0] != 1
+    check = checks.check_dequantize
+    return Operator(f"dequantize_{name}", spotweld.dequantize, make, check, spans_rows=spans_rows)
 
 
 def dit(function, **forms):
@@ -227,24 +263,17 @@ OPERATORS = [
         checks.check_sum,
         replaces=("x", "residual"),
     ),
-    Operator(
-        "quantize_mxfp8",
-        spotweld.quantize,
-        arguments_of(x="rows", scheme=MXFP8),
-        checks.check_quantize,
-    ),
-    Operator(
-        "quantize_nvfp4",
-        spotweld.quantize,
-        arguments_of(x="rows", scheme=NVFP4, global_scale="scalar"),
-        checks.check_quantize,
-    ),
-    Operator(
-        "dequantize_mxfp8", spotweld.dequantize, quantized_input(MXFP8), checks.check_dequantize
-    ),
-    Operator(
-        "dequantize_nvfp4", spotweld.dequantize, quantized_input(NVFP4), checks.check_dequantize
-    ),
+    quantizer("mxfp8", MXFP8),
+    quantizer("nvfp4", NVFP4, global_scale="scalar"),
+    quantizer("fp8_static", FP8_TENSOR, scale="scalar"),
+    quantizer("fp8_tensor", FP8_TENSOR),
+    quantizer("fp8_row", FP8_ROW),
+    quantizer("fp8_group", FP8_GROUP),
+    quantizer("fp8_block", FP8_BLOCK),
+    dequantizer("mxfp8", MXFP8),
+    dequantizer("nvfp4", NVFP4),
+    dequantizer("fp8_group", FP8_GROUP),
+    dequantizer("fp8_block", replace(FP8_BLOCK, scale_dtype=torch.bfloat16)),
 ]
 
 
@@ -272,11 +301,16 @@ def take_rows(arguments, rows):
 
     def one(value):
         if isinstance(value, Quantized):
-            scale = reference.swizzle_scales(raw(reference.unswizzle_scales(value))[rows])
+            scale = reference.unswizzle_scales(value)
+            scale = raw(scale)[rows].view(scale.dtype)
+            if value.scale_layout == "swizzled":
+                scale = reference.swizzle_scales(scale)
             data = raw(value.data)[rows]
             return Quantized(data, scale, value.scheme, value.global_scale, width=value.shape[-1])
-        if not isinstance(value, torch.Tensor) or (value.ndim == 1 and value.is_floating_point()):
+        if not isinstance(value, torch.Tensor):
             return value
+        if value.ndim == 1 and value.is_floating_point() and "logits" not in arguments:
+            return value  # A weight, however long.
         return value[rows] if len(value) == count else value
 
     return {name: one(value) for name, value in arguments.items()}

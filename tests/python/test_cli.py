@@ -94,7 +94,8 @@ def test_bench_times_no_wrong_result():
     "page",
     [
         "README.md",
-        *(f"docs/{name}.md" for name in ("operators", "rope", "quantization", "flashinfer")),
+        *(f"docs/{name}.md" for name in ("operators", "rope", "quantization", "fp8")),
+        "docs/flashinfer.md",
     ],
 )
 def test_the_examples_in_the_docs_run(page):

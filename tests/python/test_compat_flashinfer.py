@@ -8,15 +8,26 @@ import torch
 
 import spotweld
 from checks import check_rope
-from helpers import DTYPES, assert_same_bits, offset, raw, short_name
+from helpers import (
+    DTYPES,
+    FP32_ROUNDOFF,
+    assert_rounded_once,
+    assert_same_bits,
+    offset,
+    raw,
+    short_name,
+)
 from spotweld.compat import flashinfer
 
 ROPE = "positions, query, key, head_size, cos_sin_cache, is_neox=True"
+SCALED = "weight, scale, eps=1e-06, enable_pdl=None"
 SIGNATURES = {
     "norm.rmsnorm": "input, weight, eps=1e-06, out=None, enable_pdl=None, backend='auto'",
     "norm.gemma_rmsnorm": "input, weight, eps=1e-06, out=None, enable_pdl=None",
     "norm.fused_add_rmsnorm": "input, residual, weight, eps=1e-06, enable_pdl=None",
     "norm.gemma_fused_add_rmsnorm": "input, residual, weight, eps=1e-06, enable_pdl=None",
+    "norm.rmsnorm_quant": f"out, input, {SCALED}",
+    "norm.fused_add_rmsnorm_quant": f"out, input, residual, {SCALED}",
     "norm.layernorm": "input, gemma, beta, eps=1e-06",
     "activation.silu_and_mul": "input, out=None, enable_pdl=None",
     "activation.gelu_and_mul": "input, out=None, enable_pdl=None",
@@ -52,6 +63,25 @@ def test_rmsnorms(prefix, weight_offset, default_device):
     expected = spotweld.add_rmsnorm(x, residual, weight, 0.1, weight_offset=weight_offset)
     assert getattr(flashinfer, f"{prefix}fused_add_rmsnorm")(x, residual, weight, 0.1) is None
     assert_same_bits((residual, x), expected)
+
+
+@pytest.mark.parametrize("code", [torch.float8_e4m3fn, torch.float8_e5m2], ids=short_name)
+@pytest.mark.parametrize("on_device", [False, True], ids=["number", "tensor"])
+def test_rmsnorms_with_fp8_output(code, on_device, default_device):
+    def codes_of(y):
+        largest = torch.finfo(code).max
+        return (y.cpu().float() * (1 / torch.tensor(0.003))).clamp(-largest, largest).to(code)
+
+    x, residual = torch.randn(2, 5, 64, device=default_device).bfloat16()
+    weight = torch.randn(64, device=default_device).bfloat16()
+    scale = torch.tensor([0.003], device=default_device) if on_device else 0.003
+    out = torch.empty_like(x, dtype=code)
+    assert flashinfer.rmsnorm_quant(out, x, weight, scale, 0.1) is None
+    assert_same_bits(out, codes_of(spotweld.rmsnorm(x, weight, 0.1)))
+    r, y = spotweld.add_rmsnorm(x, residual, weight, 0.1)
+    before = x.clone()
+    assert flashinfer.fused_add_rmsnorm_quant(out, x, residual, weight, scale, 0.1) is None
+    assert_same_bits((out, residual, x), (codes_of(y), r, before))
 
 
 def test_layernorm_and_activations(default_device):
@@ -147,8 +177,33 @@ def test_video_rope(dtype, interleave, tokens, heads, normed, yarn, device):
     assert_same_bits(flashinfer.fused_qk_rmsnorm_rope(**options, q_out=q, k_out=k, v_out=v), result)
 
 
-def test_video_rope_compiles_and_takes_no_tokens(default_device):
+@pytest.mark.parametrize("dtype", DTYPES, ids=short_name)
+@pytest.mark.parametrize("interleave", [True, False])
+@pytest.mark.parametrize(
+    ("heads", "normed"), [((24, 24, 24), True), ((3, 2, 5), True), ((4, 1, 1), False)]
+)
+def test_video_rope_with_fp8_output(dtype, interleave, heads, normed, device):
+    arguments = video_arguments((2, 30), heads, dtype, device)
+    arguments |= {"interleave": interleave, "is_qk_norm": normed}
+    fp8 = {"output_fp8": True, "output_quant_scale": 200.0, "v_quant_scale": 0.7}
+    result = flashinfer.fused_qk_rmsnorm_rope(**arguments, **fp8)
+    wide = {name: arguments[name].float() for name in ("qkv", "q_weight", "k_weight")}
+    unrounded = flashinfer.fused_qk_rmsnorm_rope(**arguments | wide)
+    for codes, y, multiplier in zip(result, unrounded, (200, 200, 0.7), strict=True):
+        assert codes.dtype == torch.float8_e4m3fn
+        # The sum of squares has an order for each dtype, which moves a term by a few roundings.
+        exact = (y.double() * multiplier).clamp(-448, 448)
+        assert_rounded_once(codes, exact, 8 * FP32_ROUNDOFF * multiplier * y.abs().max())
+    buffers = {f"{name}_out": offset(t) for name, t in zip("qkv", result, strict=True)}
+    for buffer in buffers.values():
+        raw(buffer).fill_(0xFF)
+    assert_same_bits(flashinfer.fused_qk_rmsnorm_rope(**arguments, **fp8, **buffers), result)
+
+
+@pytest.mark.parametrize("output_fp8", [False, True])
+def test_video_rope_compiles_and_takes_no_tokens(output_fp8, default_device):
     arguments = video_arguments((2, 30), (2, 2, 2), torch.bfloat16, default_device)
+    arguments["output_fp8"] = output_fp8
     compiled = torch.compile(flashinfer.fused_qk_rmsnorm_rope, fullgraph=True)
     assert_same_bits(compiled(**arguments), flashinfer.fused_qk_rmsnorm_rope(**arguments))
     empty = flashinfer.fused_qk_rmsnorm_rope(**arguments | {"qkv": arguments["qkv"][0, :0]})
@@ -165,7 +220,11 @@ def test_video_rope_compiles_and_takes_no_tokens(default_device):
         ({"num_heads_v": 3}, "qkv shape must be .* W = 896"),
         ({"q_weight": torch.ones(128)}, r"q_weight shape must be \[256\], got \[128\]"),
         ({"attention_factor": 2.0}, "attention_factor must be 1 when factor is 1, got 2"),
-        ({"output_fp8": True}, "output_fp8 must be False"),
+        ({"output_fp8": True, "v_quant_scale": torch.inf}, "v_quant_scale must be finite"),
+        (
+            {"output_fp8": True, "q_out": torch.ones(30, 2, 128)},
+            "q_out dtype must be float8_e4m3fn",
+        ),
         ({"v_out": torch.ones(30, 256)}, r"v_out shape must be \[30, 2, 128\]"),
     ],
 )

@@ -129,7 +129,7 @@ def test_outputs_may_be_other_columns_of_the_inputs_buffer(device):
         ({"out": torch.ones(2, 8)}, r"out must be a pair \(residual_out, y\), got Tensor"),
         ({"quant": MXFP8, "quant_scale": torch.ones(1)}, "quant_scale dtype must be"),
         ({"quant": NVFP4, "quant_global_scale": torch.ones(2)}, "quant_global_scale shape must be"),
-        ({"quant": "nvfp4"}, "quant must be MXFP8 or NVFP4, got nvfp4"),
+        ({"quant": "nvfp4"}, "quant must be a Scheme, got nvfp4"),
         ({"quant": MXFP8, "out": (None, torch.ones(2, 8))}, "out must be a Quantized, got Tensor"),
         ({"quant_global_scale": torch.ones(1)}, "quant must be given"),
         ({"out": (None, Quantized.empty((2, 8), MXFP8, "cpu"))}, "quant must be given"),

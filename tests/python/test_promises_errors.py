@@ -9,6 +9,8 @@ from spotweld import Quantized
 
 every_operator = pytest.mark.parametrize("op", OPERATORS, ids=repr)
 SHAPE = (2, 5, 96)
+INTEGERS = ("position_ids", "top_k", "seed", "offset")
+OUT = r"\w*out(\.\w+)?"
 FOLLOWERS = {"k": "k_weight|k_out", "cos": "sin"}
 """Arguments with a size that is free, and the ones that have to match it."""
 
@@ -41,7 +43,7 @@ def test_unsupported_dtype(op, dtype, default_device):
     for name in tensor_names(arguments):
         if isinstance(arguments[name], Quantized) and dtype.itemsize > 1:
             continue  # Wider codes would change its shape, which is reported first.
-        if (name, dtype) in [("mask", torch.bool), ("position_ids", torch.int64)]:
+        if (name, dtype) == ("mask", torch.bool) or (name in INTEGERS and dtype == torch.int64):
             continue
         bad = map_inputs(arguments, lambda tensor: raw(tensor).to(dtype), only=name)
         assert_refused(op, bad, buffers, rf"{name}(\.data)? dtype")
@@ -54,7 +56,7 @@ def test_mismatched_dtype(op, default_device):
         bad = map_inputs(arguments, torch.Tensor.half, only=name)
         assert_refused(op, bad, buffers, f"{name} dtype")
     for bad in with_each_output(buffers, lambda t: raw(t).to(torch.int8)):
-        assert_refused(op, arguments, bad, r"\w*out(\.data)? dtype")
+        assert_refused(op, arguments, bad, f"{OUT} dtype")
 
 
 @every_operator
@@ -74,7 +76,7 @@ def test_wrong_shape(op, default_device):
             bad = map_inputs(arguments, change, only=name)
             assert_refused(op, bad, buffers, f"{subject} shape")
         for bad in with_each_output(buffers, change):
-            assert_refused(op, arguments, bad, r"\w*out shape")
+            assert_refused(op, arguments, bad, f"{OUT} shape")
 
 
 @every_operator
@@ -102,7 +104,7 @@ def test_mixed_devices(op, here, there):
         bad = map_inputs(arguments, lambda tensor: tensor.to(there), only=name)
         assert_refused(op, bad, buffers, f"{name} device")
     for bad in with_each_output(buffers, lambda tensor: tensor.to(there)):
-        with pytest.raises(ValueError, match=r"out(\.data)? device must be"):
+        with pytest.raises(ValueError, match=f"{OUT} device must be"):
             op(arguments, bad)
 
 
@@ -110,7 +112,7 @@ def test_mixed_devices(op, here, there):
 def test_an_output_that_overlaps_itself(op, default_device):
     arguments, buffers = good_call(op, default_device)
     for bad in with_each_output(buffers, lambda tensor: tensor[:1].expand(tensor.shape)):
-        assert_refused(op, arguments, bad, r"\w*out(\.data)? strides")
+        assert_refused(op, arguments, bad, f"{OUT} strides")
 
 
 @every_operator
@@ -122,9 +124,9 @@ def test_an_output_that_partly_overlaps_an_input(op, default_device):
     arena = torch.zeros(2**14, dtype=torch.uint8, device=default_device)
     arguments, buffers = good_call(op, default_device)
     for name in tensor_names(arguments):
-        moved = map_inputs(arguments, lambda tensor: placed(tensor, 16), only=name)
+        moved = map_inputs(arguments, lambda tensor: placed(tensor, 8), only=name)
         for bad in with_each_output(buffers, lambda tensor: placed(tensor, 0)):
-            assert_refused(op, moved, bad, rf"\w*out(\.data)? memory(?=.* {name})")
+            assert_refused(op, moved, bad, f"{OUT} memory(?=.* {name})")
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from helpers import assert_same_bits, raw
 from operators import OPERATORS, blank_like, clone, map_inputs, results
-from spotweld import MXFP8, NVFP4, Quantized
+from spotweld import FP8_GROUP, FP8_ROW, FP8_TENSOR, MXFP8, NVFP4, Quantized
 
 every_operator = pytest.mark.parametrize("op", OPERATORS, ids=repr)
 in_place_operators = pytest.mark.parametrize("op", [o for o in OPERATORS if o.replaces], ids=repr)
@@ -75,7 +75,7 @@ def test_compiles_with_out(op, default_device):
     arguments = op.make(SHAPE, torch.bfloat16, default_device)
     expected = op(arguments)
     buffers = blank_like(expected)
-    if isinstance(buffers, Quantized) and default_device.type == "cpu":
+    if isinstance(buffers, Quantized) and buffers.scheme == MXFP8 and default_device.type == "cpu":
         buffers.scale = raw(buffers.scale)  # Inductor's C++ back end cannot write an E8M0 input.
     compiled(op.function)(**arguments, **op.into(buffers))
     assert_same_bits([*map(raw, written(buffers))], [*map(raw, written(expected))])
@@ -91,7 +91,11 @@ def test_compiles_in_place(op, default_device):
 
 
 @pytest.mark.parametrize("op", [op for op in OPERATORS if op.takes_quant], ids=repr)
-@pytest.mark.parametrize("scheme", [MXFP8, NVFP4], ids=["mxfp8", "nvfp4"])
+@pytest.mark.parametrize(
+    "scheme",
+    [MXFP8, NVFP4, FP8_GROUP, FP8_TENSOR],
+    ids=["mxfp8", "nvfp4", "fp8_group", "fp8_tensor"],
+)
 def test_compiles_with_quant(op, scheme, default_device):
     arguments = {**op.make(SHAPE, torch.bfloat16, default_device), "quant": scheme}
     assert_same_bits(compiled(op.function, dynamic=True)(**arguments), op(arguments))
@@ -105,8 +109,9 @@ def test_forward_takes_grad_and_backward_raises(op, compile_it, default_device):
     tracked = [t.requires_grad_() for t in tensors_of(arguments) if t.dtype == torch.float32]
     result = (compiled(op.function) if compile_it else op.function)(**arguments)
     assert_same_bits(result, expected)
+    outputs = [tensor for tensor in written(result) if tensor.is_floating_point()]
     if tracked:
-        output = written(result)[0]
+        output = outputs[0]
         with pytest.raises(RuntimeError, match="inference only"):
             output.backward(torch.zeros_like(raw(output)).view(output.dtype))
 
@@ -247,6 +252,14 @@ def test_a_chain_of_launches_sees_each_result(op, gpu):
     assert_same_bits(chain(arguments, lambda: None), expected)
 
 
+def launches_of(call):
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        call()
+        torch.cuda.synchronize()
+    return [event.name for event in profile.events() if event.device_type.name == "CUDA"]
+
+
 @every_operator
 @pytest.mark.parametrize("shape", [(2, 129, 3072), (2, 3, 77), (0, 4096)], ids=str)
 def test_one_launch_and_no_memory_but_the_outputs(op, shape, gpu):
@@ -259,12 +272,25 @@ def test_one_launch_and_no_memory_but_the_outputs(op, shape, gpu):
         return torch.cuda.memory_stats()["allocation.all.allocated"] - before
 
     assert allocations_of(arguments) == sum(t.numel() > 0 for t in written(buffers))
-    torch.cuda.synchronize()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        assert allocations_of(arguments, buffers) == 0
-        torch.cuda.synchronize()
-    launches = [e.name for e in profile.events() if e.device_type.name == "CUDA"]
-    assert len(launches) == (0 if 0 in shape else 1), launches
+    assert allocations_of(arguments, buffers) == 0
+    launches = launches_of(lambda: op(arguments, buffers))
+    finds_maxima_first = op.name == "quantize_fp8_tensor" or (op.name, shape[-1]) == (
+        "quantize_fp8_block",
+        77,
+    )
+    if 0 in shape:
+        assert len(launches) == any(t.numel() for t in written(buffers)), launches
+    else:
+        assert len(launches) == (3 if finds_maxima_first else 1), launches
+
+
+@pytest.mark.parametrize("op", [op for op in OPERATORS if op.takes_quant], ids=repr)
+def test_fused_quantization_is_one_launch(op, gpu):
+    static = {"quant": FP8_TENSOR, "quant_scale": torch.ones(1, device=gpu)}
+    options = [static, *({"quant": scheme} for scheme in (FP8_ROW, FP8_GROUP, MXFP8, NVFP4))]
+    inputs = [op.make(shape, torch.bfloat16, gpu) for shape in [(129, 3072), (3, 77), (2, 70000)]]
+    calls = [arguments | option for arguments in inputs for option in options]
+    assert len(launches_of(lambda: [op(call) for call in calls])) == len(calls)
 
 
 @every_operator

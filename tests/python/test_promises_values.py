@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import spotweld
 from helpers import DTYPES, LAYOUTS, assert_same_bits, offset, raw, short_name, spread
 from operators import (
+    FUSED_SCHEMES,
     OPERATORS,
     blank_like,
     map_inputs,
@@ -16,9 +17,10 @@ from operators import (
     take_rows,
     tensor_names,
 )
-from spotweld import MXFP8, NVFP4, Quantized
+from spotweld import FP8_BLOCK, FP8_GROUP, FP8_ROW, FP8_TENSOR, MXFP8, NVFP4, Quantized
 
 every_operator = pytest.mark.parametrize("op", OPERATORS, ids=repr)
+row_operators = pytest.mark.parametrize("op", [o for o in OPERATORS if not o.spans_rows], ids=repr)
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=short_name)
 
 # Every shape of team and both sides of each kernel's limits, then ragged widths.
@@ -48,7 +50,8 @@ def test_any_rank(op, shape, device):
 def test_empty_input(op, shape, device):
     arguments = op.make(shape, torch.float16, device)
     for name, part in zip("qk", results(op(arguments)), strict=False):
-        assert part.shape == (arguments[name].shape if op.has_heads else shape)
+        expected = arguments[name].shape if op.has_heads else shape
+        assert part.shape == expected
     assert torch.ones(1, device=device).item() == 1  # No error is pending.
 
 
@@ -91,7 +94,7 @@ def test_gaps_in_an_output_are_left_alone(op, layout, device):
         assert (buffer == 0xFF).all()
 
 
-@every_operator
+@row_operators
 @pytest.mark.parametrize("width", [72, 1536])
 def test_a_row_does_not_depend_on_its_batch(op, width, device):
     arguments = op.make((4096, width), torch.bfloat16, device)
@@ -115,7 +118,7 @@ def test_cpu_builds_and_thread_counts_agree(op, dtype, limit_cpu):
 
 
 @pytest.mark.parametrize("op", [op for op in OPERATORS if op.takes_quant], ids=repr)
-@pytest.mark.parametrize("scheme", [MXFP8, NVFP4], ids=["mxfp8", "nvfp4"])
+@pytest.mark.parametrize("scheme", FUSED_SCHEMES.values(), ids=FUSED_SCHEMES)
 @every_dtype
 def test_fused_quantization_is_exact(op, scheme, dtype, device):
     global_scale = torch.tensor([19.0], device=device) if scheme == NVFP4 else None
@@ -133,13 +136,15 @@ def test_fused_quantization_is_exact(op, scheme, dtype, device):
         assert_same_bits(results(op({**fused, "quant_scale": static}))[-1], expected)
 
 
-@every_operator
+@row_operators
 @pytest.mark.parametrize("width", [16, 1000])
 def test_nan_stays_in_its_row_and_stays_visible(op, width, device):
     arguments = op.make((5, width), torch.bfloat16, device)
     clean = rows_of(op(arguments))
     first = next(iter(arguments.values()))
-    if isinstance(first, Quantized):
+    if isinstance(first, Quantized) and first.scale_layout != "swizzled":
+        raw(first.data)[2, 5] = 0x7F
+    elif isinstance(first, Quantized):
         raw(first.scale)[0, 0, 2, 0, 0] = 0xFF
     else:
         first[2, ..., 5] = torch.nan
@@ -176,13 +181,20 @@ def test_more_than_two_billion_elements():
         pytest.skip("needs 24 GB of free GPU memory")
     x = torch.randn(175000, 12288, dtype=torch.float16, device="cuda")
     terms = {"gate": x[:1], "scale": x[1:2], "shift": x[2:3]}
-    for quant in (None, NVFP4, MXFP8):
+    for quant in (None, NVFP4, MXFP8, FP8_ROW, FP8_GROUP):
         whole = spotweld.modulated_layernorm(x, residual=x, quant=quant, **terms)
         alone = spotweld.modulated_layernorm(x[-1:], residual=x[-1:], quant=quant, **terms)
         assert_same_bits([t[-1:] for t in rows_of(whole)], rows_of(alone))
         del whole
     whole = spotweld.dequantize(spotweld.quantize(x, MXFP8), x.dtype)
     assert_same_bits(whole[-1:], spotweld.dequantize(spotweld.quantize(x[-1:], MXFP8), x.dtype))
+    x[-1, -1] = 9  # The largest of the tensor, and of the last block, which is 24 rows high.
+    for scheme in (FP8_TENSOR, FP8_ROW, FP8_GROUP, FP8_BLOCK):
+        whole, alone = (
+            spotweld.dequantize(spotweld.quantize(t, scheme), x.dtype) for t in (x, x[-24:])
+        )
+        assert_same_bits(whole[-24:], alone)
+        del whole
     heads, table = x.view(-1, 96, 128), x[:, :64]
     for call in (
         lambda rows: spotweld.rmsnorm(x[rows], x[0]),

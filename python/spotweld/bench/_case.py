@@ -51,14 +51,16 @@ def race(
     contenders: Mapping[str, Callable[..., Any]],
     verify: Callable[[Callable[..., Any], dict[str, Any]], Any],
     device: torch.device,
+    reads: int = 1,
 ) -> Result:
     """Times a memory-bound operator, its peers and a copy of as many bytes as it must move.
 
     `verify(function, inputs)` calls the function, and returns its output or raises AssertionError.
     A peer that is wrong or cannot run is left out with a note; for Spotweld that is an error.
+    `reads` is how often the operator has to read its inputs.
     """
     first = make_inputs()
-    bytes_moved = _bytes_in(first) + _bytes_in(verify(contenders[OURS], first))
+    bytes_moved = reads * _bytes_in(first) + _bytes_in(verify(contenders[OURS], first))
     sets = [first, *(make_inputs() for _ in range(rotation_size(bytes_moved) - 1))]
     calls = {COPY: copy_calls(bytes_moved, device)}
     notes = []

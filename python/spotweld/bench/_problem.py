@@ -15,7 +15,7 @@ Function = Callable[..., Any]
 Random = Callable[..., Tensor]
 """Takes sizes, and gives normal values in the problem's dtype and on its device."""
 
-_SMALL_ROWS = 64
+SMALL_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def cases_of(
     """Small batches of every family share a table, as they are bound by latency and not memory."""
     if options.gpu is not None:
         for problem in on_gpu:
-            title = f"1 to {_SMALL_ROWS} rows" if problem.rows <= _SMALL_ROWS else family
+            title = f"1 to {SMALL_ROWS} rows" if problem.rows <= SMALL_ROWS else family
             run = partial(problem.run, options.peers, options.gpu)
             yield Case(f"{title} on the GPU, µs", str(problem), run)
     for problem in on_cpu:

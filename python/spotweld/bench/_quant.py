@@ -1,4 +1,4 @@
-"""The block quantizers on their own."""
+"""The quantizers: FP8, then MXFP8 and NVFP4 on their own, and the way back."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 import spotweld
-from spotweld import MXFP8, NVFP4, Scheme, reference
+from spotweld import FP8_GROUP, MXFP8, NVFP4, Scheme, reference
+from spotweld.bench import _fp8
 from spotweld.bench._case import OURS, Case, Options, Result, race
 
 _WIDTH = 3072
@@ -32,17 +33,23 @@ def _dequantize(rows: int, scheme: Scheme, device: torch.device) -> Result:
 
     def verify(function: Callable[..., Any], inputs: dict[str, Any]) -> Any:
         output = function(**inputs)
-        assert torch.equal(output, reference.dequantize(inputs["q"]).bfloat16())
+        assert torch.equal(output, reference.dequantize(inputs["q"]).float().bfloat16())
         return output
 
     return race(make, {OURS: partial(spotweld.dequantize, dtype=torch.bfloat16)}, verify, device)
 
 
 def cases(options: Options) -> Iterator[Case]:
+    yield from _fp8.cases(options)
+    formats = {"MXFP8": MXFP8, "NVFP4": NVFP4}
+    verbs = [
+        ("quantize", _quantize, formats),
+        ("dequantize", _dequantize, {**formats, "FP8 per group": FP8_GROUP}),
+    ]
     places = [] if options.gpu is None else [("GPU", options.gpu, 27280)]
     for place, device, rows in [*places, ("CPU", torch.device("cpu"), 1920)]:
-        for verb, run in (("quantize", _quantize), ("dequantize", _dequantize)):
-            for name, scheme in (("MXFP8", MXFP8), ("NVFP4", NVFP4)):
+        for verb, run, schemes in verbs:
+            for name, scheme in schemes.items():
                 yield Case(
                     f"Quantizers on the {place}, µs",
                     f"{verb}, {rows} x {_WIDTH}, {name}",

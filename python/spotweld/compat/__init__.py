@@ -1,5 +1,5 @@
 """Spotweld's kernels under other libraries' names, argument orders and layouts."""
 
-from spotweld.compat import flashinfer
+from spotweld.compat import flashinfer, max
 
-__all__ = ["flashinfer"]
+__all__ = ["flashinfer", "max"]

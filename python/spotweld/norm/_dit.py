@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from spotweld._dispatch import Tensors, require_tensor, require_tensors
-from spotweld._quantized import MXFP8, NVFP4, Quantized, empty_scale, values_per_byte
+from spotweld._quantized import Quantized
+from spotweld._scales import empty_scale
+from spotweld._scheme import MXFP8, NVFP4, values_per_byte
 from spotweld.norm._modulated import norm_into, norm_into_new
 
 

@@ -6,7 +6,8 @@ from torch import Tensor, empty_like
 
 from spotweld import _dispatch, _outputs
 from spotweld._dispatch import Tensors
-from spotweld._quantized import PLAIN_ID, Quantized, Scheme
+from spotweld._quantized import Quantized
+from spotweld._scheme import PLAIN, Scheme
 
 _SUM = ["x", "residual", "gate", "gate_bias", "input_scale"]
 _INPUTS = [*_SUM, "weight", "bias", "scale", "scale_bias", "shift", "shift_bias"]
@@ -14,7 +15,7 @@ _INPUTS = [*_SUM, "weight", "bias", "scale", "scale_bias", "shift", "shift_bias"
 _modulated_layernorm = _dispatch.define(
     "modulated_layernorm",
     [*_INPUTS, "residual_out!", *_outputs.RESULT_ARGUMENTS],
-    ["int scheme", "float eps"],
+    ["str scheme", "float eps"],
 )
 _gated_residual = _dispatch.define("gated_residual", [*_SUM, "out!"])
 
@@ -128,7 +129,7 @@ def norm_into(
         r = _outputs.empty_like("modulated_layernorm", x)
     y, y_arguments, scheme = _outputs.result("modulated_layernorm", x, quantization, y)
     _modulated_layernorm((*inputs, r, *y_arguments), (scheme, eps), user_outputs)
-    _outputs.finish(y, quantization[2])
+    _outputs.finish(y, y_arguments)
     return x if r is None else r, y
 
 
@@ -137,7 +138,7 @@ def norm_into_new(x: Tensor, inputs: Tensors, eps: float) -> tuple[Tensor, Tenso
     usual = type(x) is Tensor and x.is_contiguous()
     r = empty_like(x) if usual else _outputs.empty_like("modulated_layernorm", x)
     y = empty_like(r)
-    _modulated_layernorm((*inputs, r, None, None, y, None), (PLAIN_ID, eps), False)
+    _modulated_layernorm((*inputs, r, None, None, y, None), (PLAIN, eps), False)
     return r, y
 
 

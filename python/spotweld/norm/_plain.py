@@ -6,10 +6,11 @@ from torch import Tensor
 
 from spotweld import _dispatch, _outputs
 from spotweld._outputs import RESULT_ARGUMENTS, Scales
-from spotweld._quantized import Quantized, Scheme
+from spotweld._quantized import Quantized
+from spotweld._scheme import Scheme
 
-_RMS = ["int scheme", "float eps", "float weight_offset"]
-_LAYER = ["int scheme", "float eps"]
+_RMS = ["str scheme", "float eps", "float weight_offset"]
+_LAYER = ["str scheme", "float eps"]
 _ADDED = ["residual_out!", *RESULT_ARGUMENTS]
 
 _rmsnorm = _dispatch.define("rmsnorm", ["x", "weight", *RESULT_ARGUMENTS], _RMS, required=2)
@@ -70,7 +71,7 @@ def rmsnorm(
         "rmsnorm", x, (quant, quant_scale, quant_global_scale), out
     )
     _rmsnorm((x, weight, *outputs), (scheme, eps, weight_offset), out is not None)
-    _outputs.finish(y, quant_global_scale)
+    _outputs.finish(y, outputs)
     return y
 
 
@@ -114,7 +115,7 @@ def layernorm(
         "layernorm", x, (quant, quant_scale, quant_global_scale), out
     )
     _layernorm((x, weight, bias, *outputs), (scheme, eps), out is not None)
-    _outputs.finish(y, quant_global_scale)
+    _outputs.finish(y, outputs)
     return y
 
 
@@ -223,5 +224,5 @@ def _add(
         r = _outputs.empty_like(operator, inputs[0])
     y, outputs, scheme = _outputs.result(operator, inputs[0], quantization, y)
     launch((*inputs, r, *outputs), (scheme, *scalars), out is not None)
-    _outputs.finish(y, quantization[2])
+    _outputs.finish(y, outputs)
     return r, y

@@ -2,7 +2,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spotweld._quantized import NVFP4, Quantized, Scheme, scheme_id
+from spotweld._quantized import Quantized
+from spotweld._scheme import NVFP4, Scheme, scheme_text
+from spotweld.reference import _fp8
 
 _E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
@@ -17,16 +19,13 @@ def swizzle_scales(scales: Tensor) -> Tensor:
 
 
 def unswizzle_scales(q: Quantized) -> Tensor:
-    """The scales of `q` as `[..., rows, blocks]`, in `q.scheme.scale_dtype`."""
+    """The scales of `q` as `[..., rows, blocks]`, in `q.scheme.scale_dtype`. FP8 has no swizzle."""
+    if not q.scheme._swizzled:
+        return q.scale
     codes = q.scale.view(torch.uint8).transpose(-4, -2).flatten(-5, -3).flatten(-2)
     blocks = -(-q.shape[-1] // q.scheme.block[1])
     codes = codes[..., : q.shape[-2], :blocks] if len(q.shape) > 1 else codes[0, :blocks]
     return codes.view(q.scheme.scale_dtype)
-
-
-def _encode_e4m3(values: Tensor) -> Tensor:
-    codes = values.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
-    return codes.masked_fill(values.isnan(), 0x7F)
 
 
 def _encode_e2m1(values: Tensor) -> Tensor:
@@ -46,19 +45,17 @@ def _mxfp8_scales(blocks: Tensor) -> Tensor:
 
 def _nvfp4_scales(blocks: Tensor, global_scale: Tensor) -> Tensor:
     amax = blocks.abs().amax(-1)
-    codes = _encode_e4m3(global_scale * (amax * amax.new_tensor(1 / 6)))
+    codes = _fp8.encode(global_scale * (amax * amax.new_tensor(1 / 6)), torch.float8_e4m3fn)
     return codes.masked_fill(amax == 0, 0).masked_fill(~amax.isfinite(), 0x7F)
-
-
-def _scale_values(codes: Tensor, scheme: Scheme) -> Tensor:
-    return codes.cpu().view(scheme.scale_dtype).double().to(codes.device)
 
 
 def quantize(
     x: Tensor, scheme: Scheme, *, scale: Tensor | None = None, global_scale: Tensor | None = None
 ) -> Quantized:
     """`spotweld.quantize`, to the byte."""
-    scheme_id("reference.quantize", "scheme", scheme)
+    scheme_text("reference.quantize", "scheme", scheme)
+    if not scheme._swizzled:
+        return _fp8.quantize(x, scheme, scale)
     width, block = x.shape[-1], scheme.block[1]
     blocks = F.pad(x.float(), (0, -width % block)).unflatten(-1, (-(-width // block), block))
     g = blocks.new_ones(()) if global_scale is None else global_scale.reshape(())
@@ -71,13 +68,13 @@ def quantize(
     else:
         scales = _nvfp4_scales(blocks, g) if scheme == NVFP4 else _mxfp8_scales(blocks)
 
-    multiplier = 1 / (_scale_values(scales, scheme).float() * (1 / g))
+    multiplier = 1 / (_fp8.decode(scales, scheme.scale_dtype).float() * (1 / g))
     scaled = (blocks * multiplier.nan_to_num(0, 0, 0).unsqueeze(-1)).flatten(-2)[..., :width]
     if scheme == NVFP4:
         nibbles = F.pad(_encode_e2m1(scaled), (0, width % 2))
         codes = nibbles[..., 0::2] | nibbles[..., 1::2] << 4
     else:
-        codes = _encode_e4m3(scaled)
+        codes = _fp8.encode(scaled, scheme.dtype)
     data = codes.contiguous().view(scheme.dtype)
     tiles = swizzle_scales(scales).view(scheme.scale_dtype)
     return Quantized(data, tiles, scheme, global_scale, width=width)
@@ -85,6 +82,8 @@ def quantize(
 
 def dequantize(q: Quantized) -> Tensor:
     """`spotweld.dequantize`, in FP64."""
+    if not q.scheme._swizzled:
+        return _fp8.dequantize(q)
     codes = q.data.view(torch.uint8)
     if q.scheme == NVFP4:
         magnitudes = torch.tensor(_E2M1_VALUES, dtype=torch.float64, device=q.device)
@@ -93,6 +92,6 @@ def dequantize(q: Quantized) -> Tensor:
     else:
         values = codes.view(torch.float8_e4m3fn).double()
     width = q.shape[-1]
-    scales = _scale_values(unswizzle_scales(q).view(torch.uint8), q.scheme)
+    scales = _fp8.decode(unswizzle_scales(q), q.scheme.scale_dtype)
     values = values[..., :width] * scales.repeat_interleave(q.scheme.block[1], -1)[..., :width]
     return values if q.global_scale is None else values / q.global_scale.double().reshape(())

@@ -7,6 +7,7 @@ from spotweld.compat.flashinfer import activation, diffusion_ops, norm, rope
 from spotweld.compat.flashinfer.activation import gelu_and_mul, gelu_tanh_and_mul, silu_and_mul
 from spotweld.compat.flashinfer.norm import (
     fused_add_rmsnorm,
+    fused_add_rmsnorm_quant,
     fused_dit_gate_residual_layernorm_gamma_beta,
     fused_dit_gate_residual_layernorm_scale_shift,
     fused_dit_residual_layernorm_scale_shift,
@@ -15,6 +16,7 @@ from spotweld.compat.flashinfer.norm import (
     gemma_rmsnorm,
     layernorm,
     rmsnorm,
+    rmsnorm_quant,
 )
 from spotweld.compat.flashinfer.rope import (
     apply_rope_with_cos_sin_cache,
@@ -27,6 +29,7 @@ __all__ = [
     "apply_rope_with_cos_sin_cache_inplace",
     "diffusion_ops",
     "fused_add_rmsnorm",
+    "fused_add_rmsnorm_quant",
     "fused_dit_gate_residual_layernorm_gamma_beta",
     "fused_dit_gate_residual_layernorm_scale_shift",
     "fused_dit_residual_layernorm_scale_shift",
@@ -38,6 +41,7 @@ __all__ = [
     "layernorm",
     "norm",
     "rmsnorm",
+    "rmsnorm_quant",
     "rope",
     "silu_and_mul",
 ]

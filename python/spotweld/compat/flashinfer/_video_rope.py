@@ -1,5 +1,6 @@
 """FlashInfer's QK norm and 3-D RoPE for video diffusion, on the kernel of `qk_norm_rope`."""
 
+import torch
 from torch import Tensor
 
 from spotweld import _dispatch, _outputs
@@ -17,6 +18,9 @@ _launch = _dispatch.define(
         "float base",
         "bool interleave",
         *(f"float {name}" for name in _YARN),
+        "bool output_fp8",
+        "float output_quant_scale",
+        "float v_quant_scale",
     ],
 )
 
@@ -64,14 +68,13 @@ def fused_qk_rmsnorm_rope(
         interleave: Pair `i` is columns `(2 i, 2 i + 1)` and not `(i, i + head_dim / 2)`.
         factor, low, high, attention_factor: YaRN, with its ramp from pair `low` to pair `high` of
             each axis.
-        output_fp8, output_quant_scale, v_quant_scale: FP8 output is not supported.
+        output_fp8: The outputs are float8_e4m3fn, rounded once from FP32 and saturating.
+        output_quant_scale, v_quant_scale: What q and k, and v, are multiplied by before that.
         q_out, k_out, v_out: Buffers to write and return.
 
     Returns:
         `(q, k, v)`, each `[B, L, heads, head_dim]` or `[T, heads, head_dim]`.
     """
-    if output_fp8:
-        raise ValueError(f"{_OPERATOR}: output_fp8 must be False, got {output_fp8}")
     q, k, v = _split(
         qkv, head_dim, num_heads_q=num_heads_q, num_heads_k=num_heads_k, num_heads_v=num_heads_v
     )
@@ -80,13 +83,22 @@ def fused_qk_rmsnorm_rope(
         _dispatch.require_tensors(_OPERATOR, q_weight=q_weight, k_weight=k_weight)
         weights = (q_weight.flatten(), k_weight.flatten())
     user_outputs = not (q_out is None and k_out is None and v_out is None)
-    q_out = _outputs.empty_like(_OPERATOR, q) if q_out is None else q_out
-    k_out = _outputs.empty_like(_OPERATOR, k) if k_out is None else k_out
-    v_out = _outputs.empty_like(_OPERATOR, v) if v_out is None else v_out
+    q_out = _output_for(q, q_out, output_fp8)
+    k_out = _output_for(k, k_out, output_fp8)
+    v_out = _output_for(v, v_out, output_fp8)
     grid = (ppf, pph, ppw, num_frame_channels, num_height_channels, num_width_channels)
     angles = (base, bool(interleave), factor, low, high, attention_factor)
-    _launch((q, k, v, *weights, q_out, k_out, v_out), (*grid, eps, *angles), user_outputs)
+    fp8 = (True, output_quant_scale, v_quant_scale) if output_fp8 else (False, 1.0, 1.0)
+    _launch((q, k, v, *weights, q_out, k_out, v_out), (*grid, eps, *angles, *fp8), user_outputs)
     return q_out, k_out, v_out
+
+
+def _output_for(x: Tensor, out: Tensor | None, fp8: bool) -> Tensor:
+    if out is not None:
+        return out
+    if fp8:
+        return x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
+    return _outputs.empty_like(_OPERATOR, x)
 
 
 def _split(qkv: Tensor, head_dim: int, **heads: int) -> tuple[Tensor, ...]:

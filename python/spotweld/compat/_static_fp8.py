@@ -1,0 +1,31 @@
+"""The output of other libraries' static FP8 functions: a tensor of codes, and a scale apart."""
+
+from numbers import Real
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from spotweld._dispatch import require_tensors
+from spotweld._quantized import Quantized
+from spotweld._scales import require_scale
+from spotweld._scheme import FP8_DTYPES, Scheme
+
+_SCHEMES = {dtype: Scheme(dtype, (0, 0), torch.float32, reciprocal=True) for dtype in FP8_DTYPES}
+
+
+def static_output(
+    operator: str, out: Tensor, input: Tensor, scale: float | Tensor
+) -> tuple[Quantized, Tensor]:
+    """An operator's `out` and its static scale. A number costs a launch to put on the device."""
+    require_tensors(operator, out=out, input=input)
+    if out.dtype not in FP8_DTYPES:
+        raise ValueError(f"{operator}: out dtype must be an FP8 one, got {out.dtype}")
+    copy = torch.empty(1, dtype=torch.float32, device=input.device)
+    if isinstance(scale, Real):
+        if abs(scale) > torch.finfo(copy.dtype).max:
+            raise ValueError(f"{operator}: scale must be finite in float32, got {scale}")
+        scale = torch.full_like(copy, float(scale))
+    scheme = _SCHEMES[out.dtype]
+    require_scale(operator, "scale", scale, scheme, copy.shape, input.device)
+    return Quantized(out, copy, scheme), cast(Tensor, scale)

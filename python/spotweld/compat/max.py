@@ -1,0 +1,162 @@
+"""The FP8 functions of Modular MAX's `fp8_quantization`, with its scale rules and layouts.
+
+As there, the caller allocates every output and the functions return nothing. Tensors stand in for
+MAX's loaders, and their shapes for its counts. docs/fp8.md lists the differences.
+"""
+
+from math import inf
+
+import torch
+from torch import Tensor
+
+from spotweld import _dispatch, _outputs
+from spotweld._scales import fp8_scale_shape
+from spotweld._scheme import FP8_DTYPES, SCALE_DTYPES, Scheme
+from spotweld.compat._static_fp8 import static_output
+from spotweld.quant import quantize
+
+__all__ = [
+    "batched_quantize_dynamic_scaled_fp8",
+    "convert_e4m3fn_to_e4m3fnuz",
+    "max_reduction_scale_kernel",
+    "quantize_dynamic_scaled_fp8",
+    "quantize_static_scaled_fp8",
+    "quantize_tensor_dynamic_scaled_fp8",
+    "zero_scale_global_kernel",
+]
+
+_SCALE_UB = 1200.0
+
+_zero_scale = _dispatch.define("zero_scale_global_kernel", ["scale!"])
+_spread_scale = _dispatch.define("spread_scale", ["scale", "scales!"], required=2)
+_raise_scale = _dispatch.define(
+    "max_reduction_scale_kernel", ["input", "scale!"], ["str scheme"], required=2
+)
+_convert = _dispatch.define("convert_e4m3fn_to_e4m3fnuz", ["input", "out!"], required=2)
+
+
+def quantize_static_scaled_fp8(
+    out: Tensor, input: Tensor, scale: float | Tensor, scale_is_inverted: bool = True
+) -> None:
+    """`out = input * (1 / scale)`, saturating. As in MAX, `scale_is_inverted` has no effect.
+
+    `scale` is a number, or one float32 on the device of `input`.
+    """
+    q, given = static_output("quantize_static_scaled_fp8", out, input, scale)
+    quantize(input, q.scheme, scale=given, out=q)
+
+
+def quantize_dynamic_scaled_fp8(
+    input: Tensor, group_size: int, out: Tensor, scales: Tensor, scale_ub: float = _SCALE_UB
+) -> None:
+    """Quantizes each group of each row with a scale of its own.
+
+    Args:
+        input: `[M, K]`, as float32, float16 or bfloat16.
+        group_size: The columns of a group, or -1 for the whole row. The last group may be partial.
+        out: `[M, K]`, in an FP8 dtype.
+        scales: `[groups, M]`. As float32, bfloat16 or float16 they are `min(amax, scale_ub) / F`,
+            worked out in that dtype. As float8_e8m0fnu they are `max(amax / F, 1e-10)` rounded up.
+    """
+    operator = "quantize_dynamic_scaled_fp8"
+    scheme = _grouped_scheme(operator, 2, input, group_size, out, scales, scale_ub)
+    _quantize(input, scheme, out, scales.mT)
+
+
+def batched_quantize_dynamic_scaled_fp8(
+    input: Tensor, group_size: int, out: Tensor, scales: Tensor, scale_ub: float = _SCALE_UB
+) -> None:
+    """`quantize_dynamic_scaled_fp8` from `[B, M, K]`, with scales `[B, groups, M]`."""
+    operator = "batched_quantize_dynamic_scaled_fp8"
+    scheme = _grouped_scheme(operator, 3, input, group_size, out, scales, scale_ub)
+    _quantize(input, scheme, out, scales.mT)
+
+
+def quantize_tensor_dynamic_scaled_fp8(
+    input: Tensor, group_size: int, out: Tensor, scales: Tensor, scale_ub: float = _SCALE_UB
+) -> None:
+    """`quantize_dynamic_scaled_fp8` with one scale for the tensor, which fills all of `scales`."""
+    operator = "quantize_tensor_dynamic_scaled_fp8"
+    _grouped_scheme(operator, 2, input, group_size, out, scales, scale_ub)
+    scale = scales.new_empty(1)
+    _quantize(input, _scheme(out.dtype, (0, 0), scales.dtype, scale_ub), out, scale)
+    _spread_scale((scale, scales), (), True)
+
+
+def zero_scale_global_kernel(scale: Tensor) -> None:
+    """Sets one float32 to 0, with a kernel and not a memset."""
+    _zero_scale((scale,), (), True)
+
+
+def max_reduction_scale_kernel(
+    scale: Tensor, input: Tensor, dtype: torch.dtype = torch.float8_e4m3fn
+) -> None:
+    """Raises `scale`, one float32 that starts at 0, to `amax(input) / F`, with F that of `dtype`.
+
+    Calls accumulate, so several tensors can share a scale.
+    """
+    operator = "max_reduction_scale_kernel"
+    _require_fp8(operator, "dtype", dtype)
+    _raise_scale((input, scale), (_scheme(dtype, (0, 0), torch.float32, inf)._text,), True)
+
+
+def convert_e4m3fn_to_e4m3fnuz(input: Tensor, out: Tensor) -> None:
+    """Copies the codes, which are then worth half, so the caller must double the scales.
+
+    -0 becomes 0, and NaN stays NaN. `out` may be a view of `input`.
+    """
+    _convert((input, out), (), True)
+
+
+def _scheme(
+    dtype: torch.dtype, block: tuple[int, int], scale_dtype: torch.dtype, scale_ub: float
+) -> Scheme:
+    if scale_dtype == torch.float8_e8m0fnu:
+        return Scheme(dtype, block, scale_dtype, power_of_two=True)
+    return Scheme(dtype, block, scale_dtype, upper_bound=scale_ub, amax_floor=0, reciprocal=True)
+
+
+def _require_fp8(operator: str, name: str, dtype: torch.dtype) -> None:
+    if dtype not in FP8_DTYPES:
+        wanted = "float8_e4m3fn, float8_e4m3fnuz or float8_e5m2"
+        raise ValueError(f"{operator}: {name} must be {wanted}, got {dtype}")
+
+
+def _grouped_scheme(
+    operator: str,
+    rank: int,
+    input: Tensor,
+    group_size: int,
+    out: Tensor,
+    scales: Tensor,
+    scale_ub: float,
+) -> Scheme:
+    """Checks the arguments under MAX's names and layouts."""
+    _dispatch.require_tensors(operator, input=input, out=out, scales=scales)
+    _dispatch.require_integer(operator, "group_size", group_size)
+    if input.dim() != rank:
+        raise ValueError(f"{operator}: input rank must be {rank}, got {input.dim()}")
+    if group_size < 1 and group_size != -1:
+        raise ValueError(f"{operator}: group_size must be -1 or at least 1, got {group_size}")
+    if not (isinstance(scale_ub, int | float) and scale_ub > 0):
+        raise ValueError(f"{operator}: scale_ub must be a number above 0, got {scale_ub}")
+    _require_fp8(operator, "out dtype", out.dtype)
+    if out.shape != input.shape:
+        raise ValueError(
+            f"{operator}: out shape must be {list(input.shape)}, got {list(out.shape)}"
+        )
+    scheme = _scheme(out.dtype, (1, max(group_size, 0)), scales.dtype, scale_ub)
+    *batch, rows, groups = fp8_scale_shape(input.shape, scheme)
+    shape = [*batch, groups, rows]
+    got = list(scales.shape)
+    if got != shape or scales.dtype not in SCALE_DTYPES or scales.device != input.device:
+        raise ValueError(
+            f"{operator}: scales must be float32, bfloat16, float16 or float8_e8m0fnu, with shape "
+            f"{shape} on {input.device}, got {scales.dtype} with shape {got} on {scales.device}"
+        )
+    return scheme
+
+
+def _quantize(input: Tensor, scheme: Scheme, out: Tensor, scale: Tensor) -> None:
+    rounds_maxima = scheme.scale_dtype != torch.float8_e8m0fnu
+    _outputs.launch_quantize((input, None, None, out, scale), (scheme._text, rounds_maxima), True)

@@ -1,0 +1,94 @@
+// What the lanes of a warp do together. All of them must make each call.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "gpu/team.hpp"
+
+namespace spotweld::gpu {
+
+inline constexpr unsigned kWholeWarp = 0xFFFFFFFF;
+
+/// Where blockDim.x is whole warps.
+__device__ __forceinline__ unsigned this_lane() { return threadIdx.x % kWarpSize; }
+__device__ __forceinline__ unsigned this_warp() { return threadIdx.x / kWarpSize; }
+__device__ __forceinline__ unsigned warps_in_block() { return blockDim.x / kWarpSize; }
+
+/// A value of 4 or 8 bytes, and the word that carries it through shuffles and shared memory.
+template <class Value>
+struct Carried {
+  __device__ __forceinline__ static std::uint64_t word(const Value& value) {
+    std::uint64_t word = 0;
+    memcpy(&word, &value, sizeof value);
+    return word;
+  }
+  __device__ __forceinline__ static Value value(std::uint64_t word) {
+    Value value;
+    memcpy(&value, &word, sizeof value);
+    return value;
+  }
+};
+
+/// Combines over each aligned group of `lanes` lanes, a power of two. All of them get the same
+/// bits. Lanes closer than kFirstDistance are kept apart.
+template <unsigned kFirstDistance = 1, class Value, class Combine>
+__device__ __forceinline__ Value lane_reduce(Value value, unsigned lanes, Combine combine) {
+  using Word = std::conditional_t<sizeof(Value) == 4, std::uint32_t, std::uint64_t>;
+#pragma unroll
+  for (unsigned distance = kFirstDistance; distance < kWarpSize; distance *= 2) {
+    if (distance >= lanes) break;
+    const auto mine = static_cast<Word>(Carried<Value>::word(value));
+    value = combine(value, Carried<Value>::value(__shfl_xor_sync(kWholeWarp, mine, distance)));
+  }
+  return value;
+}
+
+__device__ __forceinline__ std::uint32_t warp_sum(std::uint32_t value) {
+  return __reduce_add_sync(kWholeWarp, value);
+}
+
+/// The instruction adds 32 bits, so this goes in three parts that leave room for their carries.
+__device__ __forceinline__ std::uint64_t warp_sum(std::uint64_t value) {
+  constexpr int kBits = 22;
+  std::uint64_t total = 0;
+#pragma unroll
+  for (int shift = 0; shift < 64; shift += kBits) {
+    const auto part = static_cast<std::uint32_t>(value >> shift) % (1U << kBits);
+    total += std::uint64_t{warp_sum(part)} << shift;
+  }
+  return total;
+}
+
+template <class Int>
+struct Landing {
+  unsigned item;
+  Int within;  ///< How far into the item the point is.
+};
+
+/// Lays items end to end, N of them from each lane in turn, and finds the one that covers `point`.
+/// A point past them all lands in an item after the last.
+template <class Int, int N>
+__device__ __forceinline__ Landing<Int> warp_land(const Int (&lengths)[N], Int point) {
+  Int ends[N] = {lengths[0]};
+#pragma unroll
+  for (int i = 1; i < N; ++i) ends[i] = ends[i - 1] + lengths[i];
+  Int end = ends[N - 1];
+#pragma unroll
+  for (unsigned distance = 1; distance < kWarpSize; distance *= 2) {
+    const Int before = __shfl_up_sync(kWholeWarp, end, distance);
+    if (this_lane() >= distance) end += before;
+  }
+  const unsigned lane = min(__popc(__ballot_sync(kWholeWarp, end <= point)), kWarpSize - 1);
+
+  const Int in_lane = point - (end - ends[N - 1]);
+  Landing<Int> mine{this_lane() * N, in_lane};
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    const bool passed = ends[i] <= in_lane;
+    mine = {mine.item + passed, mine.within - passed * lengths[i]};
+  }
+  return {__shfl_sync(kWholeWarp, mine.item, lane), __shfl_sync(kWholeWarp, mine.within, lane)};
+}
+
+}  // namespace spotweld::gpu

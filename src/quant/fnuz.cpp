@@ -1,0 +1,54 @@
+// The front door of to_e4m3fnuz.
+#include "core/check.hpp"
+#include "quant/encoded.hpp"
+#include "quant/max_rules.hpp"
+#include "quant/rewrite.hpp"
+
+namespace spotweld {
+namespace {
+
+/// Codes as plain bytes, so that an output may be its input although their dtypes differ.
+TensorView as_bytes(const Argument& argument, TensorView codes, DType dtype) {
+  argument.dtype({dtype, DType::kUInt8});
+  if (codes.rank() == 0) argument.fail("rank", "at least 1", "0");
+  codes.dtype = DType::kUInt8;
+  return codes;
+}
+
+}  // namespace
+
+void to_e4m3fnuz(const QuantizedView& q, const QuantizedView& out, Stream stream) {
+  constexpr std::string_view kName = "to_e4m3fnuz";
+  Check check(kName);
+  if (encoding_of(check, q.scheme) != Encoding::kFp8 || q.scheme.dtype != DType::kFloat8E4M3) {
+    check.fail("q.scheme", "of float8_e4m3fn, and not MXFP8", "another");
+  }
+  Scheme converted = q.scheme;
+  converted.dtype = DType::kFloat8E4M3Fnuz;
+  if (out.scheme != converted) check.fail("out.scheme", "q's, with float8_e4m3fnuz", "another");
+  if (q.global_scale || out.global_scale) check.fail("global_scale", "absent", "a tensor");
+
+  const TensorView codes = as_bytes({kName, "q.data", &q.data}, q.data, q.scheme.dtype);
+  const TensorView mended = as_bytes({kName, "out.data", &out.data}, out.data, converted.dtype);
+  check.input("q.data", codes);
+  check_fp8_scale(check.input("q.scale", q.scale), q.scale, q.scheme, codes.shape);
+  check.output("out.data", mended, &codes).shape(codes.shape);
+  check_fp8_scale(check.output("out.scale", out.scale, &q.scale), out.scale, converted,
+                  codes.shape);
+
+  rewrite_codes(codes, mended, stream);
+  rewrite_scales(fp8_scale_rows(q.scale, q.scheme), 2, {q.scheme.scale_dtype},
+                 fp8_scale_rows(out.scale, converted), stream);
+}
+
+void codes_to_e4m3fnuz(const TensorView& codes, const TensorView& out, Stream stream) {
+  constexpr std::string_view kName = "convert_e4m3fn_to_e4m3fnuz";
+  const TensorView from = as_bytes({kName, "input", &codes}, codes, DType::kFloat8E4M3);
+  const TensorView to = as_bytes({kName, "out", &out}, out, DType::kFloat8E4M3Fnuz);
+  Check check(kName);
+  check.input("input", from);
+  check.output("out", to, &from).shape(from.shape);
+  rewrite_codes(from, to, stream);
+}
+
+}  // namespace spotweld

@@ -1,0 +1,44 @@
+#include "quant/rewrite.hpp"
+
+namespace spotweld {
+namespace {
+
+template <class Rewrite>
+void rewrite_cpu(const Rewrite rewrite) {
+  constexpr std::int64_t kParallelElements = 1 << 17;
+  const RowGrid& grid = rewrite.grid;
+#pragma omp parallel for firstprivate(rewrite) if (grid.rows * grid.width >= kParallelElements)
+  for (std::int64_t row = 0; row < grid.rows; ++row) {
+    const RowIndex index = grid.locate(row);
+    for (std::int64_t column = 0; column < rewrite.grid.width; ++column) rewrite(index, column);
+  }
+}
+
+template <class Rewrite>
+void run(Rewrite rewrite, const std::optional<TensorView>& from, const TensorView& to,
+         Stream stream) {
+  RowSpace space(to.shape);
+  space.bind(rewrite.from, from);
+  space.bind(rewrite.to, to);
+  space.for_each_grid(rewrite.grid, [&] {
+    if (to.device.is_cpu()) return rewrite_cpu(rewrite);
+    const gpu::Queue queue(to.device, stream);
+    if constexpr (gpu::kBuilt) rewrite_cuda(rewrite, queue);
+  });
+}
+
+}  // namespace
+
+void rewrite_scales(const std::optional<TensorView>& from, float factor, ScaleType type,
+                    const TensorView& to, Stream stream) {
+  ScaleRewrite rewrite;
+  rewrite.type = type;
+  rewrite.factor = factor;
+  run(rewrite, from, to, stream);
+}
+
+void rewrite_codes(const TensorView& from, const TensorView& to, Stream stream) {
+  run(CodeRewrite{}, from, to, stream);
+}
+
+}  // namespace spotweld
