@@ -31,6 +31,7 @@ add_library(spotweld_objects OBJECT
   src/quant/rewrite.cpp
   src/rope/rope.cpp
   src/rope/rope_tables.cpp
+  src/sampling/sampling.cpp
   src/simd/isa.cpp
   src/softmax/softmax.cpp)
 target_link_libraries(spotweld_objects PUBLIC spotweld_internal)
@@ -41,6 +42,7 @@ spotweld_add_cpu_kernels(spotweld_objects
   src/quant/fp8_cpu.cpp
   src/quant/quant_cpu.cpp
   src/rope/rope_cpu.cpp
+  src/sampling/sampling_cpu.cpp
   src/softmax/softmax_cpu.cpp)
 
 if(SPOTWELD_WITH_CUDA)
@@ -58,6 +60,7 @@ if(SPOTWELD_WITH_CUDA)
     src/quant/rewrite_strided.cu
     src/rope/rope_staged.cu
     src/rope/rope_tables.cu
+    src/sampling/sampling_cluster.cu
     src/softmax/softmax_columns.cu
     src/softmax/softmax_rows.cu)
 else()
@@ -91,6 +94,7 @@ if(SPOTWELD_PYTHON)
     src/bindings/ffi_norm.cpp
     src/bindings/ffi_quant.cpp
     src/bindings/ffi_rope.cpp
+    src/bindings/ffi_sampling.cpp
     src/bindings/ffi_softmax.cpp)
   target_link_libraries(spotweld_ffi PRIVATE spotweld_objects tvm_ffi::shared)
   install(TARGETS spotweld_ffi LIBRARY DESTINATION spotweld)

@@ -8,5 +8,6 @@
 #include "spotweld/norm.hpp"
 #include "spotweld/quant.hpp"
 #include "spotweld/rope.hpp"
+#include "spotweld/sampling.hpp"
 #include "spotweld/softmax.hpp"
 #include "spotweld/tensor.hpp"

@@ -1,6 +1,6 @@
 """Fused inference operators for LLMs and video diffusion."""
 
-from spotweld import activation, compat, norm, quant, reference, rope
+from spotweld import activation, compat, norm, quant, reference, rope, sampling
 from spotweld._native import BUILD as _BUILD
 from spotweld._softmax import softmax
 from spotweld.activation import geglu, gelu, swiglu
@@ -30,6 +30,7 @@ from spotweld.quant import (
     to_e4m3fnuz,
 )
 from spotweld.rope import apply_rotary_pos_emb, precompute_rope_embeddings, qk_norm_rope
+from spotweld.sampling import SampleInfo, sample, sample_with_info, top_k_sampling, top_p_sampling
 
 __version__: str = _BUILD["version"]
 
@@ -41,6 +42,7 @@ __all__ = [
     "MXFP8",
     "NVFP4",
     "Quantized",
+    "SampleInfo",
     "Scheme",
     "accelerate",
     "activation",
@@ -65,7 +67,12 @@ __all__ = [
     "reference",
     "rmsnorm",
     "rope",
+    "sample",
+    "sample_with_info",
+    "sampling",
     "softmax",
     "swiglu",
     "to_e4m3fnuz",
+    "top_k_sampling",
+    "top_p_sampling",
 ]

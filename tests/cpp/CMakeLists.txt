@@ -14,6 +14,7 @@ add_executable(spotweld_tests
   overlap_test.cpp
   quant_test.cpp
   rows_test.cpp
+  sampling_test.cpp
   team_test.cpp)
 if(SPOTWELD_WITH_CUDA)
   target_sources(spotweld_tests PRIVATE gpu_test.cu)

@@ -257,6 +257,49 @@ TEST_P(Gpu, Fp8HasTheBytesOfTheCpuAndStaysInsideItsBuffers) {
   }
 }
 
+/// Rows that between them take every route through the sampler. One has too many ties for a list.
+struct SamplingProblem {
+  static constexpr std::int64_t kRows = 8;
+
+  SamplingProblem(DType dtype, std::int64_t width, int offset, unsigned seed = 0) {
+    HostTensor logits = HostTensor::random(dtype, {kRows, width}, seed);
+    for (std::int64_t column = 0; column < width; column += 3) logits.set(column, 9);
+    logits.set(kRows * width - 1, NAN);
+    const auto add = [&]<class Element>(DType type, std::vector<Element> values) {
+      inputs.emplace_back(HostTensor::of(type, {kRows}, values), offset);
+    };
+    const float p = seed == 0 ? 0.3F : 0.9F;
+    inputs.emplace_back(logits, offset);
+    add(DType::kFloat32, std::vector<float>{1, 0, 1, 2, 1, 1, 0.5, 1});
+    add(DType::kInt32, std::vector<int>{20, 0, 50, 128, 5000, 0, 0, 9});
+    add(DType::kFloat32, std::vector<float>{1, 1, p, p, p, 1, p, 1});
+    add(DType::kInt64, std::vector<std::int64_t>(kRows, seed));
+  }
+
+  std::vector<Bytes> run() const {
+    const SamplingOptions options{inputs[1].view(), inputs[2].view(), inputs[3].view(), 0.001};
+    sample_with_info(inputs[0].view(), options, {inputs[4].view()},
+                     {ids.view(), logprob.view(), valid.view()});
+    return {ids.bytes(), logprob.bytes(), valid.bytes()};
+  }
+
+  std::vector<DeviceTensor> inputs;
+  DeviceTensor ids{HostTensor(DType::kInt64, {kRows})};
+  DeviceTensor logprob{HostTensor(DType::kFloat32, {kRows})};
+  DeviceTensor valid{HostTensor(DType::kBool, {kRows})};
+};
+
+TEST_P(Gpu, TheSamplerStaysInsideItsBuffersAtAnyAlignment) {
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat32}) {
+    for (const int width : {1, 7, 1001, 9000, 50257, 400000}) {
+      SCOPED_TRACE(std::string(name_of(dtype)) + " " + std::to_string(width));
+      const std::vector<Bytes> aligned = SamplingProblem(dtype, width, 0).run();
+      EXPECT_EQ(aligned[2], (Bytes{1, 1, 1, 1, 1, 1, 1, 0}));
+      EXPECT_EQ(SamplingProblem(dtype, width, 3).run(), aligned);
+    }
+  }
+}
+
 struct LateCopies {
   void add(const std::vector<DeviceTensor>& to, const std::vector<DeviceTensor>& from) {
     for (std::size_t i = 0; i < to.size(); ++i) {
@@ -314,6 +357,17 @@ TEST_P(Gpu, NothingIsReadBeforeThePredecessorHasFinished) {
       EXPECT_EQ(late.outputs(), source.outputs());
     }
   }
+}
+
+TEST_P(Gpu, TheSamplerReadsNothingBeforeThePredecessorHasFinished) {
+  const SamplingProblem source(DType::kBFloat16, 9000, 0, 1);
+  const SamplingProblem late(DType::kBFloat16, 9000, 0);
+  EXPECT_NE(late.run(), source.run());
+  LateCopies copies{};
+  copies.add(late.inputs, source.inputs);
+  late_producer<<<1, 256>>>(copies);
+  const std::vector<Bytes> results = late.run();
+  EXPECT_EQ(results, source.run());
 }
 
 TEST_P(Gpu, ABadDeviceIsAnErrorAndLeavesNoneBehind) {

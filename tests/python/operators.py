@@ -9,6 +9,7 @@ from torch.utils import _pytree as pytree
 
 import checks
 import spotweld
+from draws import assert_exact_draws
 from helpers import padded_rows, raw
 from spotweld import (
     FP8_BLOCK,
@@ -49,6 +50,8 @@ class Operator:
     takes_quant: bool = False
     has_heads: bool = False
     """It takes q and k, whose rows are heads, and each output may be only its own input."""
+    draws: bool = False
+    """It has one result for each row, and each option is a tensor with an element for each."""
     spans_rows: bool = False
     """Several rows share a scale."""
 
@@ -192,6 +195,24 @@ def dit(function, **forms):
     )
 
 
+def sampler(function, check):
+    def make(shape, dtype, device):
+        def uniform(high):
+            return high * torch.rand(shape[:-1], device=device)
+
+        return {
+            "logits": 3 * torch.randn(shape, device=device).to(dtype),
+            "temperature": uniform(2).to(dtype),
+            "top_k": (uniform(1) ** 4 * 400).int(),
+            "top_p": uniform(1.3).clamp(max=1),
+            "min_p": uniform(0.01),
+            "seed": uniform(1e15).long(),
+            "offset": uniform(1e3).long(),
+        }
+
+    return Operator(function.__name__, function, make, check, draws=True)
+
+
 def layernorm(name, **forms):
     return row_operator(
         name, spotweld.modulated_layernorm, checks.check_norm, residual="rows", **forms
@@ -274,6 +295,8 @@ OPERATORS = [
     dequantizer("nvfp4", NVFP4),
     dequantizer("fp8_group", FP8_GROUP),
     dequantizer("fp8_block", replace(FP8_BLOCK, scale_dtype=torch.bfloat16)),
+    sampler(spotweld.sample, assert_exact_draws),
+    sampler(spotweld.sample_with_info, checks.check_sample_info),
 ]
 
 

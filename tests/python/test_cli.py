@@ -94,7 +94,7 @@ def test_bench_times_no_wrong_result():
     "page",
     [
         "README.md",
-        *(f"docs/{name}.md" for name in ("operators", "rope", "quantization", "fp8")),
+        *(f"docs/{name}.md" for name in ("operators", "rope", "sampling", "quantization", "fp8")),
         "docs/flashinfer.md",
     ],
 )

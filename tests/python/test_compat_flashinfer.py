@@ -20,7 +20,10 @@ from helpers import (
 from spotweld.compat import flashinfer
 
 ROPE = "positions, query, key, head_size, cos_sin_cache, is_neox=True"
+DRAW = "deterministic=True, generator=None, check_nan=False, seed=None, offset=None"
+BOTH = f"top_k, top_p, indices=None, filter_apply_order='top_k_first', {DRAW}"
 SCALED = "weight, scale, eps=1e-06, enable_pdl=None"
+VALID = "return_valid=False"
 SIGNATURES = {
     "norm.rmsnorm": "input, weight, eps=1e-06, out=None, enable_pdl=None, backend='auto'",
     "norm.gemma_rmsnorm": "input, weight, eps=1e-06, out=None, enable_pdl=None",
@@ -34,6 +37,14 @@ SIGNATURES = {
     "activation.gelu_tanh_and_mul": "input, out=None, enable_pdl=None",
     "rope.apply_rope_with_cos_sin_cache": ROPE,
     "rope.apply_rope_with_cos_sin_cache_inplace": ROPE,
+    "sampling.sampling_from_logits": f"logits, indices=None, {DRAW}",
+    "sampling.sampling_from_probs": f"probs, indices=None, {DRAW}, {VALID}",
+    "sampling.top_k_top_p_sampling_from_logits": f"logits, {BOTH}, top_k_max=None",
+    "sampling.top_k_top_p_sampling_from_probs": f"probs, {BOTH}, {VALID}, top_k_max=None",
+    **{
+        f"sampling.{name}_sampling_from_probs": f"probs, {name}, indices=None, {DRAW}, {VALID}"
+        for name in ("top_k", "top_p", "min_p")
+    },
 }
 
 

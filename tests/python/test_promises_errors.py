@@ -53,6 +53,8 @@ def test_unsupported_dtype(op, dtype, default_device):
 def test_mismatched_dtype(op, default_device):
     arguments, buffers = good_call(op, default_device)
     for name in tensor_names(arguments)[1:]:
+        if op.draws and name not in INTEGERS:
+            continue  # These take any activation dtype.
         bad = map_inputs(arguments, torch.Tensor.half, only=name)
         assert_refused(op, bad, buffers, f"{name} dtype")
     for bad in with_each_output(buffers, lambda t: raw(t).to(torch.int8)):

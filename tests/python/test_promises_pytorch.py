@@ -110,7 +110,7 @@ def test_forward_takes_grad_and_backward_raises(op, compile_it, default_device):
     result = (compiled(op.function) if compile_it else op.function)(**arguments)
     assert_same_bits(result, expected)
     outputs = [tensor for tensor in written(result) if tensor.is_floating_point()]
-    if tracked:
+    if tracked and op.name != "sample":
         output = outputs[0]
         with pytest.raises(RuntimeError, match="inference only"):
             output.backward(torch.zeros_like(raw(output)).view(output.dtype))

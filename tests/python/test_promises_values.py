@@ -49,8 +49,12 @@ def test_any_rank(op, shape, device):
 @pytest.mark.parametrize("shape", [(0, 4096), (2, 0, 64), (0, 3, 64), (3, 0)], ids=str)
 def test_empty_input(op, shape, device):
     arguments = op.make(shape, torch.float16, device)
+    if op.draws and shape[-1] == 0:
+        with pytest.raises(ValueError, match="logits width must be from 1"):
+            op(arguments)
+        return
     for name, part in zip("qk", results(op(arguments)), strict=False):
-        expected = arguments[name].shape if op.has_heads else shape
+        expected = arguments[name].shape if op.has_heads else shape[:-1] if op.draws else shape
         assert part.shape == expected
     assert torch.ones(1, device=device).item() == 1  # No error is pending.
 
@@ -153,6 +157,11 @@ def test_nan_stays_in_its_row_and_stays_visible(op, width, device):
     result = op(arguments)
     others = [0, 1, 3, 4]
     assert_same_bits([t[others] for t in rows_of(result)], [t[others] for t in clean])
+    if op.draws:
+        ids, *info = results(result)
+        assert ids[2] == 0
+        assert not info or (info[0][2].isnan() and not info[1][2])
+        return
     for part in results(result)[: 1 if op.has_heads else None]:
         values = spotweld.dequantize(part) if isinstance(part, Quantized) else part
         assert values[2, ..., 5].isnan().all()
@@ -200,6 +209,7 @@ def test_more_than_two_billion_elements():
         lambda rows: spotweld.rmsnorm(x[rows], x[0]),
         lambda rows: spotweld.softmax(x[rows], -1, x[0]),
         lambda rows: spotweld.gelu(x[rows]),
+        lambda rows: spotweld.sample(x[rows], top_p=0.9, seed=x[rows, 0].view(torch.int16).int()),
         lambda rows: spotweld.swiglu(x[rows]),
         lambda rows: spotweld.apply_rotary_pos_emb(
             heads[rows], heads[rows, :1], table[rows], table[rows]

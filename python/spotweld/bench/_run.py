@@ -14,7 +14,7 @@ import torch
 
 from spotweld import _native
 from spotweld._info import describe
-from spotweld.bench import _activation, _dit, _norm, _quant, _report, _rope, _softmax
+from spotweld.bench import _activation, _dit, _norm, _quant, _report, _rope, _sampling, _softmax
 from spotweld.bench._case import PEERS, Options
 
 _FAMILIES = {
@@ -22,6 +22,7 @@ _FAMILIES = {
     "softmax": _softmax.cases,
     "activation": _activation.cases,
     "rope": _rope.cases,
+    "sampling": _sampling.cases,
     "dit": _dit.cases,
     "quant": _quant.cases,
 }

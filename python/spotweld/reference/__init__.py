@@ -15,6 +15,7 @@ from spotweld.reference._norm import (
 )
 from spotweld.reference._quant import dequantize, quantize, swizzle_scales, unswizzle_scales
 from spotweld.reference._rope import apply_rotary_pos_emb, precompute_rope_embeddings, qk_norm_rope
+from spotweld.reference._sampling import sampling_distribution
 from spotweld.reference._softmax import softmax
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "qk_norm_rope",
     "quantize",
     "rmsnorm",
+    "sampling_distribution",
     "softmax",
     "swiglu",
     "swizzle_scales",

@@ -3,7 +3,7 @@
 `enable_pdl` and `backend` are accepted and have no effect.
 """
 
-from spotweld.compat.flashinfer import activation, diffusion_ops, norm, rope
+from spotweld.compat.flashinfer import activation, diffusion_ops, norm, rope, sampling
 from spotweld.compat.flashinfer.activation import gelu_and_mul, gelu_tanh_and_mul, silu_and_mul
 from spotweld.compat.flashinfer.norm import (
     fused_add_rmsnorm,
@@ -22,6 +22,15 @@ from spotweld.compat.flashinfer.rope import (
     apply_rope_with_cos_sin_cache,
     apply_rope_with_cos_sin_cache_inplace,
 )
+from spotweld.compat.flashinfer.sampling import (
+    min_p_sampling_from_probs,
+    sampling_from_logits,
+    sampling_from_probs,
+    top_k_sampling_from_probs,
+    top_k_top_p_sampling_from_logits,
+    top_k_top_p_sampling_from_probs,
+    top_p_sampling_from_probs,
+)
 
 __all__ = [
     "activation",
@@ -39,9 +48,17 @@ __all__ = [
     "gemma_fused_add_rmsnorm",
     "gemma_rmsnorm",
     "layernorm",
+    "min_p_sampling_from_probs",
     "norm",
     "rmsnorm",
     "rmsnorm_quant",
     "rope",
+    "sampling",
+    "sampling_from_logits",
+    "sampling_from_probs",
     "silu_and_mul",
+    "top_k_sampling_from_probs",
+    "top_k_top_p_sampling_from_logits",
+    "top_k_top_p_sampling_from_probs",
+    "top_p_sampling_from_probs",
 ]

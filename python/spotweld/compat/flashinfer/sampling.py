@@ -1,0 +1,215 @@
+"""`flashinfer.sampling`, on the kernel of `spotweld.sample`.
+
+The ids are int32, or of the dtype of `indices`. Results are always deterministic.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Generator, Tensor
+
+from spotweld import _dispatch
+from spotweld._sampling_options import integer, key, real
+
+__all__ = [
+    "min_p_sampling_from_probs",
+    "sampling_from_logits",
+    "sampling_from_probs",
+    "top_k_sampling_from_probs",
+    "top_k_top_p_sampling_from_logits",
+    "top_k_top_p_sampling_from_probs",
+    "top_p_sampling_from_probs",
+]
+
+_Integer = int | Tensor
+_Real = float | Tensor
+_Samples = Tensor | tuple[Tensor, Tensor]
+
+_native = _dispatch.define(
+    "flashinfer_sampling",
+    ["input", "indices", "top_k", "top_p", "min_p", "seed", "offset", "out!", "valid!"],
+    [
+        *("SymInt all_top_k", "float all_top_p", "float all_min_p"),
+        *(
+            "SymInt all_seed",
+            "SymInt all_offset",
+            "str operator",
+            "bool probabilities",
+            "bool joint",
+        ),
+    ],
+)
+
+
+def _shared(value: _Integer | None) -> _Integer | None:
+    """FlashInfer lets a seed or an offset of length one stand for every row."""
+    return value.view(()) if isinstance(value, Tensor) and value.shape == (1,) else value
+
+
+def _narrowed(value: _Real) -> _Real:
+    """FlashInfer also takes float64 options."""
+    return value.float() if isinstance(value, Tensor) and value.dtype == torch.float64 else value
+
+
+@dataclass
+class _Call:
+    """The arguments that all the samplers have."""
+
+    operator: str
+    input: Tensor
+    indices: Tensor | None
+    generator: Generator | None
+    check_nan: bool
+    seed: _Integer | None
+    offset: _Integer | None
+
+    def draw(
+        self,
+        return_valid: bool,
+        top_k: _Integer = 0,
+        top_p: _Real = 1.0,
+        min_p: _Real = 0.0,
+        order: str = "top_k_first",
+    ) -> _Samples:
+        operator, indices = self.operator, self.indices
+        probabilities = operator.endswith("probs")
+        name = "probs" if probabilities else "logits"
+        x = _dispatch.require_tensor(operator, name, self.input)
+        if order not in ("top_k_first", "joint"):
+            expected = "'top_k_first' or 'joint'"
+            raise ValueError(f"{operator}: filter_apply_order must be {expected}, got {order!r}")
+        if self.check_nan and x.isnan().any():
+            raise ValueError(f"{operator}: {name} must be free of NaN, got one")
+
+        if indices is None:
+            ids = x.new_empty(x.shape[:1], dtype=torch.int32)
+        else:
+            ids = torch.empty_like(_dispatch.require_tensor(operator, "indices", indices))
+        valid = torch.empty_like(ids, dtype=torch.bool) if return_valid else None
+        # As in FlashInfer, a seed counts only with an offset, and the two replace the generator.
+        if self.seed is None or self.offset is None:
+            randomness = key(operator, x, None, None, self.generator)
+        else:
+            randomness = key(operator, x, _shared(self.seed), _shared(self.offset), None)
+        options = (
+            integer(operator, "top_k", top_k),
+            real(operator, "top_p", _narrowed(top_p)),
+            real(operator, "min_p", _narrowed(min_p)),
+            *randomness,
+        )
+        tensors, numbers = [tensor for tensor, _ in options], [number for _, number in options]
+        variant = (operator, probabilities, order == "joint")
+        _native((x, indices, *tensors, ids, valid), (*numbers, *variant), False)
+        return ids if valid is None else (ids, valid)
+
+
+def sampling_from_logits(
+    logits: Tensor,
+    indices: Tensor | None = None,
+    deterministic: bool = True,
+    generator: Generator | None = None,
+    check_nan: bool = False,
+    seed: _Integer | None = None,
+    offset: _Integer | None = None,
+) -> _Samples:
+    """Output `j` is drawn from row `indices[j]`, with that row's filters, in all the samplers."""
+    call = _Call("sampling_from_logits", logits, indices, generator, check_nan, seed, offset)
+    return call.draw(False)
+
+
+def top_k_top_p_sampling_from_logits(
+    logits: Tensor,
+    top_k: _Integer,
+    top_p: _Real,
+    indices: Tensor | None = None,
+    filter_apply_order: str = "top_k_first",
+    deterministic: bool = True,
+    generator: Generator | None = None,
+    check_nan: bool = False,
+    seed: _Integer | None = None,
+    offset: _Integer | None = None,
+    top_k_max: int | None = None,
+) -> _Samples:
+    """In "joint" order, `top_p` is a share of the whole row. `top_k_max` has no effect."""
+    operator = "top_k_top_p_sampling_from_logits"
+    call = _Call(operator, logits, indices, generator, check_nan, seed, offset)
+    return call.draw(False, top_k, top_p, order=filter_apply_order)
+
+
+def sampling_from_probs(
+    probs: Tensor,
+    indices: Tensor | None = None,
+    deterministic: bool = True,
+    generator: Generator | None = None,
+    check_nan: bool = False,
+    seed: _Integer | None = None,
+    offset: _Integer | None = None,
+    return_valid: bool = False,
+) -> _Samples:
+    """A row need not sum to 1, in any of the samplers. One with nothing above 0 is not valid."""
+    call = _Call("sampling_from_probs", probs, indices, generator, check_nan, seed, offset)
+    return call.draw(return_valid)
+
+
+def top_k_sampling_from_probs(
+    probs: Tensor,
+    top_k: _Integer,
+    indices: Tensor | None = None,
+    deterministic: bool = True,
+    generator: Generator | None = None,
+    check_nan: bool = False,
+    seed: _Integer | None = None,
+    offset: _Integer | None = None,
+    return_valid: bool = False,
+) -> _Samples:
+    call = _Call("top_k_sampling_from_probs", probs, indices, generator, check_nan, seed, offset)
+    return call.draw(return_valid, top_k=top_k)
+
+
+def top_p_sampling_from_probs(
+    probs: Tensor,
+    top_p: _Real,
+    indices: Tensor | None = None,
+    deterministic: bool = True,
+    generator: Generator | None = None,
+    check_nan: bool = False,
+    seed: _Integer | None = None,
+    offset: _Integer | None = None,
+    return_valid: bool = False,
+) -> _Samples:
+    call = _Call("top_p_sampling_from_probs", probs, indices, generator, check_nan, seed, offset)
+    return call.draw(return_valid, top_p=top_p)
+
+
+def min_p_sampling_from_probs(
+    probs: Tensor,
+    min_p: _Real,
+    indices: Tensor | None = None,
+    deterministic: bool = True,
+    generator: Generator | None = None,
+    check_nan: bool = False,
+    seed: _Integer | None = None,
+    offset: _Integer | None = None,
+    return_valid: bool = False,
+) -> _Samples:
+    call = _Call("min_p_sampling_from_probs", probs, indices, generator, check_nan, seed, offset)
+    return call.draw(return_valid, min_p=min_p)
+
+
+def top_k_top_p_sampling_from_probs(
+    probs: Tensor,
+    top_k: _Integer,
+    top_p: _Real,
+    indices: Tensor | None = None,
+    filter_apply_order: str = "top_k_first",
+    deterministic: bool = True,
+    generator: Generator | None = None,
+    check_nan: bool = False,
+    seed: _Integer | None = None,
+    offset: _Integer | None = None,
+    return_valid: bool = False,
+    top_k_max: int | None = None,
+) -> _Samples:
+    operator = "top_k_top_p_sampling_from_probs"
+    call = _Call(operator, probs, indices, generator, check_nan, seed, offset)
+    return call.draw(return_valid, top_k, top_p, order=filter_apply_order)

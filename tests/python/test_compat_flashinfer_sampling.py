@@ -1,0 +1,138 @@
+"""spotweld.compat.flashinfer.sampling. Its paths and signatures are tested with the others."""
+
+import math
+
+import pytest
+import torch
+
+import spotweld
+from draws import fits
+from spotweld import reference
+from spotweld.compat import flashinfer
+
+CASES = [
+    ("sampling_from_logits", {}),
+    ("top_k_top_p_sampling_from_logits", {"top_k": 40, "top_p": 0.8}),
+    ("sampling_from_probs", {}),
+    ("top_k_sampling_from_probs", {"top_k": 20}),
+    ("top_k_sampling_from_probs", {"top_k": 300}),
+    ("top_p_sampling_from_probs", {"top_p": 0.6}),
+    ("min_p_sampling_from_probs", {"min_p": 0.05}),
+    ("top_k_top_p_sampling_from_probs", {"top_k": 40, "top_p": 0.8}),
+]
+every_sampler = pytest.mark.parametrize(("name", "filters"), CASES, ids=str)
+
+
+def input_for(name, logits):
+    return logits.softmax(-1) if name.endswith("probs") else logits
+
+
+@every_sampler
+def test_distribution(name, filters, device):
+    row = (2 * torch.randn(700)).to(device)
+    ids = getattr(flashinfer, name)(input_for(name, row).expand(30_000, -1), *filters.values())
+    assert ids.dtype == torch.int32
+    assert fits(ids, reference.sampling_distribution(row, **filters))
+
+
+@every_sampler
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_indices_choose_the_row_and_its_filters(name, filters, dtype, device):
+    sampler, x = getattr(flashinfer, name), input_for(name, torch.randn(3, 500, device=device))
+    rows = [
+        torch.tensor([value, 1, value * 2 if value > 1 else value / 2], device=device)
+        for value in filters.values()
+    ]
+    indices = torch.randint(3, (200,), dtype=dtype, device=device)
+    ids = sampler(x, *rows, indices, seed=3, offset=4)
+    assert ids.dtype == dtype
+    expected = sampler(x[indices], *(values[indices] for values in rows), seed=3, offset=4)
+    assert ids.tolist() == expected.tolist()
+
+
+def test_an_index_out_of_range(device):
+    probs = torch.tensor([[0, 1.0]], device=device)
+    indices = torch.tensor([0, 1, -1, 2**40], device=device)
+    if device.type == "cpu":
+        with pytest.raises(ValueError, match="indices must be at least 0 and below 1, got 1"):
+            flashinfer.sampling_from_probs(probs, indices)
+    else:
+        ids, valid = flashinfer.sampling_from_probs(probs, indices, return_valid=True)
+        assert (ids.tolist(), valid.tolist()) == ([1, 0, 0, 0], [True, False, False, False])
+
+
+@pytest.mark.parametrize("name", [name for name, filters in CASES if len(filters) == 2])
+@pytest.mark.parametrize(("order", "kept"), [("top_k_first", [3]), ("joint", [2, 3])])
+def test_the_two_orders(name, order, kept, device):
+    logits = torch.tensor([0.1, 0.2, 0.3, 0.4], device=device).log().expand(500, -1)
+    ids = getattr(flashinfer, name)(input_for(name, logits), 2, 0.5, filter_apply_order=order)
+    assert ids.unique().tolist() == kept
+
+
+@pytest.mark.parametrize("scale", [1.0, 2.0**-130, 2.0**40])
+def test_probabilities_are_exact_at_an_edge(scale, device):
+    probs = scale * torch.tensor([0.125, 0.5, 0.25, 0.125, 0, -1], device=device).expand(999, -1)
+    for sampler, value, kept in [
+        (flashinfer.top_p_sampling_from_probs, 0.5, [1]),
+        (flashinfer.top_p_sampling_from_probs, 0.75, [1, 2]),
+        (flashinfer.top_p_sampling_from_probs, 0.7501, [0, 1, 2, 3]),
+        (flashinfer.min_p_sampling_from_probs, 0.5, [1, 2]),
+        (flashinfer.top_k_sampling_from_probs, 5, [0, 1, 2, 3]),
+    ]:
+        assert sampler(probs, value).unique().tolist() == kept
+
+
+def test_rows_with_nothing_to_draw(device):
+    probs = torch.tensor([[0, 1, 0], [0, 0, 0], [0, 1, math.nan], [1, 1, math.inf]], device=device)
+    ids, valid = flashinfer.top_p_sampling_from_probs(probs, 0.9, return_valid=True)
+    assert (ids.tolist(), valid.tolist()) == ([1, 0, 0, 2], [True, False, False, True])
+    with pytest.raises(ValueError, match=r"^top_p_sampling_from_probs: probs must be free of NaN"):
+        flashinfer.top_p_sampling_from_probs(probs, 0.9, check_nan=True)
+
+
+def test_rows_differ_whatever_form_the_seed_has(default_device):
+    logits = torch.zeros(50, 1000, device=default_device)
+    expected = spotweld.sample(logits, seed=5, offset=5).int()
+    fives = torch.full((50,), 5, device=default_device)
+    for key in (5, fives[:1], fives, fives.view(torch.uint64)):
+        assert torch.equal(flashinfer.sampling_from_logits(logits, seed=key, offset=key), expected)
+
+
+def test_it_compiles(default_device):
+    torch.compiler.reset()
+    function = flashinfer.top_k_top_p_sampling_from_probs
+    probs, keywords = torch.rand(9, 99, device=default_device), {"seed": 1, "offset": 2}
+    ids = torch.compile(function, fullgraph=True)(probs, 9, 0.5, **keywords)
+    assert torch.equal(ids, function(probs, 9, 0.5, **keywords))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((torch.ones(4), 1, 0.5), "probs rank must be 2"),
+        ((torch.ones(2, 4), 1, 1.5), "top_p must be from 0 to 1"),
+        ((torch.ones(2, 4), 1, 0.5, torch.zeros(3)), "indices dtype"),
+        ((torch.ones(2, 4), 1, 0.5, None, "top_p_first"), "filter_apply_order must be"),
+    ],
+)
+def test_errors(arguments, message):
+    with pytest.raises(ValueError, match=f"^top_k_top_p_sampling_from_probs: {message}"):
+        flashinfer.top_k_top_p_sampling_from_probs(*arguments)
+
+
+@pytest.mark.parametrize("half", ["seed", "offset"])
+def test_half_a_key_leaves_the_draw_to_the_generator(half, default_device):
+    logits = torch.zeros(64, 1000, device=default_device)
+    torch.manual_seed(1)
+    expected = [flashinfer.sampling_from_logits(logits) for _ in range(2)]
+    torch.manual_seed(1)
+    for ids in expected:
+        assert torch.equal(flashinfer.sampling_from_logits(logits, **{half: 42}), ids)
+    assert not torch.equal(*expected)
+
+
+def test_float64_options(default_device):
+    probs, p = torch.rand(9, 99, device=default_device), torch.rand(9, device=default_device)
+    for sampler in (flashinfer.top_p_sampling_from_probs, flashinfer.min_p_sampling_from_probs):
+        expected = sampler(probs, p, seed=1, offset=2)
+        assert torch.equal(sampler(probs, p.double(), seed=1, offset=2), expected)
