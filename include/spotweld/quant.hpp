@@ -56,11 +56,13 @@ struct QuantizedOutput {
   QuantizedView tensor;
   /// Scales to use instead of deriving them from the values. They are copied to `tensor.scale`.
   std::optional<TensorView> static_scale = {};
+  /// Room for the plain result, with its shape and dtype. Operators other than quantize() need it
+  /// for dynamic scales that span rows: they write there first, and then quantize that.
+  std::optional<TensorView> scratch = {};
 };
 
 /// Where an operator puts a result: in the input's dtype, or quantized. A quantized result has
-/// exactly the bytes of quantize() applied to the plain one. Only quantize() itself derives
-/// scales for blocks of several rows: other operators need those to be static.
+/// exactly the bytes of quantize() applied to the plain one.
 using Output = std::variant<TensorView, QuantizedOutput>;
 
 /// The shape, in bytes, of the data of a tensor of logical shape `shape`.

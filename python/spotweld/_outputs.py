@@ -8,10 +8,10 @@ from torch import Tensor
 
 from spotweld._dispatch import Tensors, define, require_tensor
 from spotweld._quantized import Quantized
-from spotweld._scales import fp8_scale_shape, require_scale
+from spotweld._scales import require_scale
 from spotweld._scheme import PLAIN, Scheme, scheme_text
 
-RESULT_ARGUMENTS: tuple[str, ...] = ("quant_scale", "quant_global_scale", "out!", "out_scale!")
+RESULT_ARGUMENTS = ("quant_scale", "quant_global_scale", "out!", "out_scale!", "scratch!")
 """The tensors through which a native operator gives a result that may be quantized."""
 
 Quantization = tuple[Scheme | None, Tensor | None, Tensor | None]
@@ -57,9 +57,10 @@ def quantized_result(
     shape: Sequence[int] | None = None,
     names: tuple[str, str] = ("quant", "quant_scale"),
 ) -> tuple[Quantized, Tensors, str]:
-    """The result, its RESULT_ARGUMENTS and its scheme's text. After the launch, call `finish`.
+    """The result, its RESULT_ARGUMENTS up to the scratch, and its scheme's text.
 
     `shape` is the result's, if it is not that of `x`. `names` are the scheme's and the scale's.
+    After the launch, call `finish`.
     """
     scheme, static_scale, global_scale = quantization
     text = scheme_text(operator, names[0], scheme)
@@ -91,40 +92,22 @@ def result(
     out: Tensor | Quantized | None,
     shape: Sequence[int] | None = None,
 ) -> tuple[Tensor | Quantized, Tensors, str]:
-    """As `quantized_result`, for an operator whose `quant=` may be None."""
+    """As `quantized_result`, with all the RESULT_ARGUMENTS, for a `quant=` that may be None."""
     scheme, static_scale, global_scale = quantization
     if scheme is not None:
         q, arguments, text = quantized_result(operator, x, quantization, out, shape)
-        if scheme.block[0] == 1 or static_scale is not None or arguments[1] is not None:
-            return q, arguments, text
-        # These scales depend on several rows, so `finish` quantizes a plain result.
-        _require_parts(operator, q, x.device)
-        return q, (None, None, x.new_empty(q.shape), None), PLAIN
+        spans_rows = scheme.block[0] != 1 and static_scale is None
+        return q, (*arguments, x.new_empty(q.shape) if spans_rows else None), text
     if static_scale is not None or global_scale is not None or type(out) is Quantized:
         raise ValueError(
             f"{operator}: quant must be given with scales or a Quantized out, got None"
         )
     if out is None:
         out = empty_like(operator, x) if shape is None else x.new_empty(shape)
-    return out, (None, None, out, None), PLAIN  # type: ignore[return-value]
-
-
-def _require_parts(operator: str, q: Quantized, device: torch.device) -> None:
-    """What `finish` would find wrong with `out` only after other outputs had been written."""
-    if q.data.dtype not in (q.scheme.dtype, torch.uint8, torch.int32) or q.device != device:
-        raise ValueError(
-            f"{operator}: out.data must be {q.scheme.dtype} on {device}, "
-            f"got {q.data.dtype} on {q.device}"
-        )
-    shape, got = fp8_scale_shape(q.shape, q.scheme), list(q.scale.shape)
-    if got != shape and not (q.scheme.block == (0, 0) and q.scale.numel() == 1):
-        raise ValueError(f"{operator}: out.scale shape must be {shape}, got {got}")
+    return out, (None, None, out, None, None), PLAIN  # type: ignore[return-value]
 
 
 def finish(result: Tensor | Quantized, arguments: Tensors) -> None:
-    """Completes a quantized result, after the launch that took these RESULT_ARGUMENTS."""
+    """Has a quantized result refer to its global scale, once the launch has accepted that."""
     if isinstance(result, Quantized):
-        _, result.global_scale, written, scale = arguments
-        if scale is None:
-            tensors = (written, None, None, result.data, result.scale)
-            launch_quantize(tensors, (result.scheme._text, False), True)
+        result.global_scale = arguments[1]

@@ -29,7 +29,6 @@ void widen_rows(TensorView& x, std::optional<TensorView>& up, TensorView& out) {
 
 void run(Activation function, TensorView x, std::optional<TensorView> up, Output out,
          Stream stream) {
-  if (x.numel() == 0) return write_scales_of_nothing(out, x.shape, stream);
   if (auto* plain = std::get_if<TensorView>(&out)) widen_rows(x, up, *plain);
   ActivationParams p;
   p.function = function;
@@ -54,7 +53,9 @@ void gated(Check& check, Activation function, const TensorView& x, std::int64_t 
   const std::int64_t half = x.shape[axis] / 2;
   const TensorView gate = sliced(x, axis, 0, half);
   check_output(check, out, gate);
-  run(function, gate, sliced(x, axis, half, half), out, stream);
+  const TensorView up = sliced(x, axis, half, half);
+  produce(out, gate, stream,
+          [&](const Output& target) { run(function, gate, up, target, stream); });
 }
 
 }  // namespace
@@ -64,7 +65,8 @@ void gelu(const TensorView& x, GeluForm form, const Output& out, Stream stream) 
   const Argument input = check.input("x", x, Check::Access::kReadOrReplace).floating();
   if (std::holds_alternative<QuantizedOutput>(out)) input.activation();
   check_output(check, out, x);
-  run(gelu_of(check, form), x, {}, out, stream);
+  const Activation function = gelu_of(check, form);
+  produce(out, x, stream, [&](const Output& target) { run(function, x, {}, target, stream); });
 }
 
 void swiglu(const TensorView& x, std::int64_t dim, const Output& out, Stream stream) {

@@ -91,7 +91,8 @@ QuantizedOutput Call::quantized_output(const OutputArguments& arguments,
   return {{view("out.data", arguments.data, kQuantizedPart),
            view("out.scale", arguments.scale.value(), kQuantizedPart), scheme(arguments.scheme),
            view(names.global_scale, arguments.global_scale)},
-          view(names.scale, arguments.static_scale, kQuantizedPart)};
+          view(names.scale, arguments.static_scale, kQuantizedPart),
+          view("out.scratch", arguments.scratch)};
 }
 
 Stream stream_of(Tensor tensor) {

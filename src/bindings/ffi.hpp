@@ -30,6 +30,7 @@ struct OutputArguments {
   OptionalTensor global_scale;
   Tensor data;
   OptionalTensor scale;
+  OptionalTensor scratch;
   SchemeText scheme;
 };
 

@@ -10,7 +10,8 @@ void quantize(Tensor x, OptionalTensor static_scale, OptionalTensor global_scale
   const TensorView input = call.view("x", x);
   (rounds_maxima ? quantize_rounding_maxima : spotweld::quantize)(
       input,
-      call.quantized_output({static_scale, global_scale, out, out_scale, scheme}, kOwnScaleNames),
+      call.quantized_output({static_scale, global_scale, out, out_scale, {}, scheme},
+                            kOwnScaleNames),
       stream_of(x));
 }
 

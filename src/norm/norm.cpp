@@ -76,20 +76,21 @@ void norm(std::string_view op, const ResidualSum& sum, const Normalization& how,
   check.finite("weight_offset", how.weight_offset);
   check_output(check, out, sum.x);
   check.output("residual_out", residual_out).like(sum.x);
-  if (sum.x.numel() == 0) return write_scales_of_nothing(out, sum.x.shape, stream);
 
-  NormParams p;
-  p.width = static_cast<float>(sum.x.shape[-1]);
-  p.inverse_width = 1 / std::max(p.width, 1.0F);
-  p.eps = how.eps;
-  p.weight_offset = how.weight_offset;
-  p.statistic = how.statistic;
-  RowSpace space(sum.x.shape);
-  bind(space, p, sum);
-  bind(space, p, modulation);
-  space.bind(p.residual_out, residual_out);
-  bind(space, p.out, out, sum.x.shape);
-  space.for_each_grid(p.grid, [&] { run(p, sum.x.device, stream); });
+  produce(out, sum.x, stream, [&](const Output& target) {
+    NormParams p;
+    p.width = static_cast<float>(sum.x.shape[-1]);
+    p.inverse_width = 1 / std::max(p.width, 1.0F);
+    p.eps = how.eps;
+    p.weight_offset = how.weight_offset;
+    p.statistic = how.statistic;
+    RowSpace space(sum.x.shape);
+    bind(space, p, sum);
+    bind(space, p, modulation);
+    space.bind(p.residual_out, residual_out);
+    bind(space, p.out, target, sum.x.shape);
+    space.for_each_grid(p.grid, [&] { run(p, sum.x.device, stream); });
+  });
 }
 
 }  // namespace

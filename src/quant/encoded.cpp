@@ -70,11 +70,11 @@ void check_scheme(Check& check, const QuantizedView& q, const Dims& shape,
 
 void check_quantized_output(Check& check, const QuantizedOutput& out, const TensorView& x,
                             const ScaleNames& names) {
-  const auto& [q, static_scale] = out;
+  const QuantizedView& q = out.tensor;
   check_scheme(check, q, x.shape, names.global_scale);
-  if (static_scale) {
-    check_scale(check.input(names.scale, static_scale, Check::Access::kReadOrReplace),
-                *static_scale, q.scheme, x.shape);
+  if (out.static_scale) {
+    check_scale(check.input(names.scale, out.static_scale, Check::Access::kReadOrReplace),
+                *out.static_scale, q.scheme, x.shape);
   }
   check_data(check.output("out.data", q.data), q, x.shape);
   check_scale(check.output("out.scale", q.scale), q.scale, q.scheme, x.shape);
@@ -133,11 +133,11 @@ void check_output(Check& check, const Output& out, const TensorView& x) {
   }
   const auto& quantized = std::get<QuantizedOutput>(out);
   check_quantized_output(check, quantized, x, kFusedScaleNames);
-  const Scheme& scheme = quantized.tensor.scheme;
-  if (scheme.block_rows != 1 && !quantized.static_scale) {
-    check.fail("scheme.block", "one row high, unless the scales are static",
-               to_string(Dims{scheme.block_rows, scheme.block_columns}));
+  if (!derives_scales_across_rows(quantized)) return;
+  if (!quantized.scratch) {
+    check.fail("out.scratch", "given for dynamic scales that span rows", "none");
   }
+  check.output("out.scratch", quantized.scratch).like(x);
 }
 
 void check_quantizer_output(Check& check, const QuantizedOutput& out, const TensorView& x) {
@@ -147,11 +147,11 @@ void check_quantizer_output(Check& check, const QuantizedOutput& out, const Tens
 void write_scales_of_nothing(const Output& out, const Dims& shape, Stream stream) {
   const auto* quantized = std::get_if<QuantizedOutput>(&out);
   if (quantized == nullptr || !is_fp8(quantized->tensor.scheme)) return;
-  const auto& [q, static_scale] = *quantized;
+  const QuantizedView& q = quantized->tensor;
   const ScaleRule rule = Fp8Blocks(q.scheme, shape).rule;
   const TensorView scales = fp8_scale_rows(q.scale, q.scheme);
-  if (static_scale) {
-    return rewrite_scales(fp8_scale_rows(*static_scale, q.scheme), 1, rule.type, scales, stream);
+  if (const auto& given = quantized->static_scale) {
+    return rewrite_scales(fp8_scale_rows(*given, q.scheme), 1, rule.type, scales, stream);
   }
   rewrite_scales({}, rule.type.decode(rule.code_for(0)), rule.type, scales, stream);
 }
@@ -173,9 +173,11 @@ void bind(RowSpace& space, EncodedRows& slot, const QuantizedView& tensor, const
 
 void bind(RowSpace& space, EncodedRows& slot, const Output& out, const Dims& shape) {
   if (const auto* plain = std::get_if<TensorView>(&out)) return space.bind(slot.data, *plain);
-  const auto& [tensor, static_scale] = std::get<QuantizedOutput>(out);
-  bind(space, slot, tensor, shape);
-  if (static_scale) space.bind(slot.static_scale, scale_rows(*static_scale, tensor.scheme));
+  const auto& quantized = std::get<QuantizedOutput>(out);
+  bind(space, slot, quantized.tensor, shape);
+  if (const auto& given = quantized.static_scale) {
+    space.bind(slot.static_scale, scale_rows(*given, quantized.tensor.scheme));
+  }
 }
 
 }  // namespace spotweld

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <string_view>
+#include <variant>
 
 #include "core/check.hpp"
 #include "core/rows.hpp"
@@ -72,6 +73,22 @@ void check_quantizer_output(Check& check, const QuantizedOutput& out, const Tens
 /// All that an operator does for a result with no elements: FP8 may still have scales, which become
 /// the static ones or those of zeros.
 void write_scales_of_nothing(const Output& out, const Dims& shape, Stream stream);
+
+inline bool derives_scales_across_rows(const QuantizedOutput& out) {
+  return out.tensor.scheme.block_rows != 1 && !out.static_scale;
+}
+
+/// Produces a validated result with the shape of `x`. `write(target)` runs the operator's kernels,
+/// which see one row at a time, and is given only targets that such kernels can finish.
+template <class Write>
+void produce(const Output& out, const TensorView& x, Stream stream, const Write& write) {
+  if (x.numel() == 0) return write_scales_of_nothing(out, x.shape, stream);
+  const auto* quantized = std::get_if<QuantizedOutput>(&out);
+  if (quantized == nullptr || !derives_scales_across_rows(*quantized)) return write(out);
+  const TensorView& plain = quantized->scratch.value();
+  write(plain);
+  quantize(plain, *quantized, stream);
+}
 
 /// Has `space` describe a validated tensor in `slot`.
 void bind(RowSpace& space, EncodedRows& slot, const QuantizedView& tensor, const Dims& shape);

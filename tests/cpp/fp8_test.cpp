@@ -46,13 +46,17 @@ TEST_P(Fp8, AFusedOutputHasTheBytesOfQuantizingAfterwards) {
   rmsnorm(x.view(), weight.view(), 1e-6F, 0, y.view());
   for (const Scheme& scheme : kFp8Schemes) {
     const HostQuantized after(shape, scheme);
-    const HostQuantized fused(shape, scheme);
     quantize(y.view(), {after.view()});
-    QuantizedOutput out{fused.view()};
-    if (scheme.block_rows != 1) out.static_scale = after.scale.view();
-    rmsnorm(x.view(), weight.view(), 1e-6F, 0, out);
-    EXPECT_EQ(fused.data.bytes(), after.data.bytes());
-    EXPECT_EQ(fused.scale.bytes(), after.scale.bytes());
+    for (const bool is_static : {false, true}) {
+      const HostQuantized fused(shape, scheme);
+      const HostTensor scratch(DType::kBFloat16, shape);
+      QuantizedOutput out{fused.view()};
+      if (is_static) out.static_scale = after.scale.view();
+      if (!is_static && scheme.block_rows != 1) out.scratch = scratch.view();
+      rmsnorm(x.view(), weight.view(), 1e-6F, 0, out);
+      EXPECT_EQ(fused.data.bytes(), after.data.bytes());
+      EXPECT_EQ(fused.scale.bytes(), after.scale.bytes());
+    }
   }
 }
 
@@ -72,11 +76,17 @@ TEST(Fp8Shapes, RoundUp) {
   EXPECT_EQ(scale_shape({2, 129, 257}, kFp8Block), (Dims{2, 2, 3}));
 }
 
-TEST(Fp8Errors, OnlyQuantizeDerivesScalesAcrossRows) {
+TEST(Fp8Errors, DynamicScalesAcrossRowsNeedScratch) {
   const HostTensor x = HostTensor::random(DType::kFloat32, {2, 8}, 1);
   const HostQuantized q({2, 8}, kFp8Tensor);
-  EXPECT_EQ(error_of([&] { gelu(x.view(), GeluForm::kExact, QuantizedOutput{q.view()}); }),
-            "gelu: scheme.block must be one row high, unless the scales are static, got [0, 0]");
+  const auto error_with = [&](const std::optional<TensorView>& scratch) {
+    const QuantizedOutput out{.tensor = q.view(), .scratch = scratch};
+    return error_of([&] { gelu(x.view(), GeluForm::kExact, out); });
+  };
+  EXPECT_EQ(error_with({}),
+            "gelu: out.scratch must be given for dynamic scales that span rows, got none");
+  EXPECT_EQ(error_with(HostTensor(DType::kFloat32, {1, 8}).view()),
+            "gelu: out.scratch shape must be [2, 8], got [1, 8]");
 }
 
 }  // namespace

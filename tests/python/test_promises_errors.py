@@ -1,11 +1,13 @@
 """Promise 6: bad input gets a clear error before anything is written."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from helpers import assert_same_bits, raw
 from operators import OPERATORS, blank_like, clone, map_inputs, results, tensor_names
-from spotweld import Quantized
+from spotweld import FP8_BLOCK, FP8_GROUP, FP8_TENSOR, Quantized
 
 every_operator = pytest.mark.parametrize("op", OPERATORS, ids=repr)
 SHAPE = (2, 5, 96)
@@ -26,6 +28,12 @@ def assert_refused(op, arguments, buffers, subject):
 def good_call(op, device):
     arguments = op.make(SHAPE, torch.bfloat16, device)
     return arguments, blank_like(op(arguments))
+
+
+def placed(arena, start, tensor):
+    """A tensor of the same shape and dtype, from byte `start` of `arena`."""
+    size = tensor.numel() * tensor.element_size()
+    return arena[start : start + size].view(tensor.dtype).view(tensor.shape)
 
 
 def with_each_output(buffers, change):
@@ -119,15 +127,11 @@ def test_an_output_that_overlaps_itself(op, default_device):
 
 @every_operator
 def test_an_output_that_partly_overlaps_an_input(op, default_device):
-    def placed(tensor, start):
-        size = tensor.numel() * tensor.element_size()
-        return arena[start : start + size].view(tensor.dtype).view(tensor.shape)
-
     arena = torch.zeros(2**14, dtype=torch.uint8, device=default_device)
     arguments, buffers = good_call(op, default_device)
     for name in tensor_names(arguments):
-        moved = map_inputs(arguments, lambda tensor: placed(tensor, 8), only=name)
-        for bad in with_each_output(buffers, lambda tensor: placed(tensor, 0)):
+        moved = map_inputs(arguments, partial(placed, arena, 8), only=name)
+        for bad in with_each_output(buffers, partial(placed, arena, 0)):
             assert_refused(op, moved, bad, f"{OUT} memory(?=.* {name})")
 
 
@@ -137,6 +141,35 @@ def test_an_output_that_partly_overlaps_an_input(op, default_device):
 def test_two_outputs_in_one_buffer(op, default_device):
     arguments, buffers = good_call(op, default_device)
     assert_refused(op, arguments, (buffers[0], buffers[0]), "residual_out memory")
+
+
+@pytest.mark.parametrize("op", [op for op in OPERATORS if op.takes_quant], ids=repr)
+@pytest.mark.parametrize(
+    "scheme", [FP8_GROUP, FP8_TENSOR, FP8_BLOCK], ids=["fp8_group", "fp8_tensor", "fp8_block"]
+)
+def test_a_quantized_output_that_overlaps(op, scheme, default_device):
+    """Scales that span rows take a second step, and its faults too come before any write."""
+    arguments = {**op.make(SHAPE, torch.bfloat16, default_device), "quant": scheme}
+    *sums, q = results(blank_like(op(arguments)))
+
+    def assert_parts_refused(arguments, sums, parts, subject):
+        bad = Quantized(parts["data"], parts["scale"], scheme)
+        assert_refused(op, arguments, (*sums, bad) if sums else bad, subject)
+
+    arena = torch.zeros(2**14, dtype=torch.uint8, device=default_device)
+    parts = {"data": q.data, "scale": q.scale}
+    for part in parts:
+        moved = map_inputs(parts, partial(placed, arena, 0), only=part)
+        for name in tensor_names(arguments):
+            inputs = map_inputs(arguments, partial(placed, arena, 0), only=name)
+            assert_parts_refused(inputs, sums, moved, f"out.{part} memory(?=.* {name})")
+        if sums:
+            assert_parts_refused(arguments, [placed(arena, 0, *sums)], moved, "residual_out memory")
+    assert_parts_refused(
+        arguments, sums, map_inputs(parts, partial(placed, arena, 0)), "out.scale memory"
+    )
+    repeated = {**parts, "data": q.data[:1].expand(q.shape)}
+    assert_parts_refused(arguments, sums, repeated, "out.data strides")
 
 
 @pytest.mark.parametrize("op", [op for op in OPERATORS if "norm" in op.name], ids=repr)

@@ -138,7 +138,7 @@ def norm_into_new(x: Tensor, inputs: Tensors, eps: float) -> tuple[Tensor, Tenso
     usual = type(x) is Tensor and x.is_contiguous()
     r = empty_like(x) if usual else _outputs.empty_like("modulated_layernorm", x)
     y = empty_like(r)
-    _modulated_layernorm((*inputs, r, None, None, y, None), (PLAIN, eps), False)
+    _modulated_layernorm((*inputs, r, None, None, y, None, None), (PLAIN, eps), False)
     return r, y
 
 
