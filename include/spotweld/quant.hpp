@@ -56,8 +56,8 @@ struct QuantizedOutput {
   QuantizedView tensor;
   /// Scales to use instead of deriving them from the values. They are copied to `tensor.scale`.
   std::optional<TensorView> static_scale = {};
-  /// Room for the plain result, with its shape and dtype. Operators other than quantize() need it
-  /// for dynamic scales that span rows: they write there first, and then quantize that.
+  /// Room for the plain result: any tensor that the operator would take as a plain `out`. All but
+  /// quantize() need it for dynamic scales that span rows. They write there, then quantize that.
   std::optional<TensorView> scratch = {};
 };
 

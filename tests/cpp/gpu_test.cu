@@ -235,10 +235,18 @@ TEST_P(Gpu, Fp8HasTheBytesOfTheCpuAndStaysInsideItsBuffers) {
     quantize(p.y.view(), {q});
     expect_the_cpu_bytes();
     QuantizedOutput fused{q};
-    if (scheme.block_rows != 1) fused.static_scale = q.scale;
-    swiglu(p.in(12), -1, fused);
-    p.norm(fused);
-    expect_the_cpu_bytes();
+    const auto fuse = [&] {
+      swiglu(p.in(12), -1, fused);
+      p.norm(fused);
+      expect_the_cpu_bytes();
+    };
+    const DeviceTensor scratch(y, offset);
+    fused.scratch = scratch.view();
+    fuse();
+    if (scheme.block_rows != 1) {
+      fused.static_scale = q.scale;
+      fuse();
+    }
     const HostTensor decoded(y.view().dtype, y.view().shape);
     dequantize(host.view(), decoded.view());
     dequantize(q, p.r.view());
