@@ -14,6 +14,14 @@ enum class GeluForm : std::uint8_t {
   kTanh = 1,   ///< x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x^3)))
 };
 
+/// What a matmul applies to its result. The numeric values are stable.
+enum class Activation : std::uint8_t {
+  kNone = 0,
+  kGelu = 1,      ///< GeluForm::kExact
+  kTanhGelu = 2,  ///< GeluForm::kTanh
+  kSilu = 3,      ///< x * sigmoid(x)
+};
+
 /// GELU of each element. `out` has the shape of x, and may be x.
 SPOTWELD_API void gelu(const TensorView& x, GeluForm form, const Output& out,
                        Stream stream = nullptr);

@@ -4,6 +4,7 @@
 #include "spotweld/activation.hpp"
 #include "spotweld/dtype.hpp"
 #include "spotweld/errors.hpp"
+#include "spotweld/gemm.hpp"
 #include "spotweld/info.hpp"
 #include "spotweld/norm.hpp"
 #include "spotweld/quant.hpp"

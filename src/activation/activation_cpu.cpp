@@ -2,6 +2,7 @@
 #include <type_traits>
 
 #include "activation/activation_functions.hpp"
+#include "activation/activation_params.hpp"
 #include "quant/fp8_cpu.hpp"
 #include "quant/store_cpu.hpp"
 #include "simd/math.hpp"

@@ -2,8 +2,8 @@
 // terms, so the tiny results of negative inputs keep their relative accuracy.
 #pragma once
 
-#include "activation/activation_params.hpp"
 #include "core/common.hpp"
+#include "spotweld/activation.hpp"
 
 namespace spotweld {
 
@@ -41,6 +41,7 @@ SPOTWELD_INLINE Values exact_gelu(const Values& x) {
   return fma(minus_ratio * t, two_to_the(t * t * x.all(-kLog2E / 2)), positive_part(x));
 }
 
+/// `function` is not kNone.
 template <class Values>
 SPOTWELD_INLINE Values activate(Activation function, const Values& x) {
   if (function == Activation::kSilu) return silu(x);

@@ -1,16 +1,13 @@
 // What the activations' front door hands to their back ends.
 #pragma once
 
-#include <cstdint>
-
 #include "core/rows.hpp"
 #include "gpu/queue.hpp"
 #include "quant/encoded.hpp"
 #include "simd/isa.hpp"
+#include "spotweld/activation.hpp"
 
 namespace spotweld {
-
-enum class Activation : std::uint8_t { kSilu, kGelu, kTanhGelu };
 
 /// out = function(x), times `up` if that is present.
 struct ActivationParams {
