@@ -20,6 +20,7 @@ add_library(spotweld_objects OBJECT
   src/core/rows.cpp
   src/core/tensor.cpp
   src/core/views.cpp
+  src/gemm/linear.cpp
   src/gpu/indices.cpp
   src/gpu/path.cpp
   src/info/info.cpp
@@ -38,6 +39,7 @@ target_link_libraries(spotweld_objects PUBLIC spotweld_internal)
 
 spotweld_add_cpu_kernels(spotweld_objects
   src/activation/activation_cpu.cpp
+  src/gemm/linear_cpu.cpp
   src/norm/norm_cpu.cpp
   src/quant/fp8_cpu.cpp
   src/quant/quant_cpu.cpp
@@ -90,6 +92,7 @@ if(SPOTWELD_PYTHON)
   add_library(spotweld_ffi MODULE
     src/bindings/ffi.cpp
     src/bindings/ffi_activation.cpp
+    src/bindings/ffi_gemm.cpp
     src/bindings/ffi_info.cpp
     src/bindings/ffi_norm.cpp
     src/bindings/ffi_quant.cpp

@@ -1,9 +1,10 @@
 """Fused inference operators for LLMs and video diffusion."""
 
-from spotweld import activation, compat, norm, quant, reference, rope, sampling
+from spotweld import activation, compat, gemm, norm, quant, reference, rope, sampling
 from spotweld._native import BUILD as _BUILD
 from spotweld._softmax import softmax
 from spotweld.activation import geglu, gelu, swiglu
+from spotweld.gemm import linear
 from spotweld.integrations import accelerate
 from spotweld.norm import (
     add_layernorm,
@@ -57,7 +58,9 @@ __all__ = [
     "gated_residual",
     "geglu",
     "gelu",
+    "gemm",
     "layernorm",
+    "linear",
     "modulated_layernorm",
     "norm",
     "precompute_rope_embeddings",

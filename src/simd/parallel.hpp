@@ -1,5 +1,7 @@
 #pragma once
 
+#include <omp.h>
+
 #include <cstdint>
 
 #include "core/rows.hpp"
@@ -9,6 +11,22 @@ inline namespace SPOTWELD_ISA {
 
 /// Below this many elements, waking the threads costs more than they save.
 inline constexpr std::int64_t kParallelElements = 32768;
+
+/// How many threads share the tasks. No result may depend on it.
+SPOTWELD_INLINE int thread_count() { return omp_get_max_threads(); }
+
+/// Neighbouring rows or columns.
+struct Span {
+  std::int64_t first;
+  int count;
+
+  SPOTWELD_INLINE std::int64_t end() const { return first + count; }
+};
+
+/// Up to `most` from `first` on, as many as there are before `end`.
+SPOTWELD_INLINE Span span_at(std::int64_t first, int most, std::int64_t end) {
+  return {first, end - first < most ? static_cast<int>(end - first) : most};
+}
 
 /// Calls `run(task)` for every task below `tasks`, on OpenMP's threads. `run` must not throw.
 template <class Run>

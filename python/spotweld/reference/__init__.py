@@ -5,6 +5,7 @@ steps. The tests hold the kernels to these functions. No operator calls them.
 """
 
 from spotweld.reference._activation import geglu, gelu, swiglu
+from spotweld.reference._gemm import linear
 from spotweld.reference._norm import (
     add_layernorm,
     add_rmsnorm,
@@ -27,6 +28,7 @@ __all__ = [
     "geglu",
     "gelu",
     "layernorm",
+    "linear",
     "modulated_layernorm",
     "precompute_rope_embeddings",
     "qk_norm_rope",
