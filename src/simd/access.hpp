@@ -73,21 +73,24 @@ SPOTWELD_INLINE Floats load(const Row& row, Columns columns) {
   return row.dtype == DType::kFloat32 ? load_as<Float32>(row, columns) : load_as<T>(row, columns);
 }
 
-/// Asks for the memory `ahead` bytes past some columns of a row of T, if that row is present. The
-/// memory need not exist.
+/// Asks for the kBytes of memory that lie `offset` bytes from `base`. The memory need not exist.
 /// A loop with much arithmetic outruns the processor's own prefetch, and one that loads nothing
 /// leaves memory idle.
-template <class T>
-SPOTWELD_INLINE void prefetch(const Row& row, Columns columns, std::int64_t ahead = 0) {
+template <int kBytes>
+SPOTWELD_INLINE void prefetch_lines(const void* base, std::int64_t offset) {
   constexpr int kLineBytes = 64;
-  constexpr int kSize = sizeof(typename T::Element);
-  if (!row) return;
-  const std::uintptr_t first =
-      reinterpret_cast<std::uintptr_t>(row.data) + columns.first * kSize + ahead;
-  for (int line = 0; line < kLanes * kSize; line += kLineBytes) {
+  const std::uintptr_t first = reinterpret_cast<std::uintptr_t>(base) + offset;
+  for (int line = 0; line < kBytes; line += kLineBytes) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr): pointer arithmetic could not leave the tensor.
     __builtin_prefetch(reinterpret_cast<const void*>(first + line), 0, 2);
   }
+}
+
+/// The same for `ahead` bytes past some columns of a row of T, if that row is present.
+template <class T>
+SPOTWELD_INLINE void prefetch(const Row& row, Columns columns, std::int64_t ahead = 0) {
+  constexpr int kSize = sizeof(typename T::Element);
+  if (row) prefetch_lines<kLanes * kSize>(row.data, columns.first * kSize + ahead);
 }
 
 template <class T>

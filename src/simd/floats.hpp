@@ -71,6 +71,14 @@ SPOTWELD_INLINE FloatRegister lesser(FloatRegister a, FloatRegister b) {
 
 SPOTWELD_INLINE FloatRegister splat(float value) { return value - FloatRegister{}; }
 
+/// Keeps `values` in a register. g++ would load it again in every instruction that uses it.
+SPOTWELD_INLINE FloatRegister loaded_once(FloatRegister values) {
+#ifdef __AVX2__
+  asm("" : "+v"(values));
+#endif
+  return values;
+}
+
 struct Floats {
   FloatRegister part[kRegisters];
 
