@@ -9,6 +9,7 @@ add_executable(spotweld_tests
   divider_test.cpp
   formats_test.cpp
   fp8_test.cpp
+  linear_test.cpp
   norm_test.cpp
   operators_test.cpp
   overlap_test.cpp

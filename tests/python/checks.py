@@ -138,3 +138,24 @@ def check_sample_info(result, logits, **options):
     assert result.valid.all()
     exact = logits.double().log_softmax(-1).gather(-1, result.ids[..., None])[..., 0]
     assert_rounded_once(result.logprob, exact, FP32_ROUNDOFF * (16 + 2 * exact.abs()))
+
+
+def check_linear(result, x, weight, bias=None, activation=None, residual=None, out_dtype=None):
+    """For operands of random sign. A partial sum is then about 1 / sqrt(K) of the sum of the
+    products' magnitudes, so K roundings of one, even if all truncate as tensor cores do, lose at
+    most 2 sqrt(K) roundoffs of that sum. Within a step, aligning 16 products loses one each."""
+    assert result.dtype == (out_dtype or x.dtype)
+    z = reference.linear(x, weight, bias)
+    roundings = 16 + 2 * x.shape[-1] ** 0.5
+    error = FP32_ROUNDOFF * (roundings * reference.linear(x.abs(), weight.abs()) + z.abs())
+    y = reference.linear(x, weight, bias, activation=activation)
+    if activation is not None:
+        # No slope exceeds 1.13. The function's own error is as in activation_check.
+        t = z.clamp(max=0).abs()
+        form = "tanh" if activation == "gelu_tanh" else "none"
+        own = 16 + 4 * (t if activation == "silu" else gelu_exponent(t, form))
+        error = 1.13 * error + FP32_ROUNDOFF * own * y.abs() + 2 * FP32_TINY * (1 + z.abs())
+    if residual is not None:
+        y = y + residual
+        error += FP32_ROUNDOFF * y.abs()
+    assert_rounded_once(result, y, error)

@@ -54,6 +54,9 @@ class Operator:
     """It has one result for each row, and each option is a tensor with an element for each."""
     spans_rows: bool = False
     """Several rows share a scale."""
+    is_matmul: bool = False
+    """Its rows are as wide as the weight is high, and the order of its sums may follow the layout
+    and, above 16 rows, the batch."""
 
     def __call__(self, arguments, buffers=None):
         return self.function(**arguments, **({} if buffers is None else self.into(buffers)))
@@ -213,6 +216,19 @@ def sampler(function, check):
     return Operator(function.__name__, function, make, check, draws=True)
 
 
+def matmul(name, function, check, **options):
+    """Each row of the shape is multiplied into 40 columns."""
+
+    def make(shape, dtype, device):
+        *leading, width = shape
+        sizes = {"x": shape, "weight": (40, width), "bias": (40,), "residual": (*leading, 40)}
+        arguments = {name: torch.randn(size, device=device) for name, size in sizes.items()}
+        arguments["weight"] /= width**0.5
+        return {name: tensor.to(dtype) for name, tensor in arguments.items()} | options
+
+    return Operator(name, function, make, check, replaces=("residual",), is_matmul=True)
+
+
 def layernorm(name, **forms):
     return row_operator(
         name, spotweld.modulated_layernorm, checks.check_norm, residual="rows", **forms
@@ -297,6 +313,7 @@ OPERATORS = [
     dequantizer("fp8_block", replace(FP8_BLOCK, scale_dtype=torch.bfloat16)),
     sampler(spotweld.sample, assert_exact_draws),
     sampler(spotweld.sample_with_info, checks.check_sample_info),
+    matmul("linear", spotweld.linear, checks.check_linear, activation="silu"),
 ]
 
 

@@ -83,6 +83,8 @@ def test_wrong_shape(op, default_device):
             if (op.name, name, change) == ("qk_norm_rope", "q_weight", wider):
                 continue  # That is the weight of a norm across its two heads.
             subject = f"({name}|{FOLLOWERS[name]})" if name in FOLLOWERS else name
+            if op.is_matmul and (name, change) == ("weight", more_rows):
+                subject = "bias"  # N is free, and the bias has to match it.
             bad = map_inputs(arguments, change, only=name)
             assert_refused(op, bad, buffers, f"{subject} shape")
         for bad in with_each_output(buffers, change):

@@ -28,6 +28,14 @@ WIDTHS = [8, 64, 128, 256, 264, 1368, 1536, 3072, 3584, 5120, 8192, 8200, 16384,
 WIDTHS += [1, 7, 33, 4097, 50257]
 
 
+def assert_layout_changes_nothing(op, arguments, result, expected):
+    """`result` came from other strides or alignment. A matmul may then add in another order."""
+    if op.is_matmul:
+        op.check(result, **arguments)
+    else:
+        assert_same_bits(result, expected)
+
+
 @every_operator
 @every_dtype
 def test_accurate_at_every_width(op, dtype, device):
@@ -42,7 +50,7 @@ def test_any_rank(op, shape, device):
     arguments = op.make(shape, torch.bfloat16, device)
     expected = op(arguments)
     op.check(expected, **arguments)
-    assert_same_bits(op(map_inputs(arguments, spread)), expected)
+    assert_layout_changes_nothing(op, arguments, op(map_inputs(arguments, spread)), expected)
 
 
 @every_operator
@@ -55,7 +63,7 @@ def test_empty_input(op, shape, device):
         return
     for name, part in zip("qk", results(op(arguments)), strict=False):
         expected = arguments[name].shape if op.has_heads else shape[:-1] if op.draws else shape
-        assert part.shape == expected
+        assert part.shape == (arguments["residual"].shape if op.is_matmul else expected)
     assert torch.ones(1, device=device).item() == 1  # No error is pending.
 
 
@@ -66,8 +74,10 @@ def test_alignment_changes_no_bit(op, dtype, device):
         arguments = op.make((3, width), dtype, device)
         expected = op(arguments)
         for name in tensor_names(arguments):
-            assert_same_bits(op(map_inputs(arguments, offset, only=name)), expected)
-        assert_same_bits(op(arguments, blank_like(expected, offset)), expected)
+            result = op(map_inputs(arguments, offset, only=name))
+            assert_layout_changes_nothing(op, arguments, result, expected)
+        result = op(arguments, blank_like(expected, offset))
+        assert_layout_changes_nothing(op, arguments, result, expected)
 
 
 @every_operator
@@ -84,7 +94,8 @@ def test_any_strides_give_the_same_bits(op, device, leading, width, dtype, data)
     expected = op(arguments)
     op.check(expected, **arguments)
     moved = map_inputs(arguments, lambda tensor: data.draw(layouts)(tensor))
-    assert_same_bits(op(moved, blank_like(expected, data.draw(layouts))), expected)
+    result = op(moved, blank_like(expected, data.draw(layouts)))
+    assert_layout_changes_nothing(op, arguments, result, expected)
 
 
 @every_operator
@@ -101,12 +112,15 @@ def test_gaps_in_an_output_are_left_alone(op, layout, device):
 @row_operators
 @pytest.mark.parametrize("width", [72, 1536])
 def test_a_row_does_not_depend_on_its_batch(op, width, device):
-    arguments = op.make((4096, width), torch.bfloat16, device)
+    batch, counts = 4096, [1, 2, 3, 17, 127, 128, 129, 255, 1]
+    if op.is_matmul:
+        batch, counts = 16, [1, 2, 3, 9, 1]
+    arguments = op.make((batch, width), torch.bfloat16, device)
     whole = rows_of(op(arguments))
     assert_same_bits(rows_of(op(arguments)), whole)
     start = 0
-    for count in [1, 2, 3, 17, 127, 128, 129, 255, 1]:
-        rows = slice(4096 - start - count, 4096 - start)
+    for count in counts:
+        rows = slice(batch - start - count, batch - start)
         assert_same_bits(rows_of(op(take_rows(arguments, rows))), [t[rows] for t in whole])
         start += count
 
