@@ -17,7 +17,7 @@
 namespace spotweld::simd {
 inline namespace SPOTWELD_ISA {
 
-/// An operand of `blocked_matmul` that is a matrix of T.
+/// An operand of `blocked_matmul`, which reads it through these two functions alone.
 template <class T>
 struct PlainOperand {
   Matrix matrix;
@@ -73,6 +73,7 @@ class ProductBlock {
     return stretch_at(columns_.first + panel * kLanes, columns_.end());
   }
 
+  /// This and the next pad with zeros, and prefetch the slice that follows.
   template <class Operand>
   __attribute__((noinline)) void widen_rows(const Operand& x, Span slice) {
     for (int row = 0; row < round_up(rows_.count, kSweepRows); ++row) {
@@ -137,9 +138,14 @@ template <class Operand, class Finish>
 void blocked_matmul(GemmShape shape, const Operand& x, const Operand& weight, Finish finish) {
   const std::int64_t down = ceil_div(shape.m, ProductBlock::kMaxRows);
   const auto height = static_cast<int>(ceil_div(shape.m, down));
-  // Narrow blocks widen x more often, which costs less than idle threads.
-  int width = ProductBlock::kMaxColumns;
-  while (width > kLanes && down * ceil_div(shape.n, width) < 4 * thread_count()) width /= 2;
+  // Narrow blocks keep more threads busy, but each widens x, which takes as long as 16 columns.
+  const auto busiest_thread = [&](int width) {
+    return ceil_div(down * ceil_div(shape.n, width), thread_count()) * (width + 16);
+  };
+  int width = kLanes;
+  for (int wider = 2 * kLanes; wider <= ProductBlock::kMaxColumns; wider += kLanes) {
+    if (busiest_thread(wider) <= busiest_thread(width)) width = wider;
+  }
 
   const std::int64_t tasks = down * ceil_div(shape.n, width);
   for_each_task(tasks, (shape.m + shape.n) * shape.k + shape.m * shape.n, [&](std::int64_t task) {

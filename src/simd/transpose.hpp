@@ -5,8 +5,8 @@
 namespace spotweld::simd {
 inline namespace SPOTWELD_ISA {
 
-/// Transposes a square of registers. Each round swaps the off-diagonal quarters of every square of
-/// side 2 * kSide along the way.
+/// Transposes a square of registers. Each round cuts it into squares of side 2 * kSide, and
+/// swaps their off-diagonal quarters.
 template <int kSide = kRegisterLanes / 2>
 SPOTWELD_INLINE void transpose(FloatRegister (&rows)[kRegisterLanes]) {
   constexpr auto kUpper = [](int k) { return k & kSide ? kRegisterLanes + k - kSide : k; };
