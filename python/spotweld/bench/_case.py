@@ -12,6 +12,7 @@ from spotweld.bench._timing import Call, copy_calls, rotation_size, time_contend
 
 OURS = "spotweld"
 COPY = "copy"
+READ = "read only"
 PEERS = ("eager", "torch.compile", "flashinfer")
 HOST_TABLE = "Host cost of an eager call, µs"
 MEMORY_TABLE = "Peak memory of a call, MB"
@@ -23,6 +24,8 @@ class Result:
     """By contender, in the unit of the case's table. Less is better."""
     bytes_moved: int | None = None
     notes: list[str] = field(default_factory=list)
+    flops: int | None = None
+    """Of a call that arithmetic limits, and not memory."""
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,12 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from spotweld.bench._case import COPY, OURS, PEERS
+from spotweld.bench._case import COPY, OURS, PEERS, READ
 
 Record = dict[str, Any]
-"""One case, as `--json` stores it: "table", "case", "values", "bytes_moved" and "notes"."""
+"""One case, as `--json` stores it: "table", "case", "values", "bytes_moved", "notes", "flops"."""
+
+_LIMITS = {COPY: "Of copy rate", READ: "Of read rate"}
 
 
 def _speedup(record: Record) -> float | None:
@@ -22,10 +24,14 @@ def _cells(record: Record) -> dict[str, str]:
     cells = {"Case": record["case"]}
     if record["bytes_moved"] is not None:
         cells["MB"] = f"{record['bytes_moved'] / 1e6:.0f}"
-    for name in sorted(values, key=lambda name: (name != OURS, name != COPY)):
+    for name in sorted(values, key=lambda name: (name != OURS, name not in _LIMITS)):
         cells[name] = f"{values[name]:.{(values[name] < 10) + (values[name] < 1000)}f}"
-    if COPY in values:
-        cells["Of copy rate"] = f"{values[COPY] / values[OURS]:.1%}"
+    if record["flops"] is not None:
+        rate = record["flops"] / values[OURS] / 1e6
+        cells["TFLOPS"] = f"{rate:.0f}" if rate >= 100 else f"{rate:.3g}"
+    for limit, column in _LIMITS.items():
+        if limit in values:
+            cells[column] = f"{values[limit] / values[OURS]:.1%}"
     if (speedup := _speedup(record)) is not None:
         cells["Speed-up"] = f"{speedup:.3f}x" if speedup < 1.1 else f"{speedup:.2f}x"
     return cells
@@ -33,7 +39,7 @@ def _cells(record: Record) -> dict[str, str]:
 
 def _table(rows: list[dict[str, str]]) -> str:
     columns = list(dict.fromkeys(column for row in rows for column in row))
-    columns.sort(key=lambda column: (column == "Speed-up", column == "Of copy rate"))
+    columns.sort(key=lambda column: (column == "Speed-up", column in _LIMITS.values()))
     widths = [
         max(3, len(column), *(len(row.get(column, "")) for row in rows)) for column in columns
     ]
