@@ -62,6 +62,15 @@ def test_bench_writes_a_table_json_and_a_chart(tmp_path, capsys):
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_bench_gives_the_rate_of_a_matmul(tmp_path, capsys):
+    case, path = "512 x 512 x 4096, float32", tmp_path / "run.json"
+    assert main(["bench", "linear", "--filter", f"µs: {case}", "--json", str(path)]) == 0
+    (record,) = json.loads(path.read_text())["results"]
+    assert record["flops"] == 2 * 512 * 512 * 4096
+    assert sorted(record["values"]) == ["eager", "spotweld"]
+    assert f" {record['flops'] / record['values'][OURS] / 1e6:.3g} |" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -96,6 +105,7 @@ def test_bench_times_no_wrong_result():
         "README.md",
         *(f"docs/{name}.md" for name in ("operators", "rope", "sampling", "quantization", "fp8")),
         "docs/flashinfer.md",
+        "docs/linear.md",
     ],
 )
 def test_the_examples_in_the_docs_run(page):
