@@ -21,6 +21,7 @@ add_library(spotweld_objects OBJECT
   src/core/tensor.cpp
   src/core/views.cpp
   src/gemm/linear.cpp
+  src/gemm/tiling.cpp
   src/gpu/indices.cpp
   src/gpu/path.cpp
   src/info/info.cpp
@@ -50,7 +51,13 @@ spotweld_add_cpu_kernels(spotweld_objects
 if(SPOTWELD_WITH_CUDA)
   target_sources(spotweld_objects PRIVATE
     src/activation/activation_streaming.cu
+    src/gemm/linear_cuda.cpp
+    src/gemm/linear_hopper.cu
+    src/gemm/linear_portable.cu
+    src/gemm/linear_scalar.cu
+    src/gemm/linear_skinny.cu
     src/gpu/queue.cu
+    src/gpu/tma.cu
     src/norm/norm_looped.cu
     src/norm/norm_resident.cu
     src/norm/norm_resident_block_scaled.cu

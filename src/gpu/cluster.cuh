@@ -4,20 +4,10 @@
 
 #include <cstdint>
 
-#include "gpu/ptx.cuh"
+#include "gpu/barrier.cuh"
 #include "gpu/warp.cuh"
 
 namespace spotweld::gpu {
-
-/// Where a variable in this block's shared memory is in another block's.
-__device__ __forceinline__ unsigned remote_address(const void* local,
-                                                   [[maybe_unused]] unsigned block) {
-  unsigned address = shared_address(local);
-#if __CUDA_ARCH__ >= 900
-  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(block));
-#endif
-  return address;
-}
 
 /// In shared memory: slots of 4 or 8 bytes for the blocks of the cluster to fill.
 ///
@@ -27,22 +17,11 @@ template <class Value, int kSlots>
 class Mailbox {
  public:
   /// One thread of each block, before announce_mailboxes().
-  __device__ __forceinline__ void open() {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(&filled_))
-                 : "memory");
-#endif
-  }
+  __device__ __forceinline__ void open() { filled_.open(1); }
 
   /// One thread of the receiving block, for each delivery. The values may be there already.
-  __device__ __forceinline__ void expect([[maybe_unused]] unsigned values) {
-#if __CUDA_ARCH__ >= 900
-    if (gridDim.y == 1) return;
-    asm volatile(
-        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&filled_)),
-        "r"(values * unsigned{sizeof(Value)})
-        : "memory");
-#endif
+  __device__ __forceinline__ void expect(unsigned values) {
+    if (gridDim.y > 1) filled_.arrive_expecting(values * sizeof(Value));
   }
 
   /// Fills a slot in the same mailbox of another block, or of this one.
@@ -72,34 +51,25 @@ class Mailbox {
 
   /// Every thread: blocks until a delivery, counted from 0, is complete. A block that is sent
   /// anything must not exit before that.
-  __device__ __forceinline__ const Value* receive([[maybe_unused]] unsigned delivery = 0) {
+  __device__ __forceinline__ const Value* receive(unsigned delivery = 0) {
     if (gridDim.y == 1) {
       __syncthreads();
       return slots_;
     }
-#if __CUDA_ARCH__ >= 900
-    for (unsigned done = 0; !done;) {
-      asm volatile(
-          "{ .reg .pred p; mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%1], %2; "
-          "selp.u32 %0, 1, 0, p; }"
-          : "=r"(done)
-          : "r"(shared_address(&filled_)), "r"(delivery % 2)
-          : "memory");
-    }
-#endif
+    filled_.wait</*kFromCluster=*/true>(delivery % 2);
     return slots_;
   }
 
  private:
   alignas(16) Value slots_[kSlots];
-  [[maybe_unused]] std::uint64_t filled_;
+  Barrier filled_;
 };
 
 /// Every thread, once its block's first thread has opened the mailboxes.
 __device__ __forceinline__ void announce_mailboxes() {
 #if __CUDA_ARCH__ >= 900
   if (gridDim.y == 1) return;
-  if (threadIdx.x == 0) asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  if (threadIdx.x == 0) publish_barriers();
   asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 #endif
 }
@@ -120,19 +90,24 @@ __device__ __forceinline__ void sync_cluster() {
 #endif
 }
 
+/// The same variable in the shared memory of a block of the cluster.
+template <class Value>
+__device__ __forceinline__ const Value& in_block(const Value& local,
+                                                 [[maybe_unused]] unsigned block) {
+#if __CUDA_ARCH__ >= 900
+  return *static_cast<const Value*>(__cluster_map_shared_rank(&local, block));
+#else
+  return local;
+#endif
+}
+
 /// The sum of a word of shared memory over the cluster's blocks, between two sync_cluster().
 __device__ __forceinline__ std::uint32_t sum_over_blocks(const std::uint32_t& word) {
-#if __CUDA_ARCH__ >= 900
-  if (gridDim.y > 1) {
-    std::uint32_t total = 0;
+  if (gridDim.y == 1) return word;
+  std::uint32_t total = 0;
 #pragma unroll 8
-    for (unsigned block = 0; block < gridDim.y; ++block) {
-      total += *static_cast<const std::uint32_t*>(__cluster_map_shared_rank(&word, block));
-    }
-    return total;
-  }
-#endif
-  return word;
+  for (unsigned block = 0; block < gridDim.y; ++block) total += in_block(word, block);
+  return total;
 }
 
 }  // namespace spotweld::gpu

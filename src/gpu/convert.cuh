@@ -26,7 +26,14 @@ void with_dtype(DType dtype, Run run) {
   }
 }
 
-/// Its inverse.
+/// The same for float16 and bfloat16 alone.
+template <class Run>
+void with_half_dtype(DType dtype, Run run) {
+  if (dtype == DType::kFloat16) return run.template operator()<__half>();
+  run.template operator()<__nv_bfloat16>();
+}
+
+/// The inverse of with_dtype.
 template <class T>
 inline constexpr DType kDTypeOf = std::is_same_v<T, float>    ? DType::kFloat32
                                   : std::is_same_v<T, __half> ? DType::kFloat16

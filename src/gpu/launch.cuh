@@ -18,6 +18,8 @@ struct LaunchShape {
   dim3 grid;  ///< The blocks along y are one cluster.
   dim3 block;
   std::size_t shared_bytes = 0;
+  /// The same for every launch of a kernel, as other threads may be launching it too.
+  int max_shared_bytes = kMaxSharedBytes;
 };
 
 /// On the tuned path the kernel may start while the one before it in the stream still runs, so it
@@ -31,8 +33,8 @@ void launch(void (*kernel)(Params), const LaunchShape& shape, const Queue& queue
   }
   // 48 KB are allowed unasked, and a kernel's static shared memory counts toward them.
   if (shape.shared_bytes >= 40 * 1024) {
-    check(
-        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes));
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               shape.max_shared_bytes));
   }
   cudaLaunchAttribute attributes[] = {
       {.id = cudaLaunchAttributeProgrammaticStreamSerialization,

@@ -14,6 +14,12 @@ __device__ __forceinline__ unsigned pinned(unsigned value) {
   return __shfl_sync(0xFFFFFFFF, value, 0);
 }
 
+/// The same for where a variable in shared memory is.
+template <class Value>
+__device__ __forceinline__ Value& pinned_shared(Value& variable) {
+  return *static_cast<Value*>(__cvta_shared_to_generic(pinned(shared_address(&variable))));
+}
+
 /// The same address, whose arithmetic the compiler cannot then put off until it is used.
 __device__ __forceinline__ void* computed_now(void* address) {
   asm volatile("" : "+l"(address));
@@ -37,6 +43,24 @@ __device__ __forceinline__ void release_successor() {
 /// A hint that reads nothing, so it is safe before wait_for_predecessor().
 __device__ __forceinline__ void prefetch_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+/// The same for a run of whole, aligned packs.
+__device__ __forceinline__ void prefetch_l2([[maybe_unused]] const void* address,
+                                            [[maybe_unused]] unsigned bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
+}
+
+/// A pack that is read once, so it takes no room in L1. L2 fetches all of its line, and does
+/// not hold on to it.
+__device__ __forceinline__ uint4 load_streamed(const void* address) {
+  uint4 pack;
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pack.x), "=r"(pack.y), "=r"(pack.z), "=r"(pack.w)
+               : "l"(address));
+  return pack;
 }
 
 /// One access, where the compiler might split it up to suit what is done with the words.
@@ -65,6 +89,17 @@ __device__ __forceinline__ void copy_pack_async(void* shared, const void* global
 /// Blocks until this thread's asynchronous copies have landed.
 __device__ __forceinline__ void wait_for_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+/// Makes a group of the asynchronous copies that this thread has started since the last one.
+__device__ __forceinline__ void commit_copies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+/// Blocks until all but its latest kPending groups have landed.
+template <int kPending>
+__device__ __forceinline__ void wait_for_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
 /// Within 2 ulp. A subnormal result becomes zero.

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <atomic>
+#include <mutex>
 #include <string>
 
 #include "gpu/launch.cuh"
@@ -11,7 +12,13 @@
 namespace spotweld::gpu {
 namespace {
 
+/// Its limit on threads tells the host whether it was compiled with sm_90a's instructions.
+constexpr int kThreadsWithWgmma = RowTeam::kMaxThreads;
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+__global__ void __launch_bounds__(kThreadsWithWgmma) probe_kernel() {}
+#else
 __global__ void probe_kernel() {}
+#endif
 
 [[noreturn]] void fail_uncovered(int device) {
   cudaDeviceProp properties{};
@@ -25,36 +32,33 @@ __global__ void probe_kernel() {}
                     ", but the " + properties.name + " is sm_" + arch + ". " + advice);
 }
 
-struct alignas(8) DeviceFacts {
-  /// What its kernels were compiled for, such as 90. The device's own architecture would mislead:
-  /// kernels that the driver made from older PTX hold no dependent-launch wait.
-  std::int16_t compiled_arch;
-  std::int16_t cluster_blocks;
-  int multiprocessors;
-};
-
-/// The largest cluster that fits even if each block needs a multiprocessor to itself.
-int largest_cluster(int device) {
+/// For blocks that each need a multiprocessor to themselves.
+void measure_clusters(int device, DeviceFacts& facts) {
   int shared_bytes = 0;
   check(cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
   check(cudaFuncSetAttribute(probe_kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                              shared_bytes));
   check(cudaFuncSetAttribute(probe_kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
-  const cudaLaunchConfig_t config{.gridDim = RowTeam::kMaxBlocks,
-                                  .blockDim = RowTeam::kMaxThreads,
-                                  .dynamicSmemBytes = static_cast<std::size_t>(shared_bytes)};
-  int blocks = 1;
-  check(cudaOccupancyMaxPotentialClusterSize(&blocks, probe_kernel, &config));
-  return std::clamp(blocks, 1, RowTeam::kMaxBlocks);
+  cudaLaunchConfig_t config{.gridDim = RowTeam::kMaxBlocks,
+                            .blockDim = RowTeam::kMaxThreads,
+                            .dynamicSmemBytes = static_cast<std::size_t>(shared_bytes)};
+  check(cudaOccupancyMaxPotentialClusterSize(&facts.cluster_blocks, probe_kernel, &config));
+  facts.cluster_blocks = std::clamp(facts.cluster_blocks, 1, RowTeam::kMaxBlocks);
+
+  facts.cluster_capacity[1] = facts.multiprocessors;
+  const unsigned largest = std::min<int>(facts.cluster_blocks, facts.cluster_capacity.size() - 1);
+  for (unsigned blocks = 2; blocks <= largest; ++blocks) {
+    cudaLaunchAttribute size{.id = cudaLaunchAttributeClusterDimension,
+                             .val = {.clusterDim = {blocks, 1, 1}}};
+    config.gridDim = blocks;
+    config.attrs = &size;
+    config.numAttrs = 1;
+    check(cudaOccupancyMaxActiveClusters(&facts.cluster_capacity[blocks], probe_kernel, &config));
+  }
 }
 
 /// `device` must be the current one.
-DeviceFacts facts_of(int device) {
-  static std::atomic<DeviceFacts> known[64];
-  const bool cached = device < static_cast<int>(std::size(known));
-  DeviceFacts facts = cached ? known[device].load() : DeviceFacts{};
-  if (facts.compiled_arch != 0) return facts;
-
+DeviceFacts measure(int device) {
   cudaFuncAttributes attributes{};
   const cudaError_t status = cudaFuncGetAttributes(&attributes, probe_kernel);
   if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
@@ -62,10 +66,27 @@ DeviceFacts facts_of(int device) {
     fail_uncovered(device);
   }
   check(status);
-  facts.compiled_arch = attributes.ptxVersion;
-  facts.cluster_blocks = facts.compiled_arch >= 90 ? largest_cluster(device) : 1;
+  DeviceFacts facts{.compiled_arch = attributes.ptxVersion,
+                    .has_wgmma = attributes.maxThreadsPerBlock == kThreadsWithWgmma};
   check(cudaDeviceGetAttribute(&facts.multiprocessors, cudaDevAttrMultiProcessorCount, device));
-  if (cached) known[device] = facts;
+  if (facts.compiled_arch >= 90) measure_clusters(device, facts);
+  return facts;
+}
+
+/// The same, remembered.
+DeviceFacts facts_of(int device) {
+  static struct {
+    std::atomic<bool> ready;
+    DeviceFacts facts;
+  } known[64];
+  if (device >= static_cast<int>(std::size(known))) return measure(device);
+  auto& [ready, facts] = known[device];
+  if (!ready) {
+    static std::mutex measuring;
+    const std::lock_guard lock(measuring);
+    if (!ready) facts = measure(device);
+    ready = true;
+  }
   return facts;
 }
 
@@ -85,10 +106,8 @@ Queue::Queue(Device device, Stream stream) : stream_(stream) {
     device_to_restore_ = current;
   }
   try {
-    const DeviceFacts facts = facts_of(device.index);
-    path_ = facts.compiled_arch >= 90 ? path_limit() : Path::kPortable;
-    multiprocessors_ = facts.multiprocessors;
-    cluster_blocks_ = path_ == Path::kTuned ? facts.cluster_blocks : 1;
+    facts_ = facts_of(device.index);
+    path_ = facts_.compiled_arch >= 90 ? path_limit() : Path::kPortable;
   } catch (...) {
     cudaSetDevice(current);
     throw;

@@ -23,6 +23,20 @@ inline constexpr std::array<std::string_view, 2> kPathNames = {"portable", "tune
 void limit_path(Path limit);
 Path path_limit();
 
+/// How many clusters of each size run at once, if a block takes a whole multiprocessor. A cluster
+/// stays within one of the GPU's groups of them, which differ in size from chip to chip.
+using ClusterCapacity = std::array<int, 9>;
+
+struct DeviceFacts {
+  /// What its kernels were compiled for, such as 90. The device's own architecture would mislead:
+  /// kernels that the driver made from older PTX hold no dependent-launch wait.
+  int compiled_arch = 0;
+  bool has_wgmma = false;
+  int multiprocessors = 0;
+  int cluster_blocks = 1;
+  ClusterCapacity cluster_capacity = {};
+};
+
 /// Where kernels are launched. Its device is the thread's current one for as long as it lives.
 class Queue {
  public:
@@ -34,9 +48,12 @@ class Queue {
 
   Stream stream() const { return stream_; }
   Path path() const { return path_; }
-  int multiprocessors() const { return multiprocessors_; }
+  int multiprocessors() const { return facts_.multiprocessors; }
   /// The most blocks that a cluster can have. It is 1 on the portable path.
-  int cluster_blocks() const { return cluster_blocks_; }
+  int cluster_blocks() const { return path_ == Path::kTuned ? facts_.cluster_blocks : 1; }
+  /// The kernels were compiled for sm_90a, and this is the tuned path.
+  bool has_wgmma() const { return path_ == Path::kTuned && facts_.has_wgmma; }
+  const ClusterCapacity& cluster_capacity() const { return facts_.cluster_capacity; }
 
   /// Waits for the stream and copies device memory to the host, for debugging checks. Returns false
   /// and does neither while the stream is being captured.
@@ -45,8 +62,7 @@ class Queue {
  private:
   Stream stream_;
   Path path_ = Path::kPortable;
-  int multiprocessors_ = 0;
-  int cluster_blocks_ = 1;
+  DeviceFacts facts_;
   int device_to_restore_ = -1;  // NOLINT(clang-diagnostic-unused-private-field): likewise.
 };
 

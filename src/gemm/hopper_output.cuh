@@ -1,0 +1,193 @@
+// How a Hopper consumer's sums become output. There are three ways:
+//
+// - BoxWriter rounds them where they are and leaves the writing to the copy engine, so the next
+//   tile starts sooner.
+// - finish_warp takes any output and any epilogue.
+// - finish_split first adds up the sums of the blocks that divided K.
+#pragma once
+
+#include <cstdint>
+
+#include "gemm/epilogue.cuh"
+#include "gemm/hopper_pipeline.cuh"
+
+namespace spotweld::gemm {
+
+/// Each warp of a consumer has 16 rows of every 64.
+template <Tile kTile>
+using TileOrigin = WarpOrigin<kTile.columns, gpu::kWgmmaRows>;
+
+template <Tile kTile>
+using TileSums = Floats<kTile.consumer_rows() * kTile.columns / gpu::kWarpgroupThreads>;
+
+/// Lines of 128 bytes, unless a thread has no registers to spare for that many values.
+constexpr gpu::Box output_box(const Tile& tile) {
+  const bool wide = tile.columns % 64 == 0 && tile.consumer_rows() * tile.columns <= 128 * 128;
+  return {gpu::kMmaRows, wide ? 64 : 32};
+}
+
+/// Asks L2 for a warp's part of the residual.
+template <Tile kTile>
+__device__ __forceinline__ void prefetch_residual(const Matrix& residual, const GemmShape& shape,
+                                                  const TileOrigin<kTile>& origin) {
+  constexpr int kStrips = kTile.consumer_rows() / gpu::kWgmmaRows;
+  const unsigned strip = gpu::this_lane() / gpu::kMmaRows;
+  const std::int64_t row = origin.row + strip * gpu::kWgmmaRows + gpu::this_lane() % gpu::kMmaRows;
+  if (!residual || residual.first.step != 1 || strip >= kStrips || row >= shape.m) return;
+  const int bytes = size_of(residual.first.dtype);
+  const std::int64_t end = min(origin.column + kTile.columns, shape.n) * bytes;
+#pragma unroll 1
+  for (std::int64_t at = origin.column * bytes; at < end; at += 128) {
+    gpu::prefetch_l2(residual[row].data + at);
+  }
+}
+
+/// The output is aligned and 16-bit, and so is any residual.
+inline bool suits_box_writer(const GemmShape& shape, const EpilogueParams& epilogue) {
+  const DType dtype = epilogue.out.first.dtype;
+  const Matrix& residual = epilogue.residual;
+  return size_of(dtype) == 2 && shape.n % 8 == 0 &&
+         suits_copy_engine(epilogue.out, shape.m, shape.n) &&
+         (!residual || (residual.first.dtype == dtype && residual.aligned_to(4)));
+}
+
+/// A warp's writer of output, a box at a time.
+template <class T, Tile kTile>
+class BoxWriter {
+ public:
+  /// `staging` is the warp's own kWarpStagingBytes.
+  __device__ BoxWriter(const gpu::TensorMap& map, const EpilogueParams& epilogue,
+                       const GemmShape& shape, unsigned staging)
+      : map_(map), epilogue_(epilogue), shape_(shape), staging_(staging) {}
+
+  /// Starts the loads of a box's bias and residual. Those of box 0 come before the tile's main
+  /// loop. They keep the bits as they are, so nothing waits for them yet.
+  __device__ __forceinline__ void fetch(const TileOrigin<kTile>& origin, int box) {
+    const auto at = origin.template of_part<kColumns>(box);
+    if (epilogue_.bias) fetch_bias(at.column);
+    if (epilogue_.residual) fetch_residual(at.row, at.column);
+  }
+
+  __device__ __forceinline__ void write(const TileOrigin<kTile>& origin,
+                                        const TileSums<kTile>& sums) {
+    constexpr int kBoxes = sizeof sums / sizeof(Values);
+    const unsigned lane = gpu::this_lane();
+#pragma unroll 1
+    for (int box = 0; box < kBoxes; ++box) {
+      Values y = pick<kColumns / 2>(sums, box);
+      if (epilogue_.bias) y = y + fetched_bias();
+      if (epilogue_.activation != Activation::kNone) y = activate(epilogue_.activation, y);
+      if (epilogue_.residual) y = y + fetched_residual();
+      if (box + 1 < kBoxes) fetch(origin, box + 1);
+
+      const unsigned buffer = staging_ + written_++ % kBuffers * kBoxBytes;
+      gpu::wait_for_box_stores<kBuffers - 1>();
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < kColumns / 16; ++i) {
+        const unsigned offset = lane % 16 * kLineBytes + (2 * i + lane / 16) * gpu::kPackBytes;
+        gpu::store_matrices(buffer + gpu::swizzled<kLineBytes>(offset),
+                            Pack<T>::narrow(y.template part<8>(i)).bits);
+      }
+      gpu::publish_to_engine();
+      __syncwarp();
+      const auto at = origin.template of_part<kColumns>(box);
+      if (gpu::elected()) map_.store(buffer, at.row, at.column);
+    }
+  }
+
+  /// Before the block exits, and its shared memory goes.
+  __device__ __forceinline__ void drain() { gpu::wait_for_box_stores<0>(); }
+
+ private:
+  static constexpr int kColumns = output_box(kTile).columns;
+  static constexpr int kLineBytes = kColumns * sizeof(T);
+  static constexpr int kBoxBytes = gpu::kMmaRows * kLineBytes;
+  static constexpr int kBuffers = kWarpStagingBytes / kBoxBytes;
+  using Values = Floats<kColumns / 2>;
+
+  /// A lane takes every 32nd column.
+  __device__ __forceinline__ void fetch_bias(int first) {
+    const Row& bias = epilogue_.bias;
+#pragma unroll
+    for (int i = 0; i < kColumns / 32; ++i) {
+      const std::int64_t at =
+          min(first + 32 * i + int(gpu::this_lane()), int(shape_.n) - 1) * bias.step;
+      bias_[i] = bias.dtype == DType::kFloat32 ? bias.as<std::uint32_t>()[at]
+                                               : bias.as<std::uint16_t>()[at];
+    }
+  }
+
+  /// In the accumulators' layout.
+  __device__ __forceinline__ Values fetched_bias() const {
+    const auto mine = Floats<kColumns / 32>::from([&](int i) {
+      return epilogue_.bias.dtype == DType::kFloat32 ? from_bits(bias_[i])
+                                                     : Pack<T>{{bias_[i]}}.widen()[0];
+    });
+    const auto pairs = Floats<kColumns / 4>::from([&](int i) {
+      const unsigned column = i / 2 % 4 * 8 + gpu::this_lane() % 4 * 2 + i % 2;
+      return __shfl_sync(gpu::kWholeWarp, mine[i / 8], column);
+    });
+    return Values::from([&](int i) { return pairs[i / 4 * 2 + i % 2]; });
+  }
+
+  __device__ __forceinline__ void fetch_residual(int first_row, int first_column) {
+    const int column = first_column + gpu::this_lane() % 4 * 2;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = min(first_row + 8 * half + int(gpu::this_lane()) / 4, int(shape_.m) - 1);
+      const T* start = epilogue_.residual[row].template as<T>() + column;
+#pragma unroll
+      for (int i = 0; i < kColumns / 8; ++i) {
+        if (column + 8 * i >= int(shape_.n)) continue;
+        residual_[2 * i + half] = *reinterpret_cast<const std::uint32_t*>(start + 8 * i);
+      }
+    }
+  }
+
+  __device__ __forceinline__ Values fetched_residual() const {
+    return Values::from([&](int i) { return Pack<T>{{residual_[i / 2]}}.widen()[i % 2]; });
+  }
+
+  const gpu::TensorMap& map_;
+  const EpilogueParams& epilogue_;
+  const GemmShape& shape_;
+  unsigned staging_;
+  unsigned written_ = 0;
+  std::uint32_t bias_[kColumns / 32] = {};
+  std::uint32_t residual_[kColumns / 4] = {};
+};
+
+/// Every consumer thread of a cluster that divided K. Each block lays out its sums in `patches`,
+/// and then finishes a share of the tile from those of all, which it adds in the order of K.
+template <class T, Tile kTile>
+__device__ __forceinline__ void finish_split(const EpilogueParams& epilogue, const GemmShape& shape,
+                                             const ClusterShape& cluster, const Seat& seat,
+                                             Corner corner, const TileOrigin<kTile>& origin,
+                                             const TileSums<kTile>& sums, Patch* patches) {
+  constexpr int kAcross = kTile.columns / Patch::kColumns;
+#pragma unroll
+  for (int part = 0; part < static_cast<int>(sizeof sums / sizeof(Floats<16>)); ++part) {
+    const auto at = origin.template of_part<Patch::kColumns>(part);
+    const unsigned strip = static_cast<unsigned>(at.row - corner.row) / gpu::kMmaRows;
+    Patch::write(patches + 2 * (strip * kAcross + part % kAcross), sums.template part<16>(part));
+  }
+  gpu::sync_cluster();
+
+  const int strips = ceil_div(min(shape.m - corner.row, std::int64_t{kTile.rows}), gpu::kMmaRows);
+#pragma unroll 1
+  for (int i = gpu::this_warp() * cluster.splits + seat.split; i < 2 * strips * kAcross;
+       i += kTile.tile_warps() * cluster.splits) {
+    Floats<8> total = {};
+#pragma unroll 4
+    for (int split = 0; split < cluster.splits; ++split) {
+      const unsigned block = blockIdx.y + (split - seat.split) * cluster.tiles();
+      total = total + gpu::in_block(patches[i], block).read();
+    }
+    const int row = i / (2 * kAcross) * gpu::kMmaRows + i % 2 * Patch::kRows + Patch::row();
+    const int column = i / 2 % kAcross * Patch::kColumns + Patch::column();
+    finish<T>(epilogue, shape, corner.row + row, corner.column + column, total);
+  }
+}
+
+}  // namespace spotweld::gemm

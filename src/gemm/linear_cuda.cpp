@@ -1,0 +1,13 @@
+#include "gemm/linear_kernels.hpp"
+
+namespace spotweld {
+
+void linear_cuda(const LinearParams& p, const gpu::Queue& queue) {
+  using namespace gemm;
+  if (p.x.first.dtype == DType::kFloat32) return linear_scalar(p, queue);
+  if (p.skinny) return linear_skinny(p, queue);
+  if (!queue.has_wgmma() || !suits_hopper(p)) return linear_portable(p, queue);
+  linear_hopper(p, plan_tiles(p.shape, queue.cluster_capacity()), queue);
+}
+
+}  // namespace spotweld

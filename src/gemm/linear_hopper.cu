@@ -1,0 +1,62 @@
+// out = epilogue(x @ weight^T) for 16-bit operands, on the Hopper kernel.
+#include "gemm/hopper_kernel.cuh"
+#include "gemm/linear_kernels.hpp"
+
+namespace spotweld::gemm {
+namespace {
+
+using namespace gpu;
+
+/// All of K adds up in the tensor cores, with one stage always queued behind the one that runs.
+template <class T>
+struct HalfProduct {
+  using Output = T;
+
+  template <Tile kTile>
+  __device__ __forceinline__ void operator()(Pipeline<kTile>& pipeline, unsigned first_row,
+                                             TileSums<kTile>& sums, auto last_started) const {
+    unsigned running = 0;
+#pragma unroll 1
+    for (int step = 0; step < pipeline.seat().steps; ++step) {
+      const auto stage = pipeline.acquire(first_row);
+      begin_wgmmas();
+#pragma unroll
+      for (int depth = 0; depth < kStepBytes; depth += kWgmmaDepthBytes) {
+#pragma unroll
+        for (int i = 0; i < kTile.consumer_rows() / kWgmmaRows; ++i) {
+          wgmma<T, kTile.columns>(sums.lane + i * kTile.columns / 2,
+                                  stage.x + (i * kWgmmaRows * kStepBytes + depth),
+                                  stage.weight + depth, step > 0 || depth > 0);
+        }
+      }
+      commit_wgmmas();
+      wait_for_wgmmas<1>();
+      if (step > 0) pipeline.release(running);
+      running = stage.index;
+    }
+    last_started();
+    wait_for_wgmmas<0>();
+    settle(sums.lane);
+    pipeline.release(running);
+  }
+};
+
+}  // namespace
+
+bool suits_hopper(const LinearParams& p) {
+  return suits_copy_engine(p.x, p.shape.m, p.shape.k) &&
+         suits_copy_engine(p.weight, p.shape.n, p.shape.k);
+}
+
+void linear_hopper(const LinearParams& p, const Tiling& tiling, const Queue& queue) {
+  const bool boxes = tiling.cluster.splits == 1 && suits_box_writer(p.shape, p.epilogue);
+  const auto pipeline = PipelineParams::of(p.shape, p.x, p.weight, tiling);
+  const TensorMap out =
+      boxes ? tensor_map(p.epilogue.out, p.shape.m, p.shape.n, output_box(kTiles[tiling.tile]))
+            : TensorMap();
+  with_half_dtype(p.x.first.dtype, [&]<class T> {
+    launch_hopper<HalfProduct<T>>({pipeline, out, boxes, p.shape, p.epilogue}, tiling, queue);
+  });
+}
+
+}  // namespace spotweld::gemm

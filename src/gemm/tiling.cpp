@@ -1,0 +1,122 @@
+#include "gemm/tiling.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <optional>
+
+namespace spotweld::gemm {
+namespace {
+
+struct Candidate {
+  int tile;
+  ClusterShape cluster;
+};
+
+consteval int tile_of(int rows, int columns, bool in_turns = false) {
+  const auto* tile = std::ranges::find_if(kTiles, [&](const Tile& t) {
+    return t.rows == rows && t.columns == columns && t.in_turns == in_turns;
+  });
+  return static_cast<int>(&kTiles.at(tile - kTiles.begin()) - kTiles.begin());
+}
+
+constexpr bool kInTurns = true;
+
+/// Those that earned a place in a sweep of every tile and cluster over a hundred model shapes.
+constexpr Candidate kCandidates[] = {{tile_of(64, 32), {1, 1, 1}},
+                                     {tile_of(64, 32), {1, 1, 4}},
+                                     {tile_of(64, 32), {1, 1, 6}},
+                                     {tile_of(64, 64), {1, 1, 1}},
+                                     {tile_of(128, 64), {1, 4, 1}},
+                                     {tile_of(128, 64), {2, 1, 1}},
+                                     {tile_of(128, 64), {1, 2, 3}},
+                                     {tile_of(128, 96), {1, 1, 1}},
+                                     {tile_of(128, 128), {1, 2, 3}},
+                                     {tile_of(128, 192), {1, 1, 1}},
+                                     {tile_of(128, 256), {2, 1, 1}},
+                                     {tile_of(128, 128, kInTurns), {1, 2, 1}},
+                                     {tile_of(128, 160, kInTurns), {2, 1, 1}}};
+
+std::int64_t steps_of(const GemmShape& shape) { return ceil_div(2 * shape.k, kStepBytes); }
+
+/// Nothing if the candidate does not apply.
+std::optional<Tiling> lay_out(const Candidate& candidate, const GemmShape& shape,
+                              const gpu::ClusterCapacity& capacity) {
+  constexpr int kBandRows = 2048;
+  constexpr std::int64_t kMaxPrefetchedValues = 2'500'000;  // A larger weight loses by it.
+  const Tile& tile = kTiles[candidate.tile];
+  const ClusterShape& cluster = candidate.cluster;
+  // Such blocks are done so soon that they gain by leaving room for the next kernel's.
+  const int neighbours = tile.consumers == 1 && cluster.splits >= 4 ? 2 : 1;
+  const int room = capacity[cluster.blocks()] * neighbours;
+
+  Tiling tiling{.tile = candidate.tile,
+                .cluster = cluster,
+                .positions_down = ceil_div(shape.m, tile.rows * cluster.rows),
+                .positions_across = ceil_div(shape.n, tile.columns * cluster.columns),
+                .band_rows = kBandRows / (tile.rows * cluster.rows),
+                .prefetches = shape.n * shape.k <= kMaxPrefetchedValues};
+  tiling.clusters = static_cast<int>(std::min<std::int64_t>(tiling.positions(), room));
+  if (room == 0 || shape.m <= tile.rows * (cluster.rows - 1)) return std::nullopt;
+  if (cluster.splits > 1 && (!tiling.single_pass() || steps_of(shape) < cluster.splits)) {
+    return std::nullopt;
+  }
+  const int spare = (kHopperSharedBytes + 2048) / neighbours - 2048 - tiling.shared_bytes();
+  tiling.stages = std::min(spare / tile.stage_bytes(), kMaxStages);
+  return tiling;
+}
+
+/// Less a constant. The coefficients are fitted to that sweep, which they match within about 7%.
+float microseconds(const Tiling& tiling, const GemmShape& shape, int multiprocessors) {
+  const Tile& tile = kTiles[tiling.tile];
+  const ClusterShape& cluster = tiling.cluster;
+  const auto as_float = [](auto value) { return static_cast<float>(value); };
+  const float m = as_float(shape.m), n = as_float(shape.n), k = as_float(shape.k);
+  const float rows = as_float(tile.rows), columns = as_float(tile.columns);
+  const float real_rows = std::min(rows, m);
+  const float waves = as_float(ceil_div(tiling.positions(), tiling.clusters));
+  const float steps = as_float(ceil_div(steps_of(shape), cluster.splits));
+  const float crowding = as_float(ceil_div(tiling.clusters * cluster.blocks(), multiprocessors));
+  const float l2_lines = as_float(tiling.positions() * cluster.blocks()) * steps *
+                         (real_rows / as_float(cluster.columns) + columns / as_float(cluster.rows));
+
+  // These overlap, so the slowest counts most.
+  const float tensor_cores = waves * steps * crowding * rows * columns * 1.971e-5F;
+  const float ring = waves * steps * crowding * (0.0948F + (rows + columns) * 0.206e-3F);
+  const float l2 = l2_lines * kStepBytes / 12.14e6F;
+  const float memory = 2 * (m * k + n * k + m * n) / 2.901e6F;
+  const float main_loop = std::sqrt(std::hypot(std::hypot(tensor_cores * tensor_cores, ring * ring),
+                                               std::hypot(l2 * l2, memory * memory)));
+
+  const float output = (tile.in_turns ? 1 : waves) * rows * columns * 0.384e-4F;
+  const float joining = cluster.splits > 1 ? 0.317F + real_rows * columns * 1.328e-4F : 0;
+  const float sharing = cluster.tiles() > 1 ? 0.285F : 0;
+  return main_loop + output + joining + sharing;
+}
+
+}  // namespace
+
+SkinnyPlan plan_skinny(std::int64_t n, std::int64_t k, int multiprocessors) {
+  const auto spans = static_cast<int>(std::clamp<std::int64_t>(ceil_div(k, kSkinnySpan), 1, 64));
+  // The most warps for each weight row with which all blocks run at once.
+  for (SkinnyPlan plan : {SkinnyPlan{1, 16}, {1, 8}, {2, 8}, {1, 4}, {2, 4}}) {
+    plan.warps = std::min(plan.warps, spans);
+    const int resident = skinny_resident_warps(plan.groups) / plan.warps * multiprocessors;
+    if (ceil_div(n, 8 * plan.groups) <= resident) return plan;
+  }
+  return {2, spans > 16 ? 8 : std::min(spans, 4)};
+}
+
+Tiling plan_tiles(const GemmShape& shape, const gpu::ClusterCapacity& capacity) {
+  Tiling best = {};
+  float least = std::numeric_limits<float>::infinity();
+  for (const Candidate& candidate : kCandidates) {
+    const std::optional<Tiling> tiling = lay_out(candidate, shape, capacity);
+    if (!tiling) continue;
+    const float time = microseconds(*tiling, shape, capacity[1]);
+    if (time < least) best = *tiling, least = time;
+  }
+  return best;
+}
+
+}  // namespace spotweld::gemm

@@ -1,0 +1,93 @@
+// Hopper's copy engine, which moves boxes of a matrix between global and shared memory.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+#include "gpu/barrier.cuh"
+
+namespace spotweld::gpu {
+
+struct Box {
+  int rows;
+  int columns;  ///< 32, 64 or 128 bytes of them.
+};
+
+/// Describes a matrix to the engine. It must be in a __grid_constant__ parameter. Loads give zeros
+/// outside the matrix, and stores skip what is outside. In shared memory a box is swizzled().
+class TensorMap {
+ public:
+  /// Coordinates are 32-bit and signed, and a box may hang over the edge.
+  static constexpr std::int64_t kMaxExtent = (std::int64_t{1} << 31) - (1 << 16);
+  static constexpr std::int64_t kMaxStrideBytes = (std::int64_t{1} << 40) - 1;
+
+  TensorMap() = default;
+  /// `data` and `stride_bytes` are multiples of 16. Elements have 1 or 2 bytes.
+  TensorMap(void* data, int element_bytes, std::int64_t rows, std::int64_t columns,
+            std::int64_t stride_bytes, Box box);
+
+  /// Brings the description itself into the engine's cache.
+  __device__ __forceinline__ void warm() const {
+    asm volatile("prefetch.tensormap [%0];" ::"l"(this));
+  }
+
+  __device__ __forceinline__ void prefetch_l2(int row, int column) const {
+    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(this),
+                 "r"(column), "r"(row));
+  }
+
+  /// `landed` counts the box's bytes as they come.
+  __device__ __forceinline__ void load(unsigned shared, int row, int column,
+                                       Barrier& landed) const {
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
+        "[%0], [%1, {%2, %3}], [%4];" ::"r"(shared),
+        "l"(this), "r"(column), "r"(row), "r"(shared_address(&landed))
+        : "memory");
+  }
+
+  /// The same for each block of the cluster whose bit is set, with one read of L2.
+  __device__ __forceinline__ void multicast(unsigned shared, int row, int column, Barrier& landed,
+                                            std::uint16_t blocks) const {
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared),
+        "l"(this), "r"(column), "r"(row), "r"(shared_address(&landed)), "h"(blocks)
+        : "memory");
+  }
+
+  /// The threads that wrote the box must have called publish_to_engine().
+  __device__ __forceinline__ void store(unsigned shared, int row, int column) const {
+    asm volatile(
+        "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
+        "cp.async.bulk.commit_group;" ::"l"(this),
+        "r"(column), "r"(row), "r"(shared)
+        : "memory");
+  }
+
+ private:
+  CUtensorMap map_;
+};
+
+/// True in one lane of the warp, always the same. The assembler then knows that a single thread
+/// addresses the engine, and does not loop over the lanes.
+__device__ __forceinline__ bool elected() {
+  unsigned chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }"
+               : "=r"(chosen));
+  return chosen != 0;
+}
+
+/// Orders this thread's writes to shared memory before the engine's reads.
+__device__ __forceinline__ void publish_to_engine() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+/// Blocks until all but this thread's latest kPending stores have been read from shared memory.
+template <int kPending>
+__device__ __forceinline__ void wait_for_box_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace spotweld::gpu
