@@ -20,6 +20,8 @@ add_library(spotweld_objects OBJECT
   src/core/rows.cpp
   src/core/tensor.cpp
   src/core/views.cpp
+  src/dsa/latent.cpp
+  src/dsa/paged_cache.cpp
   src/gpu/indices.cpp
   src/gpu/path.cpp
   src/info/info.cpp
@@ -38,6 +40,7 @@ target_link_libraries(spotweld_objects PUBLIC spotweld_internal)
 
 spotweld_add_cpu_kernels(spotweld_objects
   src/activation/activation_cpu.cpp
+  src/dsa/latent_cpu.cpp
   src/norm/norm_cpu.cpp
   src/quant/fp8_cpu.cpp
   src/quant/quant_cpu.cpp
@@ -48,6 +51,8 @@ spotweld_add_cpu_kernels(spotweld_objects
 if(SPOTWELD_WITH_CUDA)
   target_sources(spotweld_objects PRIVATE
     src/activation/activation_streaming.cu
+    src/dsa/latent_gather_warps.cu
+    src/dsa/latent_write_warps.cu
     src/gpu/queue.cu
     src/norm/norm_looped.cu
     src/norm/norm_resident.cu
@@ -90,6 +95,7 @@ if(SPOTWELD_PYTHON)
   add_library(spotweld_ffi MODULE
     src/bindings/ffi.cpp
     src/bindings/ffi_activation.cpp
+    src/bindings/ffi_dsa.cpp
     src/bindings/ffi_info.cpp
     src/bindings/ffi_norm.cpp
     src/bindings/ffi_quant.cpp

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "spotweld/activation.hpp"
+#include "spotweld/dsa.hpp"
 #include "spotweld/dtype.hpp"
 #include "spotweld/errors.hpp"
 #include "spotweld/gemm.hpp"

@@ -1,6 +1,6 @@
 """Fused inference operators for LLMs and video diffusion."""
 
-from spotweld import activation, compat, norm, quant, reference, rope, sampling
+from spotweld import activation, compat, dsa, norm, quant, reference, rope, sampling
 from spotweld._native import BUILD as _BUILD
 from spotweld._softmax import softmax
 from spotweld.activation import geglu, gelu, swiglu
@@ -51,6 +51,7 @@ __all__ = [
     "apply_rotary_pos_emb",
     "compat",
     "dequantize",
+    "dsa",
     "fused_dit_gate_residual_layernorm_gamma_beta",
     "fused_dit_gate_residual_layernorm_scale_shift",
     "fused_dit_residual_layernorm_scale_shift",

@@ -12,7 +12,8 @@ namespace spotweld {
 namespace {
 
 void check_on_host(const Check& check, std::string_view name, const TensorView& indices,
-                   std::int64_t limit) {
+                   std::int64_t limit, Negative negative) {
+  const bool padded = negative == Negative::kPadding;
   RowGrid grid{};
   Rows rows;
   RowSpace space(indices.shape);
@@ -21,8 +22,9 @@ void check_on_host(const Check& check, std::string_view name, const TensorView& 
     for (std::int64_t row = 0; row < grid.rows; ++row) {
       for (std::int64_t column = 0; column < grid.width; ++column) {
         const std::int64_t index = rows[grid.locate(row)].index_at(column);
-        if (index >= 0 && index < limit) continue;
-        check.fail(name, "at least 0 and below " + std::to_string(limit), std::to_string(index));
+        if (index < limit && (index >= 0 || padded)) continue;
+        check.fail(name, (padded ? "below " : "at least 0 and below ") + std::to_string(limit),
+                   std::to_string(index));
       }
     }
   });
@@ -36,8 +38,8 @@ bool checks_gpu_indices() {
 }  // namespace
 
 void check_indices(const Check& check, std::string_view name, const TensorView& indices,
-                   std::int64_t limit, Stream stream) {
-  if (indices.device.is_cpu()) return check_on_host(check, name, indices, limit);
+                   std::int64_t limit, Stream stream, Negative negative) {
+  if (indices.device.is_cpu()) return check_on_host(check, name, indices, limit, negative);
   if (indices.numel() == 0 || !checks_gpu_indices()) return;
   const gpu::Queue queue(indices.device, stream);
   if constexpr (gpu::kBuilt) {
@@ -49,7 +51,7 @@ void check_indices(const Check& check, std::string_view name, const TensorView& 
     }
     TensorView on_host = indices;
     on_host.data = copy.data() + lead;
-    check_on_host(check, name, on_host, limit);
+    check_on_host(check, name, on_host, limit, negative);
   }
 }
 

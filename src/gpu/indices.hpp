@@ -7,10 +7,15 @@
 
 namespace spotweld {
 
+enum class Negative : std::uint8_t {
+  kBad,
+  kPadding,  ///< Any negative index stands for none, and passes.
+};
+
 /// Throws unless every element of an int32 or int64 tensor is from 0 to `limit - 1`. On a GPU that
 /// needs a synchronization, so it is done only if SPOTWELD_CHECK_INDICES is 1. Kernels must
 /// therefore cope with any value.
 void check_indices(const Check& check, std::string_view name, const TensorView& indices,
-                   std::int64_t limit, Stream stream);
+                   std::int64_t limit, Stream stream, Negative negative = Negative::kBad);
 
 }  // namespace spotweld

@@ -1,5 +1,6 @@
 #include "quant/fp8_cpu.hpp"
 
+#include "quant/codes_cpu.hpp"
 #include "simd/parallel.hpp"
 
 namespace spotweld::simd {
@@ -76,26 +77,6 @@ class Window {
   alignas(64) float values_[kSegmentColumns + kLanes];
 };
 
-template <DType kDType>
-SPOTWELD_INLINE void encode(const float* values, const Divisor& divisor, bool reciprocal,
-                            const Row& data, Columns columns) {
-  // Words first: a loop that ends in bytes would be vectorized at half the width.
-  std::uint32_t words[kLanes];
-  if (reciprocal) {  // NOLINT(bugprone-branch-clone): it cannot see into OpenMP loops.
-#pragma omp simd
-    for (int i = 0; i < kLanes; ++i)
-      words[i] = encode_fp8(kDType, values[i] * divisor.shift * divisor.inverse);
-  } else {
-#pragma omp simd
-    for (int i = 0; i < kLanes; ++i)
-      words[i] = encode_fp8(kDType, values[i] * divisor.shift / divisor.significand);
-  }
-  std::uint8_t codes[kLanes];
-  low_bytes(words, codes);
-  if (data.step != 1 || columns.count != kLanes) return scatter(data, columns, codes);
-  __builtin_memcpy(data.data + columns.first, codes, kLanes);
-}
-
 }  // namespace
 
 void write_fp8(const EncodedRows& out, const RowIndex& index, std::int64_t begin, std::int64_t end,
@@ -114,7 +95,7 @@ void write_fp8(const EncodedRows& out, const RowIndex& index, std::int64_t begin
       if (writes_scales && first == block * fp8.columns) type.store(scales, block, code);
       const Divisor divisor = Divisor::of(type.decode(code));
       window.for_each(first, stop, [&](Columns columns, const float* values) {
-        encode<kDType>(values, divisor, fp8.reciprocal, data, columns);
+        store_codes<kDType>(values, divisor, fp8.reciprocal, data, columns);
       });
     });
   });
@@ -145,15 +126,7 @@ void read_fp8(const EncodedRows& in, const RowIndex& index, std::int64_t begin, 
     for_each_part(begin, end, in.fp8.columns, [&](auto block, auto first, auto stop) {
       const float scale = type.decode(type.load(scales, block));
       for_each_stretch(first, stop, false, [&](Columns columns) {
-        std::uint8_t codes[kLanes];
-        if (data.step == 1 && columns.count == kLanes) {
-          __builtin_memcpy(codes, data.data + columns.first, kLanes);
-        } else {
-          gather(data, columns, codes);
-        }
-        float* values = buffer + (columns.first - begin);
-#pragma omp simd
-        for (int i = 0; i < kLanes; ++i) values[i] = decode_fp8(kDType, codes[i]) * scale;
+        load_codes<kDType>(data, columns, scale, buffer + (columns.first - begin));
       });
     });
   });

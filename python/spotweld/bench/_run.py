@@ -14,7 +14,17 @@ import torch
 
 from spotweld import _native
 from spotweld._info import describe
-from spotweld.bench import _activation, _dit, _norm, _quant, _report, _rope, _sampling, _softmax
+from spotweld.bench import (
+    _activation,
+    _dit,
+    _dsa,
+    _norm,
+    _quant,
+    _report,
+    _rope,
+    _sampling,
+    _softmax,
+)
 from spotweld.bench._case import PEERS, Options
 
 _FAMILIES = {
@@ -25,6 +35,7 @@ _FAMILIES = {
     "sampling": _sampling.cases,
     "dit": _dit.cases,
     "quant": _quant.cases,
+    "dsa": _dsa.cases,
 }
 _OPTIONAL = {"flashinfer": "flashinfer-python", "diffusers": "diffusers"}
 

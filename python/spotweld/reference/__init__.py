@@ -5,6 +5,7 @@ steps. The tests hold the kernels to these functions. No operator calls them.
 """
 
 from spotweld.reference._activation import geglu, gelu, swiglu
+from spotweld.reference._dsa import latent_gather, latent_write
 from spotweld.reference._norm import (
     add_layernorm,
     add_rmsnorm,
@@ -26,6 +27,8 @@ __all__ = [
     "gated_residual",
     "geglu",
     "gelu",
+    "latent_gather",
+    "latent_write",
     "layernorm",
     "modulated_layernorm",
     "precompute_rope_embeddings",
