@@ -22,6 +22,7 @@ add_library(spotweld_objects OBJECT
   src/core/views.cpp
   src/dsa/latent.cpp
   src/dsa/paged_cache.cpp
+  src/gemm/linear.cpp
   src/gpu/indices.cpp
   src/gpu/path.cpp
   src/info/info.cpp
@@ -41,6 +42,7 @@ target_link_libraries(spotweld_objects PUBLIC spotweld_internal)
 spotweld_add_cpu_kernels(spotweld_objects
   src/activation/activation_cpu.cpp
   src/dsa/latent_cpu.cpp
+  src/gemm/linear_cpu.cpp
   src/norm/norm_cpu.cpp
   src/quant/fp8_cpu.cpp
   src/quant/quant_cpu.cpp
@@ -96,6 +98,7 @@ if(SPOTWELD_PYTHON)
     src/bindings/ffi.cpp
     src/bindings/ffi_activation.cpp
     src/bindings/ffi_dsa.cpp
+    src/bindings/ffi_gemm.cpp
     src/bindings/ffi_info.cpp
     src/bindings/ffi_norm.cpp
     src/bindings/ffi_quant.cpp

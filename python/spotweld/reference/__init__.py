@@ -6,6 +6,7 @@ steps. The tests hold the kernels to these functions. No operator calls them.
 
 from spotweld.reference._activation import geglu, gelu, swiglu
 from spotweld.reference._dsa import latent_gather, latent_write
+from spotweld.reference._gemm import linear
 from spotweld.reference._norm import (
     add_layernorm,
     add_rmsnorm,
@@ -30,6 +31,7 @@ __all__ = [
     "latent_gather",
     "latent_write",
     "layernorm",
+    "linear",
     "modulated_layernorm",
     "precompute_rope_embeddings",
     "qk_norm_rope",
