@@ -15,11 +15,15 @@ include(cmake/CpuKernels.cmake)
 # The library's code, linked into the shared library, the Python module and the tests alike.
 add_library(spotweld_objects OBJECT
   src/activation/activation.cpp
+  src/bindings/capi.cpp
+  src/bindings/capi_dsa.cpp
   src/core/check.cpp
   src/core/overlap.cpp
   src/core/rows.cpp
   src/core/tensor.cpp
   src/core/views.cpp
+  src/dsa/entry_points.cpp
+  src/dsa/kernel_table.cpp
   src/dsa/latent.cpp
   src/dsa/paged_cache.cpp
   src/gemm/linear.cpp
@@ -107,9 +111,8 @@ if(SPOTWELD_PYTHON)
     src/bindings/ffi_softmax.cpp)
   target_link_libraries(spotweld_ffi PRIVATE spotweld_objects tvm_ffi::shared)
   install(TARGETS spotweld_ffi LIBRARY DESTINATION spotweld)
-else()
-  include(cmake/Install.cmake)
 endif()
+include(cmake/Install.cmake)
 
 if(SPOTWELD_TESTS)
   enable_testing()

@@ -6,7 +6,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 
 BIN := .venv/bin
 BUILD := build/dev
-CPP_FILES := $(shell find include src tests/cpp examples -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
+CPP_FILES := $(shell find include src tests/cpp examples -name '*.[ch]pp' -o -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 BUILD_INPUTS := $(CPP_FILES) CMakeLists.txt tests/cpp/CMakeLists.txt pyproject.toml $(wildcard cmake/*)
 
 # $(call need,COMMAND THAT MUST SUCCEED,WHAT IS MISSING,DEBIAN PACKAGE)
@@ -40,6 +40,7 @@ lint: build
 	cmake -S . -B build/tidy --log-level=ERROR -DSPOTWELD_CUDA=OFF -DSPOTWELD_TESTS=ON \
 		-DSPOTWELD_PYTHON=ON -DCMAKE_CXX_COMPILER=clang++ -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python
 	run-clang-tidy -quiet -j $(JOBS) -p build/tidy
+	clang-tidy --quiet --checks=-clang-analyzer-security.insecureAPI.* examples/c/*.c -- -std=c11 -Iinclude
 
 format: .venv/.installed
 	clang-format -i $(CPP_FILES)

@@ -6,9 +6,12 @@ endif()
 include(GoogleTest)
 
 add_executable(spotweld_tests
+  capi_test.cpp
   divider_test.cpp
   formats_test.cpp
   fp8_test.cpp
+  kernel_table_test.cpp
+  latent_test.cpp
   norm_test.cpp
   operators_test.cpp
   overlap_test.cpp
@@ -17,7 +20,7 @@ add_executable(spotweld_tests
   sampling_test.cpp
   team_test.cpp)
 if(SPOTWELD_WITH_CUDA)
-  target_sources(spotweld_tests PRIVATE gpu_test.cu)
+  target_sources(spotweld_tests PRIVATE gpu_dsa_test.cu gpu_support.cu gpu_test.cu)
 endif()
 target_link_libraries(spotweld_tests PRIVATE spotweld_objects GTest::gtest_main)
 gtest_discover_tests(spotweld_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
@@ -30,6 +33,12 @@ if(SPOTWELD_SANITIZE)
 endif()
 add_test(NAME Example.Runs COMMAND spotweld_example)
 set_tests_properties(Example.Runs PROPERTIES PASS_REGULAR_EXPRESSION "-1.342 -0.447 0.447 1.342")
+
+add_test(NAME Example.RunsInCAgainstTheInstalledLibrary COMMAND ${CMAKE_COMMAND}
+  -DBUILD=${PROJECT_BINARY_DIR} -DPREFIX=${CMAKE_CURRENT_BINARY_DIR}/installed
+  -DEXAMPLE=${PROJECT_SOURCE_DIR}/examples/c
+  "-DFLAGS=$<$<BOOL:${SPOTWELD_SANITIZE}>:-fsanitize=address$<COMMA>undefined>"
+  -P ${CMAKE_CURRENT_SOURCE_DIR}/check_installed.cmake)
 
 if(TARGET spotweld_cpu_Avx2)
   foreach(isa Avx2 Avx512)

@@ -5,7 +5,6 @@
 namespace spotweld::testing {
 namespace {
 
-using Bytes = std::vector<std::uint8_t>;
 using Fp8 = EachIsa;
 INSTANTIATE_TEST_SUITE_P(Cpu, Fp8, EachIsa::all(), EachIsa::name);
 

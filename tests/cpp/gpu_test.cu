@@ -1,68 +1,14 @@
-// What only CUDA code can test. Every buffer has its own allocation of exactly its size, so under
-// compute-sanitizer these tests also check the kernels' bounds.
+// What only CUDA code can test of the row operators: their bounds, and dependent launch.
 #include <cuda_runtime.h>
 
 #include <cmath>
 #include <functional>
-#include <memory>
 #include <vector>
 
-#include "gpu/launch.cuh"
-#include "gpu/ptx.cuh"
-#include "support.hpp"
+#include "gpu_support.cuh"
 
 namespace spotweld::testing {
 namespace {
-
-using gpu::check;
-using Bytes = std::vector<std::uint8_t>;
-
-/// A copy of a host tensor on the GPU, starting `offset` elements into its allocation.
-class DeviceTensor {
- public:
-  explicit DeviceTensor(const HostTensor& host, int offset = 0)
-      : view_(host.view()), size_(host.bytes().size()) {
-    char* memory = nullptr;
-    check(cudaMalloc(&memory, size_ + offset * size_of(view_.dtype)));
-    memory_.reset(memory, cudaFree);
-    view_.data = memory + offset * size_of(view_.dtype);
-    view_.device = Device::cuda();
-    check(cudaMemcpy(view_.data, host.bytes().data(), size_, cudaMemcpyHostToDevice));
-  }
-
-  const TensorView& view() const { return view_; }
-  std::size_t size() const { return size_; }
-
-  Bytes bytes() const {
-    Bytes host(size_);
-    check(cudaMemcpy(host.data(), view_.data, size_, cudaMemcpyDeviceToHost));
-    return host;
-  }
-
- private:
-  TensorView view_;
-  std::size_t size_;
-  std::shared_ptr<char> memory_;
-};
-
-class Gpu : public ::testing::TestWithParam<gpu::Path> {
- protected:
-  void SetUp() override {
-    int count = 0;
-    if (cudaGetDeviceCount(&count) != cudaSuccess || count == 0) GTEST_SKIP() << "no GPU";
-    gpu::limit_path(GetParam());
-    if (gpu::Queue(Device::cuda(), nullptr).path() != GetParam()) GTEST_SKIP() << "not this GPU's";
-  }
-  void TearDown() override { gpu::limit_path(before_); }
-
- private:
-  gpu::Path before_ = gpu::path_limit();
-};
-
-INSTANTIATE_TEST_SUITE_P(Cuda, Gpu, ::testing::Values(gpu::Path::kTuned, gpu::Path::kPortable),
-                         [](const auto& test) {
-                           return std::string(gpu::kPathNames[static_cast<int>(test.param)]);
-                         });
 
 /// Every input of the operators, and outputs in each encoding. The shape is [2, rows, width].
 struct Problem {
@@ -308,31 +254,6 @@ TEST_P(Gpu, TheSamplerStaysInsideItsBuffersAtAnyAlignment) {
   }
 }
 
-struct LateCopies {
-  void add(const std::vector<DeviceTensor>& to, const std::vector<DeviceTensor>& from) {
-    for (std::size_t i = 0; i < to.size(); ++i) {
-      copy[count++] = {static_cast<std::uint8_t*>(to[i].view().data),
-                       static_cast<std::uint8_t*>(from[i].view().data), to[i].size()};
-    }
-  }
-
-  int count = 0;
-  struct {
-    std::uint8_t* to;
-    const std::uint8_t* from;
-    std::size_t bytes;
-  } copy[24];
-};
-
-/// Lets the next kernel start at once, and only much later writes what that kernel reads.
-__global__ void late_producer(LateCopies copies) {
-  gpu::release_successor();
-  for (int i = 0; i < 20; ++i) __nanosleep(100'000);
-  for (const auto& [to, from, bytes] : copies.copy) {
-    for (std::size_t i = threadIdx.x; i < bytes; i += blockDim.x) to[i] = from[i];
-  }
-}
-
 TEST_P(Gpu, NothingIsReadBeforeThePredecessorHasFinished) {
   std::vector<Operator> operators = {[](const Problem& p) { p.norm(p.y.view()); },
                                      [](const Problem& p) { p.norm(QuantizedOutput{p.nvfp4()}); },
@@ -356,10 +277,10 @@ TEST_P(Gpu, NothingIsReadBeforeThePredecessorHasFinished) {
       quantize(source.in(1), {source.fp8()});
       run(late);  // The first launch of a kernel loads it, which would hide a race.
 
-      LateCopies copies{};
+      LateCopies copies;
       copies.add(late.inputs, source.inputs);
       copies.add(late.parts, source.parts);
-      late_producer<<<1, 256>>>(copies);
+      copies.launch();
       run(late);
       run(source);
       EXPECT_EQ(late.outputs(), source.outputs());
@@ -371,9 +292,9 @@ TEST_P(Gpu, TheSamplerReadsNothingBeforeThePredecessorHasFinished) {
   const SamplingProblem source(DType::kBFloat16, 9000, 0, 1);
   const SamplingProblem late(DType::kBFloat16, 9000, 0);
   EXPECT_NE(late.run(), source.run());
-  LateCopies copies{};
+  LateCopies copies;
   copies.add(late.inputs, source.inputs);
-  late_producer<<<1, 256>>>(copies);
+  copies.launch();
   const std::vector<Bytes> results = late.run();
   EXPECT_EQ(results, source.run());
 }

@@ -7,7 +7,6 @@
 namespace spotweld::testing {
 namespace {
 
-using Bytes = std::vector<std::uint8_t>;
 using Quant = EachIsa;
 INSTANTIATE_TEST_SUITE_P(Cpu, Quant, EachIsa::all(), EachIsa::name);
 

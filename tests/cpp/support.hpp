@@ -16,6 +16,8 @@
 
 namespace spotweld::testing {
 
+using Bytes = std::vector<std::uint8_t>;
+
 inline constexpr DType kActivationDTypes[] = {DType::kFloat32, DType::kFloat16, DType::kBFloat16};
 
 /// The presets, and schemes that between them have every other format and route.

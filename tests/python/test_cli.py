@@ -95,6 +95,7 @@ def test_bench_times_no_wrong_result():
     [
         "README.md",
         *(f"docs/{name}.md" for name in ("operators", "rope", "sampling", "quantization", "fp8")),
+        "docs/dsa.md",
         "docs/flashinfer.md",
     ],
 )

@@ -48,9 +48,9 @@ def _write_512(cache: Tensor, kv: Tensor, weight: Tensor, slots: Tensor) -> None
 def _write_656(cache: Tensor, kv: Tensor, weight: Tensor, slots: Tensor, rope: Tensor) -> None:
     tiles = _normalized(kv, weight).unflatten(-1, (-1, 128))
     scales = (tiles.abs().amax(-1) / 448).clamp(min=1e-4).log2().ceil().exp2()
-    cache[slots, :512] = _codes(tiles / scales[..., None]).flatten(1).view(torch.uint8)
-    cache[slots, 512:528] = scales.view(torch.uint8)
-    cache[slots, 528:] = rope.view(torch.uint8)
+    # One assignment: given one for each field, the compiler copies the whole cache.
+    fields = (_codes(tiles / scales[..., None]).flatten(1), scales, rope)
+    cache[slots] = torch.cat([field.view(torch.uint8) for field in fields], -1)
 
 
 def _gather_512(cache: Tensor, slots: Tensor) -> Tensor:

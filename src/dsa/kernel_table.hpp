@@ -1,0 +1,53 @@
+// The rules of the kernel table, for both its C++ and its C form.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "spotweld/dsa_kernels.hpp"
+
+namespace spotweld::dsa {
+
+/// Throws DeviceError if `found` lacks a kernel that is not optional.
+void require_kernels(const DsaLayerKernels& found, Device device);
+
+struct DenseProduct {
+  const void* a;
+  const void* b;
+  void* c;
+  DsaLayerKernels::Size m, n, k;
+
+  bool few_rows() const { return m <= DsaLayerKernels::kMaxBatchRows; }
+};
+
+void warn_once_of_no_batch_kernel();
+
+/// Checks a product with FP32 output as a whole, so that no row is written if a later one is bad.
+void check_before_rows(const DenseProduct& product, Device device);
+
+/// `kernels` is either table, and `call(kernel, arguments...)` runs one of its members or throws.
+template <class Table, class Call>
+void dense_mm_bf16(const Table& kernels, const DenseProduct& product, Call call) {
+  const auto& [a, b, c, m, n, k] = product;
+  if (m == 1 && kernels.gemv) return call(kernels.gemv, a, b, c, n, k);
+  if (m > 1 && !kernels.gemv_batchm) {
+    warn_once_of_no_batch_kernel();
+  } else if (m > 1 && product.few_rows()) {
+    return call(kernels.gemv_batchm, a, b, c, m, n, k, n);
+  }
+  call(kernels.gemm, a, b, c, m, n, k);
+}
+
+template <class Table, class Call>
+void dense_mm_bf16_f32out(const Table& kernels, const DenseProduct& product, Device device,
+                          Call call) {
+  const auto& [a, b, c, m, n, k] = product;
+  auto* out = static_cast<float*>(c);
+  if (!kernels.gemv_f32 || !product.few_rows()) return call(kernels.gemm_f32, a, b, out, m, n, k);
+  if (m > 1) check_before_rows(product, device);
+  for (std::size_t row = 0; row < m; ++row) {
+    call(kernels.gemv_f32, static_cast<const std::uint16_t*>(a) + row * k, b, out + row * n, n, k);
+  }
+}
+
+}  // namespace spotweld::dsa
