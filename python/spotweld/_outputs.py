@@ -11,7 +11,13 @@ from spotweld._quantized import Quantized
 from spotweld._scales import require_scale
 from spotweld._scheme import PLAIN, Scheme, scheme_text
 
-RESULT_ARGUMENTS = ("quant_scale", "quant_global_scale", "out!", "out_scale!", "scratch!")
+RESULT_ARGUMENTS: tuple[str, ...] = (
+    "quant_scale",
+    "quant_global_scale",
+    "out!",
+    "out_scale!",
+    "scratch!",
+)
 """The tensors through which a native operator gives a result that may be quantized."""
 
 Quantization = tuple[Scheme | None, Tensor | None, Tensor | None]

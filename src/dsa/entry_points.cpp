@@ -63,8 +63,9 @@ void gemv_batchm(Device device, const void* a, const void* b, void* c, Size m, S
 
 void rms_norm(Device device, const void* x, const void* weight, void* out, Size rows, Size width,
               float eps, Stream stream) {
-  rmsnorm(bf16(x, device, {rows, width}), bf16(weight, device, {width}), eps,
-          /*weight_offset=*/-0.0F, bf16(out, device, {rows, width}), stream);
+  constexpr float kNoOffset = -0.0F;  // Adding +0 would change a weight of -0.
+  rmsnorm(bf16(x, device, {rows, width}), bf16(weight, device, {width}), eps, kNoOffset,
+          bf16(out, device, {rows, width}), stream);
 }
 
 void latent_write(Device device, const void* kv, const void* weight, void* cache,

@@ -100,7 +100,7 @@ def _write(entry: int, tokens: int, peers: tuple[str, ...], device: torch.device
 
     ours = partial(dsa.latent_write, cache=cache, eps=_EPS)
     formula: Function = _write_656 if entry == 656 else _write_512
-    contenders = {OURS: ours, **_peers(formula, cache, peers)}
+    contenders: dict[str, Function] = {OURS: ours, **_peers(formula, cache, peers)}
     return race(partial(_inputs, tokens, cache), contenders, verify, device)
 
 
@@ -113,7 +113,10 @@ def _gather(entry: int, tokens: int, peers: tuple[str, ...], device: torch.devic
         assert torch.equal(output.double(), reference.latent_gather(cache, **inputs)), "it differs"
         return output, entries[inputs["slots"]]  # The entries count as bytes moved.
 
-    contenders = {OURS: partial(dsa.latent_gather, cache), **_peers(_gather_512, cache, peers)}
+    contenders: dict[str, Function] = {
+        OURS: partial(dsa.latent_gather, cache),
+        **_peers(_gather_512, cache, peers),
+    }
     return race(lambda: {"slots": _scattered(tokens, cache)}, contenders, verify, device)
 
 
