@@ -15,11 +15,17 @@ include(cmake/CpuKernels.cmake)
 # The library's code, linked into the shared library, the Python module and the tests alike.
 add_library(spotweld_objects OBJECT
   src/activation/activation.cpp
+  src/bindings/capi.cpp
+  src/bindings/capi_dsa.cpp
   src/core/check.cpp
   src/core/overlap.cpp
   src/core/rows.cpp
   src/core/tensor.cpp
   src/core/views.cpp
+  src/dsa/entry_points.cpp
+  src/dsa/kernel_table.cpp
+  src/dsa/latent.cpp
+  src/dsa/paged_cache.cpp
   src/gemm/linear.cpp
   src/gemm/tiling.cpp
   src/gpu/indices.cpp
@@ -40,6 +46,7 @@ target_link_libraries(spotweld_objects PUBLIC spotweld_internal)
 
 spotweld_add_cpu_kernels(spotweld_objects
   src/activation/activation_cpu.cpp
+  src/dsa/latent_cpu.cpp
   src/gemm/linear_cpu.cpp
   src/norm/norm_cpu.cpp
   src/quant/fp8_cpu.cpp
@@ -51,6 +58,8 @@ spotweld_add_cpu_kernels(spotweld_objects
 if(SPOTWELD_WITH_CUDA)
   target_sources(spotweld_objects PRIVATE
     src/activation/activation_streaming.cu
+    src/dsa/latent_gather_warps.cu
+    src/dsa/latent_write_warps.cu
     src/gemm/linear_cuda.cpp
     src/gemm/linear_hopper.cu
     src/gemm/linear_portable.cu
@@ -99,6 +108,7 @@ if(SPOTWELD_PYTHON)
   add_library(spotweld_ffi MODULE
     src/bindings/ffi.cpp
     src/bindings/ffi_activation.cpp
+    src/bindings/ffi_dsa.cpp
     src/bindings/ffi_gemm.cpp
     src/bindings/ffi_info.cpp
     src/bindings/ffi_norm.cpp
@@ -108,9 +118,8 @@ if(SPOTWELD_PYTHON)
     src/bindings/ffi_softmax.cpp)
   target_link_libraries(spotweld_ffi PRIVATE spotweld_objects tvm_ffi::shared)
   install(TARGETS spotweld_ffi LIBRARY DESTINATION spotweld)
-else()
-  include(cmake/Install.cmake)
 endif()
+include(cmake/Install.cmake)
 
 if(SPOTWELD_TESTS)
   enable_testing()

@@ -8,63 +8,7 @@
 namespace spotweld::gemm {
 namespace {
 
-struct Candidate {
-  int tile;
-  ClusterShape cluster;
-};
-
-consteval int tile_of(int rows, int columns, bool in_turns = false) {
-  const auto* tile = std::ranges::find_if(kTiles, [&](const Tile& t) {
-    return t.rows == rows && t.columns == columns && t.in_turns == in_turns;
-  });
-  return static_cast<int>(&kTiles.at(tile - kTiles.begin()) - kTiles.begin());
-}
-
-constexpr bool kInTurns = true;
-
-/// Those that earned a place in a sweep of every tile and cluster over a hundred model shapes.
-constexpr Candidate kCandidates[] = {{tile_of(64, 32), {1, 1, 1}},
-                                     {tile_of(64, 32), {1, 1, 4}},
-                                     {tile_of(64, 32), {1, 1, 6}},
-                                     {tile_of(64, 64), {1, 1, 1}},
-                                     {tile_of(128, 64), {1, 4, 1}},
-                                     {tile_of(128, 64), {2, 1, 1}},
-                                     {tile_of(128, 64), {1, 2, 3}},
-                                     {tile_of(128, 96), {1, 1, 1}},
-                                     {tile_of(128, 128), {1, 2, 3}},
-                                     {tile_of(128, 192), {1, 1, 1}},
-                                     {tile_of(128, 256), {2, 1, 1}},
-                                     {tile_of(128, 128, kInTurns), {1, 2, 1}},
-                                     {tile_of(128, 160, kInTurns), {2, 1, 1}}};
-
 std::int64_t steps_of(const GemmShape& shape) { return ceil_div(2 * shape.k, kStepBytes); }
-
-/// Nothing if the candidate does not apply.
-std::optional<Tiling> lay_out(const Candidate& candidate, const GemmShape& shape,
-                              const gpu::ClusterCapacity& capacity) {
-  constexpr int kBandRows = 2048;
-  constexpr std::int64_t kMaxPrefetchedValues = 2'500'000;  // A larger weight loses by it.
-  const Tile& tile = kTiles[candidate.tile];
-  const ClusterShape& cluster = candidate.cluster;
-  // Such blocks are done so soon that they gain by leaving room for the next kernel's.
-  const int neighbours = tile.consumers == 1 && cluster.splits >= 4 ? 2 : 1;
-  const int room = capacity[cluster.blocks()] * neighbours;
-
-  Tiling tiling{.tile = candidate.tile,
-                .cluster = cluster,
-                .positions_down = ceil_div(shape.m, tile.rows * cluster.rows),
-                .positions_across = ceil_div(shape.n, tile.columns * cluster.columns),
-                .band_rows = kBandRows / (tile.rows * cluster.rows),
-                .prefetches = shape.n * shape.k <= kMaxPrefetchedValues};
-  tiling.clusters = static_cast<int>(std::min<std::int64_t>(tiling.positions(), room));
-  if (room == 0 || shape.m <= tile.rows * (cluster.rows - 1)) return std::nullopt;
-  if (cluster.splits > 1 && (!tiling.single_pass() || steps_of(shape) < cluster.splits)) {
-    return std::nullopt;
-  }
-  const int spare = (kHopperSharedBytes + 2048) / neighbours - 2048 - tiling.shared_bytes();
-  tiling.stages = std::min(spare / tile.stage_bytes(), kMaxStages);
-  return tiling;
-}
 
 /// Less a constant. The coefficients are fitted to that sweep, which they match within about 7%.
 float microseconds(const Tiling& tiling, const GemmShape& shape, int multiprocessors) {
@@ -105,6 +49,32 @@ SkinnyPlan plan_skinny(std::int64_t n, std::int64_t k, int multiprocessors) {
     if (ceil_div(n, 8 * plan.groups) <= resident) return plan;
   }
   return {2, spans > 16 ? 8 : std::min(spans, 4)};
+}
+
+std::optional<Tiling> lay_out(const Candidate& candidate, const GemmShape& shape,
+                              const gpu::ClusterCapacity& capacity) {
+  constexpr int kBandRows = 2048;
+  constexpr std::int64_t kMaxPrefetchedValues = 2'500'000;  // A larger weight loses by it.
+  const Tile& tile = kTiles[candidate.tile];
+  const ClusterShape& cluster = candidate.cluster;
+  // Such blocks are done so soon that they gain by leaving room for the next kernel's.
+  const int neighbours = tile.consumers == 1 && cluster.splits >= 4 ? 2 : 1;
+  const int room = capacity[cluster.blocks()] * neighbours;
+
+  Tiling tiling{.tile = candidate.tile,
+                .cluster = cluster,
+                .positions_down = ceil_div(shape.m, tile.rows * cluster.rows),
+                .positions_across = ceil_div(shape.n, tile.columns * cluster.columns),
+                .band_rows = kBandRows / (tile.rows * cluster.rows),
+                .prefetches = shape.n * shape.k <= kMaxPrefetchedValues};
+  tiling.clusters = static_cast<int>(std::min<std::int64_t>(tiling.positions(), room));
+  if (room == 0 || shape.m <= tile.rows * (cluster.rows - 1)) return std::nullopt;
+  if (cluster.splits > 1 && (!tiling.single_pass() || steps_of(shape) < cluster.splits)) {
+    return std::nullopt;
+  }
+  const int spare = (kHopperSharedBytes + 2048) / neighbours - 2048 - tiling.shared_bytes();
+  tiling.stages = std::min(spare / tile.stage_bytes(), kMaxStages);
+  return tiling;
 }
 
 Tiling plan_tiles(const GemmShape& shape, const gpu::ClusterCapacity& capacity) {

@@ -1,8 +1,10 @@
 // How a matmul is cut up. These are pure functions of the shape and the GPU's size.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
+#include <optional>
 
 #include "gemm/gemm_params.hpp"
 
@@ -60,6 +62,35 @@ struct ClusterShape {
   SPOTWELD_INLINE constexpr int blocks() const { return tiles() * splits; }
 };
 
+struct Candidate {
+  int tile;  ///< In kTiles.
+  ClusterShape cluster;
+};
+
+consteval int tile_of(int rows, int columns, bool in_turns = false) {
+  const auto* tile = std::ranges::find_if(kTiles, [&](const Tile& t) {
+    return t.rows == rows && t.columns == columns && t.in_turns == in_turns;
+  });
+  return static_cast<int>(&kTiles.at(tile - kTiles.begin()) - kTiles.begin());
+}
+
+inline constexpr bool kInTurns = true;
+
+/// Those that earned a place in a sweep of every tile and cluster over a hundred model shapes.
+inline constexpr Candidate kCandidates[] = {{tile_of(64, 32), {1, 1, 1}},
+                                            {tile_of(64, 32), {1, 1, 4}},
+                                            {tile_of(64, 32), {1, 1, 6}},
+                                            {tile_of(64, 64), {1, 1, 1}},
+                                            {tile_of(128, 64), {1, 4, 1}},
+                                            {tile_of(128, 64), {2, 1, 1}},
+                                            {tile_of(128, 64), {1, 2, 3}},
+                                            {tile_of(128, 96), {1, 1, 1}},
+                                            {tile_of(128, 128), {1, 2, 3}},
+                                            {tile_of(128, 192), {1, 1, 1}},
+                                            {tile_of(128, 256), {2, 1, 1}},
+                                            {tile_of(128, 128, kInTurns), {1, 2, 1}},
+                                            {tile_of(128, 160, kInTurns), {2, 1, 1}}};
+
 struct Tiling {
   int tile;  ///< In kTiles.
   ClusterShape cluster;
@@ -81,6 +112,10 @@ struct Tiling {
            (single_pass() ? 0 : kTiles[tile].consumer_warps() * kWarpStagingBytes);
   }
 };
+
+/// Nothing if the candidate does not apply to the shape or the GPU.
+std::optional<Tiling> lay_out(const Candidate& candidate, const GemmShape& shape,
+                              const gpu::ClusterCapacity& capacity);
 
 /// The fastest by a model of an H100. `shape.k` is not zero.
 Tiling plan_tiles(const GemmShape& shape, const gpu::ClusterCapacity& capacity);

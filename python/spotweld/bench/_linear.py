@@ -20,6 +20,8 @@ _LLAMA = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
 _WEIGHTS = {"GLM-5.3-Flash": _GLM, "Llama 3.1 8B": _LLAMA}
 _SKINNY_ROWS = 16
 _CHECKED_ROWS = 32
+_STREAMED_BYTES = 2 * 10**9
+"""The skinny kernel's loads leave L2 first, so part of the usual rotation would stay there."""
 
 
 def _eager_with_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -61,6 +63,8 @@ class _Matmul:
     def rotation(self, operands: list[Tensor]) -> list[list[Tensor]]:
         size = sum(t.nbytes for t in operands) + self.m * self.n * operands[0].element_size()
         copies = rotation_size(size) - 1 if self.cold else 0
+        if self.m <= _SKINNY_ROWS and operands[0].is_cuda:
+            copies = _STREAMED_BYTES // size
         return [operands, *([t.clone() for t in operands] for _ in range(copies))]
 
     def contenders(self, sets: list[list[Tensor]], with_eager: bool) -> dict[str, list[Call]]:

@@ -17,6 +17,7 @@ from spotweld._info import describe
 from spotweld.bench import (
     _activation,
     _dit,
+    _dsa,
     _linear,
     _norm,
     _quant,
@@ -36,6 +37,7 @@ _FAMILIES = {
     "dit": _dit.cases,
     "quant": _quant.cases,
     "linear": _linear.cases,
+    "dsa": _dsa.cases,
 }
 _OPTIONAL = {"flashinfer": "flashinfer-python", "diffusers": "diffusers"}
 

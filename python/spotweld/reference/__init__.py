@@ -5,6 +5,7 @@ steps. The tests hold the kernels to these functions. No operator calls them.
 """
 
 from spotweld.reference._activation import geglu, gelu, swiglu
+from spotweld.reference._dsa import latent_gather, latent_write
 from spotweld.reference._gemm import linear
 from spotweld.reference._norm import (
     add_layernorm,
@@ -27,6 +28,8 @@ __all__ = [
     "gated_residual",
     "geglu",
     "gelu",
+    "latent_gather",
+    "latent_write",
     "layernorm",
     "linear",
     "modulated_layernorm",
