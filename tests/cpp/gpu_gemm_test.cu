@@ -1,5 +1,6 @@
 // The matmul kernels' bounds, every tiling, and dependent launch. The operands are small whole
 // numbers, whose sums are exact in any order, so the CPU's bytes are the right ones.
+#include "core/check.hpp"
 #include "gemm/linear_kernels.hpp"
 #include "gpu_support.cuh"
 
@@ -84,7 +85,7 @@ TEST_P(Gpu, EveryTilingGivesTheSameProduct) {
   // Room for just two clusters gives each block several tiles, and its ring several rounds.
   const gpu::ClusterCapacity crowded = {0, 2, 2, 2, 2, 2, 2, 2, 2};
   const GemmShape shape{393, 328, 392};
-  for (const auto [dtype, out_dtype] : {std::pair{DType::kBFloat16, DType::kBFloat16},
+  for (const auto& [dtype, out_dtype] : {std::pair{DType::kBFloat16, DType::kBFloat16},
                                         std::pair{DType::kFloat16, DType::kFloat32}}) {
     const Matmul large(shape, dtype, out_dtype), small({137, 72, 648}, dtype, out_dtype);
     for (const gemm::Candidate& candidate : gemm::kCandidates) {
