@@ -1,7 +1,11 @@
 /* Spotweld's C API, in C11. It needs no CUDA header, and no exception crosses it.
  *
  * A call never allocates device memory or synchronizes, and any number of threads may make calls at
- * once. One that is refused has written nothing. Later releases only add to this header. */
+ * once. One that is refused has written nothing. Later releases only add to this header.
+ *
+ * A product on the CPU takes up to 150 KB of the calling thread's stack. With
+ * SPOTWELD_CHECK_INDICES=1 in the environment, a call on a GPU does synchronize, to refuse a bad
+ * index as the CPU would. */
 #ifndef SPOTWELD_SPOTWELD_H
 #define SPOTWELD_SPOTWELD_H
 
@@ -35,7 +39,7 @@ enum { SPOTWELD_DEVICE_CPU = 0, SPOTWELD_DEVICE_CUDA = 1 };
 
 typedef struct SpotweldDevice {
   int32_t kind;  /**< SPOTWELD_DEVICE_CPU or SPOTWELD_DEVICE_CUDA. */
-  int32_t index; /**< Which GPU. It is 0 for the CPU. */
+  int32_t index; /**< Which GPU. The CPU ignores it. */
 } SpotweldDevice;
 
 /** A cudaStream_t. Null is CUDA's default stream. Calls on the CPU ignore it, and finish before
@@ -109,7 +113,7 @@ typedef struct SpotweldDsaKernels {
                                  SpotweldStream stream);
 } SpotweldDsaKernels;
 
-/** Fills in `kernels`, whose `size` is sizeof(SpotweldDsaKernels) as the caller was compiled.
+/** Fills in `kernels`. Pass sizeof(SpotweldDsaKernels) as `size`, and it writes no more than that.
  * Members that this library does not know become null. It fails with SPOTWELD_ERROR_DEVICE if a
  * kernel that is not optional is missing, as all are on a device that the build has no code for. */
 SpotweldStatus spotweld_dsa_kernels_resolve(SpotweldDevice device, SpotweldDsaKernels* kernels,

@@ -38,7 +38,7 @@ void check_before_rows(const DenseProduct& product, Device device) {
   const TensorView x = TensorView::contiguous(a, DType::kBFloat16, device, {m, k});
   const TensorView weight = TensorView::contiguous(b, DType::kBFloat16, device, {n, k});
   const TensorView out = TensorView::contiguous(c, DType::kFloat32, device, {m, n});
-  Check check("gemv_f32");
+  Check check("dense_mm_bf16_f32out");
   check.input("x", x);
   check.input("weight", weight);
   check.output("out", out);

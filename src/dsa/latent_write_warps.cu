@@ -58,7 +58,8 @@ class EntryWriter {
   __device__ __forceinline__ void put_rope(Floats<2> pair, bool present) const {
     const int first = 2 * threadIdx.x;
     if (cache_.layout == EntryLayout::kTiled) {
-      entry_.put(entry_.rope_at(first), encode_bf16(pair[0]) | encode_bf16(pair[1]) << 16);
+      // As a pair: ptxas 13.0 takes a byte of a lone conversion's result for a float to truncate.
+      entry_.put(entry_.rope_at(first), Pack<__nv_bfloat16>::narrow({pair[0], pair[1]}).bits.x);
     } else if (cache_.layout == EntryLayout::kWithRope) {
       if (present) pair = by_one_scale(pair);
       const std::uint16_t codes = encode_e4m3_pair(pair[0], pair[1]);
@@ -97,12 +98,32 @@ class EntryWriter {
   float scale_;
 };
 
-template <class T, template <class> class Where>
-__global__ __launch_bounds__(kMaxBlockThreads) void latent_write_kernel(
+/// The call of a model with no RoPE: one run, with a weight like it, into entries of codes alone.
+/// Its kernel has no branches to take, which at a few tokens are a tenth of the time.
+template <class T>
+bool is_plain(const WriteParams& p) {
+  return p.grid.width == kRunWidth<T> && p.weight && p.weight.dtype == kDTypeOf<T> &&
+         p.cache.layout == EntryLayout::kPlain && p.cache.device_scale == nullptr;
+}
+
+/// Tells the compiler what is_plain() found.
+template <class T>
+__device__ __forceinline__ KernelParams as_plain(KernelParams params) {
+  WriteParams& p = params.write;
+  p.grid.width = kRunWidth<T>;
+  params.weight_or_filler = p.weight = required(holding<T>(p.weight));
+  p.rope = {};
+  p.cache.layout = EntryLayout::kPlain;
+  p.cache.device_scale = nullptr;
+  return params;
+}
+
+template <class T, template <class> class Where, bool kPlain = false>
+__global__ __launch_bounds__(kMaxBlockThreads, kIsRegular<T, Where> ? 4 : 3) void latent_write_kernel(
     const __grid_constant__ KernelParams params) {
   using Run = Fragment<T, kRunPacks, Where>;
   using Int = typename Run::Int;
-  const auto& [p, weight_or_filler, prefetch] = params;
+  const auto& [p, weight_or_filler, prefetch] = kPlain ? as_plain<T>(params) : params;
   release_successor();
   const auto token = team_row<Int>();
   if (token >= static_cast<Int>(p.grid.rows)) return;
@@ -133,8 +154,8 @@ __global__ __launch_bounds__(kMaxBlockThreads) void latent_write_kernel(
   } else {
     weight = p.weight;
   }
+  __syncwarp();  // Keeps the assembler from putting any of those loads off until after the sum.
   const auto x = load<T>(fetched, first);
-  // Using the slot here also keeps the compiler from putting its load off until after the sum.
   const std::int64_t slot = fetched_slot.value();
   const Int runs = p.cache.holds(slot) ? ceil_div(static_cast<Int>(p.grid.width), kRunWidth<T>) : 0;
 
@@ -173,8 +194,10 @@ void latent_write_cuda(const WriteParams& p, const Queue& queue) {
   PrefetchPlan prefetch(shape, queue);
   prefetch.lead_by_bytes(PrefetchPlan::kLeadBytes, {&p.kv}, p.grid, shape);
   with_dtype(p.kv.first.dtype, [&]<class T> {
-    launch(whole ? latent_write_kernel<T, WholePack> : latent_write_kernel<T, AnyPack>, shape,
-           queue, {p, p.weight ? p.weight : p.kv.first, prefetch});
+    const auto kernel = !whole           ? latent_write_kernel<T, AnyPack>
+                        : is_plain<T>(p) ? latent_write_kernel<T, WholePack, true>
+                                         : latent_write_kernel<T, WholePack>;
+    launch(kernel, shape, queue, {p, p.weight ? p.weight : p.kv.first, prefetch});
   });
 }
 

@@ -47,6 +47,7 @@ inline bool regular(const RowGrid& grid, const Rows& rows, const Rows& slots,
 template <bool kRegular, class Int>
 __device__ __forceinline__ RowIndexOf<Int> locate_token(const RowGrid& grid, Int token) {
   __builtin_assume(blockDim.x == gpu::kWarpSize);
+  __builtin_assume(threadIdx.x < gpu::kWarpSize);
   return kRegular ? RowIndexOf<Int>{token, 0, 0} : grid.locate(token);
 }
 

@@ -74,8 +74,8 @@ class Columns {
 };
 
 /// Finishes the products from `column` on, a multiple of N, as far as they are inside the output.
-template <class T, int N>
-__device__ __forceinline__ void finish(const EpilogueParams& epilogue, const GemmShape& shape,
+template <class T, int N, class Layout>
+__device__ __forceinline__ void finish(const EpilogueOn<Layout>& epilogue, const GemmShape& shape,
                                        std::int64_t row, std::int64_t column, Floats<N> y) {
   if (row >= shape.m || column >= shape.n) return;
   const Columns<T, N> columns(column, shape.n);

@@ -13,9 +13,10 @@ inline namespace SPOTWELD_ISA {
 
 /// Turns a stretch of one row of the product into the output, with one rounding. The bias, the
 /// residual and the output each hold T or float32.
-template <class T>
-__attribute__((noinline, flatten)) void finish_product(const EpilogueParams& p, std::int64_t row,
-                                                       Columns columns, const Floats& product) {
+template <class T, class Layout>
+__attribute__((noinline, flatten)) void finish_product(const EpilogueOn<Layout>& p,
+                                                       std::int64_t row, Columns columns,
+                                                       const Floats& product) {
   Floats y = product;
   if (p.bias) y = y + load<T>(p.bias, columns);
   if (p.activation != Activation::kNone) y = activate(p.activation, y);

@@ -28,29 +28,49 @@ struct Matrix {
   }
 };
 
+/// Rows that need not be evenly spaced.
+struct GridRows {
+  RowGrid grid = {};
+  Rows rows;
+
+  SPOTWELD_INLINE Row operator[](std::int64_t index) const { return rows[grid.locate(index)]; }
+  SPOTWELD_INLINE explicit operator bool() const { return rows.first.present; }
+};
+
 /// An [m, k] matrix times the transpose of an [n, k] one. Only k can be zero.
 struct GemmShape {
   std::int64_t m, n, k;
 };
 
 /// out = activation(product + bias) + residual
-struct EpilogueParams {
+template <class Layout>
+struct EpilogueOn {
   Row bias;
   Activation activation = Activation::kNone;
-  Matrix residual, out;
+  Layout residual, out;
 };
 
-struct LinearParams {
+template <class Layout>
+struct LinearOn {
   GemmShape shape = {};
-  Matrix x, weight;
-  EpilogueParams epilogue;
-  /// There are at most kMaxSkinnyRows rows, and each must get the bits that it would alone.
-  bool skinny = false;
+  Layout x;
+  Matrix weight;
+  EpilogueOn<Layout> epilogue;
+
+  SPOTWELD_INLINE DType dtype() const { return weight.first.dtype; }
 };
+
+using EpilogueParams = EpilogueOn<Matrix>;
+using LinearParams = LinearOn<Matrix>;
+/// At most kMaxSkinnyRows rows, each of which must get the bits that it would alone.
+using SkinnyParams = LinearOn<GridRows>;
 
 template <simd::Isa>
 void linear_cpu(const LinearParams& p);
+template <simd::Isa>
+void linear_cpu(const SkinnyParams& p);
 
 void linear_cuda(const LinearParams& p, const gpu::Queue& queue);
+void linear_cuda(const SkinnyParams& p, const gpu::Queue& queue);
 
 }  // namespace spotweld

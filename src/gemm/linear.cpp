@@ -30,7 +30,8 @@ void validate(std::string_view op, const TensorView& x, const TensorView& weight
   }
 }
 
-void run(const LinearParams& p, Device device, Stream stream) {
+template <class Params>
+void run(const Params& p, Device device, Stream stream) {
   if (device.is_cpu()) return simd::dispatch([&]<simd::Isa kIsa> { linear_cpu<kIsa>(p); });
   const gpu::Queue queue(device, stream);
   if constexpr (gpu::kBuilt) linear_cuda(p, queue);
@@ -41,11 +42,9 @@ void run(const LinearParams& p, Device device, Stream stream) {
 void linear_as(std::string_view op, FewRows few_rows, const TensorView& x, const TensorView& weight,
                const Epilogue& epilogue, const TensorView& out, Stream stream) {
   validate(op, x, weight, epilogue, out);
-  LinearParams p;
-  const Rows weights = unmerged_rows(weight);
-  p.weight = {weights.first, weights.stride_bytes[0]};
-  p.epilogue.bias = first_row(epilogue.bias);
-  p.epilogue.activation = epilogue.activation;
+  const Rows weight_rows = unmerged_rows(weight);
+  const Matrix weights{weight_rows.first, weight_rows.stride_bytes[0]};
+  const Row bias = first_row(epilogue.bias);
 
   RowGrid grid = {};
   Rows x_rows, residual_rows, out_rows;
@@ -53,19 +52,27 @@ void linear_as(std::string_view op, FewRows few_rows, const TensorView& x, const
   space.bind(x_rows, x);
   space.bind(residual_rows, epilogue.residual);
   space.bind(out_rows, out);
+  // `take` gives the m rows of an operand that the launch is for.
+  const auto multiply = [&](std::int64_t m, auto take) {
+    run(LinearOn<decltype(take(x_rows))>{{m, grid.width, x.shape[-1]},
+                                         take(x_rows),
+                                         weights,
+                                         {bias, epilogue.activation, take(residual_rows),
+                                          take(out_rows)}},
+        x.device, stream);
+  };
   space.for_each_grid(grid, [&] {
+    if (few_rows == FewRows::kSkinny && grid.rows <= kMaxSkinnyRows) {
+      return multiply(grid.rows, [&](const Rows& rows) { return GridRows{grid, rows}; });
+    }
     // Leading dimensions that do not merge leave a stack of matrices, along the longest of them.
     const auto axis = std::ranges::max_element(grid.extent) - std::begin(grid.extent);
-    p.shape = {grid.extent[axis], grid.width, x.shape[-1]};
-    p.skinny = few_rows == FewRows::kSkinny && p.shape.m <= kMaxSkinnyRows;
     RowGrid stack = grid;
     stack.extent[axis] = 1;
-    for (std::int64_t matrix = 0; matrix < grid.rows / p.shape.m; ++matrix) {
-      const RowIndex first = stack.locate(matrix);
-      p.x = {x_rows[first], x_rows.stride_bytes[axis]};
-      p.epilogue.residual = {residual_rows[first], residual_rows.stride_bytes[axis]};
-      p.epilogue.out = {out_rows[first], out_rows.stride_bytes[axis]};
-      run(p, x.device, stream);
+    for (std::int64_t matrix = 0; matrix < grid.rows / grid.extent[axis]; ++matrix) {
+      multiply(grid.extent[axis], [&](const Rows& rows) {
+        return Matrix{rows[stack.locate(matrix)], rows.stride_bytes[axis]};
+      });
     }
   });
 }

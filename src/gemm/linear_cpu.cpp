@@ -6,16 +6,30 @@
 #include "gemm/skinny_cpu.hpp"
 
 namespace spotweld {
+namespace {
+
+using namespace simd;
+
+template <class T, class Layout>
+auto finisher(const EpilogueOn<Layout>& epilogue) {
+  return [&epilogue](std::int64_t row, Columns columns, const Floats& product) {
+    finish_product<T>(epilogue, row, columns, product);
+  };
+}
+
+}  // namespace
 
 template <>
-void linear_cpu<simd::kThisIsa>(const LinearParams& p) {
-  using namespace simd;
-  with_dtype(p.x.first.dtype, [&]<class T> {
-    const auto finish = [&](std::int64_t row, Columns columns, const Floats& product) {
-      finish_product<T>(p.epilogue, row, columns, product);
-    };
-    if (p.skinny) return skinny_matmul<T>(p.shape, p.x, p.weight, finish);
-    blocked_matmul(p.shape, PlainOperand<T>{p.x}, PlainOperand<T>{p.weight}, finish);
+void linear_cpu<kThisIsa>(const SkinnyParams& p) {
+  with_dtype(p.dtype(),
+             [&]<class T> { skinny_matmul<T>(p.shape, p.x, p.weight, finisher<T>(p.epilogue)); });
+}
+
+template <>
+void linear_cpu<kThisIsa>(const LinearParams& p) {
+  with_dtype(p.dtype(), [&]<class T> {
+    blocked_matmul(p.shape, PlainOperand<T>{p.x}, PlainOperand<T>{p.weight},
+                   finisher<T>(p.epilogue));
   });
 }
 

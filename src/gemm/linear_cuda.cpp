@@ -2,10 +2,14 @@
 
 namespace spotweld {
 
+void linear_cuda(const SkinnyParams& p, const gpu::Queue& queue) {
+  if (p.dtype() == DType::kFloat32) return gemm::linear_scalar(p, queue);
+  gemm::linear_skinny(p, queue);
+}
+
 void linear_cuda(const LinearParams& p, const gpu::Queue& queue) {
   using namespace gemm;
-  if (p.x.first.dtype == DType::kFloat32) return linear_scalar(p, queue);
-  if (p.skinny) return linear_skinny(p, queue);
+  if (p.dtype() == DType::kFloat32) return linear_scalar(p, queue);
   if (!queue.has_wgmma() || !suits_hopper(p)) return linear_portable(p, queue);
   linear_hopper(p, plan_tiles(p.shape, queue.cluster_capacity()), queue);
 }

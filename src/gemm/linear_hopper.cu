@@ -54,7 +54,7 @@ void linear_hopper(const LinearParams& p, const Tiling& tiling, const Queue& que
   const TensorMap out =
       boxes ? tensor_map(p.epilogue.out, p.shape.m, p.shape.n, output_box(kTiles[tiling.tile]))
             : TensorMap();
-  with_half_dtype(p.x.first.dtype, [&]<class T> {
+  with_half_dtype(p.dtype(), [&]<class T> {
     launch_hopper<HalfProduct<T>>({pipeline, out, boxes, p.shape, p.epilogue}, tiling, queue);
   });
 }

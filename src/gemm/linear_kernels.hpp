@@ -7,10 +7,11 @@
 namespace spotweld::gemm {
 
 /// Float32 operands.
-void linear_scalar(const LinearParams& p, const gpu::Queue& queue);
+template <class Params>
+void linear_scalar(const Params& p, const gpu::Queue& queue);
 
-/// The rest take float16 and bfloat16. This one takes up to kMaxSkinnyRows rows.
-void linear_skinny(const LinearParams& p, const gpu::Queue& queue);
+/// The rest take float16 and bfloat16.
+void linear_skinny(const SkinnyParams& p, const gpu::Queue& queue);
 
 void linear_portable(const LinearParams& p, const gpu::Queue& queue);
 

@@ -21,6 +21,8 @@ constexpr int kStages = 3;
 constexpr int kPanelBytes = kSide * kStepBytes;
 constexpr int kStageBytes = 2 * kPanelBytes;
 constexpr int kSharedBytes = kStages * kStageBytes;
+/// A step is as deep as this many mma.
+constexpr int kParts = kStepBytes / (2 * kPackBytes);
 constexpr int kSums = kWarpSide * kWarpSide / kWarpSize;
 
 struct Params : LinearParams {
@@ -37,13 +39,16 @@ class PanelLoader {
         rows_(rows),
         plain_(matrix.aligned_to(kPackBytes) && first_row + kSide <= rows) {}
 
-  __device__ __forceinline__ void load(std::byte* panel, std::int64_t step, std::int64_t k) const {
+  /// Starts one of the kParts parts of a step.
+  __device__ __forceinline__ void load(std::byte* panel, std::int64_t step, int part,
+                                       std::int64_t k) const {
+    constexpr int kInPart = kTurns / kParts;
     constexpr int kStepColumns = kStepBytes / sizeof(T);
     const std::int64_t column = step * kStepColumns + threadIdx.x % kPacksInLine * kPackSize<T>;
     auto* packs = reinterpret_cast<uint4*>(panel + swizzled<kStepBytes>(threadIdx.x * kPackBytes));
     if (plain_ && (step + 1) * kStepColumns <= k) {
 #pragma unroll
-      for (int turn = 0; turn < kTurns; ++turn) {
+      for (int turn = part * kInPart; turn < (part + 1) * kInPart; ++turn) {
         copy_pack_async(packs + turn * kThreads,
                         matrix_[row_ + turn * kLinesInTurn].template as<T>() + column);
       }
@@ -51,7 +56,7 @@ class PanelLoader {
     }
     const AnyPack<T> where(column, k);
 #pragma unroll 1
-    for (int turn = 0; turn < kTurns; ++turn) {
+    for (int turn = part * kInPart; turn < (part + 1) * kInPart; ++turn) {
       const std::int64_t index = row_ + turn * kLinesInTurn;
       const Row row = matrix_[index];
       if (index >= rows_) break;  // Whatever is left there makes sums that are dropped.
@@ -73,24 +78,29 @@ class PanelLoader {
   bool plain_;
 };
 
-/// Adds a stage's products to the sums of the warp whose quarter starts at `row` and `column`.
-template <class T>
-__device__ __forceinline__ void multiply(unsigned stage, unsigned row, unsigned column,
-                                         Floats<kSums>& sums) {
-  constexpr int kStrips = kWarpSide / kMmaRows;
-  const unsigned lane = this_lane();
-  const unsigned x_offset = (row + lane % 16) * kStepBytes + lane / 16 * kPackBytes;
-  const unsigned weight_offset =
-      kPanelBytes + (column + lane / 16 * 8 + lane % 8) * kStepBytes + lane / 8 % 2 * kPackBytes;
-#pragma unroll
-  for (int depth = 0; depth < kStepBytes; depth += 2 * kPackBytes) {
-    uint4 x[kStrips], weight[kStrips];
+/// A warp's operands for one part of a step.
+struct Fragments {
+  static constexpr int kStrips = kWarpSide / kMmaRows;
+
+  uint4 x[kStrips], weight[kStrips];
+
+  /// For the warp whose quarter starts at `row` and `column`.
+  __device__ __forceinline__ Fragments(unsigned stage, int part, unsigned row, unsigned column) {
+    const unsigned lane = this_lane();
+    const auto at = [&](unsigned line, unsigned pack) {
+      return stage + swizzled<kStepBytes>(line * kStepBytes + (2 * part + pack) * kPackBytes);
+    };
+    const unsigned x_start = at(row + lane % 16, lane / 16);
+    const unsigned weight_start = at(kSide + column + lane / 16 * 8 + lane % 8, lane / 8 % 2);
 #pragma unroll
     for (int i = 0; i < kStrips; ++i) {
-      const unsigned strip = stage + i * kMmaRows * kStepBytes;
-      x[i] = load_matrices(strip + swizzled<kStepBytes>(x_offset + depth));
-      weight[i] = load_matrices(strip + swizzled<kStepBytes>(weight_offset + depth));
+      x[i] = load_matrices(x_start + i * kMmaRows * kStepBytes);
+      weight[i] = load_matrices(weight_start + i * kMmaRows * kStepBytes);
     }
+  }
+
+  template <class T>
+  __device__ __forceinline__ void add_to(Floats<kSums>& sums) const {
 #pragma unroll
     for (int i = 0; i < kStrips * kStrips; ++i) {
       const uint4& w = weight[i % kStrips];
@@ -98,7 +108,7 @@ __device__ __forceinline__ void multiply(unsigned stage, unsigned row, unsigned 
       mma<T>(sums.lane + 8 * i + 4, x[i / kStrips], {w.z, w.w});
     }
   }
-}
+};
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, 2) portable_kernel(const __grid_constant__ Params p) {
@@ -114,22 +124,35 @@ __global__ void __launch_bounds__(kThreads, 2) portable_kernel(const __grid_cons
   const std::int64_t steps = ceil_div(k * std::int64_t{sizeof(T)}, kStepBytes);
   wait_for_predecessor();
 
-  // The first turns only load. After them, a turn refills the stage that the one before it read.
-  Floats<kSums> sums = {};
-  int stage = 0;
+  const auto load = [&](int stage, std::int64_t step, int part) {
+    if (step < steps) {
+      x.load(stages + stage * kStageBytes, step, part, k);
+      weight.load(stages + stage * kStageBytes + kPanelBytes, step, part, k);
+    }
+    if (part == kParts - 1) commit_copies();
+  };
 #pragma unroll 1
-  for (std::int64_t step = 0; step < steps + kStages - 1; ++step) {
+  for (int i = 0; i < (kStages - 1) * kParts; ++i) load(i / kParts, i / kParts, i % kParts);
+
+  // A step refills the stage that the one before it read. It does so a part at a time, as a burst
+  // of copies would hold up its fragments.
+  Floats<kSums> sums = {};
+  int stage = 0, spent = kStages - 1;
+#pragma unroll 1
+  for (std::int64_t step = 0; step < steps; ++step) {
     wait_for_copy_groups<kStages - 2>();
     __syncthreads();
-    if (step < steps) {
-      x.load(stages + stage * kStageBytes, step, k);
-      weight.load(stages + stage * kStageBytes + kPanelBytes, step, k);
+    const unsigned start = shared_address(stages) + stage * kStageBytes;
+    Fragments next(start, 0, row, column);
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      const Fragments current = next;
+      if (part + 1 < kParts) next = Fragments(start, part + 1, row, column);
+      load(spent, step + kStages - 1, part);
+      current.add_to<T>(sums);
     }
-    commit_copies();
+    spent = stage;
     stage = stage + 1 == kStages ? 0 : stage + 1;
-    if (step >= kStages - 1) {
-      multiply<T>(shared_address(stages) + stage * kStageBytes, row, column, sums);
-    }
   }
 
   __syncthreads();
@@ -143,7 +166,7 @@ __global__ void __launch_bounds__(kThreads, 2) portable_kernel(const __grid_cons
 void linear_portable(const LinearParams& p, const Queue& queue) {
   constexpr int kBandTiles = 16;
   const TileOrder order(ceil_div(p.shape.m, kSide), ceil_div(p.shape.n, kSide), kBandTiles);
-  with_half_dtype(p.x.first.dtype, [&]<class T> {
+  with_half_dtype(p.dtype(), [&]<class T> {
     launch(portable_kernel<T>,
            {.grid = order.size(),
             .block = kThreads,

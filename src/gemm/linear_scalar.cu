@@ -17,13 +17,14 @@ constexpr int kThreads = kSide * kSide / (kEach * kEach);
 /// Indexed by k first. The padding spreads a row's values over the banks.
 using Panel = float[kDepth][kSide + kEach];
 
-__device__ void fill(Panel& panel, const Matrix& matrix, std::int64_t first_row, std::int64_t rows,
+template <class Layout>
+__device__ void fill(Panel& panel, const Layout& matrix, std::int64_t first_row, std::int64_t rows,
                      std::int64_t first_column, std::int64_t columns) {
   const std::int64_t column = first_column + threadIdx.x % kDepth;
 #pragma unroll
   for (int turn = 0; turn < kSide * kDepth / kThreads; ++turn) {
     const int i = (turn * kThreads + threadIdx.x) / kDepth;
-    const Row row = matrix[first_row + i];
+    const Row row = matrix[min(first_row + i, rows - 1)];
     const bool inside = first_row + i < rows && column < columns;
     panel[threadIdx.x % kDepth][i] = inside ? row.as<float>()[column * row.step] : 0;
   }
@@ -33,7 +34,8 @@ __device__ Floats<kEach> four_from(const float& first) {
   return Pack<float>{reinterpret_cast<const uint4&>(first)}.widen();
 }
 
-__global__ void __launch_bounds__(kThreads) scalar_kernel(const __grid_constant__ LinearParams p) {
+template <class Params>
+__global__ void __launch_bounds__(kThreads) scalar_kernel(const __grid_constant__ Params p) {
   alignas(16) __shared__ Panel x, weight;
   const auto [m, n, k] = p.shape;
   const auto across = static_cast<unsigned>(ceil_div(n, kSide));
@@ -65,10 +67,14 @@ __global__ void __launch_bounds__(kThreads) scalar_kernel(const __grid_constant_
 
 }  // namespace
 
-void linear_scalar(const LinearParams& p, const Queue& queue) {
+template <class Params>
+void linear_scalar(const Params& p, const Queue& queue) {
   const auto blocks =
       static_cast<unsigned>(ceil_div(p.shape.m, kSide) * ceil_div(p.shape.n, kSide));
-  launch(scalar_kernel, {.grid = blocks, .block = kThreads}, queue, p);
+  launch(scalar_kernel<Params>, {.grid = blocks, .block = kThreads}, queue, p);
 }
+
+template void linear_scalar(const LinearParams&, const Queue&);
+template void linear_scalar(const SkinnyParams&, const Queue&);
 
 }  // namespace spotweld::gemm

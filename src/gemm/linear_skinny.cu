@@ -23,7 +23,7 @@ constexpr int kSlices = kSkinnySpan / kSliceColumns;
 /// For up to two groups, with padding against bank conflicts.
 using WarpSums = float[kMmaRows][3 * kMmaColumns];
 
-struct Params : LinearParams {
+struct Params : SkinnyParams {
   std::int64_t packed_columns;  ///< Whole spans that need no test, or none if a row is misaligned.
 };
 
@@ -46,8 +46,8 @@ struct Slice {
 
 /// A quarter of the weight is requested while the previous kernel ends. It is whole rows, and not
 /// the start of each, so that the loads of the rest keep memory busy from first to last.
-template <class T>
-__device__ __forceinline__ void prefetch_row(const Matrix& matrix, std::int64_t row,
+template <class T, class Layout>
+__device__ __forceinline__ void prefetch_row(const Layout& matrix, std::int64_t row,
                                              std::int64_t rows, std::int64_t columns) {
   constexpr std::int64_t kMaxColumns = 16384;  // More would be evicted before their turn.
   if (row < rows && columns > 0)
@@ -130,11 +130,11 @@ __global__ void __launch_bounds__(skinny_resident_warps(kGroups) * kWarpSize, 1)
 
 }  // namespace
 
-void linear_skinny(const LinearParams& p, const Queue& queue) {
+void linear_skinny(const SkinnyParams& p, const Queue& queue) {
   const SkinnyPlan plan = plan_skinny(p.shape.n, p.shape.k, queue.multiprocessors());
-  const bool aligned = p.x.aligned_to(kPackBytes) && p.weight.aligned_to(kPackBytes);
+  const bool aligned = p.x.rows.aligned_to(kPackBytes) && p.weight.aligned_to(kPackBytes);
   const std::int64_t packed = aligned ? p.shape.k / kSkinnySpan * kSkinnySpan : 0;
-  with_half_dtype(p.x.first.dtype, [&]<class T> {
+  with_half_dtype(p.dtype(), [&]<class T> {
     launch(plan.groups == 1 ? skinny_kernel<T, 1> : skinny_kernel<T, 2>,
            {.grid = static_cast<unsigned>(ceil_div(p.shape.n, plan.groups * kMmaColumns)),
             .block = static_cast<unsigned>(plan.warps * kWarpSize),

@@ -21,7 +21,7 @@ inline namespace SPOTWELD_ISA {
 template <class T>
 class SkinnyBlock {
  public:
-  SkinnyBlock(GemmShape shape, const Matrix& x, const Matrix& weight, Columns columns)
+  SkinnyBlock(GemmShape shape, const GridRows& x, const Matrix& weight, Columns columns)
       : x_(x), rows_(static_cast<int>(shape.m)), columns_(columns.count) {
     // Tiles may reach past the last row.
     __builtin_memset(partials_, 0, round_up(rows_, kTileRows) * sizeof partials_[0]);
@@ -171,13 +171,13 @@ class SkinnyBlock {
 
   FloatRegister partials_[kMaxSkinnyRows][kLanes][kParts];
   Pair widened_[kParts][kSlice / kLanes * kTileRows];
-  Matrix x_;
+  const GridRows& x_;
   int rows_, columns_;
 };
 
 /// Calls `finish(row, columns, values)` once for every stretch of the product, from any thread.
 template <class T, class Finish>
-void skinny_matmul(GemmShape shape, const Matrix& x, const Matrix& weight, Finish finish) {
+void skinny_matmul(GemmShape shape, const GridRows& x, const Matrix& weight, Finish finish) {
   for_each_task(ceil_div(shape.n, kLanes), shape.n * (shape.k + shape.m), [&](std::int64_t task) {
     const Columns columns = stretch_at(task * kLanes, shape.n);
     const SkinnyBlock<T> block(shape, x, weight, columns);

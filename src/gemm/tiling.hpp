@@ -113,7 +113,7 @@ struct Tiling {
   }
 };
 
-/// Nothing if the candidate does not apply to the shape or the GPU.
+/// For 16-bit operands. Nothing if the candidate does not apply to the shape or the GPU.
 std::optional<Tiling> lay_out(const Candidate& candidate, const GemmShape& shape,
                               const gpu::ClusterCapacity& capacity);
 

@@ -101,7 +101,7 @@ TEST(KernelTable, BadCallsThrowAndWriteNothing) {
             "gemv: weight data must be allocated, got null");
   // Only the second row of the output is on the weight.
   EXPECT_EQ(error_of([&] { kernels.dense_mm_bf16_f32out(at, at + 34, at + 32, 2, 2, 2); }),
-            "gemv_f32: out memory must be apart from weight, got an overlap");
+            "dense_mm_bf16_f32out: out memory must be apart from weight, got an overlap");
   EXPECT_EQ(error_of([&] { kernels.latent_write(at, at, at + 32, &slot, 1, 2, 4, 0, 1); }),
             "latent_write: slots must be below 2, got 2");
   EXPECT_EQ(error_of([&] { kernels.latent_write(at, at, at + 32, &slot, 1, 3, 4, 0, 0); }),

@@ -155,6 +155,15 @@ def test_up_to_16_rows_get_the_bits_that_they_get_alone(dtype, device):
             assert_same_bits(linear(x[-m:], residual=residual[-m:], **arguments), alone[-m:])
 
 
+@every_dtype
+def test_a_batch_of_drafts_gets_the_bits_of_its_rows(dtype, device):
+    """Its leading dimensions do not merge."""
+    arguments = with_epilogue((36, 40, 1104), dtype, device)
+    x, residual = (arguments.pop(name).unflatten(0, (4, 9))[:, -4:] for name in ("x", "residual"))
+    expected = linear(x.contiguous(), residual=residual.contiguous(), **arguments)
+    assert_same_bits(linear(x, residual=residual, **arguments, out=spread(expected * 0)), expected)
+
+
 def test_the_same_call_gives_the_same_bits(device):
     for shape in shapes_for(device):
         arguments = normal(shape, BF16, device) | {"out_dtype": FP32}
