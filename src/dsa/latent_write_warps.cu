@@ -119,8 +119,11 @@ __device__ __forceinline__ KernelParams as_plain(KernelParams params) {
 }
 
 template <class T, template <class> class Where, bool kPlain = false>
-__global__ __launch_bounds__(kMaxBlockThreads, kIsRegular<T, Where> ? 4 : 3) void latent_write_kernel(
-    const __grid_constant__ KernelParams params) {
+__global__ __launch_bounds__(
+    kMaxBlockThreads,
+    kIsRegular<T, Where>
+        ? 4
+        : 3) void latent_write_kernel(const __grid_constant__ KernelParams params) {
   using Run = Fragment<T, kRunPacks, Where>;
   using Int = typename Run::Int;
   const auto& [p, weight_or_filler, prefetch] = kPlain ? as_plain<T>(params) : params;

@@ -39,31 +39,31 @@ class PanelLoader {
         rows_(rows),
         plain_(matrix.aligned_to(kPackBytes) && first_row + kSide <= rows) {}
 
-  /// Starts one of the kParts parts of a step.
-  __device__ __forceinline__ void load(std::byte* panel, std::int64_t step, int part,
-                                       std::int64_t k) const {
+  /// Its rows all exist, and are aligned.
+  __device__ bool plain() const { return plain_; }
+
+  /// Starts a part of a whole step of a plain() panel, with no branch.
+  __device__ __forceinline__ void load_part(std::byte* panel, std::int64_t step, int part) const {
     constexpr int kInPart = kTurns / kParts;
-    constexpr int kStepColumns = kStepBytes / sizeof(T);
-    const std::int64_t column = step * kStepColumns + threadIdx.x % kPacksInLine * kPackSize<T>;
-    auto* packs = reinterpret_cast<uint4*>(panel + swizzled<kStepBytes>(threadIdx.x * kPackBytes));
-    if (plain_ && (step + 1) * kStepColumns <= k) {
+    const std::byte* first = matrix_[row_].data + column_of(step) * sizeof(T);
 #pragma unroll
-      for (int turn = part * kInPart; turn < (part + 1) * kInPart; ++turn) {
-        copy_pack_async(packs + turn * kThreads,
-                        matrix_[row_ + turn * kLinesInTurn].template as<T>() + column);
-      }
-      return;
-    }
-    const AnyPack<T> where(column, k);
-#pragma unroll 1
     for (int turn = part * kInPart; turn < (part + 1) * kInPart; ++turn) {
+      copy_pack_async(pack_of(panel, turn), first + turn * kLinesInTurn * matrix_.stride_bytes);
+    }
+  }
+
+  /// Starts all of any step.
+  __device__ __forceinline__ void load(std::byte* panel, std::int64_t step, std::int64_t k) const {
+    const AnyPack<T> where(column_of(step), k);
+#pragma unroll 1
+    for (int turn = 0; turn < kTurns; ++turn) {
       const std::int64_t index = row_ + turn * kLinesInTurn;
-      const Row row = matrix_[index];
       if (index >= rows_) break;  // Whatever is left there makes sums that are dropped.
+      const Row row = matrix_[index];
       if (where.is_one_access(row, kPackBytes)) {
-        copy_pack_async(packs + turn * kThreads, row.as<T>() + column);
+        copy_pack_async(pack_of(panel, turn), row.as<T>() + where.column);
       } else {
-        packs[turn * kThreads] = load_pack<T>(row, where).bits;
+        *pack_of(panel, turn) = load_pack<T>(row, where).bits;
       }
     }
   }
@@ -72,6 +72,14 @@ class PanelLoader {
   static constexpr int kPacksInLine = kStepBytes / kPackBytes;
   static constexpr int kLinesInTurn = kThreads / kPacksInLine;
   static constexpr int kTurns = kSide / kLinesInTurn;
+
+  __device__ static std::int64_t column_of(std::int64_t step) {
+    return (step * kPacksInLine + threadIdx.x % kPacksInLine) * kPackSize<T>;
+  }
+  __device__ static uint4* pack_of(std::byte* panel, int turn) {
+    return reinterpret_cast<uint4*>(panel + swizzled<kStepBytes>(threadIdx.x * kPackBytes)) +
+           turn * kThreads;
+  }
 
   const Matrix& matrix_;
   std::int64_t row_, rows_;
@@ -124,35 +132,47 @@ __global__ void __launch_bounds__(kThreads, 2) portable_kernel(const __grid_cons
   const std::int64_t steps = ceil_div(k * std::int64_t{sizeof(T)}, kStepBytes);
   wait_for_predecessor();
 
-  const auto load = [&](int stage, std::int64_t step, int part) {
-    if (step < steps) {
-      x.load(stages + stage * kStageBytes, step, part, k);
-      weight.load(stages + stage * kStageBytes + kPanelBytes, step, part, k);
-    }
-    if (part == kParts - 1) commit_copies();
+  const auto load = [&](std::byte* stage, std::int64_t step) {
+    if (step >= steps) return;
+    x.load(stage, step, k);
+    weight.load(stage + kPanelBytes, step, k);
   };
 #pragma unroll 1
-  for (int i = 0; i < (kStages - 1) * kParts; ++i) load(i / kParts, i / kParts, i % kParts);
+  for (int step = 0; step < kStages - 1; ++step) {
+    load(stages + step * kStageBytes, step);
+    commit_copies();
+  }
 
-  // A step refills the stage that the one before it read. It does so a part at a time, as a burst
-  // of copies would hold up its fragments.
+  // A step refills the stage that the one before it read, for the step that is `ahead`.
   Floats<kSums> sums = {};
-  int stage = 0, spent = kStages - 1;
-#pragma unroll 1
-  for (std::int64_t step = 0; step < steps; ++step) {
+  int current = 0, spent = kStages - 1;
+  const auto multiply = [&](auto refill_part) {
     wait_for_copy_groups<kStages - 2>();
     __syncthreads();
-    const unsigned start = shared_address(stages) + stage * kStageBytes;
-    Fragments next(start, 0, row, column);
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
-      const Fragments current = next;
-      if (part + 1 < kParts) next = Fragments(start, part + 1, row, column);
-      load(spent, step + kStages - 1, part);
-      current.add_to<T>(sums);
+      const Fragments fragments(shared_address(stages) + current * kStageBytes, part, row, column);
+      refill_part(stages + spent * kStageBytes, part);
+      fragments.add_to<T>(sums);
     }
-    spent = stage;
-    stage = stage + 1 == kStages ? 0 : stage + 1;
+    commit_copies();
+    spent = current;
+    current = current + 1 == kStages ? 0 : current + 1;
+  };
+  const std::int64_t plain_steps = x.plain() && weight.plain() ? k * sizeof(T) / kStepBytes : 0;
+  std::int64_t ahead = kStages - 1;
+#pragma unroll 1
+  for (; ahead < plain_steps; ++ahead) {
+    multiply([&](std::byte* stage, int part) {
+      x.load_part(stage, ahead, part);
+      weight.load_part(stage + kPanelBytes, ahead, part);
+    });
+  }
+#pragma unroll 1
+  for (; ahead < steps + kStages - 1; ++ahead) {
+    multiply([&](std::byte* stage, int part) {
+      if (part == 0) load(stage, ahead);
+    });
   }
 
   __syncthreads();

@@ -25,6 +25,7 @@ using WarpSums = float[kMmaRows][3 * kMmaColumns];
 
 struct Params : SkinnyParams {
   std::int64_t packed_columns;  ///< Whole spans that need no test, or none if a row is misaligned.
+  unsigned prefetched_rows;
 };
 
 /// A lane's packs of a slice of K.
@@ -44,8 +45,6 @@ struct Slice {
   }
 };
 
-/// A quarter of the weight is requested while the previous kernel ends. It is whole rows, and not
-/// the start of each, so that the loads of the rest keep memory busy from first to last.
 template <class T, class Layout>
 __device__ __forceinline__ void prefetch_row(const Layout& matrix, std::int64_t row,
                                              std::int64_t rows, std::int64_t columns) {
@@ -64,7 +63,8 @@ __global__ void __launch_bounds__(skinny_resident_warps(kGroups) * kWarpSize, 1)
   const auto [m, n, k] = p.shape;
   const std::int64_t first = std::int64_t{blockIdx.x} * kRows;
   release_successor();
-  if (threadIdx.x < kRows / 4) prefetch_row<T>(p.weight, first + threadIdx.x, n, p.packed_columns);
+  if (threadIdx.x < p.prefetched_rows)
+    prefetch_row<T>(p.weight, first + threadIdx.x, n, p.packed_columns);
   if (threadIdx.x == kWarpSize - 1) prefetch_row<T>(p.x, blockIdx.x, m, p.packed_columns);
 
   // Lanes past the last row of an operand repeat that row, and their sums are dropped.
@@ -139,7 +139,7 @@ void linear_skinny(const SkinnyParams& p, const Queue& queue) {
            {.grid = static_cast<unsigned>(ceil_div(p.shape.n, plan.groups * kMmaColumns)),
             .block = static_cast<unsigned>(plan.warps * kWarpSize),
             .shared_bytes = plan.warps * sizeof(WarpSums)},
-           queue, Params{p, packed});
+           queue, Params{p, packed, plan.prefetched_rows});
   });
 }
 

@@ -27,12 +27,15 @@ class SkinnyBlock {
     __builtin_memset(partials_, 0, round_up(rows_, kTileRows) * sizeof partials_[0]);
 
     const std::int64_t in_place = weight.first.step == 1 ? shape.k / kLanes * kLanes : 0;
-    for (std::int64_t first = 0; first < in_place; first += kSlice) {
-      const Span slice = span_at(first, kSlice, in_place);
+    // One row is bound by memory alone, which is fastest in long runs with a short lead.
+    const int width = rows_ == 1 ? kSlice * kTileRows : kSlice;
+    for (std::int64_t first = 0; first < in_place; first += width) {
+      const Span slice = span_at(first, width, in_place);
       // After the last slice comes the first of the next task, which is usually this thread's.
       const std::int64_t next =
           slice.end() < in_place ? kSlice * kSize : kLanes * weight.stride_bytes - first * kSize;
-      add_slice(slice, {weight[columns.first].data + first * kSize, weight.stride_bytes, next});
+      add_slice(slice, {weight[columns.first].data + first * kSize, weight.stride_bytes,
+                        rows_ == 1 ? kShortLeadBytes : next});
     }
     for (std::int64_t first = in_place; first < shape.k; first += kLanes) {
       const Columns stretch = stretch_at(first, shape.k);
@@ -59,6 +62,7 @@ class SkinnyBlock {
 
   static constexpr std::int64_t kSize = sizeof(Element);
   static constexpr int kSlice = 512;
+  static constexpr std::int64_t kShortLeadBytes = 1024;
   static constexpr int kPartials = kLanes / 2;
   static constexpr int kParts = kPartials / kRegisterLanes;
   /// The most rows of x whose sums with two rows of the weight stay in registers.
@@ -148,7 +152,7 @@ class SkinnyBlock {
 #pragma GCC unroll 4
       for (int n = 0; n < kColumns; ++n) {
         w[n] = widen(sources[n] + i * kLanes * kSize, part);
-        prefetch_lines<kLanes * kSize>(sources[n], weights.ahead_bytes + i * pace);
+        prefetch_lines<kLanes * kSize, /*kToL1=*/true>(sources[n], weights.ahead_bytes + i * pace);
       }
 #pragma GCC unroll 8
       for (int m = 0; m < kRows; ++m) {

@@ -8,9 +8,12 @@
 namespace spotweld::gemm {
 namespace {
 
+/// Latency bounds a matmul with it, so all of it is worth prefetching. A larger one loses by that.
+bool is_small_weight(std::int64_t n, std::int64_t k) { return n * k <= 2'500'000; }
+
 std::int64_t steps_of(const GemmShape& shape) { return ceil_div(2 * shape.k, kStepBytes); }
 
-/// Less a constant. The coefficients are fitted to that sweep, which they match within about 7%.
+/// Less a constant. The coefficients are fitted to that sweep, with a typical error of 7%.
 float microseconds(const Tiling& tiling, const GemmShape& shape, int multiprocessors) {
   const Tile& tile = kTiles[tiling.tile];
   const ClusterShape& cluster = tiling.cluster;
@@ -25,36 +28,42 @@ float microseconds(const Tiling& tiling, const GemmShape& shape, int multiproces
                          (real_rows / as_float(cluster.columns) + columns / as_float(cluster.rows));
 
   // These overlap, so the slowest counts most.
-  const float tensor_cores = waves * steps * crowding * rows * columns * 1.971e-5F;
-  const float ring = waves * steps * crowding * (0.0948F + (rows + columns) * 0.206e-3F);
-  const float l2 = l2_lines * kStepBytes / 12.14e6F;
-  const float memory = 2 * (m * k + n * k + m * n) / 2.901e6F;
+  const float tensor_cores = waves * steps * crowding * rows * columns * 1.969e-5F;
+  const float ring = waves * steps * crowding * (0.1063F + (rows + columns) * 0.105e-3F);
+  const float l2 = l2_lines * kStepBytes / 12.3e6F;
+  const float memory = 2 * (m * k + n * k + m * n) / 2.938e6F;
   const float main_loop = std::sqrt(std::hypot(std::hypot(tensor_cores * tensor_cores, ring * ring),
                                                std::hypot(l2 * l2, memory * memory)));
 
-  const float output = (tile.in_turns ? 1 : waves) * rows * columns * 0.384e-4F;
-  const float joining = cluster.splits > 1 ? 0.317F + real_rows * columns * 1.328e-4F : 0;
-  const float sharing = cluster.tiles() > 1 ? 0.285F : 0;
-  return main_loop + output + joining + sharing;
+  const float output = (tile.in_turns ? 1 : waves) * rows * columns * 0.453e-4F;
+  const float joining = cluster.splits > 1 ? 0.328F + real_rows * columns * 1.146e-4F : 0;
+  const float sharing = cluster.tiles() > 1 ? 0.272F : 0;
+  // An operand costs more if several clusters read it, so a pair should share the larger one.
+  const float rows_read_again =
+      m - m / as_float(tiling.positions_across) + n - n / as_float(tiling.positions_down);
+  const float rereading = rows_read_again * k * 0.278e-7F / waves;
+  return main_loop + output + joining + sharing + rereading;
 }
 
 }  // namespace
 
 SkinnyPlan plan_skinny(std::int64_t n, std::int64_t k, int multiprocessors) {
   const auto spans = static_cast<int>(std::clamp<std::int64_t>(ceil_div(k, kSkinnySpan), 1, 64));
+  const auto plan_of = [&](int groups, int warps) {
+    return SkinnyPlan{groups, std::min(warps, spans), (is_small_weight(n, k) ? 8 : 2) * groups};
+  };
   // The most warps for each weight row with which all blocks run at once.
-  for (SkinnyPlan plan : {SkinnyPlan{1, 16}, {1, 8}, {2, 8}, {1, 4}, {2, 4}}) {
-    plan.warps = std::min(plan.warps, spans);
+  for (const SkinnyPlan plan :
+       {plan_of(1, 16), plan_of(1, 8), plan_of(2, 8), plan_of(1, 4), plan_of(2, 4)}) {
     const int resident = skinny_resident_warps(plan.groups) / plan.warps * multiprocessors;
     if (ceil_div(n, 8 * plan.groups) <= resident) return plan;
   }
-  return {2, spans > 16 ? 8 : std::min(spans, 4)};
+  return plan_of(2, spans > 16 ? 8 : 4);
 }
 
 std::optional<Tiling> lay_out(const Candidate& candidate, const GemmShape& shape,
                               const gpu::ClusterCapacity& capacity) {
   constexpr int kBandRows = 2048;
-  constexpr std::int64_t kMaxPrefetchedValues = 2'500'000;  // A larger weight loses by it.
   const Tile& tile = kTiles[candidate.tile];
   const ClusterShape& cluster = candidate.cluster;
   // Such blocks are done so soon that they gain by leaving room for the next kernel's.
@@ -66,7 +75,7 @@ std::optional<Tiling> lay_out(const Candidate& candidate, const GemmShape& shape
                 .positions_down = ceil_div(shape.m, tile.rows * cluster.rows),
                 .positions_across = ceil_div(shape.n, tile.columns * cluster.columns),
                 .band_rows = kBandRows / (tile.rows * cluster.rows),
-                .prefetches = shape.n * shape.k <= kMaxPrefetchedValues};
+                .prefetches = shape.m <= 256 && is_small_weight(shape.n, shape.k)};
   tiling.clusters = static_cast<int>(std::min<std::int64_t>(tiling.positions(), room));
   if (room == 0 || shape.m <= tile.rows * (cluster.rows - 1)) return std::nullopt;
   if (cluster.splits > 1 && (!tiling.single_pass() || steps_of(shape) < cluster.splits)) {

@@ -22,6 +22,9 @@ constexpr int skinny_resident_warps(int groups) { return groups == 1 ? 24 : 16; 
 struct SkinnyPlan {
   int groups;
   int warps;  ///< They split K, so this fixes the bits of the result.
+  /// Of a block's, to request from L2 while the previous kernel ends. Part of a weight is taken as
+  /// whole rows, and not the start of each, so that the rest keeps memory busy from first to last.
+  unsigned prefetched_rows;
 };
 
 /// It does not depend on the number of rows, which is why their bits do not.
@@ -42,10 +45,16 @@ struct Tile {
   constexpr int stage_bytes() const { return (rows + columns) * kStepBytes; }
 };
 
-inline constexpr std::array kTiles = {
-    Tile{64, 32, 1},         Tile{64, 64, 1},   Tile{64, 128, 1},  Tile{128, 64, 2},
-    Tile{128, 128, 2},       Tile{128, 192, 2}, Tile{128, 256, 2}, Tile{128, 128, 2, true},
-    Tile{128, 160, 2, true}, Tile{128, 96, 2}};
+inline constexpr bool kInTurns = true;
+inline constexpr std::array kTiles = {Tile{64, 32, 1},
+                                      Tile{64, 64, 1},
+                                      Tile{128, 64, 2},
+                                      Tile{128, 96, 2},
+                                      Tile{128, 128, 2},
+                                      Tile{128, 192, 2},
+                                      Tile{128, 256, 2},
+                                      Tile{128, 128, 2, kInTurns},
+                                      Tile{128, 160, 2, kInTurns}};
 
 /// Shared memory in which a consumer warp gathers its output.
 inline constexpr int kWarpStagingBytes = 4096;
@@ -74,22 +83,27 @@ consteval int tile_of(int rows, int columns, bool in_turns = false) {
   return static_cast<int>(&kTiles.at(tile - kTiles.begin()) - kTiles.begin());
 }
 
-inline constexpr bool kInTurns = true;
-
 /// Those that earned a place in a sweep of every tile and cluster over a hundred model shapes.
-inline constexpr Candidate kCandidates[] = {{tile_of(64, 32), {1, 1, 1}},
-                                            {tile_of(64, 32), {1, 1, 4}},
-                                            {tile_of(64, 32), {1, 1, 6}},
-                                            {tile_of(64, 64), {1, 1, 1}},
-                                            {tile_of(128, 64), {1, 4, 1}},
-                                            {tile_of(128, 64), {2, 1, 1}},
-                                            {tile_of(128, 64), {1, 2, 3}},
-                                            {tile_of(128, 96), {1, 1, 1}},
-                                            {tile_of(128, 128), {1, 2, 3}},
-                                            {tile_of(128, 192), {1, 1, 1}},
-                                            {tile_of(128, 256), {2, 1, 1}},
-                                            {tile_of(128, 128, kInTurns), {1, 2, 1}},
-                                            {tile_of(128, 160, kInTurns), {2, 1, 1}}};
+inline constexpr Candidate kCandidates[] = {
+    {tile_of(64, 32), {1, 1, 1}},
+    {tile_of(64, 32), {1, 1, 6}},
+    {tile_of(64, 64), {1, 1, 1}},
+    {tile_of(64, 64), {1, 2, 4}},
+    {tile_of(128, 64), {1, 1, 1}},
+    {tile_of(128, 64), {1, 4, 1}},
+    {tile_of(128, 64), {2, 1, 1}},
+    {tile_of(128, 96), {1, 4, 2}},
+    {tile_of(128, 96), {2, 2, 1}},
+    {tile_of(128, 96), {2, 2, 2}},
+    {tile_of(128, 128), {2, 1, 1}},
+    {tile_of(128, 192), {1, 1, 1}},
+    {tile_of(128, 192), {2, 1, 1}},
+    {tile_of(128, 256), {2, 1, 1}},
+    {tile_of(128, 128, kInTurns), {1, 2, 1}},
+    {tile_of(128, 128, kInTurns), {1, 4, 1}},
+    {tile_of(128, 128, kInTurns), {2, 1, 1}},
+    {tile_of(128, 160, kInTurns), {2, 1, 1}},
+};
 
 struct Tiling {
   int tile;  ///< In kTiles.

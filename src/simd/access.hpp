@@ -75,14 +75,14 @@ SPOTWELD_INLINE Floats load(const Row& row, Columns columns) {
 
 /// Asks for the kBytes of memory that lie `offset` bytes from `base`. The memory need not exist.
 /// A loop with much arithmetic outruns the processor's own prefetch, and one that loads nothing
-/// leaves memory idle.
-template <int kBytes>
+/// leaves memory idle. They come to L2, or with `kToL1` all the way.
+template <int kBytes, bool kToL1 = false>
 SPOTWELD_INLINE void prefetch_lines(const void* base, std::int64_t offset) {
   constexpr int kLineBytes = 64;
   const std::uintptr_t first = reinterpret_cast<std::uintptr_t>(base) + offset;
   for (int line = 0; line < kBytes; line += kLineBytes) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr): pointer arithmetic could not leave the tensor.
-    __builtin_prefetch(reinterpret_cast<const void*>(first + line), 0, 2);
+    __builtin_prefetch(reinterpret_cast<const void*>(first + line), 0, kToL1 ? 3 : 2);
   }
 }
 

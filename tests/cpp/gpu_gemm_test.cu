@@ -86,7 +86,7 @@ TEST_P(Gpu, EveryTilingGivesTheSameProduct) {
   const gpu::ClusterCapacity crowded = {0, 2, 2, 2, 2, 2, 2, 2, 2};
   const GemmShape shape{393, 328, 392};
   for (const auto& [dtype, out_dtype] : {std::pair{DType::kBFloat16, DType::kBFloat16},
-                                        std::pair{DType::kFloat16, DType::kFloat32}}) {
+                                         std::pair{DType::kFloat16, DType::kFloat32}}) {
     const Matmul large(shape, dtype, out_dtype), small({137, 72, 648}, dtype, out_dtype);
     for (const gemm::Candidate& candidate : gemm::kCandidates) {
       int runs = 0;

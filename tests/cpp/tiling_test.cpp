@@ -59,7 +59,7 @@ TEST(Tiling, EveryLayoutCanRun) {
   }
 }
 
-TEST(Tiling, EveryTileIsACandidates) {
+TEST(Tiling, EveryTileHasACandidate) {
   std::set<int> used;
   for (const Candidate& candidate : kCandidates) used.insert(candidate.tile);
   EXPECT_EQ(used.size(), kTiles.size());
@@ -92,6 +92,7 @@ TEST(SkinnyPlan, FitsAMultiprocessorAndLeavesNoWarpIdle) {
     const SkinnyPlan plan = plan_skinny(shape.n, shape.k, 132);
     EXPECT_TRUE(plan.groups == 1 || plan.groups == 2);
     EXPECT_TRUE(1 <= plan.warps && plan.warps <= skinny_resident_warps(plan.groups));
+    EXPECT_LE(plan.prefetched_rows, 8 * plan.groups);
     EXPECT_LT((plan.warps - 1) * kSkinnySpan, shape.k);
   }
   EXPECT_EQ(plan_skinny(8, 0, 132).warps, 1);
