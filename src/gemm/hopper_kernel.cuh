@@ -8,6 +8,7 @@
 // last_started() when it will start no more work on the tensor cores.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <utility>
 
@@ -101,23 +102,19 @@ __global__ void __launch_bounds__(threads_of(kTiles[kIndex]), kTiles[kIndex].con
 #endif
 }
 
-template <int kIndex, class Product>
-void launch_tile(const HopperParams<Product>& p, const Tiling& tiling, const gpu::Queue& queue) {
-  constexpr Tile kTile = kTiles[kIndex];
-  gpu::launch(hopper_kernel<kIndex, Product>,
-              {.grid = dim3(tiling.clusters, tiling.cluster.blocks()),
-               .block = threads_of(kTile),
-               .shared_bytes = static_cast<std::size_t>(tiling.shared_bytes()),
-               .max_shared_bytes = kHopperSharedBytes},
-              queue, p);
+template <class Product, int... kIndex>
+auto kernels_for(std::integer_sequence<int, kIndex...>) {
+  return std::array{hopper_kernel<kIndex, Product>...};
 }
 
 template <class Product>
 void launch_hopper(const HopperParams<Product>& p, const Tiling& tiling, const gpu::Queue& queue) {
-  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
-    ((tiling.tile == kIndex ? launch_tile<kIndex>(p, tiling, queue) : void()), ...);
-  }
-  (std::make_integer_sequence<int, kTiles.size()>());
+  gpu::launch(kernels_for<Product>(std::make_integer_sequence<int, kTiles.size()>())[tiling.tile],
+              {.grid = dim3(tiling.clusters, tiling.cluster.blocks()),
+               .block = dim3(threads_of(kTiles[tiling.tile])),
+               .shared_bytes = static_cast<std::size_t>(tiling.shared_bytes()),
+               .max_shared_bytes = kHopperSharedBytes},
+              queue, p);
 }
 
 }  // namespace spotweld::gemm

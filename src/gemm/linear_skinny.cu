@@ -25,7 +25,7 @@ using WarpSums = float[kMmaRows][3 * kMmaColumns];
 
 struct Params : SkinnyParams {
   std::int64_t packed_columns;  ///< Whole spans that need no test, or none if a row is misaligned.
-  unsigned prefetched_rows;
+  int prefetched_rows;
 };
 
 /// A lane's packs of a slice of K.
@@ -49,8 +49,8 @@ template <class T, class Layout>
 __device__ __forceinline__ void prefetch_row(const Layout& matrix, std::int64_t row,
                                              std::int64_t rows, std::int64_t columns) {
   constexpr std::int64_t kMaxColumns = 16384;  // More would be evicted before their turn.
-  if (row < rows && columns > 0)
-    prefetch_l2(matrix[row].data, min(columns, kMaxColumns) * sizeof(T));
+  if (row >= rows || columns == 0) return;
+  prefetch_l2(matrix[row].data, min(columns, kMaxColumns) * sizeof(T));
 }
 
 /// The register limits are those that plan_skinny() counts on.
@@ -63,8 +63,9 @@ __global__ void __launch_bounds__(skinny_resident_warps(kGroups) * kWarpSize, 1)
   const auto [m, n, k] = p.shape;
   const std::int64_t first = std::int64_t{blockIdx.x} * kRows;
   release_successor();
-  if (threadIdx.x < p.prefetched_rows)
+  if (threadIdx.x < p.prefetched_rows) {
     prefetch_row<T>(p.weight, first + threadIdx.x, n, p.packed_columns);
+  }
   if (threadIdx.x == kWarpSize - 1) prefetch_row<T>(p.x, blockIdx.x, m, p.packed_columns);
 
   // Lanes past the last row of an operand repeat that row, and their sums are dropped.

@@ -8,12 +8,13 @@
 namespace spotweld::gemm {
 namespace {
 
-/// Latency bounds a matmul with it, so all of it is worth prefetching. A larger one loses by that.
+/// Its matmul is bound by latency, and gains if all of it is prefetched. A larger one loses.
 bool is_small_weight(std::int64_t n, std::int64_t k) { return n * k <= 2'500'000; }
 
 std::int64_t steps_of(const GemmShape& shape) { return ceil_div(2 * shape.k, kStepBytes); }
 
-/// Less a constant. The coefficients are fitted to that sweep, with a typical error of 7%.
+/// Less a constant. The coefficients are fitted to the sweep behind kCandidates, with a typical
+/// error of 7%.
 float microseconds(const Tiling& tiling, const GemmShape& shape, int multiprocessors) {
   const Tile& tile = kTiles[tiling.tile];
   const ClusterShape& cluster = tiling.cluster;
@@ -32,8 +33,9 @@ float microseconds(const Tiling& tiling, const GemmShape& shape, int multiproces
   const float ring = waves * steps * crowding * (0.1063F + (rows + columns) * 0.105e-3F);
   const float l2 = l2_lines * kStepBytes / 12.3e6F;
   const float memory = 2 * (m * k + n * k + m * n) / 2.938e6F;
-  const float main_loop = std::sqrt(std::hypot(std::hypot(tensor_cores * tensor_cores, ring * ring),
-                                               std::hypot(l2 * l2, memory * memory)));
+  const auto fourth = [](double time) { return time * time * time * time; };
+  const float main_loop = as_float(
+      std::sqrt(std::sqrt(fourth(tensor_cores) + fourth(ring) + fourth(l2) + fourth(memory))));
 
   const float output = (tile.in_turns ? 1 : waves) * rows * columns * 0.453e-4F;
   const float joining = cluster.splits > 1 ? 0.328F + real_rows * columns * 1.146e-4F : 0;
@@ -81,7 +83,9 @@ std::optional<Tiling> lay_out(const Candidate& candidate, const GemmShape& shape
   if (cluster.splits > 1 && (!tiling.single_pass() || steps_of(shape) < cluster.splits)) {
     return std::nullopt;
   }
-  const int spare = (kHopperSharedBytes + 2048) / neighbours - 2048 - tiling.shared_bytes();
+  constexpr int kOverheadBytes = 2048;  // A block's barriers, and what CUDA reserves for it.
+  const int share = (kHopperSharedBytes + kOverheadBytes) / neighbours - kOverheadBytes;
+  const int spare = share - tiling.shared_bytes();
   tiling.stages = std::min(spare / tile.stage_bytes(), kMaxStages);
   return tiling;
 }

@@ -24,7 +24,7 @@ struct SkinnyPlan {
   int warps;  ///< They split K, so this fixes the bits of the result.
   /// Of a block's, to request from L2 while the previous kernel ends. Part of a weight is taken as
   /// whole rows, and not the start of each, so that the rest keeps memory busy from first to last.
-  unsigned prefetched_rows;
+  int prefetched_rows;
 };
 
 /// It does not depend on the number of rows, which is why their bits do not.
