@@ -5,6 +5,7 @@
 
 #include "spotweld/activation.hpp"
 #include "spotweld/api.hpp"
+#include "spotweld/quant.hpp"
 #include "spotweld/tensor.hpp"
 
 namespace spotweld {
@@ -15,19 +16,46 @@ inline constexpr int kMaxSkinnyRows = 16;
 
 /// out = activation(product + bias) + residual, in FP32 with one rounding. Absent terms drop out.
 struct Epilogue {
-  /// [N] after any leading ones. The dtype of x, or float32.
+  /// [N] after any leading ones.
   std::optional<TensorView> bias = {};
   Activation activation = Activation::kNone;
-  /// Broadcasts against the output in all but the last dimension. The dtype of x, or float32.
+  /// Broadcasts against the output in all but the last dimension.
   std::optional<TensorView> residual = {};
 };
 
 /// The product is x @ weight^T, summed in FP32 in an order that is the same from run to run.
 ///
 /// `x` is [..., K], as float32, float16 or bfloat16, and `weight` is [N, K] in the same dtype.
-/// `out` is [..., N], in that dtype or float32. It may be the residual, and overlaps nothing else.
-/// With K = 0 the product is zero.
+/// `out` is [..., N]. It, the bias and the residual are each in that dtype or float32. It may be
+/// the residual, and overlaps nothing else. With K = 0 the product is zero.
 SPOTWELD_API void linear(const TensorView& x, const TensorView& weight, const Epilogue& epilogue,
                          const TensorView& out, Stream stream = nullptr);
+
+/// The product is that of the values of `a`, [..., K], and the transpose of those of `b`, [N, K].
+///
+/// They may have any two schemes whose blocks are equally wide, or of which one spans all of K.
+/// `out` is [..., N]. It, the bias and the residual are each float32, float16 or bfloat16. It may
+/// be the residual, and overlaps nothing else. With K = 0 the product is zero.
+SPOTWELD_API void scaled_mm(const QuantizedView& a, const QuantizedView& b,
+                            const Epilogue& epilogue, const TensorView& out,
+                            Stream stream = nullptr);
+
+/// The same, with exactly the bytes of quantize() applied to a plain output of `dtype`.
+///
+/// Dynamic E4M3 or E5M2 blocks of 1 x 128 come out of the matmul's own kernel. Anything else needs
+/// `out.scratch`, of `dtype`.
+SPOTWELD_API void scaled_mm(const QuantizedView& a, const QuantizedView& b,
+                            const Epilogue& epilogue, DType dtype, const QuantizedOutput& out,
+                            Stream stream = nullptr);
+
+/// Multiplies rows `offsets[g]` to `offsets[g + 1]` of `a`, [T, K], by matrix `expert_ids[g]` of
+/// `b`, [E, N, K], into those of `out`, [T, N]. Id -1 writes zeros. Rows in no group are untouched.
+///
+/// `offsets` is [G + 1] and `expert_ids` [G], as int32 or int64 on the operands' device. On the
+/// CPU, offsets that fall or leave 0 to T throw, and so do ids outside -1 to E - 1. On a GPU such
+/// offsets are clamped, and the rows of such an id become NaN.
+SPOTWELD_API void grouped_scaled_mm(const QuantizedView& a, const QuantizedView& b,
+                                    const TensorView& offsets, const TensorView& expert_ids,
+                                    const TensorView& out, Stream stream = nullptr);
 
 }  // namespace spotweld

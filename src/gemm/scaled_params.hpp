@@ -1,0 +1,126 @@
+// What the front doors of the quantized matmuls hand to their back ends. Their extents are below
+// 2^31, so rows and columns are counted in 32 bits.
+#pragma once
+
+#include <cstdint>
+
+#include "core/divider.hpp"
+#include "gemm/gemm_params.hpp"
+#include "quant/fp8_format.hpp"
+#include "quant/scale_tiles.hpp"
+
+namespace spotweld {
+
+/// The block size of an axis that has a single scale. Every index divided by it is 0.
+inline constexpr std::int64_t kWholeAxis = std::int64_t{1} << 31;
+
+/// The columns under one scale of FP8_GROUP, and the side of FP8_BLOCK.
+inline constexpr int kGroupColumns = 128;
+
+/// A quantized operand, [rows, K], or one for each expert.
+struct ScaledMatrix {
+  Matrix codes;   ///< Of bytes. Its dtype is the scheme's.
+  Matrix scales;  ///< A row for each row of blocks, or the start of the tiles. Also the scheme's.
+  Divider block_rows, block_columns;
+  bool tiled = false;  ///< MXFP8 and NVFP4.
+  ScaleTiles tiles = {};
+  const float* global_scale = nullptr;
+  std::int64_t expert_code_bytes = 0, expert_scale_bytes = 0;
+
+  SPOTWELD_INLINE DType dtype() const { return codes.first.dtype; }
+
+  SPOTWELD_INLINE Row codes_of(std::uint32_t row, int expert = 0) const {
+    Row result = codes[row];
+    result.data += expert * expert_code_bytes;
+    return result;
+  }
+
+  /// Those of the blocks that a row passes through.
+  SPOTWELD_INLINE Row scales_of(std::uint32_t row, int expert = 0) const {
+    Row result = scales[tiled ? 0 : block_rows(row).quotient];
+    result.data += expert * expert_scale_bytes + (tiled ? tiles.row_offset(row) : 0);
+    return result;
+  }
+
+  /// The code at a column of codes_of(), in the low bits.
+  SPOTWELD_INLINE std::uint32_t code(const Row& row, std::uint32_t column) const {
+    if (dtype() != DType::kFloat4E2M1x2) return row.as<std::uint8_t>()[column * row.step];
+    return row.as<std::uint8_t>()[column / 2 * row.step] >> (column % 2 * 4) & 0xF;
+  }
+
+  SPOTWELD_INLINE float decode(std::uint32_t code) const {
+    return dtype() == DType::kFloat4E2M1x2 ? decode_e2m1(code) : decode_fp8(dtype(), code);
+  }
+
+  /// What the code at a column is to be multiplied by, from scales_of().
+  SPOTWELD_INLINE float scale(const Row& row, std::uint32_t column) const {
+    const std::uint32_t block = block_columns(column).quotient;
+    const ScaleType type{row.dtype};
+    if (!tiled) return type.decode(type.load(row, block));
+    const std::uint32_t code =
+        row.as<std::uint8_t>()[ScaleTiles::block_offset<std::int64_t>(block)];
+    if (row.dtype == DType::kFloat8E8M0) return decode_e8m0(code);
+    return global_scale ? decode_e4m3(code) / *global_scale : decode_e4m3(code);
+  }
+};
+
+/// Which expert's weight each stretch of rows is multiplied by. The values are not to be trusted.
+struct Groups {
+  static constexpr int kZeros = -1;  ///< The id whose rows are zeros.
+  static constexpr int kBadExpert =
+      -2;  ///< Stands for any id outside the weight. Its rows are NaN.
+
+  struct Group {
+    int begin, end;  ///< Inside the output, and in order.
+    int expert;
+  };
+
+  Row offsets, expert_ids;  ///< Absent unless the matmul is grouped.
+  int count = 0, experts = 0;
+
+  SPOTWELD_INLINE explicit operator bool() const { return offsets.present; }
+
+  SPOTWELD_INLINE Group at(int index, std::int64_t rows) const {
+    const auto clamped = [rows](std::int64_t row, std::int64_t least) {
+      return static_cast<int>(row < least ? least : row < rows ? row : rows);
+    };
+    const int begin = clamped(offsets.index_at(index), 0);
+    const std::int64_t id = expert_ids.index_at(index);
+    return {begin, clamped(offsets.index_at(index + 1), begin),
+            id >= kZeros && id < experts ? static_cast<int>(id) : kBadExpert};
+  }
+};
+
+/// An output of E4M3 or E5M2 codes, with a dynamic scale for every kGroupColumns of a row.
+struct GroupQuantization {
+  Matrix scales;  ///< Absent for a plain output.
+  ScaleRule rule;
+  bool reciprocal = false;
+  DType rounding =
+      DType::kFloat32;  ///< The values are first rounded to this, as plain ones would be.
+
+  SPOTWELD_INLINE explicit operator bool() const { return scales.first.present; }
+};
+
+/// The operands' blocks are equally wide, or one's are kWholeAxis. The bias, the residual and a
+/// plain output each have any activation dtype. A grouped matmul has a plain output, and no more.
+struct ScaledParams {
+  GemmShape shape = {};
+  ScaledMatrix a, b;
+  EpilogueParams
+      epilogue;  ///< With `quantization`, its `out` has the codes, in the scheme's dtype.
+  GroupQuantization quantization;
+  Groups groups;
+};
+
+template <simd::Isa>
+void scaled_mm_cpu(const ScaledParams& p);
+void scaled_mm_cuda(const ScaledParams& p, const gpu::Queue& queue);
+
+/// An output at a time, as `sum = fma(a * a_scale, b * b_scale, sum)` with k ascending. These take
+/// a plain output, and no other epilogue.
+template <simd::Isa>
+void naive_scaled_mm_cpu(const ScaledParams& p);
+void naive_scaled_mm_cuda(const ScaledParams& p, const gpu::Queue& queue);
+
+}  // namespace spotweld
