@@ -27,6 +27,8 @@ add_library(spotweld_objects OBJECT
   src/dsa/latent.cpp
   src/dsa/paged_cache.cpp
   src/gemm/linear.cpp
+  src/gemm/scaled_mm.cpp
+  src/gemm/scaled_operands.cpp
   src/gemm/tiling.cpp
   src/gpu/indices.cpp
   src/gpu/path.cpp
@@ -48,6 +50,7 @@ spotweld_add_cpu_kernels(spotweld_objects
   src/activation/activation_cpu.cpp
   src/dsa/latent_cpu.cpp
   src/gemm/linear_cpu.cpp
+  src/gemm/scaled_mm_cpu.cpp
   src/norm/norm_cpu.cpp
   src/quant/fp8_cpu.cpp
   src/quant/quant_cpu.cpp

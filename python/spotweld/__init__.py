@@ -1,10 +1,10 @@
 """Fused inference operators for LLMs and video diffusion."""
 
-from spotweld import activation, compat, dsa, gemm, norm, quant, reference, rope, sampling
+from spotweld import activation, compat, dsa, gemm, nn, norm, quant, reference, rope, sampling
 from spotweld._native import BUILD as _BUILD
 from spotweld._softmax import softmax
 from spotweld.activation import geglu, gelu, swiglu
-from spotweld.gemm import linear
+from spotweld.gemm import grouped_scaled_mm, linear, scaled_mm
 from spotweld.integrations import accelerate
 from spotweld.norm import (
     add_layernorm,
@@ -60,9 +60,11 @@ __all__ = [
     "geglu",
     "gelu",
     "gemm",
+    "grouped_scaled_mm",
     "layernorm",
     "linear",
     "modulated_layernorm",
+    "nn",
     "norm",
     "precompute_rope_embeddings",
     "qk_norm_rope",
@@ -74,6 +76,7 @@ __all__ = [
     "sample",
     "sample_with_info",
     "sampling",
+    "scaled_mm",
     "softmax",
     "swiglu",
     "to_e4m3fnuz",

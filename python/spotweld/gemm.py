@@ -1,15 +1,36 @@
 """Matrix multiplication, fused with the steps after it."""
 
+from typing import Unpack, overload
+
 import torch
 from torch import Tensor
 
-from spotweld import _dispatch
+from spotweld import _dispatch, _outputs
+from spotweld._outputs import RESULT_ARGUMENTS, Scales
+from spotweld._quantized import Quantized
+from spotweld._scheme import Scheme, scheme_text
 
-__all__ = ["linear"]
+__all__ = ["grouped_scaled_mm", "linear", "scaled_mm"]
 
 _linear = _dispatch.define(
     "linear", ["x", "weight", "bias", "residual", "out!"], ["int activation"], required=2
 )
+_FACTORS = ["a.data", "a.scale", "b.data", "b.scale", "a.global_scale", "b.global_scale"]
+_SCHEMES = ["str a_scheme", "str b_scheme"]
+_scaled_mm = _dispatch.define(
+    "scaled_mm",
+    [*_FACTORS, "bias", "residual", *RESULT_ARGUMENTS],
+    [*_SCHEMES, "str scheme", "int activation", "int dtype"],
+    required=4,
+)
+_naive_mm = _dispatch.define("naive_scaled_mm", [*_FACTORS, "out!"], _SCHEMES, required=4)
+_grouped_mm = _dispatch.define(
+    "grouped_scaled_mm",
+    [*_FACTORS, "offsets", "expert_ids", "out!"],
+    [*_SCHEMES, "bool naive"],
+    required=4,
+)
+_OUT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)  # In the order of spotweld::DType.
 _ACTIVATIONS = (None, "gelu", "gelu_tanh", "silu")  # In the order of spotweld::Activation.
 
 
@@ -37,10 +58,7 @@ def linear(
         out_dtype: The dtype of `x` or float32. None means that of `out`, or else that of `x`.
         out: Where to write. It may be `residual`.
     """
-    if activation not in _ACTIVATIONS:
-        raise ValueError(
-            f"linear: activation must be None, 'gelu', 'gelu_tanh' or 'silu', got {activation!r}"
-        )
+    function = _activation_number("linear", activation)
     if out is None:
         y = _empty_product(x, weight, out_dtype)
     else:
@@ -50,8 +68,173 @@ def linear(
             and _dispatch.require_tensor("linear", "out", y).dtype != out_dtype
         ):
             raise ValueError(f"linear: out dtype must be out_dtype, {out_dtype}, got {y.dtype}")
-    _linear((x, weight, bias, residual, y), (_ACTIVATIONS.index(activation),), out is not None)
+    _linear((x, weight, bias, residual, y), (function,), out is not None)
     return y
+
+
+@overload
+def scaled_mm(
+    a: Quantized,
+    b: Quantized,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    quant: None = None,
+    out_dtype: torch.dtype = ...,
+    out: Tensor | None = None,
+) -> Tensor: ...
+@overload
+def scaled_mm(
+    a: Quantized,
+    b: Quantized,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    quant: Scheme,
+    out_dtype: torch.dtype = ...,
+    out: Quantized | None = None,
+    **scales: Unpack[Scales],
+) -> Quantized: ...
+def scaled_mm(
+    a: Quantized,
+    b: Quantized,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    quant: Scheme | None = None,
+    quant_scale: Tensor | None = None,
+    quant_global_scale: Tensor | None = None,
+    out_dtype: torch.dtype = torch.bfloat16,
+    out: Tensor | Quantized | None = None,
+) -> Tensor | Quantized:
+    """`activation(a @ b.T + bias) + residual` of two quantized tensors' values, rounded once.
+
+    In a call with up to 16 rows, each row gets the bits that it would get alone.
+
+    Args:
+        a: `[..., K]`, in any scheme.
+        b: `[N, K]`. Its blocks are as wide as those of `a`, unless either's span all of K.
+        bias: `[N]`, as float32, float16 or bfloat16.
+        activation: None, "gelu", "gelu_tanh" or "silu".
+        residual: Broadcasts to `[..., N]` in all but the last dimension. In any of those dtypes.
+        quant: Quantizes the result, to exactly the bytes of `quantize(y, quant)`. Dynamic E4M3 or
+            E5M2 blocks of 1 x 128, such as `FP8_GROUP`, come out of the matmul's own kernel. Any
+            other scheme takes a temporary `y` and a second pass.
+        quant_scale, quant_global_scale: `quantize`'s `scale` and `global_scale`.
+        out_dtype: Float32, float16 or bfloat16. With `quant`, it is the dtype of that `y`.
+        out: Where to write. A plain one's dtype is used, and it may be `residual`.
+    """
+    factors, schemes, shape = _factors("scaled_mm", a, b, 2)
+    function = _activation_number("scaled_mm", activation)
+    dtype = _dtype_number("scaled_mm", out_dtype)
+    quantization = (quant, quant_scale, quant_global_scale)
+    y: Tensor | Quantized
+    if quant is None:
+        target = a.data.new_empty(shape, dtype=out_dtype) if out is None else out
+        y, outputs, scheme = _outputs.result("scaled_mm", a.data, quantization, target)
+    else:
+        y, outputs, scheme = _outputs.quantized_result(
+            "scaled_mm", a.data, quantization, out, shape
+        )
+        fused = quant.block == (1, 128) and quant.dtype != torch.float8_e4m3fnuz
+        needs_scratch = not fused or quant_scale is not None
+        outputs += (a.data.new_empty(shape, dtype=out_dtype) if needs_scratch else None,)
+    scalars = (*schemes, scheme, function, dtype)
+    _scaled_mm((*factors, bias, residual, *outputs), scalars, out is not None)
+    _outputs.finish(y, outputs)
+    return y
+
+
+def grouped_scaled_mm(
+    a: Quantized,
+    b: Quantized,
+    offsets: Tensor,
+    expert_ids: Tensor,
+    *,
+    out_dtype: torch.dtype = torch.bfloat16,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`scaled_mm` of rows `offsets[g]` to `offsets[g + 1]` of `a` and `b[expert_ids[g]]`, for all g.
+
+    It is one launch with no host synchronization, so a CUDA graph can replay it with new routing.
+    Bad offsets and ids raise on the CPU. On a GPU such offsets are clamped, and the rows of such an
+    id become NaN.
+
+    Args:
+        a: `[T, K]`, in any scheme.
+        b: `[E, N, K]`, with blocks as in `scaled_mm`.
+        offsets: `[G + 1]`, as int32 or int64, in order from 0 to T. Groups may be empty, and start
+            at any row. Rows in no group are not written: in a new output they are uninitialized.
+        expert_ids: `[G]`, as int32 or int64. They may repeat, and -1 writes zeros.
+        out_dtype: Float32, float16 or bfloat16. Given `out`, its dtype is used.
+        out: Where to write, `[T, N]`.
+    """
+    factors, schemes, shape = _factors("grouped_scaled_mm", a, b, 3)
+    if offsets is None or expert_ids is None:
+        _dispatch.require_tensors("grouped_scaled_mm", offsets=offsets, expert_ids=expert_ids)
+    _dtype_number("grouped_scaled_mm", out_dtype)
+    y = a.data.new_empty(shape, dtype=out_dtype) if out is None else out
+    _grouped_mm((*factors, offsets, expert_ids, y), (*schemes, False), out is not None)
+    return y
+
+
+def _naive_scaled_mm(a: Quantized, b: Quantized, out: Tensor) -> Tensor:
+    """`scaled_mm` on the kernel that sums each output alone, in FP32 with k ascending."""
+    factors, schemes, _ = _factors("naive_scaled_mm", a, b, 2)
+    _naive_mm((*factors, out), schemes, True)
+    return out
+
+
+def _naive_grouped_scaled_mm(
+    a: Quantized, b: Quantized, offsets: Tensor, expert_ids: Tensor, out: Tensor
+) -> Tensor:
+    """`grouped_scaled_mm` on that kernel."""
+    factors, schemes, _ = _factors("naive_grouped_scaled_mm", a, b, 3)
+    _grouped_mm((*factors, offsets, expert_ids, out), (*schemes, True), True)
+    return out
+
+
+def _activation_number(operator: str, activation: str | None) -> int:
+    if activation not in _ACTIVATIONS:
+        raise ValueError(
+            f"{operator}: activation must be None, 'gelu', 'gelu_tanh' or 'silu', "
+            f"got {activation!r}"
+        )
+    return _ACTIVATIONS.index(activation)
+
+
+def _dtype_number(operator: str, dtype: torch.dtype) -> int:
+    if dtype not in _OUT_DTYPES:
+        raise ValueError(
+            f"{operator}: out_dtype must be float32, float16 or bfloat16, got {dtype!r}"
+        )
+    return _OUT_DTYPES.index(dtype)
+
+
+def _factors(
+    operator: str, a: Quantized, b: Quantized, b_rank: int
+) -> tuple[_dispatch.Tensors, tuple[str, str], list[int]]:
+    """The _FACTORS and the _SCHEMES of a call, and the shape of its product."""
+    if not (isinstance(a, Quantized) and isinstance(b, Quantized)):
+        name, wrong = ("b", b) if isinstance(a, Quantized) else ("a", a)
+        raise ValueError(f"{operator}: {name} must be a Quantized, got {type(wrong).__name__}")
+    schemes = (
+        scheme_text(operator, "a.scheme", a.scheme),
+        scheme_text(operator, "b.scheme", b.scheme),
+    )
+    shape, b_shape = list(a.data.shape), b.data.shape
+    # Logical shapes take longer to find, and only NVFP4 has widths that the native code cannot see.
+    plain_match = shape[-1] == b_shape[-1] and not (a.scheme._swizzled or b.scheme._swizzled)
+    if len(b_shape) != b_rank or not (plain_match or a.shape[-1] == b.shape[-1]):
+        raise ValueError(
+            f"{operator}: b shape must be [{'E, ' * (b_rank - 2)}N, {a.shape[-1]}] for a of shape "
+            f"{list(a.shape)}, got {list(b.shape)}"
+        )
+    shape[-1] = b_shape[-2]
+    return (a.data, a.scale, b.data, b.scale, a.global_scale, b.global_scale), schemes, shape
 
 
 def _empty_product(x: Tensor, weight: Tensor, dtype: torch.dtype | None) -> Tensor:

@@ -53,6 +53,14 @@ class ProductBlock {
     }
   }
 
+  Span rows() const { return rows_; }
+  Span columns() const { return columns_; }
+
+  /// One of its stretches, by its place in the product.
+  const Floats& at(std::int64_t row, Columns columns) const {
+    return sums_[(columns.first - columns_.first) / kLanes][row - rows_.first];
+  }
+
   /// Calls `run(row, columns, values)` for every stretch of the block.
   template <class Run>
   void for_each(Run run) const {
@@ -133,11 +141,24 @@ class ProductBlock {
   alignas(Floats) float x_[kPaddedRows][kSlice];
 };
 
+/// Calls `run(block)` for every block of the product, from any thread. They are `width` columns
+/// wide, which is a multiple of kLanes.
+template <class Operand, class Run>
+void for_each_product_block(GemmShape shape, const Operand& x, const Operand& weight, int width,
+                            Run run) {
+  const std::int64_t down = ceil_div(shape.m, ProductBlock::kMaxRows);
+  const auto height = static_cast<int>(ceil_div(shape.m, down));
+  const std::int64_t tasks = down * ceil_div(shape.n, width);
+  for_each_task(tasks, (shape.m + shape.n) * shape.k + shape.m * shape.n, [&](std::int64_t task) {
+    run(ProductBlock(x, span_at(task % down * height, height, shape.m), weight,
+                     span_at(task / down * width, width, shape.n), shape.k));
+  });
+}
+
 /// Calls `finish(row, columns, values)` once for every stretch of the product, from any thread.
 template <class Operand, class Finish>
 void blocked_matmul(GemmShape shape, const Operand& x, const Operand& weight, Finish finish) {
   const std::int64_t down = ceil_div(shape.m, ProductBlock::kMaxRows);
-  const auto height = static_cast<int>(ceil_div(shape.m, down));
   // Narrow blocks keep more threads busy, but each widens x, which takes as long as 16 columns.
   const auto busiest_thread = [&](int width) {
     return ceil_div(down * ceil_div(shape.n, width), thread_count()) * (width + 16);
@@ -146,13 +167,8 @@ void blocked_matmul(GemmShape shape, const Operand& x, const Operand& weight, Fi
   for (int wider = 2 * kLanes; wider <= ProductBlock::kMaxColumns; wider += kLanes) {
     if (busiest_thread(wider) <= busiest_thread(width)) width = wider;
   }
-
-  const std::int64_t tasks = down * ceil_div(shape.n, width);
-  for_each_task(tasks, (shape.m + shape.n) * shape.k + shape.m * shape.n, [&](std::int64_t task) {
-    const ProductBlock block(x, span_at(task % down * height, height, shape.m), weight,
-                             span_at(task / down * width, width, shape.n), shape.k);
-    block.for_each(finish);
-  });
+  for_each_product_block(shape, x, weight, width,
+                         [&](const ProductBlock& block) { block.for_each(finish); });
 }
 
 }  // namespace SPOTWELD_ISA

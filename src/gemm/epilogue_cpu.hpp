@@ -11,19 +11,31 @@
 namespace spotweld::simd {
 inline namespace SPOTWELD_ISA {
 
-/// Turns a stretch of one row of the product into the output, with one rounding. The bias, the
-/// residual and the output each hold T or float32.
-template <class T, class Layout>
+/// `values` plus some columns of a row of any activation dtype.
+SPOTWELD_INLINE Floats plus_row(Floats values, const Row& row, Columns columns) {
+  with_dtype(row.dtype, [&]<class T> { values = values + load_as<T>(row, columns); });
+  return values;
+}
+
+/// The output's values, still in FP32, for a stretch of one row of the product.
+template <class Layout>
+__attribute__((noinline, flatten)) Floats apply_epilogue(const EpilogueOn<Layout>& p,
+                                                         std::int64_t row, Columns columns,
+                                                         const Floats& product) {
+  Floats y = product;
+  if (p.bias) y = plus_row(y, p.bias, columns);
+  if (p.activation != Activation::kNone) y = activate(p.activation, y);
+  return p.residual ? plus_row(y, p.residual[row], columns) : y;
+}
+
+/// Writes them to a plain output, with one rounding.
+template <class Layout>
 __attribute__((noinline, flatten)) void finish_product(const EpilogueOn<Layout>& p,
                                                        std::int64_t row, Columns columns,
                                                        const Floats& product) {
-  Floats y = product;
-  if (p.bias) y = y + load<T>(p.bias, columns);
-  if (p.activation != Activation::kNone) y = activate(p.activation, y);
-  if (p.residual) y = y + load<T>(p.residual[row], columns);
+  const Floats y = apply_epilogue(p, row, columns, product);
   const Row out = p.out[row];
-  if (out.dtype == DType::kFloat32) return store<Float32>(out, columns, y);
-  store<T>(out, columns, y);
+  with_dtype(out.dtype, [&]<class T> { store<T>(out, columns, y); });
 }
 
 }  // namespace SPOTWELD_ISA

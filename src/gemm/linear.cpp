@@ -1,9 +1,9 @@
 #include "gemm/linear.hpp"
 
-#include <algorithm>
 #include <string>
 
 #include "core/check.hpp"
+#include "gemm/front_door.hpp"
 #include "gemm/gemm_params.hpp"
 
 namespace spotweld {
@@ -24,10 +24,7 @@ void validate(std::string_view op, const TensorView& x, const TensorView& weight
   check.input("bias", epilogue.bias).vector_for(product);
   check.input("residual", epilogue.residual, Check::Access::kReadOrReplace).rows_for(product);
   check.output("out", out).dtype({x.dtype, DType::kFloat32}).shape(product.shape);
-  if (epilogue.activation > Activation::kSilu) {
-    check.fail("activation", "kNone, kGelu, kTanhGelu or kSilu",
-               std::to_string(static_cast<int>(epilogue.activation)));
-  }
+  check_activation(check, epilogue.activation);
 }
 
 template <class Params>
@@ -65,15 +62,7 @@ void linear_as(std::string_view op, FewRows few_rows, const TensorView& x, const
     if (few_rows == FewRows::kSkinny && grid.rows <= kMaxSkinnyRows) {
       return multiply(grid.rows, [&](const Rows& rows) { return GridRows{grid, rows}; });
     }
-    // Leading dimensions that do not merge leave a stack of matrices, along the longest of them.
-    const auto axis = std::ranges::max_element(grid.extent) - std::begin(grid.extent);
-    RowGrid stack = grid;
-    stack.extent[axis] = 1;
-    for (std::int64_t matrix = 0; matrix < grid.rows / grid.extent[axis]; ++matrix) {
-      multiply(grid.extent[axis], [&](const Rows& rows) {
-        return Matrix{rows[stack.locate(matrix)], rows.stride_bytes[axis]};
-      });
-    }
+    for_each_matrix(grid, longest_axis(grid), multiply);
   });
 }
 

@@ -10,10 +10,10 @@ namespace {
 
 using namespace simd;
 
-template <class T, class Layout>
+template <class Layout>
 auto finisher(const EpilogueOn<Layout>& epilogue) {
   return [&epilogue](std::int64_t row, Columns columns, const Floats& product) {
-    finish_product<T>(epilogue, row, columns, product);
+    finish_product(epilogue, row, columns, product);
   };
 }
 
@@ -22,14 +22,13 @@ auto finisher(const EpilogueOn<Layout>& epilogue) {
 template <>
 void linear_cpu<kThisIsa>(const SkinnyParams& p) {
   with_dtype(p.dtype(),
-             [&]<class T> { skinny_matmul<T>(p.shape, p.x, p.weight, finisher<T>(p.epilogue)); });
+             [&]<class T> { skinny_matmul<T>(p.shape, p.x, p.weight, finisher(p.epilogue)); });
 }
 
 template <>
 void linear_cpu<kThisIsa>(const LinearParams& p) {
   with_dtype(p.dtype(), [&]<class T> {
-    blocked_matmul(p.shape, PlainOperand<T>{p.x}, PlainOperand<T>{p.weight},
-                   finisher<T>(p.epilogue));
+    blocked_matmul(p.shape, PlainOperand<T>{p.x}, PlainOperand<T>{p.weight}, finisher(p.epilogue));
   });
 }
 

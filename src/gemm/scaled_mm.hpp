@@ -16,4 +16,11 @@ SPOTWELD_API std::optional<ScaledParams> describe_scaled_mm(const QuantizedView&
                                                             const Epilogue& epilogue,
                                                             const TensorView& out);
 
+/// `scaled_mm` and `grouped_scaled_mm` on the kernels that sum one output at a time.
+void naive_scaled_mm(const QuantizedView& a, const QuantizedView& b, const TensorView& out,
+                     Stream stream);
+void naive_grouped_scaled_mm(const QuantizedView& a, const QuantizedView& b,
+                             const TensorView& offsets, const TensorView& expert_ids,
+                             const TensorView& out, Stream stream);
+
 }  // namespace spotweld

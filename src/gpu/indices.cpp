@@ -11,9 +11,8 @@
 namespace spotweld {
 namespace {
 
-void check_on_host(const Check& check, std::string_view name, const TensorView& indices,
-                   std::int64_t limit, Negative negative) {
-  const bool padded = negative == Negative::kPadding;
+template <class Visit>
+void visit_on_host(const TensorView& indices, Visit visit) {
   RowGrid grid{};
   Rows rows;
   RowSpace space(indices.shape);
@@ -21,10 +20,7 @@ void check_on_host(const Check& check, std::string_view name, const TensorView& 
   space.for_each_grid(grid, [&] {
     for (std::int64_t row = 0; row < grid.rows; ++row) {
       for (std::int64_t column = 0; column < grid.width; ++column) {
-        const std::int64_t index = rows[grid.locate(row)].index_at(column);
-        if (index < limit && (index >= 0 || padded)) continue;
-        check.fail(name, (padded ? "below " : "at least 0 and below ") + std::to_string(limit),
-                   std::to_string(index));
+        visit(rows[grid.locate(row)].index_at(column));
       }
     }
   });
@@ -35,11 +31,10 @@ bool checks_gpu_indices() {
   return environment_choice("SPOTWELD_CHECK_INDICES", kChoices) == 1;
 }
 
-}  // namespace
-
-void check_indices(const Check& check, std::string_view name, const TensorView& indices,
-                   std::int64_t limit, Stream stream, Negative negative) {
-  if (indices.device.is_cpu()) return check_on_host(check, name, indices, limit, negative);
+/// Calls `visit(index)` for each element in order, if the tensor is one that gets checked.
+template <class Visit>
+void visit_if_checked(const TensorView& indices, Stream stream, Visit visit) {
+  if (indices.device.is_cpu()) return visit_on_host(indices, visit);
   if (indices.numel() == 0 || !checks_gpu_indices()) return;
   const gpu::Queue queue(indices.device, stream);
   if constexpr (gpu::kBuilt) {
@@ -51,8 +46,35 @@ void check_indices(const Check& check, std::string_view name, const TensorView& 
     }
     TensorView on_host = indices;
     on_host.data = copy.data() + lead;
-    check_on_host(check, name, on_host, limit, negative);
+    visit_on_host(on_host, visit);
   }
+}
+
+}  // namespace
+
+void check_indices(const Check& check, std::string_view name, const TensorView& indices,
+                   std::int64_t limit, Stream stream, Negative negative) {
+  const bool padded = negative == Negative::kPadding;
+  const int least = negative == Negative::kMinusOne ? -1 : 0;
+  visit_if_checked(indices, stream, [&](std::int64_t index) {
+    if (index < limit && (index >= least || padded)) return;
+    const std::string floor = padded ? "" : "at least " + std::to_string(least) + " and ";
+    check.fail(name, floor + "below " + std::to_string(limit), std::to_string(index));
+  });
+}
+
+void check_offsets(const Check& check, std::string_view name, const TensorView& offsets,
+                   std::int64_t rows, Stream stream) {
+  std::int64_t previous = 0;
+  visit_if_checked(offsets, stream, [&](std::int64_t offset) {
+    if (offset < 0 || offset > rows) {
+      check.fail(name, "from 0 to " + std::to_string(rows), std::to_string(offset));
+    }
+    if (offset < previous) {
+      check.fail(name, "in order", std::to_string(offset) + " after " + std::to_string(previous));
+    }
+    previous = offset;
+  });
 }
 
 }  // namespace spotweld

@@ -9,7 +9,8 @@ namespace spotweld {
 
 enum class Negative : std::uint8_t {
   kBad,
-  kPadding,  ///< Any negative index stands for none, and passes.
+  kPadding,   ///< Any negative index stands for none, and passes.
+  kMinusOne,  ///< Only -1 does.
 };
 
 /// Throws unless every element of an int32 or int64 tensor is from 0 to `limit - 1`. On a GPU that
@@ -17,5 +18,9 @@ enum class Negative : std::uint8_t {
 /// therefore cope with any value.
 void check_indices(const Check& check, std::string_view name, const TensorView& indices,
                    std::int64_t limit, Stream stream, Negative negative = Negative::kBad);
+
+/// Likewise throws unless a vector of int32 or int64 stays from 0 to `rows`, and never falls.
+void check_offsets(const Check& check, std::string_view name, const TensorView& offsets,
+                   std::int64_t rows, Stream stream);
 
 }  // namespace spotweld

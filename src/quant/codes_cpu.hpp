@@ -9,6 +9,14 @@
 namespace spotweld::simd {
 inline namespace SPOTWELD_ISA {
 
+/// Calls `run.operator()<dtype>()`, so that a loop has one format.
+template <class Run>
+SPOTWELD_INLINE void with_fp8_format(DType dtype, Run run) {
+  if (dtype == DType::kFloat8E4M3) return run.template operator()<DType::kFloat8E4M3>();
+  if (dtype == DType::kFloat8E5M2) return run.template operator()<DType::kFloat8E5M2>();
+  run.template operator()<DType::kFloat8E4M3Fnuz>();
+}
+
 /// `values` has kLanes elements, however few the columns are.
 template <DType kDType>
 SPOTWELD_INLINE void store_codes(const float* values, const Divisor& divisor, bool reciprocal,

@@ -3,6 +3,7 @@
 #include <string>
 
 #include "quant/block_format.hpp"
+#include "quant/operand.hpp"
 #include "quant/rewrite.hpp"
 
 namespace spotweld {
@@ -119,11 +120,16 @@ Dims scale_shape(const Dims& shape, const Scheme& scheme) {
   return result;
 }
 
-void check_quantized_input(Check& check, const QuantizedView& q, const Dims& shape) {
-  const Argument data = check.input("q.data", q.data);
-  check_scheme(check, q, shape, "q.global_scale");
+void check_operand(Check& check, const OperandNames& names, const QuantizedView& q,
+                   const Dims& shape) {
+  const Argument data = check.input(names.data, q.data);
+  check_scheme(check, q, shape, names.global_scale);
   check_data(data, q, shape);
-  check_scale(check.input("q.scale", q.scale), q.scale, q.scheme, shape);
+  check_scale(check.input(names.scale, q.scale), q.scale, q.scheme, shape);
+}
+
+void check_quantized_input(Check& check, const QuantizedView& q, const Dims& shape) {
+  check_operand(check, {"q.data", "q.scale", "q.global_scale"}, q, shape);
 }
 
 void check_output(Check& check, const Output& out, const TensorView& x) {

@@ -18,14 +18,6 @@ SPOTWELD_INLINE void for_each_part(std::int64_t begin, std::int64_t end, std::in
   }
 }
 
-/// Calls `run.operator()<dtype>()`, so that a loop has one format.
-template <class Run>
-SPOTWELD_INLINE void with_format(DType dtype, Run run) {
-  if (dtype == DType::kFloat8E4M3) return run.template operator()<DType::kFloat8E4M3>();
-  if (dtype == DType::kFloat8E5M2) return run.template operator()<DType::kFloat8E5M2>();
-  run.template operator()<DType::kFloat8E4M3Fnuz>();
-}
-
 /// The most recent columns that a source gave.
 class Window {
  public:
@@ -88,7 +80,7 @@ void write_fp8(const EncodedRows& out, const RowIndex& index, std::int64_t begin
   const Row given = fp8.scales_of(out.static_scale, index);
   const bool writes_scales = fp8.is_first(index) && given.data != scales.data;
   Window window(source, end);
-  with_format(fp8.dtype, [&]<DType kDType> {
+  with_fp8_format(fp8.dtype, [&]<DType kDType> {
     for_each_part(begin, end, fp8.columns, [&](auto block, auto first, auto stop) {
       const std::uint32_t code = given ? type.load(given, block)
                                        : fp8.rule.code_for(window.largest_magnitude(first, stop));
@@ -122,7 +114,7 @@ void read_fp8(const EncodedRows& in, const RowIndex& index, std::int64_t begin, 
   const ScaleType type = in.fp8.rule.type;
   const Row data = in.data[index];
   const Row scales = in.fp8.scales_of(in.scale, index);
-  with_format(in.fp8.dtype, [&]<DType kDType> {
+  with_fp8_format(in.fp8.dtype, [&]<DType kDType> {
     for_each_part(begin, end, in.fp8.columns, [&](auto block, auto first, auto stop) {
       const float scale = type.decode(type.load(scales, block));
       for_each_stretch(first, stop, false, [&](Columns columns) {

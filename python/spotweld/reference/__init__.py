@@ -6,7 +6,7 @@ steps. The tests hold the kernels to these functions. No operator calls them.
 
 from spotweld.reference._activation import geglu, gelu, swiglu
 from spotweld.reference._dsa import latent_gather, latent_write
-from spotweld.reference._gemm import linear
+from spotweld.reference._gemm import grouped_scaled_mm, linear, scaled_mm
 from spotweld.reference._norm import (
     add_layernorm,
     add_rmsnorm,
@@ -28,6 +28,7 @@ __all__ = [
     "gated_residual",
     "geglu",
     "gelu",
+    "grouped_scaled_mm",
     "latent_gather",
     "latent_write",
     "layernorm",
@@ -38,6 +39,7 @@ __all__ = [
     "quantize",
     "rmsnorm",
     "sampling_distribution",
+    "scaled_mm",
     "softmax",
     "swiglu",
     "swizzle_scales",

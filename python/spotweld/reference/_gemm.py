@@ -3,7 +3,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from spotweld._quantized import Quantized
 from spotweld.reference._activation import gelu
+from spotweld.reference._quant import dequantize
 
 _ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda y: y,
@@ -27,3 +29,25 @@ def linear(
         y = y + bias.double().flatten()
     y = _ACTIVATIONS[activation](y)
     return y if residual is None else y + residual.double()
+
+
+def scaled_mm(
+    a: Quantized,
+    b: Quantized,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """`spotweld.scaled_mm`, in FP64."""
+    return linear(dequantize(a), dequantize(b), bias, activation=activation, residual=residual)
+
+
+def grouped_scaled_mm(a: Quantized, b: Quantized, offsets: Tensor, expert_ids: Tensor) -> Tensor:
+    """`spotweld.grouped_scaled_mm`, in FP64. Rows in no group are NaN."""
+    x, weights = dequantize(a), dequantize(b)
+    y = x.new_full((x.shape[0], weights.shape[1]), torch.nan)
+    bounds = offsets.tolist()
+    for begin, end, expert in zip(bounds[:-1], bounds[1:], expert_ids.tolist(), strict=True):
+        y[begin:end] = 0 if expert == -1 else linear(x[begin:end], weights[expert])
+    return y

@@ -1,0 +1,184 @@
+#include "gemm/scaled_mm.hpp"
+
+#include <string>
+
+#include "core/check.hpp"
+#include "gemm/front_door.hpp"
+#include "gemm/scaled_operands.hpp"
+#include "gpu/indices.hpp"
+#include "quant/encoded.hpp"
+
+namespace spotweld {
+namespace {
+
+constexpr std::string_view kScaledMm = "scaled_mm";
+
+enum class Kernel : std::uint8_t { kFast, kNaive };
+
+void run(Kernel kernel, const ScaledParams& p, Device device, Stream stream) {
+  const bool naive = kernel == Kernel::kNaive;
+  if (device.is_cpu()) {
+    return simd::dispatch(
+        [&]<simd::Isa kIsa> { naive ? naive_scaled_mm_cpu<kIsa>(p) : scaled_mm_cpu<kIsa>(p); });
+  }
+  const gpu::Queue queue(device, stream);
+  if constexpr (gpu::kBuilt) naive ? naive_scaled_mm_cuda(p, queue) : scaled_mm_cuda(p, queue);
+}
+
+/// Each term may have any activation dtype, so it is held against a product of its own.
+void check_epilogue(Check& check, const ScaledOperands& operands, const Epilogue& epilogue) {
+  if (const auto& bias = epilogue.bias) {
+    check.input("bias", bias).floating().vector_for(operands.product(bias->dtype));
+  }
+  if (const auto& residual = epilogue.residual) {
+    check.input("residual", residual, Check::Access::kReadOrReplace)
+        .floating()
+        .rows_for(operands.product(residual->dtype));
+  }
+  check_activation(check, epilogue.activation);
+}
+
+void check_plain_output(Check& check, const ScaledOperands& operands, const TensorView& out) {
+  check.output("out", out).floating().like(operands.product(out.dtype));
+}
+
+ScaledOperands check_plain_call(std::string_view op, Factors factors, const QuantizedView& a,
+                                const QuantizedView& b, const Epilogue& epilogue,
+                                const TensorView& out) {
+  Check check(op);
+  const ScaledOperands operands = check_operands(check, a, b, factors);
+  check_epilogue(check, operands, epilogue);
+  check_plain_output(check, operands, out);
+  return operands;
+}
+
+/// A kernel can quantize its own output to this.
+bool is_fused(const QuantizedOutput& out) {
+  const Scheme& scheme = out.tensor.scheme;
+  return scheme.block_rows == 1 && scheme.block_columns == kGroupColumns &&
+         scheme.dtype != DType::kFloat8E4M3Fnuz && !out.static_scale;
+}
+
+/// Calls `launch(params)` for each matmul of the stack that a validated call comes to. `out` is
+/// plain or fused, and `dtype` is what its values are rounded to.
+template <class Launch>
+void for_each_matmul(const ScaledOperands& operands, const Epilogue& epilogue, DType dtype,
+                     const Output& out, Launch launch) {
+  const ScaledOperand& a = operands.a;
+  const Dims shape = operands.product(dtype).shape;
+  EncodedRows a_rows, out_rows;
+  Rows residual_rows;
+  RowSpace space(shape);
+  bind(space, a_rows, a.view, a.shape);
+  space.bind(residual_rows, epilogue.residual);
+  bind(space, out_rows, out, shape);
+  if (a.keeps_matrices()) space.keep_matrix_rows();
+
+  ScaledParams p;
+  p.b = operands.b.weight();
+  RowGrid grid = {};
+  space.for_each_grid(grid, [&] {
+    const int axis = a.keeps_matrices() ? 0 : longest_axis(grid);
+    for_each_matrix(grid, axis, [&](std::int64_t m, auto take) {
+      p.shape = {m, shape[-1], a.shape[-1]};
+      p.a = a.matrix(a_rows, take(a_rows.data), take(a_rows.scale));
+      p.epilogue = {first_row(epilogue.bias), epilogue.activation, take(residual_rows),
+                    take(out_rows.data)};
+      if (out_rows.encoding == Encoding::kFp8) {
+        const Fp8Blocks& fp8 = out_rows.fp8;
+        p.quantization = {take(out_rows.scale), fp8.rule, fp8.reciprocal, dtype};
+        p.quantization.scales.first.dtype = fp8.rule.type.dtype;
+        p.epilogue.out.first.dtype = fp8.dtype;
+      }
+      launch(p);
+    });
+  });
+}
+
+void multiply(Kernel kernel, const ScaledOperands& operands, const Epilogue& epilogue, DType dtype,
+              const Output& out, Stream stream) {
+  for_each_matmul(operands, epilogue, dtype, out, [&](const ScaledParams& p) {
+    run(kernel, p, operands.a.view.data.device, stream);
+  });
+}
+
+void multiply_groups(std::string_view op, Kernel kernel, const QuantizedView& a,
+                     const QuantizedView& b, const TensorView& offsets,
+                     const TensorView& expert_ids, const TensorView& out, Stream stream) {
+  Check check(op);
+  const ScaledOperands operands = check_operands(check, a, b, Factors::kExperts);
+  const Argument bounds = check.input("offsets", offsets).dtype({DType::kInt32, DType::kInt64});
+  if (offsets.rank() != 1 || offsets.shape[0] == 0) {
+    bounds.fail("shape", "[G + 1]", to_string(offsets.shape));
+  }
+  const std::int64_t count = offsets.shape[0] - 1, experts = operands.b.shape[0];
+  check_extent(check, "G", count);
+  check.input("expert_ids", expert_ids).dtype({DType::kInt32, DType::kInt64}).shape({count});
+  check_plain_output(check, operands, out);
+  check_offsets(check, "offsets", offsets, out.shape[0], stream);
+  check_indices(check, "expert_ids", expert_ids, experts, stream, Negative::kMinusOne);
+  if (count == 0) return;
+
+  for_each_matmul(operands, {}, out.dtype, out, [&](ScaledParams p) {
+    p.groups = {first_row(offsets), first_row(expert_ids), static_cast<int>(count),
+                static_cast<int>(experts)};
+    run(kernel, p, out.device, stream);
+  });
+}
+
+}  // namespace
+
+std::optional<ScaledParams> describe_scaled_mm(const QuantizedView& a, const QuantizedView& b,
+                                               const Epilogue& epilogue, const TensorView& out) {
+  std::optional<ScaledParams> params;
+  for_each_matmul(check_plain_call(kScaledMm, Factors::kMatrices, a, b, epilogue, out), epilogue,
+                  out.dtype, out, [&](const ScaledParams& p) { params = p; });
+  return params;
+}
+
+void scaled_mm(const QuantizedView& a, const QuantizedView& b, const Epilogue& epilogue,
+               const TensorView& out, Stream stream) {
+  const ScaledOperands operands = check_plain_call(kScaledMm, Factors::kRows, a, b, epilogue, out);
+  multiply(Kernel::kFast, operands, epilogue, out.dtype, out, stream);
+}
+
+void scaled_mm(const QuantizedView& a, const QuantizedView& b, const Epilogue& epilogue,
+               DType dtype, const QuantizedOutput& out, Stream stream) {
+  Check check(kScaledMm);
+  const ScaledOperands operands = check_operands(check, a, b, Factors::kRows);
+  check_epilogue(check, operands, epilogue);
+  const TensorView product = operands.product(dtype);
+  Argument(kScaledMm, "product", &product).floating();
+  const Output output = out;
+  check_output(check, output, product);
+  if (is_fused(out)) return multiply(Kernel::kFast, operands, epilogue, dtype, output, stream);
+
+  if (!out.scratch) {
+    check.fail("out.scratch", "given for all but dynamic E4M3 or E5M2 blocks of 1 x 128", "none");
+  }
+  if (!derives_scales_across_rows(out)) check.output("out.scratch", out.scratch).like(product);
+  const TensorView& plain = out.scratch.value();
+  multiply(Kernel::kFast, operands, epilogue, dtype, plain, stream);
+  quantize(plain, out, stream);
+}
+
+void grouped_scaled_mm(const QuantizedView& a, const QuantizedView& b, const TensorView& offsets,
+                       const TensorView& expert_ids, const TensorView& out, Stream stream) {
+  multiply_groups("grouped_scaled_mm", Kernel::kFast, a, b, offsets, expert_ids, out, stream);
+}
+
+void naive_scaled_mm(const QuantizedView& a, const QuantizedView& b, const TensorView& out,
+                     Stream stream) {
+  const ScaledOperands operands =
+      check_plain_call("naive_scaled_mm", Factors::kRows, a, b, {}, out);
+  multiply(Kernel::kNaive, operands, {}, out.dtype, out, stream);
+}
+
+void naive_grouped_scaled_mm(const QuantizedView& a, const QuantizedView& b,
+                             const TensorView& offsets, const TensorView& expert_ids,
+                             const TensorView& out, Stream stream) {
+  multiply_groups("naive_grouped_scaled_mm", Kernel::kNaive, a, b, offsets, expert_ids, out,
+                  stream);
+}
+
+}  // namespace spotweld
