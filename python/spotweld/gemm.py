@@ -157,7 +157,7 @@ def grouped_scaled_mm(
     out_dtype: torch.dtype = torch.bfloat16,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`scaled_mm` of rows `offsets[g]` to `offsets[g + 1]` of `a` and `b[expert_ids[g]]`, for all g.
+    """Multiplies rows `offsets[g]` to `offsets[g + 1]` of `a` by `b[expert_ids[g]].T`, for all g.
 
     It is one launch with no host synchronization, so a CUDA graph can replay it with new routing.
     Bad offsets and ids raise on the CPU. On a GPU such offsets are clamped, and the rows of such an

@@ -17,18 +17,27 @@
 namespace spotweld::simd {
 inline namespace SPOTWELD_ISA {
 
-/// An operand of `blocked_matmul`, which reads it through these two functions alone.
+/// An operand of `blocked_matmul`, which reads it through its Slice alone.
 template <class T>
 struct PlainOperand {
   Matrix matrix;
 
-  /// Lanes past the columns are zero.
-  SPOTWELD_INLINE Floats load(std::int64_t row, Columns columns) const {
-    return load_as<T>(matrix[row], columns);
-  }
-  SPOTWELD_INLINE void prefetch(std::int64_t row, Columns columns) const {
-    simd::prefetch<T>(matrix[row], columns);
-  }
+  /// Up to ProductBlock::kSlice columns of one row. It prefetches the slice that follows.
+  class Slice {
+   public:
+    SPOTWELD_INLINE void open(const PlainOperand& operand, std::int64_t row, Span) {
+      row_ = operand.matrix[row];
+    }
+
+    /// The stretch that starts `k` columns into it. Lanes past its end are not used.
+    SPOTWELD_INLINE Floats load(Span slice, int k) const {
+      prefetch<T>(row_, {slice.end() + k, kLanes});
+      return load_as<T>(row_, stretch_at(slice.first + k, slice.end()));
+    }
+
+   private:
+    Row row_;
+  };
 };
 
 /// One task's part of the product. It takes 144 KB of the stack.
@@ -36,6 +45,7 @@ class ProductBlock {
  public:
   static constexpr int kMaxRows = 128;
   static constexpr int kMaxColumns = 128;
+  static constexpr int kSlice = 128;
 
   template <class Operand>
   ProductBlock(const Operand& x, Span rows, const Operand& weight, Span columns, std::int64_t k)
@@ -72,7 +82,6 @@ class ProductBlock {
   }
 
  private:
-  static constexpr int kSlice = 128;
   /// Their sums hide a multiply-add's latency, and leave registers for its operands.
   static constexpr int kSweepRows = kRegisterLanes == 16 ? 8 : kRegisterLanes == 8 ? 3 : 1;
   static constexpr int kPaddedRows = round_up(kMaxRows, kSweepRows);
@@ -81,16 +90,14 @@ class ProductBlock {
     return stretch_at(columns_.first + panel * kLanes, columns_.end());
   }
 
-  /// This and the next pad with zeros, and prefetch the slice that follows.
+  /// This and the next pad with rows of zeros.
   template <class Operand>
   __attribute__((noinline)) void widen_rows(const Operand& x, Span slice) {
     for (int row = 0; row < round_up(rows_.count, kSweepRows); ++row) {
+      typename Operand::Slice source;
+      if (row < rows_.count) source.open(x, rows_.first + row, slice);
       for (int k = 0; k < slice.count; k += kLanes) {
-        Floats values = {};
-        if (row < rows_.count) {
-          values = x.load(rows_.first + row, stretch_at(slice.first + k, slice.end()));
-          x.prefetch(rows_.first + row, {slice.end() + k, kLanes});
-        }
+        const Floats values = row < rows_.count ? source.load(slice, k) : Floats{};
         __builtin_memcpy(&x_[row][k], &values, sizeof values);
       }
     }
@@ -99,15 +106,15 @@ class ProductBlock {
   template <class Operand>
   __attribute__((noinline)) void transpose_panel(const Operand& weight, Columns rows, Span slice) {
     for (int part = 0; part < kRegisters; ++part) {
+      const int present = rows.count - part * kRegisterLanes;
+      typename Operand::Slice sources[kRegisterLanes];
+      for (int i = 0; i < kRegisterLanes && i < present; ++i) {
+        sources[i].open(weight, rows.first + part * kRegisterLanes + i, slice);
+      }
       for (int k = 0; k < slice.count; k += kLanes) {
         FloatRegister squares[kRegisters][kRegisterLanes];
         for (int i = 0; i < kRegisterLanes; ++i) {
-          const int row = part * kRegisterLanes + i;
-          Floats values = {};
-          if (row < rows.count) {
-            values = weight.load(rows.first + row, stretch_at(slice.first + k, slice.end()));
-            weight.prefetch(rows.first + row, {slice.end() + k, kLanes});
-          }
+          const Floats values = i < present ? sources[i].load(slice, k) : Floats{};
           for (int j = 0; j < kRegisters; ++j) squares[j][i] = values.part[j];
         }
         for (int j = 0; j < kRegisters; ++j) {

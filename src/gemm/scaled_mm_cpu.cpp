@@ -58,7 +58,7 @@ SPOTWELD_INLINE EncodedRows encoded_output(const ScaledParams& p) {
 void multiply_and_quantize(const ScaledParams& p) {
   static_assert(ProductBlock::kMaxColumns == kGroupColumns);
   const EncodedRows out = encoded_output(p);
-  const DecodedOperand a(p.a, 0, 0), b(p.b, 0, 0);
+  const DecodedOperand a{p.a, 0, 0}, b{p.b, 0, 0};
   for_each_product_block(p.shape, a, b, kGroupColumns, [&](const ProductBlock& block) {
     for (std::int64_t row = block.rows().first; row < block.rows().end(); ++row) {
       const auto values = [&](Columns columns) {
@@ -89,7 +89,7 @@ template <>
 void scaled_mm_cpu<kThisIsa>(const ScaledParams& p) {
   if (p.quantization) return multiply_and_quantize(p);
   for_each_group(p, [&](Group group) {
-    const DecodedOperand a(p.a, group.begin, 0), b(p.b, 0, group.expert);
+    const DecodedOperand a{p.a, group.begin, 0}, b{p.b, 0, group.expert};
     blocked_matmul({group.end - group.begin, p.shape.n, p.shape.k}, a, b,
                    [&](std::int64_t row, Columns columns, const Floats& product) {
                      finish_product(p.epilogue, group.begin + row, columns, product);

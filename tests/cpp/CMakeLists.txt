@@ -19,6 +19,7 @@ add_executable(spotweld_tests
   quant_test.cpp
   rows_test.cpp
   sampling_test.cpp
+  scaled_mm_test.cpp
   team_test.cpp
   tiling_test.cpp)
 if(SPOTWELD_WITH_CUDA)

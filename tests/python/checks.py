@@ -1,10 +1,12 @@
 """For each operator, a check that a result is the reference's, within what FP32 can lose."""
 
+from itertools import pairwise
+
 import torch
 
 from draws import assert_exact_draws
 from helpers import FP32_ROUNDOFF, assert_rounded_once, assert_same_bits
-from spotweld import reference
+from spotweld import _native, reference
 
 FP32_TINY = 2.0**-126  # The exponential flushes anything smaller to zero.
 
@@ -140,14 +142,47 @@ def check_sample_info(result, logits, **options):
     assert_rounded_once(result.logprob, exact, FP32_ROUNDOFF * (16 + 2 * exact.abs()))
 
 
-def check_linear(result, x, weight, bias=None, activation=None, residual=None, out_dtype=None):
+def fp32_summation_error(k):
     """For operands of random sign. A partial sum is then about 1 / sqrt(K) of the sum of the
     products' magnitudes, so K roundings of one, even if all truncate as tensor cores do, lose at
     most 2 sqrt(K) roundoffs of that sum. Within a step, aligning 16 products loses one each."""
+    return FP32_ROUNDOFF * (16 + 2 * k**0.5)
+
+
+def check_linear(result, x, weight, bias=None, activation=None, residual=None, out_dtype=None):
     assert result.dtype == (out_dtype or x.dtype)
+    error = fp32_summation_error(x.shape[-1])
+    check_product(result, error, x, weight, bias, activation, residual)
+
+
+def scaled_error(a):
+    """Hopper's FP8 tensor cores keep about 14 bits of a sum within each 128 of K. Elsewhere only
+    the scales add roundings: for each operand, a product and NVFP4's division."""
+    if a.device.type == "cuda" and _native.export("cuda_backend")(0) == "tuned":
+        return 2.0**-10
+    return fp32_summation_error(a.shape[-1]) + 4 * FP32_ROUNDOFF
+
+
+def check_scaled_mm(result, a, b, out_dtype=torch.bfloat16, **epilogue):
+    assert result.dtype == out_dtype
+    x, weight = reference.dequantize(a), reference.dequantize(b)
+    check_product(result, scaled_error(a), x, weight, **epilogue)
+
+
+def check_grouped_scaled_mm(result, a, b, offsets, expert_ids, out_dtype=torch.bfloat16):
+    assert result.dtype == out_dtype
+    x, weights = reference.dequantize(a), reference.dequantize(b)
+    for (begin, end), expert in zip(pairwise(offsets.tolist()), expert_ids.tolist(), strict=True):
+        if expert == -1:
+            assert not result[begin:end].any()
+        else:
+            check_product(result[begin:end], scaled_error(a), x[begin:end], weights[expert])
+
+
+def check_product(result, relative_error, x, weight, bias=None, activation=None, residual=None):
+    """`relative_error` is that of the product, as a share of the sum of its terms' magnitudes."""
     z = reference.linear(x, weight, bias)
-    roundings = 16 + 2 * x.shape[-1] ** 0.5
-    error = FP32_ROUNDOFF * (roundings * reference.linear(x.abs(), weight.abs()) + z.abs())
+    error = relative_error * reference.linear(x.abs(), weight.abs()) + FP32_ROUNDOFF * z.abs()
     y = reference.linear(x, weight, bias, activation=activation)
     if activation is not None:
         # No slope exceeds 1.13. The function's own error is as in activation_check.

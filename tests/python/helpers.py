@@ -28,6 +28,15 @@ def assert_same_bits(actual, expected):
         torch.testing.assert_close(raw(ours.detach()).cpu(), raw(theirs.detach()).cpu())
 
 
+def assert_equal(actual, expected, context):
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    wrong = actual != expected
+    assert not wrong.any(), (
+        f"{context}: {int(wrong.sum())} of {wrong.numel()} elements differ, from "
+        f"{wrong.nonzero()[0].tolist()} to {wrong.nonzero()[-1].tolist()}"
+    )
+
+
 def assert_rounded_once(actual, exact, fp32_error):
     """Each element is within half a unit of its dtype of a value within `fp32_error` of `exact`."""
     assert actual.shape == exact.shape
@@ -39,6 +48,14 @@ def assert_rounded_once(actual, exact, fp32_error):
         f"{int(wrong.sum())} of {wrong.numel()} elements are out of bounds, the first at "
         f"{wrong.nonzero()[0].tolist()}: {actual[wrong][0].item()} for {exact[wrong][0].item()}"
     )
+
+
+def launches_of(call):
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        call()
+        torch.cuda.synchronize()
+    return [event.name for event in profile.events() if event.device_type.name == "CUDA"]
 
 
 def _poisoned(shape, like):
@@ -75,6 +92,22 @@ def spread(tensor):
 def column_major(tensor):
     axes = list(reversed(range(tensor.ndim)))
     return raw(tensor).permute(axes).contiguous().permute(axes).view(tensor.dtype)
+
+
+def framed(tensor, aligned):
+    """A copy with NaN on all four sides. If `aligned`, its rows start on multiples of 16 bytes."""
+    *leading, width = tensor.shape
+    step = 16 if tensor.element_size() == 1 else 8
+    left, pitch = (step, (width // step + 3) * step) if aligned else (3, width // 2 * 2 + 7)
+    size = [*(rows + 4 for rows in leading), pitch]
+    buffer = _poisoned(size, tensor)
+    view = buffer[(*[slice(2, -2)] * len(leading), slice(left, left + width))]
+    return view.copy_(raw(tensor)).view(tensor.dtype)
+
+
+def assert_nothing_written_around(out):
+    raw(out).fill_(-1)
+    assert (out.new_empty(0, dtype=torch.uint8).set_(out.untyped_storage()) == 0xFF).all()
 
 
 LAYOUTS = [offset, padded_rows, oddly_padded_rows, spread, column_major]

@@ -216,17 +216,36 @@ def sampler(function, check):
     return Operator(function.__name__, function, make, check, draws=True)
 
 
-def matmul(name, function, check, **options):
+def linear_arguments(shape, dtype, device):
     """Each row of the shape is multiplied into 40 columns."""
+    *leading, width = shape
+    sizes = {"x": shape, "weight": (40, width), "bias": (40,), "residual": (*leading, 40)}
+    arguments = {name: torch.randn(size, device=device) for name, size in sizes.items()}
+    arguments["weight"] /= width**0.5
+    return {name: tensor.to(dtype) for name, tensor in arguments.items()} | {"activation": "silu"}
 
-    def make(shape, dtype, device):
-        *leading, width = shape
-        sizes = {"x": shape, "weight": (40, width), "bias": (40,), "residual": (*leading, 40)}
-        arguments = {name: torch.randn(size, device=device) for name, size in sizes.items()}
-        arguments["weight"] /= width**0.5
-        return {name: tensor.to(dtype) for name, tensor in arguments.items()} | options
 
-    return Operator(name, function, make, check, replaces=("residual",), is_matmul=True)
+def scaled_arguments(shape, dtype, device):
+    dense = linear_arguments(shape, dtype, device)
+    a, b = reference.quantize(dense.pop("x"), FP8_GROUP), dense.pop("weight")
+    return {"a": a, "b": reference.quantize(b, FP8_BLOCK), **dense, "out_dtype": dtype}
+
+
+def grouped_arguments(shape, dtype, device):
+    """The rows of the shape fall into 11 groups, at random, for 4 experts of 40 columns."""
+    rows, width = prod(shape[:-1]), shape[-1]
+    cuts = torch.randint(rows + 1, (10,)).sort().values.tolist()
+    return {
+        "a": random_quantized((rows, width), FP8_GROUP, device),
+        "b": random_quantized((4, 40, width), FP8_BLOCK, device),
+        "offsets": torch.tensor([0, *cuts, rows], dtype=torch.int32, device=device),
+        "expert_ids": torch.randint(-1, 4, (11,), dtype=torch.int32, device=device),
+        "out_dtype": dtype,
+    }
+
+
+def matmul(function, make, check, replaces=("residual",)):
+    return Operator(function.__name__, function, make, check, replaces=replaces, is_matmul=True)
 
 
 def layernorm(name, **forms):
@@ -313,8 +332,15 @@ OPERATORS = [
     dequantizer("fp8_block", replace(FP8_BLOCK, scale_dtype=torch.bfloat16)),
     sampler(spotweld.sample, assert_exact_draws),
     sampler(spotweld.sample_with_info, checks.check_sample_info),
-    matmul("linear", spotweld.linear, checks.check_linear, activation="silu"),
+    matmul(spotweld.linear, linear_arguments, checks.check_linear),
 ]
+
+QUANTIZED_MATMULS = [
+    matmul(spotweld.scaled_mm, scaled_arguments, checks.check_scaled_mm),
+    matmul(spotweld.grouped_scaled_mm, grouped_arguments, checks.check_grouped_scaled_mm, ()),
+]
+"""Rows for test_promises_pytorch.py alone. Their arguments' dtypes and shapes depend on each other
+in other ways, so their own files hold them to the promises about values and errors."""
 
 
 def map_inputs(arguments, change, only=None):

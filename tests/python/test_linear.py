@@ -10,7 +10,17 @@ import pytest
 import torch
 
 from checks import check_linear
-from helpers import DTYPES, LAYOUTS, assert_same_bits, column_major, raw, short_name, spread
+from helpers import (
+    DTYPES,
+    LAYOUTS,
+    assert_equal,
+    assert_nothing_written_around,
+    assert_same_bits,
+    column_major,
+    framed,
+    short_name,
+    spread,
+)
 from spotweld import linear, reference
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -54,15 +64,6 @@ def whole_numbers(size, dtype, device):
     return torch.randint(-4, 5, size, dtype=dtype, device=device)
 
 
-def assert_equal(actual, expected, context):
-    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-    wrong = actual != expected
-    assert not wrong.any(), (
-        f"{context}: {int(wrong.sum())} of {wrong.numel()} elements differ, from "
-        f"{wrong.nonzero()[0].tolist()} to {wrong.nonzero()[-1].tolist()}"
-    )
-
-
 def assert_exact_at_every_height(rows, n, k, dtype, device):
     """Sums of small whole numbers are exact in any order, so one lost product shows."""
     x, weight = whole_numbers((max(rows), k), dtype, device), whole_numbers((n, k), dtype, device)
@@ -70,21 +71,6 @@ def assert_exact_at_every_height(rows, n, k, dtype, device):
     for m, out_dtype in product(rows, dict.fromkeys([dtype, FP32])):
         out = torch.full((m, n), torch.nan, dtype=out_dtype, device=device)
         assert_equal(linear(x[-m:], weight, out=out), exact[-m:].to(out_dtype), (m, n, k))
-
-
-def framed(tensor, aligned):
-    """A copy with NaN on all four sides. If `aligned`, its rows start on multiples of 16 bytes."""
-    *leading, width = tensor.shape
-    left, pitch = (8, width // 8 * 8 + 24) if aligned else (3, width // 2 * 2 + 7)
-    size = [*(rows + 4 for rows in leading), pitch]
-    buffer = torch.full(size, -1, dtype=raw(tensor).dtype, device=tensor.device)
-    view = buffer[(*[slice(2, -2)] * len(leading), slice(left, left + width))]
-    return view.copy_(raw(tensor)).view(tensor.dtype)
-
-
-def assert_nothing_written_around(out):
-    raw(out).fill_(-1)
-    assert (out.new_empty(0, dtype=torch.uint8).set_(out.untyped_storage()) == 0xFF).all()
 
 
 @every_dtype

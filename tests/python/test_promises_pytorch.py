@@ -8,12 +8,13 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from helpers import assert_same_bits, raw
-from operators import OPERATORS, blank_like, clone, map_inputs, results
+from helpers import assert_same_bits, launches_of, raw
+from operators import OPERATORS, QUANTIZED_MATMULS, blank_like, clone, map_inputs, results
 from spotweld import FP8_GROUP, FP8_ROW, FP8_TENSOR, MXFP8, NVFP4, Quantized
 
-every_operator = pytest.mark.parametrize("op", OPERATORS, ids=repr)
-in_place_operators = pytest.mark.parametrize("op", [o for o in OPERATORS if o.replaces], ids=repr)
+EVERY = OPERATORS + QUANTIZED_MATMULS
+every_operator = pytest.mark.parametrize("op", EVERY, ids=repr)
+in_place_operators = pytest.mark.parametrize("op", [o for o in EVERY if o.replaces], ids=repr)
 SHAPE = (2, 5, 96)
 
 
@@ -90,7 +91,9 @@ def test_compiles_in_place(op, default_device):
     assert_same_bits(buffers, expected)
 
 
-@pytest.mark.parametrize("op", [op for op in OPERATORS if op.takes_quant], ids=repr)
+@pytest.mark.parametrize(
+    "op", [o for o in EVERY if o.takes_quant or o.name == "scaled_mm"], ids=repr
+)
 @pytest.mark.parametrize(
     "scheme",
     [MXFP8, NVFP4, FP8_GROUP, FP8_TENSOR],
@@ -250,14 +253,6 @@ def test_a_chain_of_launches_sees_each_result(op, gpu):
     expected = chain(clone(arguments), torch.cuda.synchronize)
     torch.cuda._sleep(20_000_000)  # So that the launches queue up, back to back.
     assert_same_bits(chain(arguments, lambda: None), expected)
-
-
-def launches_of(call):
-    torch.cuda.synchronize()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        call()
-        torch.cuda.synchronize()
-    return [event.name for event in profile.events() if event.device_type.name == "CUDA"]
 
 
 @every_operator

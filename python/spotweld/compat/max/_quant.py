@@ -1,8 +1,4 @@
-"""The FP8 functions of Modular MAX's `fp8_quantization`, with its scale rules and layouts.
-
-As there, the caller allocates every output and the functions return nothing. Tensors stand in for
-MAX's loaders, and their shapes for its counts. docs/fp8.md lists the differences.
-"""
+"""MAX's quantizers, with its scale rules and layouts."""
 
 from math import inf
 
@@ -14,16 +10,6 @@ from spotweld._scales import fp8_scale_shape
 from spotweld._scheme import FP8_DTYPES, SCALE_DTYPES, Scheme
 from spotweld.compat._static_fp8 import static_output
 from spotweld.quant import quantize
-
-__all__ = [
-    "batched_quantize_dynamic_scaled_fp8",
-    "convert_e4m3fn_to_e4m3fnuz",
-    "max_reduction_scale_kernel",
-    "quantize_dynamic_scaled_fp8",
-    "quantize_static_scaled_fp8",
-    "quantize_tensor_dynamic_scaled_fp8",
-    "zero_scale_global_kernel",
-]
 
 _SCALE_UB = 1200.0
 
