@@ -2,17 +2,30 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "activation/activation_functions.hpp"
 #include "gemm/gemm_params.hpp"
 #include "gpu/convert.cuh"
-#include "gpu/mma.cuh"
-#include "gpu/warp.cuh"
 
 namespace spotweld::gemm {
 
 using gpu::Floats;
 using gpu::Pack;
+
+/// In place of a 16-bit type T: either of them, as each row's dtype says.
+struct EitherHalf;
+
+/// Calls `run.operator()<Half>()` with the type that T means for a row of this dtype.
+template <class T, class Run>
+__device__ __forceinline__ auto as_half([[maybe_unused]] DType dtype, Run run) {
+  if constexpr (std::is_same_v<T, EitherHalf>) {
+    if (dtype == DType::kFloat16) return run.template operator()<__half>();
+    return run.template operator()<__nv_bfloat16>();
+  } else {
+    return run.template operator()<T>();
+  }
+}
 
 /// N neighbouring columns of rows that hold T or float. Those past the width are left alone.
 ///
@@ -24,11 +37,13 @@ class Columns {
       : first_(first), inside_(min(width - first, std::int64_t{N})) {}
 
   __device__ __forceinline__ Floats<N> load(const Row& row) const {
-    return row.dtype == DType::kFloat32 ? load_as<float>(row) : load_as<T>(row);
+    if (row.dtype == DType::kFloat32) return load_as<float>(row);
+    return as_half<T>(row.dtype, [&]<class Half> { return load_as<Half>(row); });
   }
 
   __device__ __forceinline__ void store(const Row& row, const Floats<N>& values) const {
-    row.dtype == DType::kFloat32 ? store_as<float>(row, values) : store_as<T>(row, values);
+    if (row.dtype == DType::kFloat32) return store_as<float>(row, values);
+    as_half<T>(row.dtype, [&]<class Half> { store_as<Half>(row, values); });
   }
 
  private:
@@ -73,99 +88,58 @@ class Columns {
   int inside_;
 };
 
-/// Finishes the products from `column` on, a multiple of N, as far as they are inside the output.
+/// The part of the output that may be written.
+struct Region {
+  std::int64_t first_row, end_row, end_column;
+
+  __device__ bool contains(std::int64_t row, std::int64_t column) const {
+    return first_row <= row && row < end_row && column < end_column;
+  }
+};
+
 template <class T, int N, class Layout>
-__device__ __forceinline__ void finish(const EpilogueOn<Layout>& epilogue, const GemmShape& shape,
-                                       std::int64_t row, std::int64_t column, Floats<N> y) {
-  if (row >= shape.m || column >= shape.n) return;
-  const Columns<T, N> columns(column, shape.n);
+__device__ __forceinline__ Floats<N> apply(const EpilogueOn<Layout>& epilogue, std::int64_t row,
+                                           const Columns<T, N>& columns, Floats<N> y) {
   if (epilogue.bias) y = y + columns.load(epilogue.bias);
   if (epilogue.activation != Activation::kNone) y = activate(epilogue.activation, y);
   if (epilogue.residual) y = y + columns.load(epilogue.residual[row]);
-  columns.store(epilogue.out[row], y);
+  return y;
 }
 
-/// In shared memory: 8 rows by 32 columns of products, which a warp writes as its accumulators hold
-/// them and reads as 8 neighbouring columns to a lane. Neither way has a bank conflict.
-class Patch {
- public:
-  static constexpr int kRows = 8;
-  static constexpr int kColumns = 32;
+struct NoFunctor {};
 
-  /// Where the values that read() gives this lane start.
-  __device__ static unsigned row() { return gpu::this_lane() / 4; }
-  __device__ static unsigned column() { return gpu::this_lane() % 4 * 8; }
+/// An Output finishes N products from `column` on, a multiple of N, as far as they are inside a
+/// region. Neighbouring lanes bring it kWidth columns of a row together.
+///
+/// This one writes T or float, after a user's `functor(row, column, value)` if there is one.
+template <class T, class Layout = Matrix, class Functor = NoFunctor>
+struct PlainOutput {
+  static constexpr int kWidth = 32;
+  static constexpr bool kPlain = true;
+  static constexpr bool kHasFunctor = !std::is_same_v<Functor, NoFunctor>;
+  using Half = T;
 
-  /// Writes four accumulators that lie side by side: their upper rows to patches[0], and their
-  /// lower rows to patches[1].
-  __device__ __forceinline__ static void write(Patch* patches, const Floats<16>& sums) {
-    const unsigned half = gpu::this_lane() / 2 % 2;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      auto* pairs = reinterpret_cast<float2*>(&patches[i % 2].halves_[half][slot(i / 2, half)]);
-      pairs[gpu::this_lane() % 2] = {sums[2 * i], sums[2 * i + 1]};
+  EpilogueOn<Layout> epilogue;
+  Functor functor = {};
+
+  /// Calls the functor only for elements that exist.
+  __device__ __forceinline__ float map(const Region& region, std::int64_t row, std::int64_t column,
+                                       float value) const {
+    if constexpr (kHasFunctor) {
+      if (region.contains(row, column)) return functor(row, column, value);
     }
+    return value;
   }
 
-  __device__ __forceinline__ Floats<8> read() const {
-    const float4 low = halves_[0][slot(gpu::this_lane() % 4, 0)];
-    const float4 high = halves_[1][slot(gpu::this_lane() % 4, 1)];
-    return {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-  }
-
- private:
-  __device__ static unsigned slot(unsigned eight, unsigned half) {
-    return 4 * row() + (eight ^ half ^ (row() & 2));
-  }
-
-  float4 halves_[2][gpu::kWarpSize];
-};
-
-/// Part number `index` of a thread's sums, where the index is not known at compile time. Loops over
-/// the parts can then stay rolled, which makes an epilogue's code several times smaller.
-template <int M, int N, int kFirst = 0, int kCount = N / M>
-__device__ __forceinline__ Floats<M> pick(const Floats<N>& sums, int index) {
-  if constexpr (kCount == 1) {
-    return sums.template part<M>(kFirst).map([](float sum) {
-      asm volatile("" : "+f"(sum));  // Makes this a branch, and not a select among all parts.
-      return sum;
-    });
-  } else {
-    constexpr int kHalf = kCount / 2;
-    if (index < kFirst + kHalf) return pick<M, N, kFirst, kHalf>(sums, index);
-    return pick<M, N, kFirst + kHalf, kCount - kHalf>(sums, index);
-  }
-}
-
-/// Where a warp's sums are in the output: strips of 16 rows by kColumns, kStripStride rows apart.
-template <int kColumns, int kStripStride>
-struct WarpOrigin {
-  std::int64_t row, column;
-
-  /// Where part number `index` starts, of those that are kWidth columns wide.
-  template <int kWidth>
-  __device__ WarpOrigin of_part(unsigned index) const {
-    constexpr unsigned kAcross = kColumns / kWidth;
-    return {row + index / kAcross * kStripStride, column + index % kAcross * kWidth};
+  template <int N>
+  __device__ __forceinline__ void operator()(const Region& region, std::int64_t row,
+                                             std::int64_t column, Floats<N> y) const {
+    if (!region.contains(row, column)) return;
+    const Columns<T, N> columns(column, region.end_column);
+    y = apply(epilogue, row, columns, y);
+    columns.store(epilogue.out[row],
+                  Floats<N>::from([&](int i) { return map(region, row, column + i, y[i]); }));
   }
 };
-
-/// Finishes a warp's accumulators, through two patches of its own.
-template <class T, int N, class Origin>
-__device__ __forceinline__ void finish_warp(const EpilogueParams& epilogue, const GemmShape& shape,
-                                            Origin origin, const Floats<N>& sums, Patch* patches) {
-#pragma unroll 1
-  for (int part = 0; part < N / 16; ++part) {
-    const Origin at = origin.template of_part<Patch::kColumns>(part);
-    __syncwarp();
-    Patch::write(patches, pick<16>(sums, part));
-    __syncwarp();
-#pragma unroll 1
-    for (int i = 0; i < 2; ++i) {
-      finish<T>(epilogue, shape, at.row + i * Patch::kRows + Patch::row(),
-                at.column + Patch::column(), patches[i].read());
-    }
-  }
-}
 
 }  // namespace spotweld::gemm

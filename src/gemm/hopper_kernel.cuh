@@ -1,13 +1,18 @@
-// The Hopper matmul: a persistent block of consumer warpgroups and one producer.
+// The Hopper matmul: a persistent block of consumer warpgroups, and the warps that supply them.
 //
-// `Product` is all that depends on the operands' dtype. It has the 16-bit type `Output`, and
+// `Product` is all that depends on the operands' dtype. It has
 //
 //   void operator()(Pipeline<kTile>&, unsigned first_row, TileSums<kTile>&, auto last_started)
 //
 // which takes a tile's stages from the pipeline and sums the consumer's rows of it. It calls
-// last_started() when it will start no more work on the tensor cores.
+// last_started() when it will start no more work on the tensor cores. For scaled tiles it also has
+//
+//   void feed(Pipeline<kTile>&, unsigned feeder)
+//
+// which is all the work of a feeder.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <utility>
@@ -18,63 +23,72 @@
 
 namespace spotweld::gemm {
 
-template <class Product>
+template <class Product, class Output>
 struct HopperParams {
   PipelineParams pipeline;
   gpu::TensorMap out;  ///< If `stores_boxes`.
   bool stores_boxes;
+  int staging_offset;
   GemmShape shape;
-  EpilogueParams epilogue;
   Product product;
+  Output output;
 };
 
-/// Two consumers need the registers of a whole producer warpgroup. One has a lone producer warp, so
-/// that two blocks fit on a multiprocessor.
+/// Two consumers need the registers of a whole warpgroup of suppliers.
 constexpr int threads_of(const Tile& tile) {
-  return tile.consumers == 2 ? 3 * gpu::kWarpgroupThreads : gpu::kWarpgroupThreads + gpu::kWarpSize;
+  const bool lone_producer = tile.consumers() == 1 && !tile.scaled;
+  return tile.consumers() * gpu::kWarpgroupThreads +
+         (lone_producer ? gpu::kWarpSize : gpu::kWarpgroupThreads);
 }
 
-template <Tile kTile, class Product>
-__device__ __forceinline__ void consume(const HopperParams<Product>& p, Pipeline<kTile>& pipeline,
-                                        unsigned warp, std::byte* memory) {
-  using T = typename Product::Output;
+template <Tile kTile, class Product, class Output>
+__device__ __forceinline__ void consume(const HopperParams<Product, Output>& p,
+                                        Pipeline<kTile>& pipeline, unsigned warp,
+                                        std::byte* memory) {
   const unsigned consumer = warp / 4;
   const unsigned first_row = kTile.in_turns ? 0 : consumer * kTile.consumer_rows();
-  const unsigned positions = p.pipeline.order.size();
-  const bool single_pass = positions == gridDim.x;
-  std::byte* staging = memory + (single_pass ? 0 : p.pipeline.stages * kTile.stage_bytes()) +
-                       warp * kWarpStagingBytes;
-  BoxWriter<T, kTile> boxes(p.out, p.epilogue, p.shape, gpu::shared_address(staging));
+  const ScheduleParams& schedule = p.pipeline.schedule;
+  std::byte* staging = memory + p.staging_offset + warp * kTile.staging_bytes;
+  BoxWriter<Output, kTile> boxes(p.out, p.output, p.shape, gpu::shared_address(staging));
   const gpu::WarpsBarrier my_turn{1 + consumer, 2 * gpu::kWarpgroupThreads};
   const gpu::WarpsBarrier other_turn{2 - consumer, 2 * gpu::kWarpgroupThreads};
   const gpu::WarpsBarrier stages_spent{3, kTile.tile_warps() * gpu::kWarpSize};
   gpu::wait_for_predecessor();
   gpu::release_successor();
 
+  Schedule<kTile> jobs = pipeline.schedule();
+  Job job;
   for (unsigned position = blockIdx.x + (kTile.in_turns ? consumer * gridDim.x : 0);
-       position < positions; position += (kTile.in_turns ? 2 : 1) * gridDim.x) {
-    const Corner corner = pipeline.corner(position);
-    const TileOrigin<kTile> origin{corner.row + first_row + warp % 4 * gpu::kMmaRows,
-                                   corner.column};
-    if (p.stores_boxes) boxes.fetch(origin, 0);
+       jobs.find(position, job); position += (kTile.in_turns ? 2 : 1) * gridDim.x) {
+    const TileOrigin<kTile> origin{job.row + first_row + warp % 4 * gpu::kMmaRows, job.column};
+    if (Output::kPlain && p.stores_boxes) boxes.fetch(origin, 0);
     if (kTile.in_turns && position != blockIdx.x) {
       pipeline.skip_tile();
       my_turn.arrive_and_wait();
     }
-    prefetch_residual<kTile>(p.epilogue.residual, p.shape, origin);
+    prefetch_residual<kTile>(p.output.epilogue.residual, p.shape, origin);
     TileSums<kTile> sums;
-    p.product(pipeline, first_row, sums, [&] {
-      if (kTile.in_turns && position + gridDim.x < positions) other_turn.arrive();
-    });
-    if (single_pass) stages_spent.arrive_and_wait();
-
-    if (p.stores_boxes) {
-      boxes.write(origin, sums);
-    } else if (kTile.in_turns || p.pipeline.cluster.splits == 1) {
-      finish_warp<T>(p.epilogue, p.shape, origin, sums, reinterpret_cast<Patch*>(staging));
+    if (job.expert < 0) {
+      sums = sums.all(product_without(job.expert));
     } else {
-      finish_split<T, kTile>(p.epilogue, p.shape, p.pipeline.cluster, pipeline.seat(), corner,
-                             origin, sums, reinterpret_cast<Patch*>(memory));
+      p.product(pipeline, first_row, sums, [&] {
+        if (kTile.in_turns && position + gridDim.x < schedule.order.size()) other_turn.arrive();
+      });
+    }
+    if (p.staging_offset == 0) stages_spent.arrive_and_wait();
+
+    const Region region{job.first_row, job.end_row, p.shape.n};
+    // The copy engine stops at the end of the output, but not at that of a group.
+    const bool cut = jobs.is_grouped() &&
+                     (origin.row < job.first_row || origin.row + gpu::kMmaRows > job.end_row);
+    if (Output::kPlain && p.stores_boxes && !cut) {
+      boxes.write(origin, sums);
+    } else if (kTile.in_turns || schedule.cluster.splits == 1) {
+      if (cut && origin.row >= job.end_row) continue;
+      if (cut) boxes.drain();
+      finish_warp(p.output, region, origin, sums, staging);
+    } else if constexpr (kTile.can_split()) {
+      finish_split<kTile>(p.output, region, schedule.cluster, pipeline.seat(), job, sums, memory);
     }
   }
   boxes.drain();
@@ -83,38 +97,62 @@ __device__ __forceinline__ void consume(const HopperParams<Product>& p, Pipeline
 }
 
 /// For the tile kTiles[kIndex].
-template <int kIndex, class Product>
-__global__ void __launch_bounds__(threads_of(kTiles[kIndex]), kTiles[kIndex].consumers == 1 ? 2 : 1)
-    hopper_kernel(const __grid_constant__ HopperParams<Product> p) {
+template <int kIndex, class Product, class Output>
+__global__ void __launch_bounds__(threads_of(kTiles[kIndex]), kTiles[kIndex].is_light() ? 2 : 1)
+    hopper_kernel(const __grid_constant__ HopperParams<Product, Output> p) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   constexpr Tile kTile = kTiles[kIndex];
   extern __shared__ __align__(1024) std::byte memory[];
   __shared__ RingBarriers barriers;
   Pipeline<kTile> pipeline(p.pipeline, barriers, memory);
   const unsigned warp = gpu::pinned(gpu::this_warp());
-  if (warp / 4 == kTile.consumers) {
-    if constexpr (kTile.consumers == 2) gpu::give_up_registers<40>();
-    if (warp % 4 == 0 && gpu::elected()) pipeline.produce();
+  if (warp / 4 == kTile.consumers()) {
+    if constexpr (kTile.consumers() == 2) gpu::give_up_registers<40>();
+    if (warp % 4 == 0) {
+      pipeline.produce();
+    } else if constexpr (kTile.scaled) {
+      p.product.feed(pipeline, warp % 4 - 1);
+    }
   } else {
-    if constexpr (kTile.consumers == 2) gpu::claim_registers<232>();
+    if constexpr (kTile.consumers() == 2) gpu::claim_registers<232>();
     consume(p, pipeline, warp, memory);
   }
 #endif
 }
 
-template <class Product, int... kIndex>
-auto kernels_for(std::integer_sequence<int, kIndex...>) {
-  return std::array{hopper_kernel<kIndex, Product>...};
+/// Null unless one of the candidates has that tile, so that no other is compiled.
+template <const auto& kCandidates, int kIndex, class Product, class Output>
+auto kernel_among() -> void (*)(HopperParams<Product, Output>) {
+  if constexpr (std::ranges::count(kCandidates, kIndex, &Candidate::tile) > 0) {
+    return hopper_kernel<kIndex, Product, Output>;
+  } else {
+    return nullptr;
+  }
 }
 
-template <class Product>
-void launch_hopper(const HopperParams<Product>& p, const Tiling& tiling, const gpu::Queue& queue) {
-  gpu::launch(kernels_for<Product>(std::make_integer_sequence<int, kTiles.size()>())[tiling.tile],
+template <const auto& kCandidates, class Product, class Output, int... kIndex>
+auto kernels_among(std::integer_sequence<int, kIndex...>) {
+  return std::array{kernel_among<kCandidates, kIndex, Product, Output>()...};
+}
+
+/// `tiling` has the tile of one of the candidates.
+template <const auto& kCandidates, class Product, class Output>
+void launch_hopper(const GemmShape& shape, const PipelineParams& pipeline, const Product& product,
+                   const Output& output, const Tiling& tiling, const gpu::Queue& queue) {
+  const Tile& tile = kTiles[tiling.tile];
+  const bool boxes =
+      Output::kPlain && tiling.cluster.splits == 1 && suits_box_writer(shape, output.epilogue);
+  const gpu::TensorMap out =
+      boxes ? tensor_map(output.epilogue.out, shape.m, shape.n, output_box(tile))
+            : gpu::TensorMap();
+  const auto kernels =
+      kernels_among<kCandidates, Product, Output>(std::make_integer_sequence<int, kTiles.size()>());
+  gpu::launch(kernels[tiling.tile],
               {.grid = dim3(tiling.clusters, tiling.cluster.blocks()),
-               .block = dim3(threads_of(kTiles[tiling.tile])),
+               .block = dim3(threads_of(tile)),
                .shared_bytes = static_cast<std::size_t>(tiling.shared_bytes()),
                .max_shared_bytes = kHopperSharedBytes},
-              queue, p);
+              queue, {pipeline, out, boxes, tiling.staging_offset(), shape, product, output});
 }
 
 }  // namespace spotweld::gemm

@@ -6,10 +6,11 @@
 // - finish_split first adds up the sums of the blocks that divided K.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
-#include "gemm/epilogue.cuh"
 #include "gemm/hopper_pipeline.cuh"
+#include "gemm/sheet.cuh"
 
 namespace spotweld::gemm {
 
@@ -20,9 +21,11 @@ using TileOrigin = WarpOrigin<kTile.columns, gpu::kWgmmaRows>;
 template <Tile kTile>
 using TileSums = Floats<kTile.consumer_rows() * kTile.columns / gpu::kWarpgroupThreads>;
 
-/// Lines of 128 bytes, unless a thread has no registers to spare for that many values.
+/// Lines of 128 bytes, unless a thread has no registers to spare for that many values, or the
+/// staging no room for two boxes.
 constexpr gpu::Box output_box(const Tile& tile) {
-  const bool wide = tile.columns % 64 == 0 && tile.consumer_rows() * tile.columns <= 128 * 128;
+  const bool wide = tile.columns % 64 == 0 && tile.consumer_rows() * tile.columns <= 128 * 128 &&
+                    tile.staging_bytes % 2048 == 0;
   return {gpu::kMmaRows, wide ? 64 : 32};
 }
 
@@ -52,13 +55,13 @@ inline bool suits_box_writer(const GemmShape& shape, const EpilogueParams& epilo
 }
 
 /// A warp's writer of output, a box at a time.
-template <class T, Tile kTile>
+template <class Output, Tile kTile>
 class BoxWriter {
  public:
-  /// `staging` is the warp's own kWarpStagingBytes.
-  __device__ BoxWriter(const gpu::TensorMap& map, const EpilogueParams& epilogue,
-                       const GemmShape& shape, unsigned staging)
-      : map_(map), epilogue_(epilogue), shape_(shape), staging_(staging) {}
+  /// `staging` is the warp's own kTile.staging_bytes.
+  __device__ BoxWriter(const gpu::TensorMap& map, const Output& output, const GemmShape& shape,
+                       unsigned staging)
+      : map_(map), output_(output), epilogue_(output.epilogue), shape_(shape), staging_(staging) {}
 
   /// Starts the loads of a box's bias and residual. Those of box 0 come before the tile's main
   /// loop. They keep the bits as they are, so nothing waits for them yet.
@@ -79,6 +82,8 @@ class BoxWriter {
       if (epilogue_.activation != Activation::kNone) y = activate(epilogue_.activation, y);
       if (epilogue_.residual) y = y + fetched_residual();
       if (box + 1 < kBoxes) fetch(origin, box + 1);
+      const auto at = origin.template of_part<kColumns>(box);
+      const Packs packs = narrow(mapped(at, y));
 
       const unsigned buffer = staging_ + written_++ % kBuffers * kBoxBytes;
       gpu::wait_for_box_stores<kBuffers - 1>();
@@ -86,12 +91,10 @@ class BoxWriter {
 #pragma unroll
       for (int i = 0; i < kColumns / 16; ++i) {
         const unsigned offset = lane % 16 * kLineBytes + (2 * i + lane / 16) * gpu::kPackBytes;
-        gpu::store_matrices(buffer + gpu::swizzled<kLineBytes>(offset),
-                            Pack<T>::narrow(y.template part<8>(i)).bits);
+        gpu::store_matrices(buffer + gpu::swizzled<kLineBytes>(offset), packs[i]);
       }
       gpu::publish_to_engine();
       __syncwarp();
-      const auto at = origin.template of_part<kColumns>(box);
       if (gpu::elected()) map_.store(buffer, at.row, at.column);
     }
   }
@@ -101,10 +104,34 @@ class BoxWriter {
 
  private:
   static constexpr int kColumns = output_box(kTile).columns;
-  static constexpr int kLineBytes = kColumns * sizeof(T);
+  static constexpr int kLineBytes = kColumns * 2;
   static constexpr int kBoxBytes = gpu::kMmaRows * kLineBytes;
-  static constexpr int kBuffers = kWarpStagingBytes / kBoxBytes;
+  static constexpr int kBuffers = kTile.staging_bytes / kBoxBytes;
+  using T = typename Output::Half;
   using Values = Floats<kColumns / 2>;
+  using Packs = std::array<uint4, kColumns / 16>;
+
+  __device__ __forceinline__ Values mapped(const TileOrigin<kTile>& at, const Values& y) const {
+    if constexpr (Output::kPlain) {
+      const unsigned lane = gpu::this_lane();
+      return Values::from([&](int i) {
+        return output_.map({0, shape_.m, shape_.n}, at.row + lane / 4 + i / 2 % 2 * 8,
+                           at.column + i / 4 * 8 + lane % 4 * 2 + i % 2, y[i]);
+      });
+    } else {
+      return y;
+    }
+  }
+
+  __device__ __forceinline__ Packs narrow(const Values& y) const {
+    return as_half<T>(epilogue_.out.first.dtype, [&]<class Half> {
+      Packs packs;
+#pragma unroll
+      for (int i = 0; i < kColumns / 16; ++i)
+        packs[i] = Pack<Half>::narrow(y.template part<8>(i)).bits;
+      return packs;
+    });
+  }
 
   /// A lane takes every 32nd column.
   __device__ __forceinline__ void fetch_bias(int first) {
@@ -121,8 +148,9 @@ class BoxWriter {
   /// In the accumulators' layout.
   __device__ __forceinline__ Values fetched_bias() const {
     const auto mine = Floats<kColumns / 32>::from([&](int i) {
-      return epilogue_.bias.dtype == DType::kFloat32 ? from_bits(bias_[i])
-                                                     : Pack<T>{{bias_[i]}}.widen()[0];
+      if (epilogue_.bias.dtype == DType::kFloat32) return from_bits(bias_[i]);
+      return as_half<T>(epilogue_.bias.dtype,
+                        [&]<class Half> { return Pack<Half>{{bias_[i]}}.widen()[0]; });
     });
     const auto pairs = Floats<kColumns / 4>::from([&](int i) {
       const unsigned column = i / 2 % 4 * 8 + gpu::this_lane() % 4 * 2 + i % 2;
@@ -136,7 +164,7 @@ class BoxWriter {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = min(first_row + 8 * half + int(gpu::this_lane()) / 4, int(shape_.m) - 1);
-      const T* start = epilogue_.residual[row].template as<T>() + column;
+      const auto* start = epilogue_.residual[row].template as<std::uint16_t>() + column;
 #pragma unroll
       for (int i = 0; i < kColumns / 8; ++i) {
         if (column + 8 * i >= int(shape_.n)) continue;
@@ -146,10 +174,13 @@ class BoxWriter {
   }
 
   __device__ __forceinline__ Values fetched_residual() const {
-    return Values::from([&](int i) { return Pack<T>{{residual_[i / 2]}}.widen()[i % 2]; });
+    return as_half<T>(epilogue_.out.first.dtype, [&]<class Half> {
+      return Values::from([&](int i) { return Pack<Half>{{residual_[i / 2]}}.widen()[i % 2]; });
+    });
   }
 
   const gpu::TensorMap& map_;
+  const Output& output_;
   const EpilogueParams& epilogue_;
   const GemmShape& shape_;
   unsigned staging_;
@@ -158,35 +189,34 @@ class BoxWriter {
   std::uint32_t residual_[kColumns / 4] = {};
 };
 
-/// Every consumer thread of a cluster that divided K. Each block lays out its sums in `patches`,
-/// and then finishes a share of the tile from those of all, which it adds in the order of K.
-template <class T, Tile kTile>
-__device__ __forceinline__ void finish_split(const EpilogueParams& epilogue, const GemmShape& shape,
+/// Every consumer thread of a cluster that divided K. Each block lays out its sums in `memory`, and
+/// then finishes a share of the tile from those of all, which it adds in the order of K.
+template <Tile kTile, class Output>
+__device__ __forceinline__ void finish_split(const Output& output, const Region& region,
                                              const ClusterShape& cluster, const Seat& seat,
-                                             Corner corner, const TileOrigin<kTile>& origin,
-                                             const TileSums<kTile>& sums, Patch* patches) {
-  constexpr int kAcross = kTile.columns / Patch::kColumns;
+                                             const Job& job, const TileSums<kTile>& sums,
+                                             std::byte* memory) {
+  using TileSheet = Sheet<kTile.columns>;
+  constexpr int kWidth = Output::kWidth;
 #pragma unroll
-  for (int part = 0; part < static_cast<int>(sizeof sums / sizeof(Floats<16>)); ++part) {
-    const auto at = origin.template of_part<Patch::kColumns>(part);
-    const unsigned strip = static_cast<unsigned>(at.row - corner.row) / gpu::kMmaRows;
-    Patch::write(patches + 2 * (strip * kAcross + part % kAcross), sums.template part<16>(part));
+  for (int part = 0; part < kTile.columns / TileSheet::kPartColumns; ++part) {
+    TileSheet(memory).write(gpu::this_warp() * gpu::kMmaRows, part * TileSheet::kPartColumns,
+                            sums.template part<16>(part));
   }
   gpu::sync_cluster();
 
-  const int strips = ceil_div(min(shape.m - corner.row, std::int64_t{kTile.rows}), gpu::kMmaRows);
+  const int turns = TileSheet::template turns<kWidth>(min(job.end_row - job.row, kTile.rows));
 #pragma unroll 1
-  for (int i = gpu::this_warp() * cluster.splits + seat.split; i < 2 * strips * kAcross;
-       i += kTile.tile_warps() * cluster.splits) {
+  for (int turn = gpu::this_warp() * cluster.splits + seat.split; turn < turns;
+       turn += kTile.tile_warps() * cluster.splits) {
+    const auto spot = TileSheet::template spot<kWidth>(turn);
     Floats<8> total = {};
 #pragma unroll 4
     for (int split = 0; split < cluster.splits; ++split) {
       const unsigned block = blockIdx.y + (split - seat.split) * cluster.tiles();
-      total = total + gpu::in_block(patches[i], block).read();
+      total = total + TileSheet(&gpu::in_block(*memory, block)).read(spot);
     }
-    const int row = i / (2 * kAcross) * gpu::kMmaRows + i % 2 * Patch::kRows + Patch::row();
-    const int column = i / 2 % kAcross * Patch::kColumns + Patch::column();
-    finish<T>(epilogue, shape, corner.row + row, corner.column + column, total);
+    output(region, job.row + spot.row, job.column + spot.column, total);
   }
 }
 

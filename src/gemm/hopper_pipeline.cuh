@@ -1,15 +1,15 @@
 // How operands reach the tensor cores on Hopper, whatever their dtype.
 //
-// A block stays on its multiprocessor and takes tile after tile. One thread, the producer, has the
-// copy engine fill a ring of stages, each with one step along K of both operands. The consumer
-// warpgroups multiply a stage when it is full and then release it. The producer runs ahead into the
-// next tile while they finish this one.
+// A block stays on its multiprocessor and takes tile after tile. One warp, the producer, has the
+// copy engine fill a ring of stages, each with one step along K of both operands. If those have
+// scales, three more warps, the feeders, take turns at adding them. The consumer warpgroups
+// multiply a stage when it is full and then release it. The others run ahead into the next tile
+// while they finish this one.
 #pragma once
 
 #include <cstdint>
 
-#include "gemm/tile_order.hpp"
-#include "gemm/tiling.hpp"
+#include "gemm/hopper_schedule.cuh"
 #include "gpu/cluster.cuh"
 #include "gpu/tma.cuh"
 #include "gpu/wgmma.cuh"
@@ -34,6 +34,15 @@ inline gpu::TensorMap tensor_map(const Matrix& matrix, std::int64_t rows, std::i
   return {matrix.first.data, bytes, rows, columns, stride, box};
 }
 
+/// Matrices of the same shape, each `pitch` rows after the one before it.
+struct Stack {
+  int count = 1, pitch = 0;
+
+  std::int64_t rows_spanned(std::int64_t rows_of_each) const {
+    return std::int64_t{count - 1} * pitch + rows_of_each;
+  }
+};
+
 /// An operand, in boxes of one step along K by the rows that a block loads for its cluster.
 ///
 /// The engine is slow to fill rows outside a matrix with zeros, so the last box is cut to size and
@@ -41,14 +50,17 @@ inline gpu::TensorMap tensor_map(const Matrix& matrix, std::int64_t rows, std::i
 struct BoxedOperand {
   gpu::TensorMap whole, last;
   int rows, box_rows;
+  int pitch;  ///< From one expert's rows to the next one's.
 
-  static BoxedOperand of(const Matrix& matrix, std::int64_t rows, std::int64_t k, int box_rows) {
+  static BoxedOperand of(const Matrix& matrix, std::int64_t rows, std::int64_t k, int box_rows,
+                         Stack stack = {}) {
     const auto map = [&](int height) {
-      return tensor_map(matrix, rows, k, {height, kStepBytes / size_of(matrix.first.dtype)});
+      return tensor_map(matrix, stack.rows_spanned(rows), k,
+                        {height, kStepBytes / size_of(matrix.first.dtype)});
     };
     const int rest = rows % box_rows;
     return {rows >= box_rows ? map(box_rows) : gpu::TensorMap(),
-            rest ? map(rest) : gpu::TensorMap(), static_cast<int>(rows), box_rows};
+            rest ? map(rest) : gpu::TensorMap(), static_cast<int>(rows), box_rows, stack.pitch};
   }
 
   /// How many of the `count` rows from `first` exist.
@@ -62,46 +74,26 @@ struct BoxedOperand {
 
 struct PipelineParams {
   BoxedOperand x, weight;
-  TileOrder order;  ///< Of the clusters' positions.
-  ClusterShape cluster;
-  int steps, step_columns, stages;
+  ScheduleParams schedule;
+  int steps, stages, scales_offset;
   bool prefetches;
 
   static PipelineParams of(const GemmShape& shape, const Matrix& x, const Matrix& weight,
-                           const Tiling& tiling) {
+                           const Tiling& tiling, const Groups& groups = {}, Stack experts = {}) {
     const Tile tile = kTiles[tiling.tile];
     const ClusterShape cluster = tiling.cluster;
-    const int step_columns = kStepBytes / size_of(x.first.dtype);
     return {BoxedOperand::of(x, shape.m, shape.k, tile.rows / cluster.columns),
-            BoxedOperand::of(weight, shape.n, shape.k, tile.columns / cluster.rows),
-            TileOrder(tiling.positions_down, tiling.positions_across, tiling.band_rows),
-            cluster,
-            static_cast<int>(ceil_div(shape.k, step_columns)),
-            step_columns,
+            BoxedOperand::of(weight, shape.n, shape.k, tile.columns / cluster.rows, experts),
+            ScheduleParams::of(shape, tiling, groups),
+            static_cast<int>(ceil_div(shape.k * tile.value_bytes(), kStepBytes)),
             tiling.stages,
+            tiling.scales_offset(),
             tiling.prefetches};
   }
 };
 
-/// A block's place in its cluster, which is the grid's extent along y.
-struct Seat {
-  unsigned row, column, split;
-  unsigned first_block;  ///< Of those with the same split, which share their loads.
-  int first_step, steps;
-
-  __device__ explicit Seat(const PipelineParams& p)
-      : row(blockIdx.y % p.cluster.rows),
-        column(blockIdx.y / p.cluster.rows % p.cluster.columns),
-        split(blockIdx.y / p.cluster.tiles()),
-        first_block(split * p.cluster.tiles()),
-        first_step(p.steps * split / p.cluster.splits),
-        steps(p.steps * (split + 1) / p.cluster.splits - first_step) {}
-};
-
-/// The first row and column of a tile.
-struct Corner {
-  int row, column;
-};
+/// No more than there are stages, or one could mistake an earlier round's release for its own.
+inline constexpr int kFeeders = 3;
 
 struct RingBarriers {
   gpu::Barrier full[kMaxStages], empty[kMaxStages];
@@ -111,70 +103,91 @@ struct RingBarriers {
 template <Tile kTile>
 class Pipeline {
  public:
+  static constexpr int kStepColumns = kStepBytes / kTile.value_bytes();
+
   /// Every thread of the block. `memory` has the stages, and starts on a multiple of 1024.
   __device__ __forceinline__ Pipeline(const PipelineParams& p, RingBarriers& barriers,
-                                      const std::byte* memory)
+                                      std::byte* memory)
       : p_(p),
-        seat_(p),
+        seat_(p.schedule.cluster, p.steps),
         barriers_(gpu::pinned_shared(barriers)),
         memory_(gpu::pinned(gpu::shared_address(memory))),
-        releases_(gpu::this_lane() < p.cluster.tiles()),
+        releases_(gpu::this_lane() < p.schedule.cluster.tiles()),
         first_empty_(gpu::remote_address(barriers.empty,
                                          seat_.first_block + (releases_ ? gpu::this_lane() : 0))) {
     if (threadIdx.x < p.stages) {
-      barriers.full[threadIdx.x].open(1);
-      barriers.empty[threadIdx.x].open(kTile.tile_warps() * p.cluster.tiles());
+      barriers.full[threadIdx.x].open(1 + (kTile.scaled ? gpu::kWarpSize : 0));
+      barriers.empty[threadIdx.x].open(kTile.tile_warps() * p.schedule.cluster.tiles());
       gpu::publish_barriers();
     }
     gpu::sync_cluster();
   }
 
   __device__ const Seat& seat() const { return seat_; }
-
-  /// Of this block's tile, at one of its cluster's positions in the order.
-  __device__ Corner corner(unsigned position) const {
-    const TileIndex index = p_.order[position];
-    return {static_cast<int>(index.row * p_.cluster.rows + seat_.row) * kTile.rows,
-            static_cast<int>(index.column * p_.cluster.columns + seat_.column) * kTile.columns};
-  }
+  __device__ Schedule<kTile> schedule() const { return {p_.schedule, seat_}; }
 
   /// All the work of the producer.
   __device__ __forceinline__ void produce() {
-    const ClusterShape cluster = p_.cluster;
+    const ClusterShape cluster = p_.schedule.cluster;
     const int x_line = p_.x.box_rows * seat_.column;
     const int weight_line = p_.weight.box_rows * seat_.row;
     unsigned x_blocks = 0;
     for (int i = 0; i < cluster.columns; ++i) x_blocks |= 1 << i * cluster.rows;
     x_blocks <<= seat_.first_block + seat_.row;
     const unsigned weight_blocks = ((1 << cluster.rows) - 1) << (blockIdx.y - seat_.row);
+    const int begin = seat_.first_step * kStepColumns;
+    const int end = begin + seat_.steps * kStepColumns;
 
-    for (unsigned position = blockIdx.x; position < p_.order.size(); position += gridDim.x) {
-      const Corner at = corner(position);
-      const Share x{p_.x.box_at(at.row + x_line), at.row + x_line, x_line, x_blocks};
-      const Share weight{p_.weight.box_at(at.column + weight_line), at.column + weight_line,
+    Schedule<kTile> jobs = schedule();
+    if (jobs.is_grouped()) gpu::wait_for_predecessor();
+    Job job;
+    for (unsigned position = blockIdx.x; jobs.find(position, job); position += gridDim.x) {
+      if (job.expert < 0) continue;
+      const Share x{p_.x.box_at(job.row + x_line), job.row + x_line, x_line, x_blocks};
+      const Share weight{p_.weight.box_at(job.column + weight_line),
+                         job.expert * p_.weight.pitch + job.column + weight_line,
                          kTile.rows + weight_line, weight_blocks};
       const int lines =
-          p_.x.rows_among(at.row, kTile.rows) + p_.weight.rows_among(at.column, kTile.columns);
-      const int begin = seat_.first_step * p_.step_columns;
-      const int end = begin + seat_.steps * p_.step_columns;
+          p_.x.rows_among(job.row, kTile.rows) + p_.weight.rows_among(job.column, kTile.columns);
       if (position == blockIdx.x) {
-        if (x.box != nullptr) x.box->warm();
-        if (weight.box != nullptr) weight.box->warm();
-        // The tiles below the first ones have the same weights.
-        if (weight.box != nullptr && p_.prefetches && at.row == 0) {
-          for (int k = begin; k < end; k += p_.step_columns) weight.box->prefetch_l2(weight.row, k);
+        if (gpu::elected()) {
+          if (x.box != nullptr) x.box->warm();
+          if (weight.box != nullptr) weight.box->warm();
+          // The tiles below the first ones have the same weights.
+          if (weight.box != nullptr && p_.prefetches && job.row == 0) {
+            for (int k = begin; k < end; k += kStepColumns) weight.box->prefetch_l2(weight.row, k);
+          }
         }
         gpu::wait_for_predecessor();
       }
 #pragma unroll 1
-      for (int k = begin; k < end; k += p_.step_columns) {
+      for (int k = begin; k < end; k += kStepColumns) {
         barriers_.empty[stage_].wait(parity_ ^ 1);
-        barriers_.full[stage_].arrive_expecting(lines * kStepBytes);
-        load(x, k);
-        load(weight, k);
+        if (gpu::elected()) {
+          barriers_.full[stage_].arrive_expecting(lines * kStepBytes);
+          load(x, k);
+          load(weight, k);
+        }
         advance();
       }
     }
+  }
+
+  /// A feeder blocks until the stage is empty, has `write(stage)` give it scales, and moves on to
+  /// its next one.
+  template <class Write>
+  __device__ __forceinline__ void feed(Write write) {
+    barriers_.empty[stage_].wait(parity_ ^ 1);
+    write(stage_);
+    barriers_.full[stage_].arrive();
+    advance(kFeeders);
+  }
+
+  /// The kTile.scale_bytes() that go with a stage.
+  template <class Scales>
+  __device__ Scales& scales(unsigned stage) const {
+    static_assert(sizeof(Scales) == kTile.scale_bytes());
+    return static_cast<Scales*>(__cvta_shared_to_generic(memory_ + p_.scales_offset))[stage];
   }
 
   struct Stage {
@@ -193,6 +206,7 @@ class Pipeline {
 
   /// Each warp that has read the stage tells every producer that writes to it.
   __device__ __forceinline__ void release(unsigned stage) {
+    if constexpr (kTile.scaled) __syncwarp();  // Each lane has read scales.
     if (releases_) gpu::Barrier::arrive_at(first_empty_ + stage * sizeof(gpu::Barrier));
   }
 
@@ -201,6 +215,12 @@ class Pipeline {
     const unsigned ahead = stage_ + seat_.steps;
     stage_ = ahead % p_.stages;
     parity_ ^= ahead / p_.stages % 2;
+  }
+
+  /// By at most a round.
+  __device__ __forceinline__ void advance(unsigned stages = 1) {
+    stage_ += stages;
+    if (stage_ >= p_.stages) stage_ -= p_.stages, parity_ ^= 1;
   }
 
  private:
@@ -221,10 +241,6 @@ class Pipeline {
   }
 
   __device__ unsigned stage_address() const { return memory_ + stage_ * kTile.stage_bytes(); }
-
-  __device__ __forceinline__ void advance() {
-    if (++stage_ == p_.stages) stage_ = 0, parity_ ^= 1;
-  }
 
   const PipelineParams& p_;
   Seat seat_;

@@ -11,7 +11,7 @@ void linear_cuda(const LinearParams& p, const gpu::Queue& queue) {
   using namespace gemm;
   if (p.dtype() == DType::kFloat32) return linear_scalar(p, queue);
   if (!queue.has_wgmma() || !suits_hopper(p)) return linear_portable(p, queue);
-  linear_hopper(p, plan_tiles(p.shape, queue.cluster_capacity()), queue);
+  linear_hopper(p, plan_tiles(kCandidates, p.shape, queue.cluster_capacity()), queue);
 }
 
 }  // namespace spotweld

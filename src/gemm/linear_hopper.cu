@@ -10,8 +10,6 @@ using namespace gpu;
 /// All of K adds up in the tensor cores, with one stage always queued behind the one that runs.
 template <class T>
 struct HalfProduct {
-  using Output = T;
-
   template <Tile kTile>
   __device__ __forceinline__ void operator()(Pipeline<kTile>& pipeline, unsigned first_row,
                                              TileSums<kTile>& sums, auto last_started) const {
@@ -49,13 +47,10 @@ bool suits_hopper(const LinearParams& p) {
 }
 
 void linear_hopper(const LinearParams& p, const Tiling& tiling, const Queue& queue) {
-  const bool boxes = tiling.cluster.splits == 1 && suits_box_writer(p.shape, p.epilogue);
   const auto pipeline = PipelineParams::of(p.shape, p.x, p.weight, tiling);
-  const TensorMap out =
-      boxes ? tensor_map(p.epilogue.out, p.shape.m, p.shape.n, output_box(kTiles[tiling.tile]))
-            : TensorMap();
   with_half_dtype(p.dtype(), [&]<class T> {
-    launch_hopper<HalfProduct<T>>({pipeline, out, boxes, p.shape, p.epilogue}, tiling, queue);
+    launch_hopper<kCandidates>(p.shape, pipeline, HalfProduct<T>(), PlainOutput<T>{p.epilogue},
+                               tiling, queue);
   });
 }
 

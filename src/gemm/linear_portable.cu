@@ -3,8 +3,8 @@
 // A block has a 128 x 128 tile of the output, and each of its four warps a quarter. The operands
 // pass through a ring of stages in shared memory, 64 values of K at a time, by asynchronous copies
 // where their rows are aligned.
-#include "gemm/epilogue.cuh"
 #include "gemm/linear_kernels.hpp"
+#include "gemm/sheet.cuh"
 #include "gemm/tile_order.hpp"
 #include "gpu/access.cuh"
 #include "gpu/launch.cuh"
@@ -176,9 +176,9 @@ __global__ void __launch_bounds__(kThreads, 2) portable_kernel(const __grid_cons
   }
 
   __syncthreads();
-  finish_warp<T>(p.epilogue, p.shape,
-                 WarpOrigin<kWarpSide, kMmaRows>{first_row + row, first_column + column}, sums,
-                 reinterpret_cast<Patch*>(stages) + 2 * this_warp());
+  finish_warp(PlainOutput<T>{p.epilogue}, {0, m, n},
+              WarpOrigin<kWarpSide, kMmaRows>{first_row + row, first_column + column}, sums,
+              stages + this_warp() * (kSharedBytes / 4));
 }
 
 }  // namespace

@@ -59,9 +59,10 @@ __global__ void __launch_bounds__(kThreads) scalar_kernel(const __grid_constant_
     }
     __syncthreads();
   }
+  const PlainOutput<float, decltype(p.x)> output{p.epilogue};
 #pragma unroll
   for (int i = 0; i < kEach; ++i) {
-    finish<float>(p.epilogue, p.shape, first_row + row + i, first_column + column, sums[i]);
+    output({0, m, n}, first_row + row + i, first_column + column, sums[i]);
   }
 }
 

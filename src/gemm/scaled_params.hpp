@@ -52,11 +52,18 @@ struct ScaledMatrix {
     return dtype() == DType::kFloat4E2M1x2 ? decode_e2m1(code) : decode_fp8(dtype(), code);
   }
 
+  /// The two halves of scale(), unless `tiled`. A kernel can do other work between them.
+  SPOTWELD_INLINE std::uint32_t scale_code(const Row& row, std::uint32_t column) const {
+    return ScaleType{row.dtype}.load(row, block_columns(column).quotient);
+  }
+  SPOTWELD_INLINE float scale_of(std::uint32_t code) const {
+    return ScaleType{scales.first.dtype}.decode(code);
+  }
+
   /// What the code at a column is to be multiplied by, from scales_of().
   SPOTWELD_INLINE float scale(const Row& row, std::uint32_t column) const {
+    if (!tiled) return scale_of(scale_code(row, column));
     const std::uint32_t block = block_columns(column).quotient;
-    const ScaleType type{row.dtype};
-    if (!tiled) return type.decode(type.load(row, block));
     const std::uint32_t code =
         row.as<std::uint8_t>()[ScaleTiles::block_offset<std::int64_t>(block)];
     if (row.dtype == DType::kFloat8E8M0) return decode_e8m0(code);

@@ -9,9 +9,11 @@ namespace spotweld::gemm {
 namespace {
 
 /// Its matmul is bound by latency, and gains if all of it is prefetched. A larger one loses.
-bool is_small_weight(std::int64_t n, std::int64_t k) { return n * k <= 2'500'000; }
+bool is_small_weight(std::int64_t n, std::int64_t row_bytes) { return n * row_bytes <= 5'000'000; }
 
-std::int64_t steps_of(const GemmShape& shape) { return ceil_div(2 * shape.k, kStepBytes); }
+std::int64_t steps_of(const Tile& tile, const GemmShape& shape) {
+  return ceil_div(shape.k * tile.value_bytes(), kStepBytes);
+}
 
 /// Less a constant. The coefficients are fitted to the sweep behind kCandidates, with a typical
 /// error of 7%.
@@ -19,11 +21,12 @@ float microseconds(const Tiling& tiling, const GemmShape& shape, int multiproces
   const Tile& tile = kTiles[tiling.tile];
   const ClusterShape& cluster = tiling.cluster;
   const auto as_float = [](auto value) { return static_cast<float>(value); };
-  const float m = as_float(shape.m), n = as_float(shape.n), k = as_float(shape.k);
+  const float m = as_float(shape.m), n = as_float(shape.n);
+  const float row_bytes = as_float(shape.k * tile.value_bytes());
   const float rows = as_float(tile.rows), columns = as_float(tile.columns);
   const float real_rows = std::min(rows, m);
   const float waves = as_float(ceil_div(tiling.positions(), tiling.clusters));
-  const float steps = as_float(ceil_div(steps_of(shape), cluster.splits));
+  const float steps = as_float(ceil_div(steps_of(tile, shape), cluster.splits));
   const float crowding = as_float(ceil_div(tiling.clusters * cluster.blocks(), multiprocessors));
   const float l2_lines = as_float(tiling.positions() * cluster.blocks()) * steps *
                          (real_rows / as_float(cluster.columns) + columns / as_float(cluster.rows));
@@ -32,7 +35,7 @@ float microseconds(const Tiling& tiling, const GemmShape& shape, int multiproces
   const float tensor_cores = waves * steps * crowding * rows * columns * 1.969e-5F;
   const float ring = waves * steps * crowding * (0.1063F + (rows + columns) * 0.105e-3F);
   const float l2 = l2_lines * kStepBytes / 12.3e6F;
-  const float memory = 2 * (m * k + n * k + m * n) / 2.938e6F;
+  const float memory = ((m + n) * row_bytes + 2 * m * n) / 2.938e6F;
   const auto fourth = [](double time) { return time * time * time * time; };
   const float main_loop = as_float(
       std::sqrt(std::sqrt(fourth(tensor_cores) + fourth(ring) + fourth(l2) + fourth(memory))));
@@ -43,16 +46,43 @@ float microseconds(const Tiling& tiling, const GemmShape& shape, int multiproces
   // An operand costs more if several clusters read it, so a pair should share the larger one.
   const float rows_read_again =
       m - m / as_float(tiling.positions_across) + n - n / as_float(tiling.positions_down);
-  const float rereading = rows_read_again * k * 0.278e-7F / waves;
+  const float rereading = rows_read_again * row_bytes * 0.139e-7F / waves;
   return main_loop + output + joining + sharing + rereading;
+}
+
+/// With as many clusters as there is `room` for, and as many stages as each block has room for.
+Tiling fill(const Candidate& candidate, const GemmShape& shape, std::int64_t positions_down,
+            std::int64_t room, int neighbours = 1) {
+  constexpr int kBandRows = 2048;
+  constexpr int kOverheadBytes = 2048;  // A block's barriers, and what CUDA reserves for it.
+  const Tile& tile = kTiles[candidate.tile];
+  const ClusterShape& cluster = candidate.cluster;
+  Tiling tiling{
+      .tile = candidate.tile,
+      .cluster = cluster,
+      .positions_down = positions_down,
+      .positions_across = ceil_div(shape.n, tile.columns * cluster.columns),
+      .band_rows = kBandRows / (tile.rows * cluster.rows),
+      .prefetches = shape.m <= 256 && is_small_weight(shape.n, shape.k * tile.value_bytes())};
+  tiling.clusters = static_cast<int>(std::min(tiling.positions(), room));
+  const int share = (kHopperSharedBytes + kOverheadBytes) / neighbours - kOverheadBytes;
+  const int spare = share - tiling.shared_bytes();
+  tiling.stages = std::min(spare / (tile.stage_bytes() + tile.scale_bytes()), kMaxStages);
+  return tiling;
+}
+
+std::int64_t rows_of(const Candidate& candidate) {
+  return std::int64_t{kTiles[candidate.tile].rows} * candidate.cluster.rows;
 }
 
 }  // namespace
 
-SkinnyPlan plan_skinny(std::int64_t n, std::int64_t k, int multiprocessors) {
-  const auto spans = static_cast<int>(std::clamp<std::int64_t>(ceil_div(k, kSkinnySpan), 1, 64));
+SkinnyPlan plan_skinny(std::int64_t n, std::int64_t row_bytes, int multiprocessors) {
+  const auto spans =
+      static_cast<int>(std::clamp<std::int64_t>(ceil_div(row_bytes, kSpanBytes), 1, 64));
   const auto plan_of = [&](int groups, int warps) {
-    return SkinnyPlan{groups, std::min(warps, spans), (is_small_weight(n, k) ? 8 : 2) * groups};
+    return SkinnyPlan{groups, std::min(warps, spans),
+                      (is_small_weight(n, row_bytes) ? 8 : 2) * groups};
   };
   // The most warps for each weight row with which all blocks run at once.
   for (const SkinnyPlan plan :
@@ -65,41 +95,55 @@ SkinnyPlan plan_skinny(std::int64_t n, std::int64_t k, int multiprocessors) {
 
 std::optional<Tiling> lay_out(const Candidate& candidate, const GemmShape& shape,
                               const gpu::ClusterCapacity& capacity) {
-  constexpr int kBandRows = 2048;
   const Tile& tile = kTiles[candidate.tile];
   const ClusterShape& cluster = candidate.cluster;
   // Such blocks are done so soon that they gain by leaving room for the next kernel's.
-  const int neighbours = tile.consumers == 1 && cluster.splits >= 4 ? 2 : 1;
+  const int neighbours = tile.is_light() && cluster.splits >= 4 ? 2 : 1;
   const int room = capacity[cluster.blocks()] * neighbours;
-
-  Tiling tiling{.tile = candidate.tile,
-                .cluster = cluster,
-                .positions_down = ceil_div(shape.m, tile.rows * cluster.rows),
-                .positions_across = ceil_div(shape.n, tile.columns * cluster.columns),
-                .band_rows = kBandRows / (tile.rows * cluster.rows),
-                .prefetches = shape.m <= 256 && is_small_weight(shape.n, shape.k)};
-  tiling.clusters = static_cast<int>(std::min<std::int64_t>(tiling.positions(), room));
-  if (room == 0 || shape.m <= tile.rows * (cluster.rows - 1)) return std::nullopt;
-  if (cluster.splits > 1 && (!tiling.single_pass() || steps_of(shape) < cluster.splits)) {
+  if (room == 0 || shape.m <= rows_of(candidate) - tile.rows) return std::nullopt;
+  const Tiling tiling =
+      fill(candidate, shape, ceil_div(shape.m, rows_of(candidate)), room, neighbours);
+  if (cluster.splits > 1 && (!tiling.single_pass() || steps_of(tile, shape) < cluster.splits)) {
     return std::nullopt;
   }
-  constexpr int kOverheadBytes = 2048;  // A block's barriers, and what CUDA reserves for it.
-  const int share = (kHopperSharedBytes + kOverheadBytes) / neighbours - kOverheadBytes;
-  const int spare = share - tiling.shared_bytes();
-  tiling.stages = std::min(spare / tile.stage_bytes(), kMaxStages);
   return tiling;
 }
 
-Tiling plan_tiles(const GemmShape& shape, const gpu::ClusterCapacity& capacity) {
+Tiling plan_tiles(std::span<const Candidate> candidates, const GemmShape& shape,
+                  const gpu::ClusterCapacity& capacity) {
   Tiling best = {};
   float least = std::numeric_limits<float>::infinity();
-  for (const Candidate& candidate : kCandidates) {
+  for (const Candidate& candidate : candidates) {
     const std::optional<Tiling> tiling = lay_out(candidate, shape, capacity);
     if (!tiling) continue;
     const float time = microseconds(*tiling, shape, capacity[1]);
     if (time < least) best = *tiling, least = time;
   }
   return best;
+}
+
+Tiling plan_wide_tiles(const GemmShape& shape, const gpu::ClusterCapacity& capacity) {
+  const int splits = plan_tiles(kScaledCandidates, shape, capacity).cluster.splits;
+  if (splits == 1) return plan_tiles(kWideCandidates, shape, capacity);
+  const Candidate candidate{kWideCandidates[shape.m > 64].tile, {.splits = splits}};
+  return fill(candidate, shape, ceil_div(shape.m, rows_of(candidate)),
+              std::numeric_limits<int>::max());
+}
+
+Tiling lay_out_groups(const Candidate& candidate, const GemmShape& shape, int groups,
+                      const gpu::ClusterCapacity& capacity) {
+  return fill(candidate, shape, most_tiles_down(shape.m, rows_of(candidate), groups),
+              capacity[candidate.cluster.blocks()]);
+}
+
+Tiling plan_grouped_tiles(const GemmShape& shape, int groups,
+                          const gpu::ClusterCapacity& capacity) {
+  const std::int64_t usual_rows = shape.m / groups;
+  const Candidate candidate = usual_rows <= 24 ? Candidate{index_of(scaled(64, 128, 8192)), {}}
+                              : usual_rows < 192 || capacity[2] == 0
+                                  ? Candidate{index_of(scaled(128, 128)), {}}
+                                  : Candidate{index_of(scaled(128, 256, 3072)), {2, 1, 1}};
+  return lay_out_groups(candidate, shape, groups, capacity);
 }
 
 }  // namespace spotweld::gemm

@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdint>
 #include <optional>
+#include <span>
 
 #include "gemm/gemm_params.hpp"
 
@@ -13,8 +14,8 @@ namespace spotweld::gemm {
 /// The tile kernels go along K in steps of this much of a row, which is one line of shared memory.
 inline constexpr int kStepBytes = 128;
 
-/// The columns of K that a warp of the skinny kernel loads at once.
-inline constexpr int kSkinnySpan = 128;
+/// How much of each row a warp of the skinny kernels loads at once.
+inline constexpr int kSpanBytes = 256;
 
 /// How many of its warps fit on a multiprocessor, for blocks of 1 or 2 groups of 8 weight rows.
 constexpr int skinny_resident_warps(int groups) { return groups == 1 ? 24 : 16; }
@@ -28,36 +29,47 @@ struct SkinnyPlan {
 };
 
 /// It does not depend on the number of rows, which is why their bits do not.
-SkinnyPlan plan_skinny(std::int64_t n, std::int64_t k, int multiprocessors);
+SPOTWELD_API SkinnyPlan plan_skinny(std::int64_t n, std::int64_t row_bytes, int multiprocessors);
 
 /// What a block of the Hopper kernel computes at a time.
 struct Tile {
   int rows, columns;
-  int consumers;  ///< Warpgroups that multiply.
-  /// They take whole tiles in turn, so that one multiplies while the other finishes. Otherwise they
-  /// divide the rows of each tile.
+  /// Its two consumers take whole tiles in turn, so that one multiplies while the other finishes.
+  /// Otherwise each has 64 rows of every tile.
   bool in_turns = false;
+  bool scaled = false;       ///< The operands are FP8, and each stage comes with their scales.
+  int staging_bytes = 4096;  ///< Shared memory in which a consumer warp gathers its output.
 
-  constexpr int consumer_rows() const { return in_turns ? rows : rows / consumers; }
-  constexpr int consumer_warps() const { return 4 * consumers; }
+  constexpr bool operator==(const Tile&) const = default;
+
+  /// Warpgroups that multiply.
+  constexpr int consumers() const { return rows / 64; }
+  constexpr int consumer_rows() const { return in_turns ? rows : 64; }
+  constexpr int consumer_warps() const { return 4 * consumers(); }
   /// Those that work on one tile.
   constexpr int tile_warps() const { return in_turns ? 4 : consumer_warps(); }
+  /// A cluster may divide its K.
+  constexpr bool can_split() const { return !in_turns && columns <= 128; }
+  /// The registers of two blocks fit on a multiprocessor.
+  constexpr bool is_light() const { return rows * columns <= 64 * 64; }
+  constexpr int value_bytes() const { return scaled ? 1 : 2; }
   constexpr int stage_bytes() const { return (rows + columns) * kStepBytes; }
+  /// Of a StageScales.
+  constexpr int scale_bytes() const { return scaled ? 4 * (rows + columns + 8) : 0; }
 };
 
-inline constexpr bool kInTurns = true;
-inline constexpr std::array kTiles = {Tile{64, 32, 1},
-                                      Tile{64, 64, 1},
-                                      Tile{128, 64, 2},
-                                      Tile{128, 96, 2},
-                                      Tile{128, 128, 2},
-                                      Tile{128, 192, 2},
-                                      Tile{128, 256, 2},
-                                      Tile{128, 128, 2, kInTurns},
-                                      Tile{128, 160, 2, kInTurns}};
+constexpr Tile in_turns(int rows, int columns) { return {rows, columns, true}; }
+constexpr Tile scaled(int rows, int columns, int staging_bytes = 4096) {
+  return {rows, columns, false, true, staging_bytes};
+}
 
-/// Shared memory in which a consumer warp gathers its output.
-inline constexpr int kWarpStagingBytes = 4096;
+inline constexpr std::array kTiles = {
+    Tile{64, 32},           Tile{64, 64},           Tile{128, 64},          Tile{128, 96},
+    Tile{128, 128},         Tile{128, 192},         Tile{128, 256},         in_turns(128, 128),
+    in_turns(128, 160),     scaled(64, 32),         scaled(64, 64),         scaled(64, 128, 8192),
+    scaled(128, 64),        scaled(128, 96),        scaled(128, 128),       scaled(128, 128, 8192),
+    scaled(128, 160, 5120), scaled(128, 192, 6144), scaled(128, 256, 3072), scaled(128, 256, 8192)};
+
 inline constexpr int kMaxStages = 16;
 /// What a block can have on Hopper, less a KB for its barriers.
 inline constexpr int kHopperSharedBytes = 226 * 1024;
@@ -76,33 +88,39 @@ struct Candidate {
   ClusterShape cluster;
 };
 
-consteval int tile_of(int rows, int columns, bool in_turns = false) {
-  const auto* tile = std::ranges::find_if(kTiles, [&](const Tile& t) {
-    return t.rows == rows && t.columns == columns && t.in_turns == in_turns;
-  });
-  return static_cast<int>(&kTiles.at(tile - kTiles.begin()) - kTiles.begin());
+consteval int index_of(const Tile& tile) {
+  return static_cast<int>(&kTiles.at(std::ranges::find(kTiles, tile) - kTiles.begin()) -
+                          kTiles.begin());
 }
 
 /// Those that earned a place in a sweep of every tile and cluster over a hundred model shapes.
 inline constexpr Candidate kCandidates[] = {
-    {tile_of(64, 32), {1, 1, 1}},
-    {tile_of(64, 32), {1, 1, 6}},
-    {tile_of(64, 64), {1, 1, 1}},
-    {tile_of(64, 64), {1, 2, 4}},
-    {tile_of(128, 64), {1, 1, 1}},
-    {tile_of(128, 64), {1, 4, 1}},
-    {tile_of(128, 64), {2, 1, 1}},
-    {tile_of(128, 96), {1, 4, 2}},
-    {tile_of(128, 96), {2, 2, 1}},
-    {tile_of(128, 96), {2, 2, 2}},
-    {tile_of(128, 128), {2, 1, 1}},
-    {tile_of(128, 192), {1, 1, 1}},
-    {tile_of(128, 192), {2, 1, 1}},
-    {tile_of(128, 256), {2, 1, 1}},
-    {tile_of(128, 128, kInTurns), {1, 2, 1}},
-    {tile_of(128, 128, kInTurns), {1, 4, 1}},
-    {tile_of(128, 128, kInTurns), {2, 1, 1}},
-    {tile_of(128, 160, kInTurns), {2, 1, 1}},
+    {index_of({64, 32}), {1, 1, 1}},           {index_of({64, 32}), {1, 1, 6}},
+    {index_of({64, 64}), {1, 1, 1}},           {index_of({64, 64}), {1, 2, 4}},
+    {index_of({128, 64}), {1, 1, 1}},          {index_of({128, 64}), {1, 4, 1}},
+    {index_of({128, 64}), {2, 1, 1}},          {index_of({128, 96}), {1, 4, 2}},
+    {index_of({128, 96}), {2, 2, 1}},          {index_of({128, 96}), {2, 2, 2}},
+    {index_of({128, 128}), {2, 1, 1}},         {index_of({128, 192}), {1, 1, 1}},
+    {index_of({128, 192}), {2, 1, 1}},         {index_of({128, 256}), {2, 1, 1}},
+    {index_of(in_turns(128, 128)), {1, 2, 1}}, {index_of(in_turns(128, 128)), {1, 4, 1}},
+    {index_of(in_turns(128, 128)), {2, 1, 1}}, {index_of(in_turns(128, 160)), {2, 1, 1}},
+};
+
+/// The same for FP8.
+inline constexpr Candidate kScaledCandidates[] = {
+    {index_of(scaled(64, 32)), {1, 1, 1}},         {index_of(scaled(64, 64)), {1, 1, 1}},
+    {index_of(scaled(64, 64)), {1, 1, 4}},         {index_of(scaled(64, 128, 8192)), {1, 1, 1}},
+    {index_of(scaled(128, 64)), {1, 1, 1}},        {index_of(scaled(128, 96)), {1, 1, 1}},
+    {index_of(scaled(128, 128)), {2, 1, 1}},       {index_of(scaled(128, 160, 5120)), {2, 1, 1}},
+    {index_of(scaled(128, 192, 6144)), {2, 1, 1}}, {index_of(scaled(128, 256, 3072)), {2, 1, 1}},
+    {index_of(scaled(128, 256, 8192)), {2, 1, 1}},
+};
+
+/// For the outputs that are built for few tiles. A warp can stage a whole strip of 128 columns.
+inline constexpr Candidate kWideCandidates[] = {
+    {index_of(scaled(64, 128, 8192)), {1, 1, 1}},
+    {index_of(scaled(128, 128, 8192)), {1, 1, 1}},
+    {index_of(scaled(128, 256, 8192)), {2, 1, 1}},
 };
 
 struct Tiling {
@@ -121,17 +139,42 @@ struct Tiling {
   /// This holds wherever K is split.
   constexpr bool single_pass() const { return clusters == positions(); }
 
+  /// Shared memory has the stages, then the warps' staging, and then the stages' scales.
+  constexpr int staging_offset() const {
+    return single_pass() ? 0 : stages * kTiles[tile].stage_bytes();
+  }
+  constexpr int scales_offset() const {
+    const Tile& t = kTiles[tile];
+    return stages * t.stage_bytes() + (single_pass() ? 0 : t.consumer_warps() * t.staging_bytes);
+  }
   constexpr int shared_bytes() const {
-    return stages * kTiles[tile].stage_bytes() +
-           (single_pass() ? 0 : kTiles[tile].consumer_warps() * kWarpStagingBytes);
+    return scales_offset() + stages * kTiles[tile].scale_bytes();
   }
 };
 
-/// For 16-bit operands. Nothing if the candidate does not apply to the shape or the GPU.
+/// Nothing if the candidate does not apply to the shape or the GPU.
 std::optional<Tiling> lay_out(const Candidate& candidate, const GemmShape& shape,
                               const gpu::ClusterCapacity& capacity);
 
 /// The fastest by a model of an H100. `shape.k` is not zero.
-Tiling plan_tiles(const GemmShape& shape, const gpu::ClusterCapacity& capacity);
+SPOTWELD_API Tiling plan_tiles(std::span<const Candidate> candidates, const GemmShape& shape,
+                               const gpu::ClusterCapacity& capacity);
+
+/// On a tile of kWideCandidates. It splits K as the best of kScaledCandidates does, and so gives
+/// the same sums.
+SPOTWELD_API Tiling plan_wide_tiles(const GemmShape& shape, const gpu::ClusterCapacity& capacity);
+
+/// If rows are cut into groups, each of which starts a new tile.
+constexpr std::int64_t most_tiles_down(std::int64_t rows, std::int64_t tile_rows, int groups) {
+  return std::min(ceil_div(rows, tile_rows) + groups - 1, rows);
+}
+
+/// For FP8 rows that are cut into `groups` at places that only the device knows. Its positions are
+/// the most that there can be.
+Tiling plan_grouped_tiles(const GemmShape& shape, int groups, const gpu::ClusterCapacity& capacity);
+
+/// The same on a given tile and cluster, which does not split K.
+Tiling lay_out_groups(const Candidate& candidate, const GemmShape& shape, int groups,
+                      const gpu::ClusterCapacity& capacity);
 
 }  // namespace spotweld::gemm

@@ -29,6 +29,12 @@ class Barrier {
 #endif
   }
 
+  __device__ __forceinline__ void arrive() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+#endif
+  }
+
   /// The bytes may have come already.
   __device__ __forceinline__ void arrive_expecting([[maybe_unused]] unsigned bytes) {
 #if __CUDA_ARCH__ >= 900

@@ -92,10 +92,9 @@ __device__ __forceinline__ void sync_cluster() {
 
 /// The same variable in the shared memory of a block of the cluster.
 template <class Value>
-__device__ __forceinline__ const Value& in_block(const Value& local,
-                                                 [[maybe_unused]] unsigned block) {
+__device__ __forceinline__ Value& in_block(Value& local, [[maybe_unused]] unsigned block) {
 #if __CUDA_ARCH__ >= 900
-  return *static_cast<const Value*>(__cluster_map_shared_rank(&local, block));
+  return *static_cast<Value*>(__cluster_map_shared_rank(&local, block));
 #else
   return local;
 #endif

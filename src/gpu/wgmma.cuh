@@ -1,6 +1,8 @@
 // The matrix instructions of a warpgroup, which is four warps. Only sm_90a has them.
 #pragma once
 
+#include <cuda_fp8.h>
+
 #include <cstdint>
 #include <type_traits>
 
@@ -63,16 +65,18 @@ struct SharedOperand {
 #define SPOTWELD_SUMS_192 SPOTWELD_SUMS_160, SPOTWELD_SIXTEEN(80)
 #define SPOTWELD_SUMS_224 SPOTWELD_SUMS_192, SPOTWELD_SIXTEEN(96)
 #define SPOTWELD_SUMS_256 SPOTWELD_SUMS_224, SPOTWELD_SIXTEEN(112)
-#define SPOTWELD_WGMMA_AS(columns, type)                                                     \
-  asm volatile(                                                                              \
-      "{ .reg .pred add; setp.ne.b32 add, %2, 0; wgmma.mma_async.sync.aligned.m64n" #columns \
-      "k16.f32." type "." type " {" SPOTWELD_NAMES_##columns "}, %0, %1, add, 1, 1, 0, 0; }" \
+#define SPOTWELD_WGMMA_AS(columns, types, transposes)                                              \
+  asm volatile(                                                                                    \
+      "{ .reg .pred add; setp.ne.b32 add, %2, 0; wgmma.mma_async.sync.aligned.m64n" #columns types \
+      " {" SPOTWELD_NAMES_##columns "}, %0, %1, add, 1, 1" transposes "; }"                        \
       : "+l"(a.descriptor), "+l"(b.descriptor), "+r"(adds), SPOTWELD_SUMS_##columns)
 #define SPOTWELD_WGMMA(columns)                                          \
   if constexpr (kColumns == columns && std::is_same_v<T, __half>)        \
-    SPOTWELD_WGMMA_AS(columns, "f16");                                   \
+    SPOTWELD_WGMMA_AS(columns, "k16.f32.f16.f16", ", 0, 0");             \
   if constexpr (kColumns == columns && std::is_same_v<T, __nv_bfloat16>) \
-  SPOTWELD_WGMMA_AS(columns, "bf16")
+    SPOTWELD_WGMMA_AS(columns, "k16.f32.bf16.bf16", ", 0, 0");           \
+  if constexpr (kColumns == columns && std::is_same_v<T, __nv_fp8_e4m3>) \
+  SPOTWELD_WGMMA_AS(columns, "k32.f32.e4m3.e4m3", "")
 
 /// Starts sums = a @ b^T, plus sums if `adds`, for kWgmmaRows rows of `a` and kColumns of `b`.
 /// Each warp has 16 rows of the result.

@@ -1,0 +1,11 @@
+#include "gemm/scaled_kernels.cuh"
+
+namespace spotweld {
+
+void scaled_mm_cuda(const ScaledParams& p, const gpu::Queue& queue) {
+  using namespace gemm;
+  if (p.quantization) return launch_scaled(p, QuantizedGroups{p.epilogue, p.quantization}, queue);
+  launch_scaled(p, UsualOutput{p.epilogue}, queue);
+}
+
+}  // namespace spotweld

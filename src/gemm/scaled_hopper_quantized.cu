@@ -1,0 +1,8 @@
+#include "gemm/scaled_hopper.cuh"
+
+namespace spotweld::gemm {
+
+template void scaled_hopper(const ScaledParams&, const QuantizedGroups&, const Tiling&,
+                            const gpu::Queue&);
+
+}  // namespace spotweld::gemm

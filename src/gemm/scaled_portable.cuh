@@ -1,0 +1,284 @@
+// The quantized matmul on mma.sync, for any GPU since SM80 and operands of any scheme and layout.
+//
+// A block has a 128 x 128 tile of the output, and each of its eight warps 64 x 32 of that. The
+// codes pass through two stages of shared memory as bytes, and become float16 in registers.
+//
+// K is cut into segments that each lie under one scale of every row. A line of a stage holds 1 to 8
+// of them, padded with zeros, and their sums are scaled one by one. The order of all sums depends
+// on K and the blocks alone, so a row has the same bits in any batch.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+
+#include "gemm/fp8_halves.cuh"
+#include "gemm/group_order.cuh"
+#include "gemm/scaled_kernels.cuh"
+#include "gemm/sheet.cuh"
+#include "gemm/tile_order.hpp"
+#include "gpu/launch.cuh"
+
+namespace spotweld::gemm::portable {
+
+using namespace gpu;
+
+inline constexpr int kSide = 128;
+inline constexpr int kThreads = 2 * kSide;  // One for each line of a stage.
+inline constexpr int kWarpRows = 64, kWarpColumns = 32;
+inline constexpr int kPacksInLine = kStepBytes / kPackBytes;
+
+using WarpTotals = Floats<kWarpRows * kWarpColumns / kWarpSize>;
+
+/// The lines of `a` come first, and then those of `b`.
+struct Stage {
+  uint4 packs[kThreads * kPacksInLine];
+  float scales[kPacksInLine][kThreads];
+};
+
+class Segmentation {
+ public:
+  struct Segment {
+    std::uint32_t begin, end;
+  };
+
+  explicit Segmentation(const ScaledParams& p)
+      : k_(p.shape.k),
+        block_(
+            std::max(std::min({p.a.block_columns.divisor(), p.b.block_columns.divisor(), k_}), 1U)),
+        pieces_(ceil_div(block_, kStepBytes)),
+        in_line_(has_usual_formats(p) ? 1
+                                      : kStepBytes / std::bit_ceil(std::clamp<unsigned>(
+                                                         block_, kPackBytes, kStepBytes))),
+        count_(k_ / block_ * pieces_.divisor() + ceil_div(k_ % block_, kStepBytes)) {}
+
+  __device__ int in_line() const { return in_line_; }
+  __device__ std::uint32_t count() const { return count_; }
+
+  /// Those past the last one are empty.
+  __device__ Segment operator[](std::uint32_t index) const {
+    if (index >= count_) return {0, 0};
+    const auto [block, piece] = pieces_(index);
+    const std::uint32_t begin = block * block_ + piece * kStepBytes;
+    return {begin, min(min(begin + kStepBytes, (block + 1) * block_), k_)};
+  }
+
+ private:
+  std::uint32_t k_, block_;
+  Divider pieces_;  ///< Of a block.
+  int in_line_;
+  std::uint32_t count_;
+};
+
+template <class Output>
+struct Params {
+  GemmShape shape;
+  ScaledMatrix a, b;
+  Segmentation segments;
+  TileOrder order;
+  GroupOrder group_order;  ///< It takes the place of `order`, if it has groups.
+  Output output;
+};
+
+/// A pack of E4M3 codes from the NVFP4 codes of a row.
+__device__ __forceinline__ uint4 load_nvfp4(const Row& row, std::uint32_t column,
+                                            std::uint32_t end) {
+  using Codes = PackCodes<__half, 4>;
+  const std::uint32_t low = Codes::load(row, AnyPack<__half>(column, end));
+  const std::uint32_t high = Codes::load(row, AnyPack<__half>(column + 8, end));
+  return {e2m1_as_e4m3(low), e2m1_as_e4m3(low >> 16), e2m1_as_e4m3(high), e2m1_as_e4m3(high >> 16)};
+}
+
+/// Fills one operand's lines of a stage. A thread has one pack of every 32nd line.
+template <bool kUsual>
+class CodeLoader {
+ public:
+  __device__ CodeLoader(const ScaledMatrix& matrix, int first_row, int end_row, int expert)
+      : matrix_(matrix),
+        first_(matrix.codes_of(first_row + threadIdx.x / kPacksInLine, expert)),
+        rows_(end_row - first_row - static_cast<int>(threadIdx.x / kPacksInLine)),
+        aligned_(matrix.codes.aligned_to(kPackBytes) &&
+                 matrix.expert_code_bytes % kPackBytes == 0 && !is_nvfp4()) {}
+
+  /// What is left in the lines past the last row makes sums that are dropped.
+  __device__ __forceinline__ void load(uint4* lines, std::uint32_t column,
+                                       std::uint32_t end) const {
+    uint4* mine = lines + swizzled<kStepBytes>(threadIdx.x * kPackBytes) / kPackBytes;
+    if (aligned_ && column % kPackBytes == 0 && column + kPackBytes <= end) {
+#pragma unroll
+      for (int turn = 0; turn < kTurns; ++turn) {
+        if (turn * kLinesInTurn < rows_)
+          copy_pack_async(mine + turn * kThreads, row_of(turn).data + column);
+      }
+      return;
+    }
+#pragma unroll 1
+    for (int turn = 0; turn < kTurns && turn * kLinesInTurn < rows_; ++turn) {
+      mine[turn * kThreads] =
+          is_nvfp4()
+              ? load_nvfp4(row_of(turn), column, end)
+              : load_pack<std::uint8_t>(row_of(turn), AnyPack<std::uint8_t>(column, end)).bits;
+    }
+  }
+
+ private:
+  static constexpr int kLinesInTurn = kThreads / kPacksInLine;
+  static constexpr int kTurns = kSide / kLinesInTurn;
+
+  __device__ bool is_nvfp4() const { return !kUsual && matrix_.dtype() == DType::kFloat4E2M1x2; }
+  __device__ Row row_of(int turn) const {
+    Row row = first_;
+    row.data += turn * kLinesInTurn * matrix_.codes.stride_bytes;
+    return row;
+  }
+
+  const ScaledMatrix& matrix_;
+  Row first_;
+  int rows_;  ///< From this thread's first one on.
+  bool aligned_;
+};
+
+/// A warp's part of the tile.
+template <bool kUsual>
+class WarpTile {
+ public:
+  WarpTotals totals = {};
+
+  __device__ static unsigned row() { return this_warp() / 4 * kWarpRows; }
+  __device__ static unsigned column() { return this_warp() % 4 * kWarpColumns; }
+
+  /// Adds one of the `in_line` segments of a stage.
+  __device__ __forceinline__ void add(const Stage& stage, int segment, int in_line, DType a_dtype,
+                                      DType b_dtype) {
+    WarpTotals sums = {};
+    const int packs = kPacksInLine / in_line;
+#pragma unroll(kUsual ? kPacksInLine : 1)
+    for (int pack = segment * packs; pack < (segment + 1) * packs; ++pack) {
+      uint2 b[4];
+      load_lines(stage, kSide + column(), pack, b_dtype, b);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        uint2 a[4];
+        load_lines(stage, row() + 32 * half, pack, a_dtype, a);
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          mma_halves(sums.lane + 32 * half + 4 * i, a[i / 4 * 2], a[i / 4 * 2 + 1], b[i % 4]);
+        }
+      }
+    }
+    const float* rows = stage.scales[segment] + row() + this_lane() / 4;
+    const float* columns = stage.scales[segment] + kSide + column() + this_lane() % 4 * 2;
+    const auto factors = WarpTotals::from([&](int i) {
+      return rows[i / 16 * kMmaRows + i / 2 % 2 * 8] * columns[i / 4 % 4 * kMmaColumns + i % 2];
+    });
+    totals = fma(sums, factors, totals);
+  }
+
+ private:
+  /// A pack of 32 lines. A lane gets four values of every eighth.
+  __device__ __forceinline__ static void load_lines(const Stage& stage, unsigned first, int pack,
+                                                    DType dtype, uint2 (&halves)[4]) {
+    const unsigned offset = (first + this_lane()) * kStepBytes + pack * kPackBytes;
+    const uint4 codes = load_matrices(shared_address(stage.packs) + swizzled<kStepBytes>(offset));
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      halves[i] = kUsual ? e4m3_as_halves((&codes.x)[i]) : as_halves(dtype, (&codes.x)[i]);
+    }
+  }
+};
+
+template <bool kUsual, class Output>
+__device__ __forceinline__ WarpTotals multiply(const Params<Output>& p, const GroupTile& tile,
+                                               Stage* stages) {
+  const int first_column = tile.column * kSide;
+  const CodeLoader<kUsual> a(p.a, tile.first_row, tile.end_row, 0);
+  const CodeLoader<kUsual> b(p.b, first_column, p.shape.n, tile.expert);
+  const bool of_a = threadIdx.x < kSide;
+  const ScaledMatrix& operand = of_a ? p.a : p.b;
+  const Row scales =
+      of_a ? p.a.scales_of(min(tile.first_row + int(threadIdx.x), tile.end_row - 1))
+           : p.b.scales_of(min(first_column + int(threadIdx.x) - kSide, int(p.shape.n) - 1),
+                           tile.expert);
+  const int in_line = kUsual ? 1 : p.segments.in_line();
+  const unsigned packs = kPacksInLine / in_line, pack = threadIdx.x % kPacksInLine;
+
+  // A round fills the stage that has the segments from `next` on, and multiplies the other.
+  WarpTile<kUsual> mine;
+  int filled = 0;
+#pragma unroll 1
+  for (std::uint32_t next = 0; next < p.segments.count() + in_line; next += in_line, filled ^= 1) {
+    Stage& stage = stages[filled];
+    std::uint32_t scale_code = 0;
+    if (next < p.segments.count()) {
+      const auto [begin, end] = p.segments[next + pack / packs];
+      a.load(stage.packs, begin + pack % packs * kPackBytes, end);
+      b.load(stage.packs + kSide * kPacksInLine, begin + pack % packs * kPackBytes, end);
+      if (kUsual) scale_code = operand.scale_code(scales, begin);
+      for (int i = 0; !kUsual && i < in_line; ++i) {
+        stage.scales[i][threadIdx.x] = operand.scale(scales, p.segments[next + i].begin);
+      }
+    }
+    if (next > 0 && tile.first_row + int(mine.row()) < tile.end_row) {
+#pragma unroll 1
+      for (int i = 0; i < in_line && next - in_line + i < p.segments.count(); ++i) {
+        mine.add(stages[filled ^ 1], i, in_line, p.a.dtype(), p.b.dtype());
+      }
+    }
+    if (kUsual) stage.scales[0][threadIdx.x] = operand.scale_of(scale_code);
+    wait_for_copies();
+    __syncthreads();
+  }
+  return mine.totals;
+}
+
+/// `kUsual` promises has_usual_formats().
+template <bool kUsual, class Output>
+__global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Params<Output> p) {
+  extern __shared__ __align__(1024) Stage stages[];
+  wait_for_predecessor();
+  GroupTile tile;
+  if (!p.group_order.groups) {
+    const TileIndex index = p.order[blockIdx.x];
+    const int first_row = index.row * kSide;
+    tile = {first_row, min(first_row + kSide, int(p.shape.m)), index.column, 0};
+  } else if (!GroupSearch().find(p.group_order, blockIdx.x, tile)) {
+    return;
+  }
+  const WarpTotals totals = tile.expert < 0 ? WarpTotals::all(product_without(tile.expert))
+                                            : multiply<kUsual>(p, tile, stages);
+
+  const Sheet<kSide> sheet(stages);
+#pragma unroll
+  for (int strip = 0; strip < kWarpRows / kMmaRows; ++strip) {
+    sheet.write(WarpTile<kUsual>::row() + strip * kMmaRows, WarpTile<kUsual>::column(),
+                totals.part<16>(strip));
+  }
+  __syncthreads();
+  const int turns = sheet.turns<Output::kWidth>(tile.end_row - tile.first_row);
+#pragma unroll 1
+  for (int turn = this_warp(); turn < turns; turn += kThreads / kWarpSize) {
+    const auto spot = sheet.spot<Output::kWidth>(turn);
+    p.output({tile.first_row, tile.end_row, p.shape.n}, tile.first_row + spot.row,
+             tile.column * kSide + spot.column, sheet.read(spot));
+  }
+}
+
+}  // namespace spotweld::gemm::portable
+
+namespace spotweld::gemm {
+
+template <class Output>
+void scaled_portable(const ScaledParams& p, const Output& output, const gpu::Queue& queue) {
+  using namespace portable;
+  constexpr int kBandTiles = 16;
+  const std::int64_t across = ceil_div(p.shape.n, kSide);
+  const TileOrder order(most_tiles_down(p.shape.m, kSide, p.groups ? p.groups.count : 1), across,
+                        kBandTiles);
+  const GroupOrder group_order{p.groups, static_cast<int>(p.shape.m), Divider(kSide),
+                               Divider(across), kBandTiles};
+  gpu::launch(has_usual_formats(p) ? kernel<true, Output> : kernel<false, Output>,
+              {.grid = order.size(), .block = kThreads, .shared_bytes = 2 * sizeof(Stage)}, queue,
+              {p.shape, p.a, p.b, Segmentation(p), order, group_order, output});
+}
+
+}  // namespace spotweld::gemm
