@@ -68,6 +68,12 @@ if(SPOTWELD_WITH_CUDA)
     src/gemm/linear_portable.cu
     src/gemm/linear_scalar.cu
     src/gemm/linear_skinny.cu
+    src/gemm/scaled_cuda.cu
+    src/gemm/scaled_hopper.cu
+    src/gemm/scaled_hopper_quantized.cu
+    src/gemm/scaled_naive.cu
+    src/gemm/scaled_portable.cu
+    src/gemm/scaled_skinny.cu
     src/gpu/queue.cu
     src/gpu/tma.cu
     src/norm/norm_looped.cu
@@ -102,6 +108,9 @@ target_include_directories(spotweld PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
 set_target_properties(spotweld PROPERTIES VERSION ${PROJECT_VERSION}
   SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+if(SPOTWELD_WITH_CUDA)
+  include(cmake/DetailHeaders.cmake)
+endif()
 
 if(SPOTWELD_PYTHON)
   find_package(Python COMPONENTS Interpreter REQUIRED)

@@ -12,6 +12,9 @@ if(SPOTWELD_PYTHON)
 endif()
 install(TARGETS spotweld EXPORT spotweld LIBRARY ${component})
 install(DIRECTORY include/spotweld TYPE INCLUDE ${component})
+if(SPOTWELD_WITH_CUDA)
+  install(DIRECTORY ${SPOTWELD_GENERATED_INCLUDE}/spotweld TYPE INCLUDE ${component})
+endif()
 install(EXPORT spotweld FILE spotweld-config.cmake NAMESPACE spotweld:: DESTINATION ${package_dir}
   ${component})
 install(FILES ${PROJECT_BINARY_DIR}/spotweld-config-version.cmake DESTINATION ${package_dir}

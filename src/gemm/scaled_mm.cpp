@@ -128,11 +128,14 @@ void multiply_groups(std::string_view op, Kernel kernel, const QuantizedView& a,
 
 }  // namespace
 
-std::optional<ScaledParams> describe_scaled_mm(const QuantizedView& a, const QuantizedView& b,
-                                               const Epilogue& epilogue, const TensorView& out) {
+std::optional<ScaledParams> describe_scaled_mm_with(const QuantizedView& a, const QuantizedView& b,
+                                                    const Epilogue& epilogue,
+                                                    const TensorView& out) {
+  constexpr std::string_view kOp = "scaled_mm_with";
+  const ScaledOperands operands = check_plain_call(kOp, Factors::kMatrices, a, b, epilogue, out);
+  if (out.device.is_cpu()) Check(kOp).fail("out device", "a GPU", to_string(out.device));
   std::optional<ScaledParams> params;
-  for_each_matmul(check_plain_call(kScaledMm, Factors::kMatrices, a, b, epilogue, out), epilogue,
-                  out.dtype, out, [&](const ScaledParams& p) { params = p; });
+  for_each_matmul(operands, epilogue, out.dtype, out, [&](const ScaledParams& p) { params = p; });
   return params;
 }
 

@@ -10,11 +10,11 @@
 
 namespace spotweld {
 
-/// Validates a `scaled_mm` of two matrices and describes it, or gives nothing if `out` is empty.
-SPOTWELD_API std::optional<ScaledParams> describe_scaled_mm(const QuantizedView& a,
-                                                            const QuantizedView& b,
-                                                            const Epilogue& epilogue,
-                                                            const TensorView& out);
+/// Validates a `scaled_mm_with` and describes it, or gives nothing if `out` is empty.
+SPOTWELD_API std::optional<ScaledParams> describe_scaled_mm_with(const QuantizedView& a,
+                                                                 const QuantizedView& b,
+                                                                 const Epilogue& epilogue,
+                                                                 const TensorView& out);
 
 /// `scaled_mm` and `grouped_scaled_mm` on the kernels that sum one output at a time.
 void naive_scaled_mm(const QuantizedView& a, const QuantizedView& b, const TensorView& out,

@@ -3,13 +3,19 @@
 #include <cuda_runtime.h>
 
 #include <cstddef>
+#include <string>
 
 #include "gpu/queue.hpp"
+#include "spotweld/errors.hpp"
 
 namespace spotweld::gpu {
 
 /// Throws DeviceError unless `status` is success.
-void check(cudaError_t status);
+inline void check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Reported here, so it must not surface again in someone else's check.
+  throw DeviceError(std::string("spotweld: CUDA error: ") + cudaGetErrorString(status));
+}
 
 /// Dynamic shared memory that a block can have on every GPU, beside 8 KB of static.
 inline constexpr int kMaxSharedBytes = 91 * 1024;

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "gpu/launch.cuh"
+#include "gpu/probe.cuh"
 #include "gpu/queue.hpp"
 #include "gpu/team.hpp"
 #include "spotweld/errors.hpp"
@@ -12,13 +13,7 @@
 namespace spotweld::gpu {
 namespace {
 
-/// Its limit on threads tells the host whether it was compiled with sm_90a's instructions.
-constexpr int kThreadsWithWgmma = RowTeam::kMaxThreads;
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-__global__ void __launch_bounds__(kThreadsWithWgmma) probe_kernel() {}
-#else
-__global__ void probe_kernel() {}
-#endif
+void (*const probe)() = probe_kernel<DeviceFacts>;
 
 [[noreturn]] void fail_uncovered(int device) {
   cudaDeviceProp properties{};
@@ -36,13 +31,12 @@ __global__ void probe_kernel() {}
 void measure_clusters(int device, DeviceFacts& facts) {
   int shared_bytes = 0;
   check(cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
-  check(cudaFuncSetAttribute(probe_kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             shared_bytes));
-  check(cudaFuncSetAttribute(probe_kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
+  check(cudaFuncSetAttribute(probe, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+  check(cudaFuncSetAttribute(probe, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
   cudaLaunchConfig_t config{.gridDim = RowTeam::kMaxBlocks,
                             .blockDim = RowTeam::kMaxThreads,
                             .dynamicSmemBytes = static_cast<std::size_t>(shared_bytes)};
-  check(cudaOccupancyMaxPotentialClusterSize(&facts.cluster_blocks, probe_kernel, &config));
+  check(cudaOccupancyMaxPotentialClusterSize(&facts.cluster_blocks, probe, &config));
   facts.cluster_blocks = std::clamp(facts.cluster_blocks, 1, RowTeam::kMaxBlocks);
 
   facts.cluster_capacity[1] = facts.multiprocessors;
@@ -53,23 +47,22 @@ void measure_clusters(int device, DeviceFacts& facts) {
     config.gridDim = blocks;
     config.attrs = &size;
     config.numAttrs = 1;
-    check(cudaOccupancyMaxActiveClusters(&facts.cluster_capacity[blocks], probe_kernel, &config));
+    check(cudaOccupancyMaxActiveClusters(&facts.cluster_capacity[blocks], probe, &config));
   }
 }
 
 /// `device` must be the current one.
 DeviceFacts measure(int device) {
   cudaFuncAttributes attributes{};
-  const cudaError_t status = cudaFuncGetAttributes(&attributes, probe_kernel);
+  const cudaError_t status = cudaFuncGetAttributes(&attributes, probe);
   if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
     cudaGetLastError();
     fail_uncovered(device);
   }
   check(status);
-  DeviceFacts facts{.compiled_arch = attributes.ptxVersion,
-                    .has_wgmma = attributes.maxThreadsPerBlock == kThreadsWithWgmma};
+  DeviceFacts facts{.target = target_of(attributes)};
   check(cudaDeviceGetAttribute(&facts.multiprocessors, cudaDevAttrMultiProcessorCount, device));
-  if (facts.compiled_arch >= 90) measure_clusters(device, facts);
+  if (facts.target.arch >= 90) measure_clusters(device, facts);
   return facts;
 }
 
@@ -92,12 +85,6 @@ DeviceFacts facts_of(int device) {
 
 }  // namespace
 
-void check(cudaError_t status) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();  // Reported here, so it must not surface again in someone else's check.
-  throw DeviceError(std::string("spotweld: CUDA error: ") + cudaGetErrorString(status));
-}
-
 Queue::Queue(Device device, Stream stream) : stream_(stream) {
   int current = 0;
   check(cudaGetDevice(&current));
@@ -107,7 +94,7 @@ Queue::Queue(Device device, Stream stream) : stream_(stream) {
   }
   try {
     facts_ = facts_of(device.index);
-    path_ = facts_.compiled_arch >= 90 ? path_limit() : Path::kPortable;
+    path_ = facts_.target.arch >= 90 ? path_limit() : Path::kPortable;
   } catch (...) {
     cudaSetDevice(current);
     throw;

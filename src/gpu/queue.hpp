@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <string_view>
 
+#include "spotweld/api.hpp"
 #include "spotweld/tensor.hpp"
 
 namespace spotweld::gpu {
@@ -27,18 +28,22 @@ Path path_limit();
 /// stays within one of the GPU's groups of them, which differ in size from chip to chip.
 using ClusterCapacity = std::array<int, 9>;
 
-struct DeviceFacts {
-  /// What its kernels were compiled for, such as 90. The device's own architecture would mislead:
-  /// kernels that the driver made from older PTX hold no dependent-launch wait.
-  int compiled_arch = 0;
+/// What kernels were compiled for. The device's own architecture would mislead: kernels that the
+/// driver made from older PTX hold no dependent-launch wait.
+struct Target {
+  int arch = 0;  ///< Such as 90.
   bool has_wgmma = false;
+};
+
+struct DeviceFacts {
+  Target target;
   int multiprocessors = 0;
   int cluster_blocks = 1;
   ClusterCapacity cluster_capacity = {};
 };
 
 /// Where kernels are launched. Its device is the thread's current one for as long as it lives.
-class Queue {
+class SPOTWELD_API Queue {
  public:
   /// Throws DeviceError if this build cannot run on the device.
   Queue(Device device, Stream stream);
@@ -46,13 +51,19 @@ class Queue {
   Queue(const Queue&) = delete;
   Queue& operator=(const Queue&) = delete;
 
+  /// For kernels that were compiled outside the library.
+  void limit_to(Target target) {
+    if (target.arch < 90) path_ = Path::kPortable;
+    facts_.target.has_wgmma = target.has_wgmma;
+  }
+
   Stream stream() const { return stream_; }
   Path path() const { return path_; }
   int multiprocessors() const { return facts_.multiprocessors; }
   /// The most blocks that a cluster can have. It is 1 on the portable path.
   int cluster_blocks() const { return path_ == Path::kTuned ? facts_.cluster_blocks : 1; }
   /// The kernels were compiled for sm_90a, and this is the tuned path.
-  bool has_wgmma() const { return path_ == Path::kTuned && facts_.has_wgmma; }
+  bool has_wgmma() const { return path_ == Path::kTuned && facts_.target.has_wgmma; }
   const ClusterCapacity& cluster_capacity() const { return facts_.cluster_capacity; }
 
   /// Waits for the stream and copies device memory to the host, for debugging checks. Returns false

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "gpu/barrier.cuh"
+#include "spotweld/api.hpp"
 
 namespace spotweld::gpu {
 
@@ -24,8 +25,8 @@ class TensorMap {
 
   TensorMap() = default;
   /// `data` and `stride_bytes` are multiples of 16. Elements have 1 or 2 bytes.
-  TensorMap(void* data, int element_bytes, std::int64_t rows, std::int64_t columns,
-            std::int64_t stride_bytes, Box box);
+  SPOTWELD_API TensorMap(void* data, int element_bytes, std::int64_t rows, std::int64_t columns,
+                         std::int64_t stride_bytes, Box box);
 
   /// Brings the description itself into the engine's cache.
   __device__ __forceinline__ void warm() const {

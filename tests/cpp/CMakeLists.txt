@@ -23,7 +23,8 @@ add_executable(spotweld_tests
   team_test.cpp
   tiling_test.cpp)
 if(SPOTWELD_WITH_CUDA)
-  target_sources(spotweld_tests PRIVATE gpu_dsa_test.cu gpu_gemm_test.cu gpu_support.cu gpu_test.cu)
+  target_sources(spotweld_tests PRIVATE
+    gpu_dsa_test.cu gpu_gemm_test.cu gpu_scaled_mm_test.cu gpu_support.cu gpu_test.cu)
 endif()
 target_link_libraries(spotweld_tests PRIVATE spotweld_objects GTest::gtest_main)
 gtest_discover_tests(spotweld_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
@@ -36,6 +37,15 @@ if(SPOTWELD_SANITIZE)
 endif()
 add_test(NAME Example.Runs COMMAND spotweld_example)
 set_tests_properties(Example.Runs PROPERTIES PASS_REGULAR_EXPRESSION "-1.342 -0.447 0.447 1.342")
+
+if(SPOTWELD_WITH_CUDA)
+  add_executable(spotweld_functor_example ${PROJECT_SOURCE_DIR}/examples/functor.cu)
+  target_link_libraries(spotweld_functor_example PRIVATE spotweld)
+  target_compile_options(spotweld_functor_example PRIVATE ${SPOTWELD_CUDA_FLAGS})
+  add_test(NAME Example.FusesAFunctor COMMAND spotweld_functor_example)
+  set_tests_properties(Example.FusesAFunctor PROPERTIES
+    PASS_REGULAR_EXPRESSION "14.64 14.64 -inf" SKIP_REGULAR_EXPRESSION "needs a GPU")
+endif()
 
 add_test(NAME Example.RunsInCAgainstTheInstalledLibrary COMMAND ${CMAKE_COMMAND}
   -DBUILD=${PROJECT_BINARY_DIR} -DPREFIX=${CMAKE_CURRENT_BINARY_DIR}/installed

@@ -1,19 +1,10 @@
 // The matmul kernels' bounds, every tiling, and dependent launch. The operands are small whole
 // numbers, whose sums are exact in any order, so the CPU's bytes are the right ones.
-#include "core/check.hpp"
 #include "gemm/linear_kernels.hpp"
-#include "gpu_support.cuh"
+#include "gpu_gemm_support.cuh"
 
 namespace spotweld::testing {
 namespace {
-
-HostTensor whole_numbers(DType dtype, const Dims& shape, unsigned seed) {
-  HostTensor tensor(dtype, shape);
-  std::minstd_rand engine(seed);
-  const std::int64_t count = tensor.view().numel();
-  for (std::int64_t i = 0; i < count; ++i) tensor.set(i, static_cast<float>(engine() % 9) - 4);
-  return tensor;
-}
 
 /// x @ weight^T + bias + residual.
 struct Matmul {
@@ -38,15 +29,11 @@ struct Matmul {
   void run() const { call(inputs, out.view()); }
 
   void run(const gemm::Tiling& tiling, const gpu::Queue& queue) const {
-    const auto matrix = [](const DeviceTensor& tensor) {
-      const Rows rows = unmerged_rows(tensor.view());
-      return Matrix{rows.first, rows.stride_bytes[0]};
-    };
     check(cudaMemcpy(out.view().data, blank.view().data, out.size(), cudaMemcpyDeviceToDevice));
     gemm::linear_hopper({shape,
-                         matrix(inputs[0]),
-                         matrix(inputs[1]),
-                         {matrix(inputs[2]).first, {}, matrix(inputs[3]), matrix(out)}},
+                         matrix_of(inputs[0]),
+                         matrix_of(inputs[1]),
+                         {matrix_of(inputs[2]).first, {}, matrix_of(inputs[3]), matrix_of(out)}},
                         tiling, queue);
   }
 
@@ -55,8 +42,6 @@ struct Matmul {
   std::vector<DeviceTensor> inputs;
   DeviceTensor blank, out;
 };
-
-std::string describe(const GemmShape& shape) { return to_string(Dims{shape.m, shape.n, shape.k}); }
 
 TEST_P(Gpu, LinearStaysInsideItsBuffersAtAnyAlignment) {
   for (const GemmShape shape : {GemmShape{1, 1, 1},
@@ -82,8 +67,6 @@ TEST_P(Gpu, LinearStaysInsideItsBuffersAtAnyAlignment) {
 TEST_P(Gpu, EveryTilingGivesTheSameProduct) {
   const gpu::Queue queue(Device::cuda(), nullptr);
   if (!queue.has_wgmma()) GTEST_SKIP() << "this path has one tile";
-  // Room for just two clusters gives each block several tiles, and its ring several rounds.
-  const gpu::ClusterCapacity crowded = {0, 2, 2, 2, 2, 2, 2, 2, 2};
   const GemmShape shape{393, 328, 392};
   for (const auto& [dtype, out_dtype] : {std::pair{DType::kBFloat16, DType::kBFloat16},
                                          std::pair{DType::kFloat16, DType::kFloat32}}) {
@@ -91,7 +74,7 @@ TEST_P(Gpu, EveryTilingGivesTheSameProduct) {
     for (const gemm::Candidate& candidate : gemm::kCandidates) {
       int runs = 0;
       for (const auto& [matmul, capacity] :
-           {std::pair{&large, crowded}, std::pair{&small, queue.cluster_capacity()}}) {
+           {std::pair{&large, kCrowded}, std::pair{&small, queue.cluster_capacity()}}) {
         const auto tiling = gemm::lay_out(candidate, matmul->shape, capacity);
         if (!tiling) continue;
         matmul->run(*tiling, queue);

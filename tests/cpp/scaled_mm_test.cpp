@@ -124,31 +124,16 @@ TEST_P(ScaledMm, TakesNegativeStrides) {
   EXPECT_EQ(actual.bytes(), expected.bytes());
 }
 
-TEST(DescribeScaledMm, KeepsTheDeclaredBlocksAndDTypes) {
-  const HostQuantized a({2, 8}, kFp8Tensor), b({3, 8}, kFp8Block), none({0, 8}, kFp8Block);
-  QuantizedView words = b.view();
-  words.data = TensorView::contiguous(words.data.data, DType::kInt32, Device::cpu(), {3, 2});
-  const HostTensor y(kFloat32, {2, 3}), empty(kFloat32, {2, 0});
-  const ScaledParams p = describe_scaled_mm(a.view(), words, {}, y.view()).value_or(ScaledParams{});
-  EXPECT_EQ(std::tuple(p.shape.m, p.shape.n, p.shape.k), std::tuple(2, 3, 8));
-  EXPECT_EQ(p.a.block_rows.divisor(), kWholeAxis);
-  EXPECT_EQ(p.a.block_columns.divisor(), kWholeAxis);
-  EXPECT_EQ(p.a.scales.stride_bytes, 0);
-  EXPECT_EQ(p.b.block_rows.divisor(), 128U);
-  EXPECT_EQ(p.b.block_columns.divisor(), 128U);
-  EXPECT_EQ(p.b.dtype(), DType::kFloat8E4M3);
-  EXPECT_EQ(p.b.codes.stride_bytes, 8);
-  EXPECT_FALSE(describe_scaled_mm(a.view(), none.view(), {}, empty.view()));
-}
-
 TEST(ScaledMmErrors, NameTheArgument) {
   const HostQuantized a({2, 8}, kFp8Group), b({3, 8}, kFp8Block), wide({3, 9}, kFp8Block);
   const HostQuantized batch({1, 2, 8}, kFp8Group), rows({2, 3}, kFp8Row), groups({2, 3}, kFp8Group);
   const HostTensor y(kFloat32, {2, 3});
   EXPECT_EQ(error_of([&] { scaled_mm(a.view(), wide.view(), {}, y.view()); }),
             "scaled_mm: b shape must be [N, 8] for a of shape [2, 8], got [3, 9]");
-  EXPECT_EQ(error_of([&] { describe_scaled_mm(batch.view(), b.view(), {}, y.view()); }),
-            "scaled_mm: a shape must be [M, K], got [1, 2, 8]");
+  EXPECT_EQ(error_of([&] { describe_scaled_mm_with(batch.view(), b.view(), {}, y.view()); }),
+            "scaled_mm_with: a shape must be [M, K], got [1, 2, 8]");
+  EXPECT_EQ(error_of([&] { describe_scaled_mm_with(a.view(), b.view(), {}, y.view()); }),
+            "scaled_mm_with: out device must be a GPU, got cpu");
   EXPECT_EQ(error_of([&] { scaled_mm(a.view(), b.view(), {}, kFloat32, {rows.view()}); }),
             "scaled_mm: out.scratch must be given for all but dynamic E4M3 or E5M2 blocks of "
             "1 x 128, got none");

@@ -14,6 +14,9 @@ constexpr gpu::ClusterCapacity kH100 = {0, 132, 66, 39, 30, 22, 17, 15, 15};
 /// The same, a small slice of one, and a GPU that takes no clusters.
 constexpr gpu::ClusterCapacity kGpus[] = {kH100, {0, 16, 8, 5, 4, 3, 2, 2, 2}, {0, 7}};
 
+using Candidates = std::span<const Candidate>;
+constexpr Candidates kLists[] = {kCandidates, kScaledCandidates, kWideCandidates};
+
 std::vector<GemmShape> many_shapes() {
   std::vector<GemmShape> shapes;
   for (const std::int64_t m : {1, 17, 64, 65, 129, 512, 4096, 1 << 24}) {
@@ -35,13 +38,13 @@ void expect_runnable(const Tiling& tiling, const GemmShape& shape,
   EXPECT_TRUE(3 <= tiling.stages && tiling.stages <= kMaxStages);
   EXPECT_GE(tiling.band_rows, 1);
   EXPECT_LE(tiling.shared_bytes(), kHopperSharedBytes);
-  EXPECT_GE(tiling.shared_bytes(), tile.consumer_warps() * kWarpStagingBytes);
+  EXPECT_GE(tiling.shared_bytes(), tile.consumer_warps() * tile.staging_bytes);
   // The box that each block loads must start on a whole swizzle pattern.
   EXPECT_EQ(tile.rows % (8 * cluster.columns), 0);
   EXPECT_EQ(tile.columns % (8 * cluster.rows), 0);
   if (cluster.splits > 1) {
-    EXPECT_TRUE(tiling.single_pass() && !tile.in_turns);
-    EXPECT_GT(2 * shape.k, (cluster.splits - 1) * kStepBytes);
+    EXPECT_TRUE(tiling.single_pass() && tile.can_split());
+    EXPECT_GT(tile.value_bytes() * shape.k, (cluster.splits - 1) * kStepBytes);
     EXPECT_GE(tiling.shared_bytes(), tile.rows * tile.columns * 4);
   }
 }
@@ -50,10 +53,12 @@ TEST(Tiling, EveryLayoutCanRun) {
   for (const auto& gpu : kGpus) {
     for (const GemmShape& shape : many_shapes()) {
       SCOPED_TRACE(::testing::Message() << shape.m << " x " << shape.n << " x " << shape.k);
-      expect_runnable(plan_tiles(shape, gpu), shape, gpu);
-      for (const Candidate& candidate : kCandidates) {
-        if (const auto tiling = lay_out(candidate, shape, gpu))
-          expect_runnable(*tiling, shape, gpu);
+      for (const Candidates candidates : kLists) {
+        expect_runnable(plan_tiles(candidates, shape, gpu), shape, gpu);
+        for (const Candidate& candidate : candidates) {
+          const auto tiling = lay_out(candidate, shape, gpu);
+          if (tiling) expect_runnable(*tiling, shape, gpu);
+        }
       }
     }
   }
@@ -61,26 +66,55 @@ TEST(Tiling, EveryLayoutCanRun) {
 
 TEST(Tiling, EveryTileHasACandidate) {
   std::set<int> used;
-  for (const Candidate& candidate : kCandidates) used.insert(candidate.tile);
+  for (const Candidates candidates : kLists) {
+    for (const Candidate& candidate : candidates) used.insert(candidate.tile);
+  }
   EXPECT_EQ(used.size(), kTiles.size());
 }
 
+TEST(Tiling, WideTilesSplitKAsTheUsualOnesDo) {
+  for (const auto& gpu : kGpus) {
+    for (const GemmShape& shape : many_shapes()) {
+      const Tiling wide = plan_wide_tiles(shape, gpu);
+      expect_runnable(wide, shape, gpu);
+      EXPECT_GT(std::ranges::count(kWideCandidates, wide.tile, &Candidate::tile), 0);
+      EXPECT_EQ(wide.cluster.splits, plan_tiles(kScaledCandidates, shape, gpu).cluster.splits);
+    }
+  }
+}
+
+TEST(Tiling, GroupsHaveAPositionForEveryTileThatTheyCanMake) {
+  for (const auto& gpu : kGpus) {
+    for (const GemmShape& shape : many_shapes()) {
+      for (const int groups : {1, 8, 300}) {
+        const Tiling tiling = plan_grouped_tiles(shape, groups, gpu);
+        // At worst, all groups but one have a single row.
+        const std::int64_t single = std::min<std::int64_t>(groups - 1, shape.m);
+        const int rows = kTiles.at(tiling.tile).rows * tiling.cluster.rows;
+        EXPECT_GE(tiling.positions_down, single + ceil_div(shape.m - single, rows));
+        EXPECT_GT(std::ranges::count(kScaledCandidates, tiling.tile, &Candidate::tile), 0);
+        EXPECT_TRUE(tiling.cluster.splits == 1 && tiling.clusters > 0 && tiling.stages >= 3);
+      }
+    }
+  }
+}
+
 TEST(Tiling, ASmallOutputSplitsKAndALargeOneDoesNot) {
-  const Tiling small = plan_tiles({32, 512, 4096}, kH100);
+  const Tiling small = plan_tiles(kCandidates, {32, 512, 4096}, kH100);
   EXPECT_GE(small.clusters * small.cluster.blocks(), 64);
   EXPECT_GT(small.cluster.splits, 1);
-  const Tiling large = plan_tiles({4096, 4096, 16384}, kH100);
+  const Tiling large = plan_tiles(kCandidates, {4096, 4096, 16384}, kH100);
   EXPECT_EQ(large.clusters * large.cluster.blocks(), 132);
   EXPECT_EQ(large.cluster.splits, 1);
 }
 
 TEST(Tiling, AShortKHidesItsOutputBehindTheNextTile) {
-  EXPECT_TRUE(kTiles.at(plan_tiles({4096, 32768, 512}, kH100).tile).in_turns);
+  EXPECT_TRUE(kTiles.at(plan_tiles(kCandidates, {4096, 32768, 512}, kH100).tile).in_turns);
 }
 
 TEST(Tiling, TheLastWaveIsNearlyFull) {
   for (const std::int64_t n : {512, 1536, 4096, 6144, 14336, 28672}) {
-    const Tiling tiling = plan_tiles({4096, n, 4096}, kH100);
+    const Tiling tiling = plan_tiles(kCandidates, {4096, n, 4096}, kH100);
     const Tile& tile = kTiles.at(tiling.tile);
     const std::int64_t waves = ceil_div(tiling.positions(), tiling.clusters);
     EXPECT_GE(100 * n * 4096, 92 * waves * 132 * tile.rows * tile.columns) << n;
@@ -89,11 +123,11 @@ TEST(Tiling, TheLastWaveIsNearlyFull) {
 
 TEST(SkinnyPlan, FitsAMultiprocessorAndLeavesNoWarpIdle) {
   for (const GemmShape& shape : many_shapes()) {
-    const SkinnyPlan plan = plan_skinny(shape.n, shape.k, 132);
+    const SkinnyPlan plan = plan_skinny(shape.n, 2 * shape.k, 132);
     EXPECT_TRUE(plan.groups == 1 || plan.groups == 2);
     EXPECT_TRUE(1 <= plan.warps && plan.warps <= skinny_resident_warps(plan.groups));
     EXPECT_LE(plan.prefetched_rows, 8 * plan.groups);
-    EXPECT_LT((plan.warps - 1) * kSkinnySpan, shape.k);
+    EXPECT_LT((plan.warps - 1) * kSpanBytes, 2 * shape.k);
   }
   EXPECT_EQ(plan_skinny(8, 0, 132).warps, 1);
 }

@@ -13,7 +13,7 @@ from spotweld.bench._timing import Call, copy_calls, rotation_size, time_contend
 OURS = "spotweld"
 COPY = "copy"
 READ = "read only"
-PEERS = ("eager", "torch.compile", "flashinfer")
+PEERS = ("eager", "torch.compile", "flashinfer", "deep_gemm")
 HOST_TABLE = "Host cost of an eager call, µs"
 MEMORY_TABLE = "Peak memory of a call, MB"
 

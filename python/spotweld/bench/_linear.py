@@ -1,7 +1,7 @@
 """`linear` beside PyTorch, which on a GPU is cuBLAS. A case is named M x N x K."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,33 +10,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import spotweld
-from spotweld import _native, reference
+from spotweld import reference
 from spotweld.bench._case import HOST_TABLE, OURS, READ, Case, Options, Result, host_cost
+from spotweld.bench._matmul import SKINNY_ROWS, check, checked_rows, portable_path, rotation
 from spotweld.bench._reading import read_calls
-from spotweld.bench._timing import Call, rotation_size, time_contenders
+from spotweld.bench._timing import Call, time_contenders
 
 _GLM = [(512, 4096), (1536, 4096), (16384, 1536), (4096, 16384)]
 _LLAMA = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
 _WEIGHTS = {"GLM-5.3-Flash": _GLM, "Llama 3.1 8B": _LLAMA}
-_SKINNY_ROWS = 16
-_CHECKED_ROWS = 32
-_STREAMED_BYTES = 2 * 10**9
-"""The skinny kernel's loads leave L2 first, so part of the usual rotation would stay there."""
 
 
 def _eager_with_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """cuBLASLt's fused epilogue, which has the tanh form."""
     return torch._addmm_activation(bias, x, weight.T, use_gelu=True)
-
-
-@contextmanager
-def _portable_path(device: torch.device) -> Iterator[None]:
-    limit, before = _native.export("limit_backend"), _native.export("cuda_backend")(device.index)
-    limit("portable")
-    try:
-        yield
-    finally:
-        limit(before)
 
 
 @dataclass(frozen=True)
@@ -61,11 +48,8 @@ class _Matmul:
         return [t.to(self.dtype) for t in operands + [random(self.n)] * self.with_gelu]
 
     def rotation(self, operands: list[Tensor]) -> list[list[Tensor]]:
-        size = sum(t.nbytes for t in operands) + self.m * self.n * operands[0].element_size()
-        copies = rotation_size(size) - 1 if self.cold else 0
-        if self.m <= _SKINNY_ROWS and operands[0].is_cuda:
-            copies = _STREAMED_BYTES // size
-        return [operands, *([t.clone() for t in operands] for _ in range(copies))]
+        out_bytes = self.m * self.n * operands[0].element_size()
+        return rotation(operands, self.m, out_bytes) if self.cold else [operands]
 
     def contenders(self, sets: list[list[Tensor]], with_eager: bool) -> dict[str, list[Call]]:
         """Their calls, once each has been right on rows from all over its result."""
@@ -80,19 +64,16 @@ class _Matmul:
             calls["eager"] = [partial(eager, *operands) for operands in theirs]
 
         x, *others = sets[0]
-        rows = torch.linspace(0, self.m - 1, min(self.m, _CHECKED_ROWS)).long().to(x.device)
-        exact = reference.linear(x[rows], *others, activation=activation)
-        for name, (call, *_) in calls.items():
-            error = (call()[rows] - exact).norm() / exact.norm()
-            assert error < 0.01, f"{name} is off by {error:.3f}"
+        rows = checked_rows(self.m, x.device)
+        check(calls, rows, reference.linear(x[rows], *others, activation=activation))
         return calls
 
     def run(self, peers: tuple[str, ...], device: torch.device) -> Result:
         sets = self.rotation(self.operands(device))
         weights = [operands[1] for operands in sets]
-        skinny = self.m <= _SKINNY_ROWS
+        skinny = self.m <= SKINNY_ROWS
         readers, notes = read_calls(weights) if skinny and device.type == "cuda" else ({}, [])
-        with _portable_path(device) if self.portable else nullcontext():
+        with portable_path(device) if self.portable else nullcontext():
             times = time_contenders(self.contenders(sets, "eager" in peers) | readers, device)
         if readers:
             times[READ] = min([times.pop(name) for name in readers])

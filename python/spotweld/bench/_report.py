@@ -78,7 +78,8 @@ def plot(records: list[Record], title: str, path: Path) -> None:
 
     places = range(len(rows))
     axes.barh(places, shares(OURS), color="#9ecae1", label=OURS)
-    for peer, marker, color in zip(PEERS, "oDs", ("#636363", "#e6550d", "#31a354"), strict=True):
+    colors = "#636363", "#e6550d", "#31a354", "#756bb1"
+    for peer, marker, color in zip(PEERS, "oDs^", colors, strict=True):
         if any(peer in row["values"] for row in rows):
             axes.plot(shares(peer), places, marker, color=color, markersize=5, label=peer)
     axes.axvline(100, color="black", linewidth=0.8)

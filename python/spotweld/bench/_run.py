@@ -24,6 +24,7 @@ from spotweld.bench import (
     _report,
     _rope,
     _sampling,
+    _scaled_mm,
     _softmax,
 )
 from spotweld.bench._case import PEERS, Options
@@ -37,9 +38,14 @@ _FAMILIES = {
     "dit": _dit.cases,
     "quant": _quant.cases,
     "linear": _linear.cases,
+    "scaled_mm": _scaled_mm.cases,
     "dsa": _dsa.cases,
 }
-_OPTIONAL = {"flashinfer": "flashinfer-python", "diffusers": "diffusers"}
+_OPTIONAL = {
+    "flashinfer": "flashinfer-python",
+    "deep_gemm": "sgl-deep-gemm",
+    "diffusers": "diffusers",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

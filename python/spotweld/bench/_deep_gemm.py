@@ -1,0 +1,58 @@
+"""Calls of DeepGEMM at its best: scales in its own layout, outputs ready, N and K compiled in."""
+
+from collections.abc import Callable
+from functools import cache
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from spotweld import Quantized
+
+_GROUP_ROWS = 128
+
+
+@cache
+def _library() -> ModuleType:
+    import deep_gemm
+
+    deep_gemm.set_pdl(True)
+    library: ModuleType = deep_gemm
+    return library
+
+
+def _call(name: str, a: Quantized, b: Quantized, *layout: Tensor) -> Callable[[], Tensor]:
+    multiply = getattr(_library(), name)
+    left = a.data, _library().get_mn_major_tma_aligned_tensor(a.scale)
+    right = b.data, b.scale.contiguous()
+    out = torch.empty(a.shape[0], b.shape[-2], dtype=torch.bfloat16, device=a.device)
+
+    def call() -> Tensor:
+        multiply(left, right, out, *layout, compiled_dims="nk")
+        return out
+
+    return call
+
+
+def dense(a: Quantized, b: Quantized) -> Callable[[], Tensor]:
+    return _call("fp8_gemm_nt", a, b)
+
+
+class PaddedGroups:
+    """Its grouped matmul wants each expert's rows to start a tile. The padding is not timed."""
+
+    def __init__(self, counts: list[int], device: torch.device) -> None:
+        ids = [
+            expert if row < count else -1
+            for expert, count in enumerate(counts)
+            for row in range(count + -count % _GROUP_ROWS)
+        ]
+        self._ids = torch.tensor(ids, dtype=torch.int32, device=device)
+        self.places = (self._ids >= 0).nonzero().flatten()
+        """Where each of the real rows is."""
+
+    def call(self, a: Quantized, b: Quantized) -> Callable[[], Tensor]:
+        sources = (self._ids >= 0).cumsum(0) - 1
+        codes = a.data.view(torch.uint8)[sources].view(a.data.dtype)
+        padded = Quantized(codes, a.scale[sources], a.scheme)
+        return _call("m_grouped_fp8_gemm_nt_contiguous", padded, b, self._ids)

@@ -1,0 +1,28 @@
+// The quantized matmul's kernels around a user's functor. This header is installed under detail/,
+// with all that it includes.
+#pragma once
+
+#include <type_traits>
+
+#include "gemm/scaled_hopper.cuh"
+#include "gemm/scaled_mm.hpp"
+#include "gemm/scaled_portable.cuh"
+#include "gemm/scaled_skinny.cuh"
+#include "gpu/probe.cuh"
+
+namespace spotweld::gemm {
+
+template <class Functor>
+void scaled_mm_with(const Functor& functor, const QuantizedView& a, const QuantizedView& b,
+                    const Epilogue& epilogue, const TensorView& out, Stream stream) {
+  static_assert(std::is_trivially_copyable_v<Functor>, "the functor is copied to the GPU");
+  const std::optional<ScaledParams> p = describe_scaled_mm_with(a, b, epilogue, out);
+  if (!p) return;
+  gpu::Queue queue(out.device, stream);
+  cudaFuncAttributes probe{};
+  gpu::check(cudaFuncGetAttributes(&probe, gpu::probe_kernel<Functor>));
+  queue.limit_to(gpu::target_of(probe));
+  launch_scaled(*p, PlainOutput<EitherHalf, Matrix, Functor>{p->epilogue, functor}, queue);
+}
+
+}  // namespace spotweld::gemm
