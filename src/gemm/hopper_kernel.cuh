@@ -143,7 +143,7 @@ void launch_hopper(const GemmShape& shape, const PipelineParams& pipeline, const
   const bool boxes =
       Output::kPlain && tiling.cluster.splits == 1 && suits_box_writer(shape, output.epilogue);
   const gpu::TensorMap out =
-      boxes ? tensor_map(output.epilogue.out, shape.m, shape.n, output_box(tile))
+      boxes ? tensor_map(output.epilogue.out, shape.m, shape.n, output_box(tile, writes_at_once(tile, output)))
             : gpu::TensorMap();
   const auto kernels =
       kernels_among<kCandidates, Product, Output>(std::make_integer_sequence<int, kTiles.size()>());

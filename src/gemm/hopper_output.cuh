@@ -21,12 +21,11 @@ using TileOrigin = WarpOrigin<kTile.columns, gpu::kWgmmaRows>;
 template <Tile kTile>
 using TileSums = Floats<kTile.consumer_rows() * kTile.columns / gpu::kWarpgroupThreads>;
 
-/// Lines of 128 bytes, unless a thread has no registers to spare for that many values, or the
-/// staging no room for two boxes.
-constexpr gpu::Box output_box(const Tile& tile) {
-  const bool wide = tile.columns % 64 == 0 && tile.consumer_rows() * tile.columns <= 128 * 128 &&
-                    tile.staging_bytes % 2048 == 0;
-  return {gpu::kMmaRows, wide ? 64 : 32};
+/// Lines of 128 bytes, unless they are written one by one and a thread has no registers to spare
+/// for that many values.
+constexpr gpu::Box output_box(const Tile& tile, bool at_once) {
+  const bool spare = tile.consumer_rows() * tile.columns <= 128 * 128 && tile.staging_bytes % 2048 == 0;
+  return {gpu::kMmaRows, tile.columns % 64 == 0 && (at_once || spare) ? 64 : 32};
 }
 
 /// Asks L2 for a warp's part of the residual.
@@ -54,7 +53,15 @@ inline bool suits_box_writer(const GemmShape& shape, const EpilogueParams& epilo
          (!residual || (residual.first.dtype == dtype && residual.aligned_to(4)));
 }
 
-/// A warp's writer of output, a box at a time.
+/// Nothing is applied to the sums, and a warp can stage them all.
+template <class Output>
+SPOTWELD_INLINE bool writes_at_once(const Tile& tile, const Output& output) {
+  const EpilogueParams& epilogue = output.epilogue;
+  return !Output::kHasFunctor && tile.stages_whole_output() && !epilogue.bias &&
+         epilogue.activation == Activation::kNone && !epilogue.residual;
+}
+
+/// A warp's writer of output, a box at a time or all at once.
 template <class Output, Tile kTile>
 class BoxWriter {
  public:
@@ -73,8 +80,10 @@ class BoxWriter {
 
   __device__ __forceinline__ void write(const TileOrigin<kTile>& origin,
                                         const TileSums<kTile>& sums) {
+    if constexpr (kTile.stages_whole_output()) {
+      if (writes_at_once(kTile, output_)) return write_at_once(origin, sums);
+    }
     constexpr int kBoxes = sizeof sums / sizeof(Values);
-    const unsigned lane = gpu::this_lane();
 #pragma unroll 1
     for (int box = 0; box < kBoxes; ++box) {
       Values y = pick<kColumns / 2>(sums, box);
@@ -83,19 +92,18 @@ class BoxWriter {
       if (epilogue_.residual) y = y + fetched_residual();
       if (box + 1 < kBoxes) fetch(origin, box + 1);
       const auto at = origin.template of_part<kColumns>(box);
-      const Packs packs = narrow(mapped(at, y));
+      const auto packs = narrow(mapped(at, y));
 
       const unsigned buffer = staging_ + written_++ % kBuffers * kBoxBytes;
       gpu::wait_for_box_stores<kBuffers - 1>();
       __syncwarp();
-#pragma unroll
-      for (int i = 0; i < kColumns / 16; ++i) {
-        const unsigned offset = lane % 16 * kLineBytes + (2 * i + lane / 16) * gpu::kPackBytes;
-        gpu::store_matrices(buffer + gpu::swizzled<kLineBytes>(offset), packs[i]);
-      }
+      stage(buffer, packs);
       gpu::publish_to_engine();
       __syncwarp();
-      if (gpu::elected()) map_.store(buffer, at.row, at.column);
+      if (gpu::elected()) {
+ map_.store(buffer, at.row, at.column);
+ gpu::commit_box_stores();
+}
     }
   }
 
@@ -103,13 +111,42 @@ class BoxWriter {
   __device__ __forceinline__ void drain() { gpu::wait_for_box_stores<0>(); }
 
  private:
-  static constexpr int kColumns = output_box(kTile).columns;
-  static constexpr int kLineBytes = kColumns * 2;
-  static constexpr int kBoxBytes = gpu::kMmaRows * kLineBytes;
+  static constexpr int kColumns = output_box(kTile, false).columns;
+  static constexpr int kBoxBytes = gpu::kMmaRows * kColumns * 2;
   static constexpr int kBuffers = kTile.staging_bytes / kBoxBytes;
   using T = typename Output::Half;
   using Values = Floats<kColumns / 2>;
-  using Packs = std::array<uint4, kColumns / 16>;
+
+  __device__ __forceinline__ void write_at_once(const TileOrigin<kTile>& origin,
+                                                const TileSums<kTile>& sums) const {
+    constexpr int kWidth = output_box(kTile, true).columns, kBoxes = kTile.columns / kWidth;
+    constexpr int kBytes = gpu::kMmaRows * kWidth * 2;
+    gpu::wait_for_box_stores<0>();
+    __syncwarp();
+#pragma unroll
+    for (int box = 0; box < kBoxes; ++box) {
+      stage(staging_ + box * kBytes, narrow(sums.template part<kWidth / 2>(box)));
+    }
+    gpu::publish_to_engine();
+    __syncwarp();
+    if (!gpu::elected()) return;
+#pragma unroll
+    for (int box = 0; box < kBoxes; ++box) {
+      map_.store(staging_ + box * kBytes, origin.row, origin.column + box * kWidth);
+    }
+    gpu::commit_box_stores();
+  }
+
+  template <std::size_t kPacks>
+  __device__ __forceinline__ static void stage(unsigned box, const std::array<uint4, kPacks>& packs) {
+    constexpr int kLineBytes = 2 * kPacks * gpu::kPackBytes;
+    const unsigned lane = gpu::this_lane();
+#pragma unroll
+    for (int i = 0; i < kPacks; ++i) {
+      const unsigned offset = lane % 16 * kLineBytes + (2 * i + lane / 16) * gpu::kPackBytes;
+      gpu::store_matrices(box + gpu::swizzled<kLineBytes>(offset), packs[i]);
+    }
+  }
 
   __device__ __forceinline__ Values mapped(const TileOrigin<kTile>& at, const Values& y) const {
     if constexpr (Output::kPlain) {
@@ -123,12 +160,12 @@ class BoxWriter {
     }
   }
 
-  __device__ __forceinline__ Packs narrow(const Values& y) const {
+  template <int N>
+  __device__ __forceinline__ auto narrow(const Floats<N>& y) const {
     return as_half<T>(epilogue_.out.first.dtype, [&]<class Half> {
-      Packs packs;
+      std::array<uint4, N / 8> packs;
 #pragma unroll
-      for (int i = 0; i < kColumns / 16; ++i)
-        packs[i] = Pack<Half>::narrow(y.template part<8>(i)).bits;
+      for (int i = 0; i < N / 8; ++i) packs[i] = Pack<Half>::narrow(y.template part<8>(i)).bits;
       return packs;
     });
   }

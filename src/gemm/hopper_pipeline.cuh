@@ -76,7 +76,7 @@ struct PipelineParams {
   BoxedOperand x, weight;
   ScheduleParams schedule;
   int steps, stages, scales_offset;
-  bool prefetches;
+  int prefetched_steps;
 
   static PipelineParams of(const GemmShape& shape, const Matrix& x, const Matrix& weight,
                            const Tiling& tiling, const Groups& groups = {}, Stack experts = {}) {
@@ -88,7 +88,7 @@ struct PipelineParams {
             static_cast<int>(ceil_div(shape.k * tile.value_bytes(), kStepBytes)),
             tiling.stages,
             tiling.scales_offset(),
-            tiling.prefetches};
+            tiling.prefetched_steps};
   }
 };
 
@@ -116,7 +116,7 @@ class Pipeline {
         first_empty_(gpu::remote_address(barriers.empty,
                                          seat_.first_block + (releases_ ? gpu::this_lane() : 0))) {
     if (threadIdx.x < p.stages) {
-      barriers.full[threadIdx.x].open(1 + (kTile.scaled ? gpu::kWarpSize : 0));
+      barriers.full[threadIdx.x].open(1 + kTile.scaled);
       barriers.empty[threadIdx.x].open(kTile.tile_warps() * p.schedule.cluster.tiles());
       gpu::publish_barriers();
     }
@@ -154,8 +154,10 @@ class Pipeline {
           if (x.box != nullptr) x.box->warm();
           if (weight.box != nullptr) weight.box->warm();
           // The tiles below the first ones have the same weights.
-          if (weight.box != nullptr && p_.prefetches && job.row == 0) {
-            for (int k = begin; k < end; k += kStepColumns) weight.box->prefetch_l2(weight.row, k);
+          if (weight.box != nullptr && job.row == 0) {
+            for (int step = 0; step < min(seat_.steps, p_.prefetched_steps); ++step) {
+              weight.box->prefetch_l2(weight.row, begin + step * kStepColumns);
+            }
           }
         }
         gpu::wait_for_predecessor();
@@ -173,13 +175,14 @@ class Pipeline {
     }
   }
 
-  /// A feeder blocks until the stage is empty, has `write(stage)` give it scales, and moves on to
+  /// A feeder blocks until the stage is empty, has `write(scales)` fill in its scales, and moves on to
   /// its next one.
-  template <class Write>
+  template <class Scales, class Write>
   __device__ __forceinline__ void feed(Write write) {
     barriers_.empty[stage_].wait(parity_ ^ 1);
-    write(stage_);
-    barriers_.full[stage_].arrive();
+    write(scales<Scales>(stage_));
+    __syncwarp();
+    if (gpu::elected()) barriers_.full[stage_].arrive();
     advance(kFeeders);
   }
 
@@ -195,19 +198,28 @@ class Pipeline {
     unsigned index;
   };
 
-  /// A consumer blocks until the next stage is full. Its `x` starts at the tile's row `first_row`.
+  /// The stage that a consumer is at, full or not. Its `x` starts at the tile's row `first_row`.
+  __device__ __forceinline__ Stage peek(unsigned first_row) const {
+    const auto first = gpu::SharedOperand::at(memory_);
+    const unsigned offset = stage_ * kTile.stage_bytes();
+    return {first + (offset + first_row * kStepBytes), first + (offset + kTile.rows * kStepBytes),
+            stage_};
+  }
+  __device__ __forceinline__ bool is_full() { return barriers_.full[stage_].has_ended(parity_); }
+  __device__ __forceinline__ void wait_until_full() { barriers_.full[stage_].wait(parity_); }
+
+  /// Blocks until that stage is full, and moves on from it.
   __device__ __forceinline__ Stage acquire(unsigned first_row) {
-    barriers_.full[stage_].wait(parity_);
-    const Stage stage{gpu::SharedOperand::at(stage_address() + first_row * kStepBytes),
-                      gpu::SharedOperand::at(stage_address() + kTile.rows * kStepBytes), stage_};
+    wait_until_full();
+    const Stage stage = peek(first_row);
     advance();
     return stage;
   }
 
   /// Each warp that has read the stage tells every producer that writes to it.
-  __device__ __forceinline__ void release(unsigned stage) {
+  __device__ __forceinline__ void release(unsigned stage, bool is_done = true) {
     if constexpr (kTile.scaled) __syncwarp();  // Each lane has read scales.
-    if (releases_) gpu::Barrier::arrive_at(first_empty_ + stage * sizeof(gpu::Barrier));
+    if (releases_ & is_done) gpu::Barrier::arrive_at(first_empty_ + stage * sizeof(gpu::Barrier));
   }
 
   /// Passes over the stages of a tile that is another consumer's.

@@ -23,9 +23,9 @@ __device__ __forceinline__ void add(const Slice<kGroups>& slice, float (&sums)[k
   }
 }
 
-/// The register limits are those that plan_skinny() counts on.
+/// Blocks of one group leave registers for those of the next kernel.
 template <class T, int kGroups>
-__global__ void __launch_bounds__(skinny_resident_warps(kGroups) * kWarpSize, 1)
+__global__ void __launch_bounds__((kGroups == 1 ? 24 : kSkinnyWarps) * kWarpSize, 1)
     skinny_kernel(const __grid_constant__ Params p) {
   const std::int64_t first = std::int64_t{blockIdx.x} * kGroups * kMmaColumns;
   release_successor();
@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(skinny_resident_warps(kGroups) * kWarpSize, 1)
 
 void linear_skinny(const SkinnyParams& p, const Queue& queue) {
   const std::int64_t row_bytes = p.shape.k * size_of(p.dtype());
-  const SkinnyPlan plan = plan_skinny(p.shape.n, row_bytes, queue.multiprocessors());
+  const SkinnyPlan plan = plan_skinny(p.shape.n, p.shape.k, size_of(p.dtype()), queue.multiprocessors());
   const bool aligned = p.x.rows.aligned_to(kPackBytes) && p.weight.aligned_to(kPackBytes);
   with_half_dtype(p.dtype(), [&]<class T> {
     launch(plan.groups == 1 ? skinny_kernel<T, 1> : skinny_kernel<T, 2>,

@@ -12,6 +12,7 @@ namespace spotweld::gemm {
 struct QuantizedGroups {
   static constexpr int kWidth = kGroupColumns;
   static constexpr bool kPlain = false;
+  static constexpr bool kHasFunctor = false;
   using Half = EitherHalf;
 
   EpilogueParams epilogue;

@@ -63,6 +63,11 @@ class Segmentation {
     return {begin, min(min(begin + kStepBytes, (block + 1) * block_), k_)};
   }
 
+  /// The same for has_usual_formats(), whose segments are all a step long.
+  __device__ Segment step(std::uint32_t index) const {
+    return {index * kStepBytes, min((index + 1) * kStepBytes, k_)};
+  }
+
  private:
   std::uint32_t k_, block_;
   Divider pieces_;  ///< Of a block.
@@ -89,32 +94,39 @@ __device__ __forceinline__ uint4 load_nvfp4(const Row& row, std::uint32_t column
   return {e2m1_as_e4m3(low), e2m1_as_e4m3(low >> 16), e2m1_as_e4m3(high), e2m1_as_e4m3(high >> 16)};
 }
 
-/// Fills one operand's lines of a stage. A thread has one pack of every 32nd line.
+/// Fills one operand's lines of a stage. A thread has one pack of every 32nd line. The lines past
+/// the last row repeat it, and make sums that are dropped.
 template <bool kUsual>
 class CodeLoader {
  public:
   __device__ CodeLoader(const ScaledMatrix& matrix, int first_row, int end_row, int expert)
       : matrix_(matrix),
-        first_(matrix.codes_of(first_row + threadIdx.x / kPacksInLine, expert)),
-        rows_(end_row - first_row - static_cast<int>(threadIdx.x / kPacksInLine)),
-        aligned_(matrix.codes.aligned_to(kPackBytes) &&
-                 matrix.expert_code_bytes % kPackBytes == 0 && !is_nvfp4()) {}
-
-  /// What is left in the lines past the last row makes sums that are dropped.
-  __device__ __forceinline__ void load(uint4* lines, std::uint32_t column,
-                                       std::uint32_t end) const {
-    uint4* mine = lines + swizzled<kStepBytes>(threadIdx.x * kPackBytes) / kPackBytes;
-    if (aligned_ && column % kPackBytes == 0 && column + kPackBytes <= end) {
+        first_row_(first_row + threadIdx.x / kPacksInLine),
+        last_row_(end_row - 1),
+        expert_(expert) {
 #pragma unroll
-      for (int turn = 0; turn < kTurns; ++turn) {
-        if (turn * kLinesInTurn < rows_)
-          copy_pack_async(mine + turn * kThreads, row_of(turn).data + column);
-      }
-      return;
+    for (int turn = 0; turn < kTurns; ++turn) starts_[turn] = row_of(turn).data;
+  }
+
+  __device__ bool has_packs() const {
+    return matrix_.codes.aligned_to(kPackBytes) && matrix_.expert_code_bytes % kPackBytes == 0 &&
+           !is_nvfp4();
+  }
+
+  /// If it has packs, and there is a whole one at the column.
+  __device__ __forceinline__ void copy(uint4* lines, std::uint32_t column) const {
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      copy_pack_async(place(lines, turn), starts_[turn] + column);
     }
+  }
+
+  /// With zeros from `end` on.
+  __device__ __forceinline__ void gather(uint4* lines, std::uint32_t column,
+                                         std::uint32_t end) const {
 #pragma unroll 1
-    for (int turn = 0; turn < kTurns && turn * kLinesInTurn < rows_; ++turn) {
-      mine[turn * kThreads] =
+    for (int turn = 0; turn < kTurns; ++turn) {
+      *place(lines, turn) =
           is_nvfp4()
               ? load_nvfp4(row_of(turn), column, end)
               : load_pack<std::uint8_t>(row_of(turn), AnyPack<std::uint8_t>(column, end)).bits;
@@ -125,17 +137,17 @@ class CodeLoader {
   static constexpr int kLinesInTurn = kThreads / kPacksInLine;
   static constexpr int kTurns = kSide / kLinesInTurn;
 
+  __device__ static uint4* place(uint4* lines, int turn) {
+    return lines + swizzled<kStepBytes>(threadIdx.x * kPackBytes) / kPackBytes + turn * kThreads;
+  }
   __device__ bool is_nvfp4() const { return !kUsual && matrix_.dtype() == DType::kFloat4E2M1x2; }
   __device__ Row row_of(int turn) const {
-    Row row = first_;
-    row.data += turn * kLinesInTurn * matrix_.codes.stride_bytes;
-    return row;
+    return matrix_.codes_of(min(first_row_ + turn * kLinesInTurn, last_row_), expert_);
   }
 
   const ScaledMatrix& matrix_;
-  Row first_;
-  int rows_;  ///< From this thread's first one on.
-  bool aligned_;
+  int first_row_, last_row_, expert_;
+  const std::byte* starts_[kTurns];
 };
 
 /// A warp's part of the tile.
@@ -193,6 +205,7 @@ __device__ __forceinline__ WarpTotals multiply(const Params<Output>& p, const Gr
   const int first_column = tile.column * kSide;
   const CodeLoader<kUsual> a(p.a, tile.first_row, tile.end_row, 0);
   const CodeLoader<kUsual> b(p.b, first_column, p.shape.n, tile.expert);
+  const bool have_packs = pinned(a.has_packs() && b.has_packs());
   const bool of_a = threadIdx.x < kSide;
   const ScaledMatrix& operand = of_a ? p.a : p.b;
   const Row scales =
@@ -210,9 +223,16 @@ __device__ __forceinline__ WarpTotals multiply(const Params<Output>& p, const Gr
     Stage& stage = stages[filled];
     std::uint32_t scale_code = 0;
     if (next < p.segments.count()) {
-      const auto [begin, end] = p.segments[next + pack / packs];
-      a.load(stage.packs, begin + pack % packs * kPackBytes, end);
-      b.load(stage.packs + kSide * kPacksInLine, begin + pack % packs * kPackBytes, end);
+      const auto [begin, end] = kUsual ? p.segments.step(next) : p.segments[next + pack / packs];
+      const std::uint32_t column = begin + pack % packs * kPackBytes;
+      uint4* b_lines = stage.packs + kSide * kPacksInLine;
+      if (have_packs && column % kPackBytes == 0 && column + kPackBytes <= end) {
+        a.copy(stage.packs, column);
+        b.copy(b_lines, column);
+      } else {
+        a.gather(stage.packs, column, end);
+        b.gather(b_lines, column, end);
+      }
       if (kUsual) scale_code = operand.scale_code(scales, begin);
       for (int i = 0; !kUsual && i < in_line; ++i) {
         stage.scales[i][threadIdx.x] = operand.scale(scales, p.segments[next + i].begin);

@@ -101,9 +101,8 @@ class ScaledSpans {
   }
 };
 
-/// The register limits are those that plan_skinny() counts on.
 template <int kGroups, class Output>
-__global__ void __launch_bounds__(skinny_resident_warps(kGroups) * gpu::kWarpSize, 1)
+__global__ void __launch_bounds__(kSkinnyWarps * gpu::kWarpSize, 1)
     scaled_skinny_kernel(const __grid_constant__ ScaledSkinnyParams<Output> p) {
   const std::int64_t first = std::int64_t{blockIdx.x} * kGroups * gpu::kMmaColumns;
   gpu::release_successor();
@@ -117,7 +116,7 @@ __global__ void __launch_bounds__(skinny_resident_warps(kGroups) * gpu::kWarpSiz
 /// For an output that takes 128 columns together. The blocks of a cluster have 16 of them at a
 /// time.
 template <class Output>
-__global__ void __launch_bounds__(skinny_resident_warps(2) * gpu::kWarpSize, 1)
+__global__ void __launch_bounds__(kSkinnyWarps * gpu::kWarpSize, 1)
     wide_skinny_kernel(const __grid_constant__ ScaledSkinnyParams<Output> p) {
   constexpr int kWidth = Output::kWidth, kAtOnce = 2 * gpu::kMmaColumns;
   using Reading = Sheet<kWidth>;
@@ -147,7 +146,7 @@ __global__ void __launch_bounds__(skinny_resident_warps(2) * gpu::kWarpSize, 1)
 
 template <class Output>
 void scaled_skinny(const ScaledParams& p, const Output& output, const gpu::Queue& queue) {
-  const SkinnyPlan plan = plan_skinny(p.shape.n, p.shape.k, queue.multiprocessors());
+  const SkinnyPlan plan = plan_skinny(p.shape.n, p.shape.k, 1, queue.multiprocessors());
   const bool aligned =
       p.a.codes.aligned_to(gpu::kPackBytes) && p.b.codes.aligned_to(gpu::kPackBytes);
   const ScaledSkinnyParams<Output> params{p.shape, p.a, p.b, {plan, p.shape.k, aligned}, output};

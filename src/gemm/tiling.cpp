@@ -63,7 +63,7 @@ Tiling fill(const Candidate& candidate, const GemmShape& shape, std::int64_t pos
       .positions_down = positions_down,
       .positions_across = ceil_div(shape.n, tile.columns * cluster.columns),
       .band_rows = kBandRows / (tile.rows * cluster.rows),
-      .prefetches = shape.m <= 256 && is_small_weight(shape.n, shape.k * tile.value_bytes())};
+      .prefetched_steps = shape.m <= 256 && is_small_weight(shape.n, shape.k * tile.value_bytes()) ? 1<<20 : 0};
   tiling.clusters = static_cast<int>(std::min(tiling.positions(), room));
   const int share = (kHopperSharedBytes + kOverheadBytes) / neighbours - kOverheadBytes;
   const int spare = share - tiling.shared_bytes();
@@ -77,20 +77,17 @@ std::int64_t rows_of(const Candidate& candidate) {
 
 }  // namespace
 
-SkinnyPlan plan_skinny(std::int64_t n, std::int64_t row_bytes, int multiprocessors) {
+SkinnyPlan plan_skinny(std::int64_t n, std::int64_t k, int value_bytes, int multiprocessors) {
   const auto spans =
-      static_cast<int>(std::clamp<std::int64_t>(ceil_div(row_bytes, kSpanBytes), 1, 64));
-  const auto plan_of = [&](int groups, int warps) {
-    return SkinnyPlan{groups, std::min(warps, spans),
-                      (is_small_weight(n, row_bytes) ? 8 : 2) * groups};
-  };
-  // The most warps for each weight row with which all blocks run at once.
-  for (const SkinnyPlan plan :
-       {plan_of(1, 16), plan_of(1, 8), plan_of(2, 8), plan_of(1, 4), plan_of(2, 4)}) {
-    const int resident = skinny_resident_warps(plan.groups) / plan.warps * multiprocessors;
-    if (ceil_div(n, 8 * plan.groups) <= resident) return plan;
-  }
-  return plan_of(2, spans > 16 ? 8 : 4);
+      static_cast<int>(std::clamp<std::int64_t>(ceil_div(k * value_bytes, kSpanBytes), 1, 64));
+  const auto blocks_each = [&](int groups) { return ceil_div(n, 8 * groups * multiprocessors); };
+  // Two groups share their loads of x. One spreads a narrow weight further, which pays less often
+  // for FP8, whose x has to be widened too.
+  const int groups = blocks_each(1) <= value_bytes ? 1 : 2;
+  // The most with which all blocks run at once. If they cannot, each warp gets about four spans.
+  const auto at_once = static_cast<int>(kSkinnyWarps / blocks_each(groups));
+  const int warps = at_once >= 2 ? at_once : std::clamp(spans / 4, 2, 8);
+  return {groups, std::min(warps, spans), (is_small_weight(n, k * value_bytes) ? 8 : 2) * groups};
 }
 
 std::optional<Tiling> lay_out(const Candidate& candidate, const GemmShape& shape,

@@ -17,11 +17,11 @@ inline constexpr int kStepBytes = 128;
 /// How much of each row a warp of the skinny kernels loads at once.
 inline constexpr int kSpanBytes = 256;
 
-/// How many of its warps fit on a multiprocessor, for blocks of 1 or 2 groups of 8 weight rows.
-constexpr int skinny_resident_warps(int groups) { return groups == 1 ? 24 : 16; }
+/// So many of their warps fit on a multiprocessor.
+inline constexpr int kSkinnyWarps = 16;
 
 struct SkinnyPlan {
-  int groups;
+  int groups;  ///< Of 8 weight rows in a block: 1 or 2.
   int warps;  ///< They split K, so this fixes the bits of the result.
   /// Of a block's, to request from L2 while the previous kernel ends. Part of a weight is taken as
   /// whole rows, and not the start of each, so that the rest keeps memory busy from first to last.
@@ -29,7 +29,7 @@ struct SkinnyPlan {
 };
 
 /// It does not depend on the number of rows, which is why their bits do not.
-SPOTWELD_API SkinnyPlan plan_skinny(std::int64_t n, std::int64_t row_bytes, int multiprocessors);
+SPOTWELD_API SkinnyPlan plan_skinny(std::int64_t n, std::int64_t k, int value_bytes, int multiprocessors);
 
 /// What a block of the Hopper kernel computes at a time.
 struct Tile {
@@ -48,6 +48,8 @@ struct Tile {
   constexpr int consumer_warps() const { return 4 * consumers(); }
   /// Those that work on one tile.
   constexpr int tile_warps() const { return in_turns ? 4 : consumer_warps(); }
+  /// In 16 bits.
+  constexpr bool stages_whole_output() const { return !in_turns && staging_bytes >= 32 * columns; }
   /// A cluster may divide its K.
   constexpr bool can_split() const { return !in_turns && columns <= 128; }
   /// The registers of two blocks fit on a multiprocessor.
@@ -131,7 +133,7 @@ struct Tiling {
   int clusters = 0;  ///< Each takes position after position.
   int band_rows;     ///< Of positions. See TileOrder.
   int stages = 0;
-  bool prefetches;  ///< The weight is requested from L2 while the previous kernel runs.
+  int prefetched_steps;  ///< Of the weight, requested from L2 while the previous kernel runs.
 
   constexpr std::int64_t positions() const { return positions_down * positions_across; }
 

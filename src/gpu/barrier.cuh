@@ -52,6 +52,20 @@ class Barrier {
 #endif
   }
 
+  /// Whether wait() would return at once. If so, this does all that it does.
+  __device__ __forceinline__ bool has_ended([[maybe_unused]] unsigned parity) {
+    unsigned ended = 0;
+#if __CUDA_ARCH__ >= 900
+    asm volatile(
+        "{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2; "
+        "selp.b32 %0, 1, 0, done; }"
+        : "=r"(ended)
+        : "r"(shared_address(this)), "r"(parity)
+        : "memory");
+#endif
+    return ended;
+  }
+
   /// Blocks until the latest phase of this parity has ended. A new barrier counts as past an odd
   /// one. `kFromCluster` makes the stores of other blocks' threads visible too.
   template <bool kFromCluster = false>

@@ -61,8 +61,7 @@ class TensorMap {
   /// The threads that wrote the box must have called publish_to_engine().
   __device__ __forceinline__ void store(unsigned shared, int row, int column) const {
     asm volatile(
-        "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
-        "cp.async.bulk.commit_group;" ::"l"(this),
+        "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(this),
         "r"(column), "r"(row), "r"(shared)
         : "memory");
   }
@@ -70,6 +69,11 @@ class TensorMap {
  private:
   CUtensorMap map_;
 };
+
+/// Makes one batch of this thread's stores since the last one.
+__device__ __forceinline__ void commit_box_stores() {
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
 
 /// True in one lane of the warp, always the same. The assembler then knows that a single thread
 /// addresses the engine, and does not loop over the lanes.

@@ -117,6 +117,11 @@ __device__ __forceinline__ void settle(float (&sums)[N]) {
   for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
 }
 
+/// Keeps it from putting off the making of two operands until after this point.
+__device__ __forceinline__ void settle(SharedOperand& a, SharedOperand& b) {
+  asm volatile("" : "+l"(a.descriptor), "+l"(b.descriptor));
+}
+
 /// The warpgroup returns registers to its block, down to kEach for a thread.
 template <int kEach>
 __device__ __forceinline__ void give_up_registers() {

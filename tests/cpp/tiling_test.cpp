@@ -123,13 +123,15 @@ TEST(Tiling, TheLastWaveIsNearlyFull) {
 
 TEST(SkinnyPlan, FitsAMultiprocessorAndLeavesNoWarpIdle) {
   for (const GemmShape& shape : many_shapes()) {
-    const SkinnyPlan plan = plan_skinny(shape.n, 2 * shape.k, 132);
-    EXPECT_TRUE(plan.groups == 1 || plan.groups == 2);
-    EXPECT_TRUE(1 <= plan.warps && plan.warps <= skinny_resident_warps(plan.groups));
-    EXPECT_LE(plan.prefetched_rows, 8 * plan.groups);
-    EXPECT_LT((plan.warps - 1) * kSpanBytes, 2 * shape.k);
+    for (const int value_bytes : {1, 2}) {
+      const SkinnyPlan plan = plan_skinny(shape.n, shape.k, value_bytes, 132);
+      EXPECT_TRUE(plan.groups == 1 || plan.groups == 2);
+      EXPECT_TRUE(1 <= plan.warps && plan.warps <= kSkinnyWarps);
+      EXPECT_LE(plan.prefetched_rows, 8 * plan.groups);
+      EXPECT_LT((plan.warps - 1) * kSpanBytes, value_bytes * shape.k);
+    }
   }
-  EXPECT_EQ(plan_skinny(8, 0, 132).warps, 1);
+  EXPECT_EQ(plan_skinny(8, 0, 2, 132).warps, 1);
 }
 
 TEST(TileOrder, VisitsEveryTileOnce) {

@@ -7,7 +7,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from spotweld import Quantized
+from spotweld import FP8_GROUP, Quantized
 
 _GROUP_ROWS = 128
 
@@ -23,7 +23,7 @@ def _library() -> ModuleType:
 
 def _call(name: str, a: Quantized, b: Quantized, *layout: Tensor) -> Callable[[], Tensor]:
     multiply = getattr(_library(), name)
-    left = a.data, _library().get_mn_major_tma_aligned_tensor(a.scale)
+    left = a.data, Quantized.empty(a.shape, FP8_GROUP, a.device).scale.copy_(a.scale)
     right = b.data, b.scale.contiguous()
     out = torch.empty(a.shape[0], b.shape[-2], dtype=torch.bfloat16, device=a.device)
 

@@ -51,6 +51,15 @@ def _random(scheme: Scheme, device: torch.device, *shape: int) -> Quantized:
     return spotweld.quantize(torch.randn(shape, device=device, dtype=torch.bfloat16), scheme)
 
 
+def _expert(stack: Quantized, index: int) -> Quantized:
+    return Quantized(stack.data[index], stack.scale[index], stack.scheme)
+
+
+def _exact(a: Quantized, b: Quantized, rows: Tensor) -> Tensor:
+    values = partial(spotweld.dequantize, dtype=torch.float32)
+    return reference.linear(values(a)[rows], values(b))
+
+
 def _eager(a: Quantized, b: Quantized) -> Tensor:
     return torch._scaled_mm(
         a.data, b.data.T, a.scale, b.scale.T, out_dtype=torch.bfloat16, use_fast_accum=False
@@ -76,9 +85,7 @@ class _Dense:
         """Those of one contender, once it has been right."""
         a, b = operands
         rows = checked_rows(self.m, a.device)
-        exact = reference.linear(
-            spotweld.dequantize(a, torch.float32)[rows], reference.dequantize(b)
-        )
+        exact = _exact(a, b, rows)
         out_bytes = 2 * self.m * self.n
         calls: list[Call]
         if self.portable and name != OURS:
@@ -135,7 +142,10 @@ class _Grouped:
             OURS: [partial(spotweld.grouped_scaled_mm, x, w, offsets, ids) for x, w in sets]
         }
         rows = checked_rows(total, device)
-        exact = reference.grouped_scaled_mm(a, b, offsets, ids)[rows]
+        experts = torch.bucketize(rows, offsets[1:], right=True).tolist()
+        exact = torch.cat(
+            [_exact(a, _expert(b, e), rows[i : i + 1]) for i, e in enumerate(experts)]
+        )
         check(calls, rows, exact)
         if "deep_gemm" in peers:
             padded = _deep_gemm.PaddedGroups(counts, device)
@@ -145,7 +155,7 @@ class _Grouped:
         if self.uneven:
             moved = a.data.nbytes + b.data.nbytes + 2 * total * self.n
             return Result(time_contenders(calls | {COPY: copy_calls(moved, device)}, device), moved)
-        dense = [(x, Quantized(w.data[0], w.scale[0], FP8_BLOCK)) for x, w in sets]
+        dense = [(x, _expert(w, 0)) for x, w in sets]
         calls["one expert"] = [partial(spotweld.scaled_mm, *copy) for copy in dense]
         return Result(time_contenders(calls, device), flops=2 * total * self.n * self.k)
 
