@@ -34,12 +34,16 @@ struct HopperParams {
   Output output;
 };
 
-/// Two consumers need the registers of a whole warpgroup of suppliers.
+/// Several consumers need the registers of a whole warpgroup of suppliers.
 constexpr int threads_of(const Tile& tile) {
   const bool lone_producer = tile.consumers() == 1 && !tile.scaled;
   return tile.consumers() * gpu::kWarpgroupThreads +
          (lone_producer ? gpu::kWarpSize : gpu::kWarpgroupThreads);
 }
+
+/// How they share a thread's registers out.
+constexpr int consumer_registers(const Tile& tile) { return tile.consumers() == 2 ? 232 : 152; }
+constexpr int supplier_registers(const Tile& tile) { return tile.consumers() == 2 ? 40 : 56; }
 
 template <Tile kTile, class Product, class Output>
 __device__ __forceinline__ void consume(const HopperParams<Product, Output>& p,
@@ -61,7 +65,7 @@ __device__ __forceinline__ void consume(const HopperParams<Product, Output>& p,
   for (unsigned position = blockIdx.x + (kTile.in_turns ? consumer * gridDim.x : 0);
        jobs.find(position, job); position += (kTile.in_turns ? 2 : 1) * gridDim.x) {
     const TileOrigin<kTile> origin{job.row + first_row + warp % 4 * gpu::kMmaRows, job.column};
-    if (Output::kPlain && p.stores_boxes) boxes.fetch(origin, 0);
+    if (Output::kPlain && p.stores_boxes) boxes.prepare(origin);
     if (kTile.in_turns && position != blockIdx.x) {
       pipeline.skip_tile();
       my_turn.arrive_and_wait();
@@ -107,14 +111,14 @@ __global__ void __launch_bounds__(threads_of(kTiles[kIndex]), kTiles[kIndex].is_
   Pipeline<kTile> pipeline(p.pipeline, barriers, memory);
   const unsigned warp = gpu::pinned(gpu::this_warp());
   if (warp / 4 == kTile.consumers()) {
-    if constexpr (kTile.consumers() == 2) gpu::give_up_registers<40>();
+    if constexpr (kTile.consumers() > 1) gpu::give_up_registers<supplier_registers(kTile)>();
     if (warp % 4 == 0) {
       pipeline.produce();
     } else if constexpr (kTile.scaled) {
       p.product.feed(pipeline, warp % 4 - 1);
     }
   } else {
-    if constexpr (kTile.consumers() == 2) gpu::claim_registers<232>();
+    if constexpr (kTile.consumers() > 1) gpu::claim_registers<consumer_registers(kTile)>();
     consume(p, pipeline, warp, memory);
   }
 #endif
@@ -142,9 +146,9 @@ void launch_hopper(const GemmShape& shape, const PipelineParams& pipeline, const
   const Tile& tile = kTiles[tiling.tile];
   const bool boxes =
       Output::kPlain && tiling.cluster.splits == 1 && suits_box_writer(shape, output.epilogue);
-  const gpu::TensorMap out =
-      boxes ? tensor_map(output.epilogue.out, shape.m, shape.n, output_box(tile, writes_at_once(tile, output)))
-            : gpu::TensorMap();
+  const gpu::TensorMap out = boxes ? tensor_map(output.epilogue.out, shape.m, shape.n,
+                                                output_box(tile, writes_at_once(tile, output)))
+                                   : gpu::TensorMap();
   const auto kernels =
       kernels_among<kCandidates, Product, Output>(std::make_integer_sequence<int, kTiles.size()>());
   gpu::launch(kernels[tiling.tile],

@@ -24,7 +24,8 @@ using TileSums = Floats<kTile.consumer_rows() * kTile.columns / gpu::kWarpgroupT
 /// Lines of 128 bytes, unless they are written one by one and a thread has no registers to spare
 /// for that many values.
 constexpr gpu::Box output_box(const Tile& tile, bool at_once) {
-  const bool spare = tile.consumer_rows() * tile.columns <= 128 * 128 && tile.staging_bytes % 2048 == 0;
+  const bool spare =
+      tile.consumer_rows() * tile.columns <= 128 * 128 && tile.staging_bytes % 2048 == 0;
   return {gpu::kMmaRows, tile.columns % 64 == 0 && (at_once || spare) ? 64 : 32};
 }
 
@@ -70,18 +71,19 @@ class BoxWriter {
                        unsigned staging)
       : map_(map), output_(output), epilogue_(output.epilogue), shape_(shape), staging_(staging) {}
 
-  /// Starts the loads of a box's bias and residual. Those of box 0 come before the tile's main
-  /// loop. They keep the bits as they are, so nothing waits for them yet.
-  __device__ __forceinline__ void fetch(const TileOrigin<kTile>& origin, int box) {
-    const auto at = origin.template of_part<kColumns>(box);
-    if (epilogue_.bias) fetch_bias(at.column);
-    if (epilogue_.residual) fetch_residual(at.row, at.column);
+  /// Comes before the tile's main loop.
+  __device__ __forceinline__ void prepare(const TileOrigin<kTile>& origin) {
+    if constexpr (kFetchesEarly) fetch(origin, 0);
   }
 
   __device__ __forceinline__ void write(const TileOrigin<kTile>& origin,
                                         const TileSums<kTile>& sums) {
     if constexpr (kTile.stages_whole_output()) {
       if (writes_at_once(kTile, output_)) return write_at_once(origin, sums);
+    }
+    if constexpr (!kFetchesEarly) {
+      fetched_ = {};
+      fetch(origin, 0);
     }
     constexpr int kBoxes = sizeof sums / sizeof(Values);
 #pragma unroll 1
@@ -101,9 +103,9 @@ class BoxWriter {
       gpu::publish_to_engine();
       __syncwarp();
       if (gpu::elected()) {
- map_.store(buffer, at.row, at.column);
- gpu::commit_box_stores();
-}
+        map_.store(buffer, at.row, at.column);
+        gpu::commit_box_stores();
+      }
     }
   }
 
@@ -114,8 +116,18 @@ class BoxWriter {
   static constexpr int kColumns = output_box(kTile, false).columns;
   static constexpr int kBoxBytes = gpu::kMmaRows * kColumns * 2;
   static constexpr int kBuffers = kTile.staging_bytes / kBoxBytes;
+  /// The widest main loop of FP8 has no registers to keep the first box's addends in.
+  static constexpr bool kFetchesEarly = !kTile.scaled || kTile.rows * kTile.columns < 128 * 192;
   using T = typename Output::Half;
   using Values = Floats<kColumns / 2>;
+
+  /// Starts the loads of a box's bias and residual. They keep the bits as they are, so nothing
+  /// waits for them yet.
+  __device__ __forceinline__ void fetch(const TileOrigin<kTile>& origin, int box) {
+    const auto at = origin.template of_part<kColumns>(box);
+    if (epilogue_.bias) fetch_bias(at.column);
+    if (epilogue_.residual) fetch_residual(at.row, at.column);
+  }
 
   __device__ __forceinline__ void write_at_once(const TileOrigin<kTile>& origin,
                                                 const TileSums<kTile>& sums) const {
@@ -138,7 +150,8 @@ class BoxWriter {
   }
 
   template <std::size_t kPacks>
-  __device__ __forceinline__ static void stage(unsigned box, const std::array<uint4, kPacks>& packs) {
+  __device__ __forceinline__ static void stage(unsigned box,
+                                               const std::array<uint4, kPacks>& packs) {
     constexpr int kLineBytes = 2 * kPacks * gpu::kPackBytes;
     const unsigned lane = gpu::this_lane();
 #pragma unroll
@@ -177,17 +190,17 @@ class BoxWriter {
     for (int i = 0; i < kColumns / 32; ++i) {
       const std::int64_t at =
           min(first + 32 * i + int(gpu::this_lane()), int(shape_.n) - 1) * bias.step;
-      bias_[i] = bias.dtype == DType::kFloat32 ? bias.as<std::uint32_t>()[at]
-                                               : bias.as<std::uint16_t>()[at];
+      fetched_.bias[i] = bias.dtype == DType::kFloat32 ? bias.as<std::uint32_t>()[at]
+                                                       : bias.as<std::uint16_t>()[at];
     }
   }
 
   /// In the accumulators' layout.
   __device__ __forceinline__ Values fetched_bias() const {
     const auto mine = Floats<kColumns / 32>::from([&](int i) {
-      if (epilogue_.bias.dtype == DType::kFloat32) return from_bits(bias_[i]);
+      if (epilogue_.bias.dtype == DType::kFloat32) return from_bits(fetched_.bias[i]);
       return as_half<T>(epilogue_.bias.dtype,
-                        [&]<class Half> { return Pack<Half>{{bias_[i]}}.widen()[0]; });
+                        [&]<class Half> { return Pack<Half>{{fetched_.bias[i]}}.widen()[0]; });
     });
     const auto pairs = Floats<kColumns / 4>::from([&](int i) {
       const unsigned column = i / 2 % 4 * 8 + gpu::this_lane() % 4 * 2 + i % 2;
@@ -205,14 +218,15 @@ class BoxWriter {
 #pragma unroll
       for (int i = 0; i < kColumns / 8; ++i) {
         if (column + 8 * i >= int(shape_.n)) continue;
-        residual_[2 * i + half] = *reinterpret_cast<const std::uint32_t*>(start + 8 * i);
+        fetched_.residual[2 * i + half] = *reinterpret_cast<const std::uint32_t*>(start + 8 * i);
       }
     }
   }
 
   __device__ __forceinline__ Values fetched_residual() const {
     return as_half<T>(epilogue_.out.first.dtype, [&]<class Half> {
-      return Values::from([&](int i) { return Pack<Half>{{residual_[i / 2]}}.widen()[i % 2]; });
+      return Values::from(
+          [&](int i) { return Pack<Half>{{fetched_.residual[i / 2]}}.widen()[i % 2]; });
     });
   }
 
@@ -222,8 +236,9 @@ class BoxWriter {
   const GemmShape& shape_;
   unsigned staging_;
   unsigned written_ = 0;
-  std::uint32_t bias_[kColumns / 32] = {};
-  std::uint32_t residual_[kColumns / 4] = {};
+  struct {
+    std::uint32_t bias[kColumns / 32], residual[kColumns / 4];
+  } fetched_ = {};
 };
 
 /// Every consumer thread of a cluster that divided K. Each block lays out its sums in `memory`, and

@@ -76,7 +76,7 @@ struct PipelineParams {
   BoxedOperand x, weight;
   ScheduleParams schedule;
   int steps, stages, scales_offset;
-  int prefetched_steps;
+  bool prefetches_weight;
 
   static PipelineParams of(const GemmShape& shape, const Matrix& x, const Matrix& weight,
                            const Tiling& tiling, const Groups& groups = {}, Stack experts = {}) {
@@ -88,7 +88,7 @@ struct PipelineParams {
             static_cast<int>(ceil_div(shape.k * tile.value_bytes(), kStepBytes)),
             tiling.stages,
             tiling.scales_offset(),
-            tiling.prefetched_steps};
+            tiling.prefetches_weight};
   }
 };
 
@@ -154,10 +154,8 @@ class Pipeline {
           if (x.box != nullptr) x.box->warm();
           if (weight.box != nullptr) weight.box->warm();
           // The tiles below the first ones have the same weights.
-          if (weight.box != nullptr && job.row == 0) {
-            for (int step = 0; step < min(seat_.steps, p_.prefetched_steps); ++step) {
-              weight.box->prefetch_l2(weight.row, begin + step * kStepColumns);
-            }
+          if (p_.prefetches_weight && weight.box != nullptr && job.row == 0) {
+            for (int k = begin; k < end; k += kStepColumns) weight.box->prefetch_l2(weight.row, k);
           }
         }
         gpu::wait_for_predecessor();
@@ -175,8 +173,8 @@ class Pipeline {
     }
   }
 
-  /// A feeder blocks until the stage is empty, has `write(scales)` fill in its scales, and moves on to
-  /// its next one.
+  /// A feeder blocks until the stage is empty, has `write(scales)` fill in its scales, and moves on
+  /// to its next one.
   template <class Scales, class Write>
   __device__ __forceinline__ void feed(Write write) {
     barriers_.empty[stage_].wait(parity_ ^ 1);

@@ -59,7 +59,8 @@ __global__ void __launch_bounds__((kGroups == 1 ? 24 : kSkinnyWarps) * kWarpSize
 
 void linear_skinny(const SkinnyParams& p, const Queue& queue) {
   const std::int64_t row_bytes = p.shape.k * size_of(p.dtype());
-  const SkinnyPlan plan = plan_skinny(p.shape.n, p.shape.k, size_of(p.dtype()), queue.multiprocessors());
+  const SkinnyPlan plan =
+      plan_skinny(p.shape.n, p.shape.k, size_of(p.dtype()), queue.multiprocessors());
   const bool aligned = p.x.rows.aligned_to(kPackBytes) && p.weight.aligned_to(kPackBytes);
   with_half_dtype(p.dtype(), [&]<class T> {
     launch(plan.groups == 1 ? skinny_kernel<T, 1> : skinny_kernel<T, 2>,

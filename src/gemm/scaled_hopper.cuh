@@ -2,246 +2,74 @@
 //
 // The FP8 tensor cores keep only about 14 bits of a sum. So they start afresh at each step of 128
 // columns, and the step's sums are scaled and added up in FP32 registers. While one consumer does
-// that, the tensor cores work for the other.
+// that, the tensor cores work for another.
 #pragma once
 
-#include <cstdint>
-#include <numeric>
-
 #include "gemm/hopper_kernel.cuh"
+#include "gemm/scale_feed.cuh"
 #include "gemm/scaled_kernels.cuh"
 
 namespace spotweld::gemm {
 
-/// What the feeders make of any dtype and layout of scales.
-template <Tile kTile>
-struct alignas(16) StageScales {
-  /// Columns of a tile that no edge of the weight's blocks ever divides.
-  static constexpr int kSliceColumns = std::gcd(kTile.columns, kGroupColumns);
-  static constexpr int kSlices = kTile.columns / kSliceColumns;
-
-  float slices[8];
-  float rows[kTile.rows];
-  float columns[kTile.columns];  ///< Only in a tile's last stage, and only if scales_columns().
-
-  /// For each slice, those of a lane's two rows.
-  __device__ __forceinline__ Floats<2 * kSlices> factors(unsigned row) const {
-    return Floats<2 * kSlices>::from([&](int i) { return rows[row + i % 2 * 8] * slices[i / 2]; });
-  }
-};
-
-/// A lane's way along the scales of N rows. All that does not change with K is worked out once, as
-/// the feeders' instructions compete with the consumers'.
-template <int N>
-class ScaleReader {
- public:
-  template <class RowOf>
-  __device__ __forceinline__ ScaleReader(const ScaledMatrix& matrix, int expert, RowOf row_of)
-      : matrix_(matrix) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      offsets_[i] = matrix.scales_of(row_of(i), expert).data - matrix.scales.first.data;
-    }
-  }
-
-  /// Starts the loads of those over a column.
-  __device__ __forceinline__ void fetch(std::uint32_t column) {
-    const std::uint32_t block = matrix_.block_columns(column).quotient;
-    type().at(matrix_.scales.first, block, [&]<class Code>(const Code* first) {
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        codes_[i] = *reinterpret_cast<const Code*>(reinterpret_cast<const char*>(first) + offsets_[i]);
-      }
-    });
-  }
-
-  __device__ __forceinline__ Floats<N> fetched() const {
-    if (type().dtype == DType::kFloat32) {
-      return Floats<N>::from([&](int i) { return from_bits(codes_[i]); });
-    }
-    return Floats<N>::from([&](int i) { return type().decode(codes_[i]); });
-  }
-
- private:
-  __device__ ScaleType type() const { return {matrix_.scales.first.dtype}; }
-
-  const ScaledMatrix& matrix_;
-  std::int64_t offsets_[N];
-  std::uint32_t codes_[N];
-};
-
-/// The memory that an operand's scales lie in. A feeder has one load in flight, which would hold up
-/// a short matmul if it had to queue for memory behind the weight.
-struct ScaleSpan {
-  const std::byte* first = nullptr;
-  unsigned packs = 0;
-
-  /// Empty if it would crowd L2.
-  static ScaleSpan of(const ScaledMatrix& matrix, std::int64_t rows, std::int64_t k, int experts) {
-    constexpr std::int64_t kMaxBytes = 4 << 20;
-    const Row& first = matrix.scales.first;
-    std::int64_t bytes = 0;
-    for (const std::int64_t reach :
-         {matrix.block_rows(rows - 1).quotient * matrix.scales.stride_bytes,
-          matrix.block_columns(k - 1).quotient * first.step * size_of(first.dtype),
-          (experts - 1) * matrix.expert_scale_bytes}) {
-      if (reach < 0 || reach > kMaxBytes) return {};
-      bytes += reach;
-    }
-    const int skipped = -reinterpret_cast<std::uintptr_t>(first.data) % gpu::kPackBytes;
-    return {first.data + skipped, static_cast<unsigned>((bytes - skipped) / gpu::kPackBytes)};
-  }
-
-  /// One thread of each block asks L2 for a share.
-  __device__ __forceinline__ void prefetch() const {
-    const unsigned share = ceil_div(packs, gridDim.x * gridDim.y);
-    const unsigned start = (blockIdx.x * gridDim.y + blockIdx.y) * share;
-    if (start >= packs) return;
-    gpu::prefetch_l2(first + start * gpu::kPackBytes, min(share, packs - start) * gpu::kPackBytes);
-  }
-};
-
 struct ScaledProduct {
-  ScaledMatrix a, b;
-  ScaleSpan spans[2];
-  int last_row, last_column;
+  ScaleFeed feed;
 
-  static ScaledProduct of(const ScaledParams& p) {
-    const auto [m, n, k] = p.shape;
-    return {p.a,
-            p.b,
-            {ScaleSpan::of(p.a, m, k, 1), ScaleSpan::of(p.b, n, k, std::max(p.groups.experts, 1))},
-            static_cast<int>(m - 1),
-            static_cast<int>(n - 1)};
-  }
-
-  /// A consumer's chain of multiplying and scaling is as long as the tensor cores' work for two, so
-  /// it gets ready for the next stage while it waits for them.
+  /// A step's last part is added up at the start of the next step. That work then hides the wait
+  /// for the stage, and the assembler keeps the parts and the sums in different register banks.
   template <Tile kTile>
   __device__ __forceinline__ void operator()(Pipeline<kTile>& pipeline, unsigned first_row,
                                              TileSums<kTile>& sums, auto /*last_started*/) const {
     using Scales = StageScales<kTile>;
-    // The registers hold the sums and one part of a step.
-    constexpr int kPartColumns = kTile.columns <= 192 ? kTile.columns : kTile.columns / 2;
+    // The registers hold the sums and one part.
+    constexpr int kWidth = kTile.columns <= 192 ? kTile.columns : kTile.columns / 2;
+    constexpr int kLast = kTile.columns - kWidth;
+    float part[kWidth / 2] = {};
+    typename Scales::Factors factors = {};
+    const auto add_part = [&](int column) {
+#pragma unroll
+      for (int i = 0; i < kWidth / 2; ++i) {
+        float& sum = sums.lane[column / 2 + i];
+        sum = fmaf(part[i], Scales::factor_of(factors, column / 2 + i), sum);
+      }
+    };
+
     const unsigned row =
         gpu::pinned(first_row + gpu::this_warp() % 4 * gpu::kMmaRows) + gpu::this_lane() / 4;
-    const auto factors_of = [&](unsigned stage) {
-      return pipeline.template scales<Scales>(stage).factors(row);
-    };
-    const int steps = pipeline.seat().steps, released_steps = steps - scales_columns(b);
-    sums = {};
-    auto next = pipeline.peek(first_row);
+    const bool keeps_last_stage = scales_columns(feed.b);
+    const int steps = pipeline.seat().steps;
     unsigned last_stage = 0;
+    sums = {};
 #pragma unroll 1
-    for (int step = 0; step < steps;) {
-      pipeline.wait_until_full();
-      auto next_factors = factors_of(next.index);
-      bool full = true;
-#pragma unroll 1
-      do {
-        const auto stage = next;
-        const auto factors = next_factors;
-#pragma unroll
-        for (int first = 0; first < kTile.columns; first += kPartColumns) {
-          const bool is_last = first + kPartColumns == kTile.columns;
-          float part[kPartColumns / 2];
-          start<kPartColumns>(part, stage.x, stage.weight + first * kStepBytes);
-          if (is_last) {
-            pipeline.advance();
-            next = pipeline.peek(first_row);
-            gpu::settle(next.x, next.weight);
-            full = pipeline.is_full();
-            if (full) next_factors = factors_of(next.index);
-          }
-          gpu::wait_for_wgmmas<0>();
-          gpu::settle(part);
-          if (is_last) pipeline.release(stage.index, step < released_steps);
-#pragma unroll
-          for (int i = 0; i < kPartColumns / 2; ++i) {
-            float& sum = sums.lane[first / 2 + i];
-            sum = fmaf(part[i], factors[(first + 2 * i) / Scales::kSliceColumns * 2 + i / 2 % 2], sum);
-          }
-        }
-        last_stage = stage.index;
-      } while (++step < steps && full);
+    for (int step = 0; step < steps; ++step) {
+      const auto stage = pipeline.acquire(first_row);
+      add_part(kLast);
+      factors = pipeline.template scales<Scales>(stage.index).factors(row);
+      multiply(part, stage.x, stage.weight);
+      if constexpr (kLast > 0) {
+        add_part(0);
+        multiply(part, stage.x, stage.weight + kLast * kStepBytes);
+      }
+      pipeline.release(stage.index, step < steps - keeps_last_stage);
+      last_stage = stage.index;
     }
-    if (!scales_columns(b)) return;
-    const float* mine =
-        pipeline.template scales<Scales>(last_stage).columns + gpu::this_lane() % 4 * 2;
-    sums = sums * sums.from([&](int i) {
-      const float2 pair = *reinterpret_cast<const float2*>(mine + i / 4 * 8);
-      return i % 2 ? pair.y : pair.x;
-    });
+    add_part(kLast);
+    if (!keeps_last_stage) return;
+    sums = sums * pipeline.template scales<Scales>(last_stage).column_factors();
     pipeline.release(last_stage);
   }
 
-  /// A lane has every 32nd row, and one of the slices. Its loads are under way while it waits for
-  /// the stage. Rows and columns past the operands repeat the last ones.
-  template <Tile kTile>
-  __device__ __forceinline__ void feed(Pipeline<kTile>& pipeline, unsigned feeder) const {
-    using Scales = StageScales<kTile>;
-    constexpr int kRowsEach = kTile.rows / gpu::kWarpSize;
-    constexpr int kColumnsEach = kTile.columns / gpu::kWarpSize;
-    const int lane = gpu::this_lane();
-    const int slice = min(lane, Scales::kSlices - 1);
-    const Seat& seat = pipeline.seat();
-    Schedule<kTile> jobs = pipeline.schedule();
-    pipeline.advance(feeder);
-    if (feeder < 2 && lane == 0) spans[feeder].prefetch();
-    gpu::wait_for_predecessor();
-
-    int step = feeder;
-    Job job;
-    for (unsigned position = blockIdx.x; jobs.find(position, job); position += gridDim.x) {
-      if (job.expert < 0) continue;
-      const auto column_at = [&](int offset) { return min(job.column + offset, last_column); };
-      ScaleReader<kRowsEach> rows(a, 0, [&](int i) { return min(job.row + 32 * i + lane, last_row); });
-      ScaleReader<1> slices(b, job.expert, [&](int) { return column_at(slice * Scales::kSliceColumns); });
-      const auto write_rows = [&](Scales& scales) {
-        const auto values = rows.fetched();
-#pragma unroll
-        for (int i = 0; i < kRowsEach; ++i) scales.rows[32 * i + lane] = values[i];
-      };
-      const auto depth = [&] { return (seat.first_step + step) * kStepBytes; };
-#pragma unroll 1
-      for (; step < seat.steps - scales_columns(b); step += kFeeders) {
-        rows.fetch(depth());
-        slices.fetch(depth());
-        pipeline.template feed<Scales>([&](Scales& scales) {
-          write_rows(scales);
-          const float of_slice = scales_columns(b) ? 1 : slices.fetched()[0];
-          if (lane == slice) scales.slices[slice] = of_slice;
-        });
-      }
-      if (step < seat.steps) {
-        rows.fetch(depth());
-        std::uint32_t codes[kColumnsEach];
-#pragma unroll
-        for (int i = 0; i < kColumnsEach; ++i) {
-          codes[i] = b.scale_code(b.scales_of(column_at(32 * i + lane), job.expert), 0);
-        }
-        pipeline.template feed<Scales>([&](Scales& scales) {
-          write_rows(scales);
-          if (lane == slice) scales.slices[slice] = 1;
-#pragma unroll
-          for (int i = 0; i < kColumnsEach; ++i) scales.columns[32 * i + lane] = b.scale_of(codes[i]);
-        });
-        step += kFeeders;
-      }
-      step -= seat.steps;
-    }
-  }
-
  private:
-  template <int kColumns>
-  __device__ __forceinline__ static void start(float* part, gpu::SharedOperand x,
-                                               gpu::SharedOperand weight) {
+  template <int N>
+  __device__ __forceinline__ static void multiply(float (&part)[N], gpu::SharedOperand x,
+                                                  gpu::SharedOperand weight) {
     gpu::begin_wgmmas();
 #pragma unroll
     for (int depth = 0; depth < kStepBytes; depth += gpu::kWgmmaDepthBytes) {
-      gpu::wgmma<__nv_fp8_e4m3, kColumns>(part, x + depth, weight + depth, depth > 0);
+      gpu::wgmma<__nv_fp8_e4m3, 2 * N>(part, x + depth, weight + depth, depth > 0);
     }
     gpu::commit_wgmmas();
+    gpu::wait_for_wgmmas<0>();
+    gpu::settle(part);
   }
 };
 
@@ -250,7 +78,7 @@ void scaled_hopper(const ScaledParams& p, const Output& output, const Tiling& ti
                    const gpu::Queue& queue) {
   const auto pipeline =
       PipelineParams::of(p.shape, p.a.codes, p.b.codes, tiling, p.groups, *experts_of(p));
-  const auto product = ScaledProduct::of(p);
+  const ScaledProduct product{ScaleFeed::of(p)};
   if constexpr (std::is_same_v<Output, UsualOutput>) {
     launch_hopper<kScaledCandidates>(p.shape, pipeline, product, output, tiling, queue);
   } else {

@@ -102,7 +102,7 @@ class ScaledSpans {
 };
 
 template <int kGroups, class Output>
-__global__ void __launch_bounds__(kSkinnyWarps * gpu::kWarpSize, 1)
+__global__ void __launch_bounds__(kSkinnyWarps* gpu::kWarpSize, 1)
     scaled_skinny_kernel(const __grid_constant__ ScaledSkinnyParams<Output> p) {
   const std::int64_t first = std::int64_t{blockIdx.x} * kGroups * gpu::kMmaColumns;
   gpu::release_successor();
@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(kSkinnyWarps * gpu::kWarpSize, 1)
 /// For an output that takes 128 columns together. The blocks of a cluster have 16 of them at a
 /// time.
 template <class Output>
-__global__ void __launch_bounds__(kSkinnyWarps * gpu::kWarpSize, 1)
+__global__ void __launch_bounds__(kSkinnyWarps* gpu::kWarpSize, 1)
     wide_skinny_kernel(const __grid_constant__ ScaledSkinnyParams<Output> p) {
   constexpr int kWidth = Output::kWidth, kAtOnce = 2 * gpu::kMmaColumns;
   using Reading = Sheet<kWidth>;

@@ -15,6 +15,14 @@ std::int64_t steps_of(const Tile& tile, const GemmShape& shape) {
   return ceil_div(shape.k * tile.value_bytes(), kStepBytes);
 }
 
+/// Its blocks take half a multiprocessor each, or the next kernel's would find none to start early
+/// on.
+bool makes_way(const Tiling& tiling, int multiprocessors) {
+  const Tile& tile = kTiles[tiling.tile];
+  return tile.scaled && tile.is_light() && tiling.single_pass() && tiling.cluster.tiles() == 1 &&
+         2 * tiling.clusters * tiling.cluster.blocks() > multiprocessors;
+}
+
 /// Less a constant. The coefficients are fitted to the sweep behind kCandidates, with a typical
 /// error of 7%.
 float microseconds(const Tiling& tiling, const GemmShape& shape, int multiprocessors) {
@@ -50,11 +58,20 @@ float microseconds(const Tiling& tiling, const GemmShape& shape, int multiproces
   return main_loop + output + joining + sharing + rereading;
 }
 
+/// As many as fit, if so many blocks share a multiprocessor.
+int stages_for(Tiling tiling, int neighbours) {
+  constexpr int kOverheadBytes = 2048;  // A block's barriers, and what CUDA reserves for it.
+  const Tile& tile = kTiles[tiling.tile];
+  const int share = (kHopperSharedBytes + kOverheadBytes) / neighbours - kOverheadBytes;
+  tiling.stages = 0;
+  return std::min((share - tiling.shared_bytes()) / (tile.stage_bytes() + tile.scale_bytes()),
+                  kMaxStages);
+}
+
 /// With as many clusters as there is `room` for, and as many stages as each block has room for.
 Tiling fill(const Candidate& candidate, const GemmShape& shape, std::int64_t positions_down,
-            std::int64_t room, int neighbours = 1) {
+            std::int64_t room) {
   constexpr int kBandRows = 2048;
-  constexpr int kOverheadBytes = 2048;  // A block's barriers, and what CUDA reserves for it.
   const Tile& tile = kTiles[candidate.tile];
   const ClusterShape& cluster = candidate.cluster;
   Tiling tiling{
@@ -63,11 +80,9 @@ Tiling fill(const Candidate& candidate, const GemmShape& shape, std::int64_t pos
       .positions_down = positions_down,
       .positions_across = ceil_div(shape.n, tile.columns * cluster.columns),
       .band_rows = kBandRows / (tile.rows * cluster.rows),
-      .prefetched_steps = shape.m <= 256 && is_small_weight(shape.n, shape.k * tile.value_bytes()) ? 1<<20 : 0};
+      .prefetches_weight = !tile.scaled && shape.m <= 256 && is_small_weight(shape.n, 2 * shape.k)};
   tiling.clusters = static_cast<int>(std::min(tiling.positions(), room));
-  const int share = (kHopperSharedBytes + kOverheadBytes) / neighbours - kOverheadBytes;
-  const int spare = share - tiling.shared_bytes();
-  tiling.stages = std::min(spare / (tile.stage_bytes() + tile.scale_bytes()), kMaxStages);
+  tiling.stages = stages_for(tiling, 1);
   return tiling;
 }
 
@@ -94,12 +109,12 @@ std::optional<Tiling> lay_out(const Candidate& candidate, const GemmShape& shape
                               const gpu::ClusterCapacity& capacity) {
   const Tile& tile = kTiles[candidate.tile];
   const ClusterShape& cluster = candidate.cluster;
-  // Such blocks are done so soon that they gain by leaving room for the next kernel's.
-  const int neighbours = tile.is_light() && cluster.splits >= 4 ? 2 : 1;
-  const int room = capacity[cluster.blocks()] * neighbours;
+  // Such blocks are done so soon that two share a multiprocessor.
+  const bool doubles_up = tile.is_light() && cluster.splits >= 4;
+  const int room = capacity[cluster.blocks()] * (doubles_up ? 2 : 1);
   if (room == 0 || shape.m <= rows_of(candidate) - tile.rows) return std::nullopt;
-  const Tiling tiling =
-      fill(candidate, shape, ceil_div(shape.m, rows_of(candidate)), room, neighbours);
+  Tiling tiling = fill(candidate, shape, ceil_div(shape.m, rows_of(candidate)), room);
+  if (doubles_up || makes_way(tiling, capacity[1])) tiling.stages = stages_for(tiling, 2);
   if (cluster.splits > 1 && (!tiling.single_pass() || steps_of(tile, shape) < cluster.splits)) {
     return std::nullopt;
   }
@@ -136,10 +151,10 @@ Tiling lay_out_groups(const Candidate& candidate, const GemmShape& shape, int gr
 Tiling plan_grouped_tiles(const GemmShape& shape, int groups,
                           const gpu::ClusterCapacity& capacity) {
   const std::int64_t usual_rows = shape.m / groups;
-  const Candidate candidate = usual_rows <= 24 ? Candidate{index_of(scaled(64, 128, 8192)), {}}
+  const Candidate candidate = usual_rows <= 40 ? Candidate{index_of(scaled(64, 128, 8192)), {}}
                               : usual_rows < 192 || capacity[2] == 0
                                   ? Candidate{index_of(scaled(128, 128)), {}}
-                                  : Candidate{index_of(scaled(128, 256, 3072)), {2, 1, 1}};
+                                  : Candidate{index_of(scaled(128, 256, 8192)), {1, 2, 1}};
   return lay_out_groups(candidate, shape, groups, capacity);
 }
 

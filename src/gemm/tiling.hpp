@@ -22,14 +22,15 @@ inline constexpr int kSkinnyWarps = 16;
 
 struct SkinnyPlan {
   int groups;  ///< Of 8 weight rows in a block: 1 or 2.
-  int warps;  ///< They split K, so this fixes the bits of the result.
+  int warps;   ///< They split K, so this fixes the bits of the result.
   /// Of a block's, to request from L2 while the previous kernel ends. Part of a weight is taken as
   /// whole rows, and not the start of each, so that the rest keeps memory busy from first to last.
   int prefetched_rows;
 };
 
 /// It does not depend on the number of rows, which is why their bits do not.
-SPOTWELD_API SkinnyPlan plan_skinny(std::int64_t n, std::int64_t k, int value_bytes, int multiprocessors);
+SPOTWELD_API SkinnyPlan plan_skinny(std::int64_t n, std::int64_t k, int value_bytes,
+                                    int multiprocessors);
 
 /// What a block of the Hopper kernel computes at a time.
 struct Tile {
@@ -51,7 +52,7 @@ struct Tile {
   /// In 16 bits.
   constexpr bool stages_whole_output() const { return !in_turns && staging_bytes >= 32 * columns; }
   /// A cluster may divide its K.
-  constexpr bool can_split() const { return !in_turns && columns <= 128; }
+  constexpr bool can_split() const { return !in_turns && rows <= 128 && columns <= 128; }
   /// The registers of two blocks fit on a multiprocessor.
   constexpr bool is_light() const { return rows * columns <= 64 * 64; }
   constexpr int value_bytes() const { return scaled ? 1 : 2; }
@@ -66,11 +67,11 @@ constexpr Tile scaled(int rows, int columns, int staging_bytes = 4096) {
 }
 
 inline constexpr std::array kTiles = {
-    Tile{64, 32},           Tile{64, 64},           Tile{128, 64},          Tile{128, 96},
-    Tile{128, 128},         Tile{128, 192},         Tile{128, 256},         in_turns(128, 128),
-    in_turns(128, 160),     scaled(64, 32),         scaled(64, 64),         scaled(64, 128, 8192),
-    scaled(128, 64),        scaled(128, 96),        scaled(128, 128),       scaled(128, 128, 8192),
-    scaled(128, 160, 5120), scaled(128, 192, 6144), scaled(128, 256, 3072), scaled(128, 256, 8192)};
+    Tile{64, 32},           Tile{64, 64},           Tile{128, 64},    Tile{128, 96},
+    Tile{128, 128},         Tile{128, 192},         Tile{128, 256},   in_turns(128, 128),
+    in_turns(128, 160),     scaled(64, 32),         scaled(64, 64),   scaled(64, 128, 8192),
+    scaled(128, 64),        scaled(128, 96),        scaled(128, 128), scaled(128, 128, 8192),
+    scaled(128, 160, 5120), scaled(128, 192, 6144), scaled(192, 128), scaled(128, 256, 8192)};
 
 inline constexpr int kMaxStages = 16;
 /// What a block can have on Hopper, less a KB for its barriers.
@@ -114,7 +115,7 @@ inline constexpr Candidate kScaledCandidates[] = {
     {index_of(scaled(64, 64)), {1, 1, 4}},         {index_of(scaled(64, 128, 8192)), {1, 1, 1}},
     {index_of(scaled(128, 64)), {1, 1, 1}},        {index_of(scaled(128, 96)), {1, 1, 1}},
     {index_of(scaled(128, 128)), {2, 1, 1}},       {index_of(scaled(128, 160, 5120)), {2, 1, 1}},
-    {index_of(scaled(128, 192, 6144)), {2, 1, 1}}, {index_of(scaled(128, 256, 3072)), {2, 1, 1}},
+    {index_of(scaled(128, 192, 6144)), {2, 1, 1}}, {index_of(scaled(192, 128)), {1, 2, 1}},
     {index_of(scaled(128, 256, 8192)), {2, 1, 1}},
 };
 
@@ -133,7 +134,7 @@ struct Tiling {
   int clusters = 0;  ///< Each takes position after position.
   int band_rows;     ///< Of positions. See TileOrder.
   int stages = 0;
-  int prefetched_steps;  ///< Of the weight, requested from L2 while the previous kernel runs.
+  bool prefetches_weight;  ///< All of it is requested from L2 while the previous kernel runs.
 
   constexpr std::int64_t positions() const { return positions_down * positions_across; }
 
