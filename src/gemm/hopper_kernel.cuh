@@ -34,16 +34,12 @@ struct HopperParams {
   Output output;
 };
 
-/// Several consumers need the registers of a whole warpgroup of suppliers.
+/// Two consumers need the registers of a whole warpgroup of suppliers.
 constexpr int threads_of(const Tile& tile) {
   const bool lone_producer = tile.consumers() == 1 && !tile.scaled;
   return tile.consumers() * gpu::kWarpgroupThreads +
          (lone_producer ? gpu::kWarpSize : gpu::kWarpgroupThreads);
 }
-
-/// How they share a thread's registers out.
-constexpr int consumer_registers(const Tile& tile) { return tile.consumers() == 2 ? 232 : 152; }
-constexpr int supplier_registers(const Tile& tile) { return tile.consumers() == 2 ? 40 : 56; }
 
 template <Tile kTile, class Product, class Output>
 __device__ __forceinline__ void consume(const HopperParams<Product, Output>& p,
@@ -111,14 +107,14 @@ __global__ void __launch_bounds__(threads_of(kTiles[kIndex]), kTiles[kIndex].is_
   Pipeline<kTile> pipeline(p.pipeline, barriers, memory);
   const unsigned warp = gpu::pinned(gpu::this_warp());
   if (warp / 4 == kTile.consumers()) {
-    if constexpr (kTile.consumers() > 1) gpu::give_up_registers<supplier_registers(kTile)>();
+    if constexpr (kTile.consumers() == 2) gpu::give_up_registers<40>();
     if (warp % 4 == 0) {
       pipeline.produce();
     } else if constexpr (kTile.scaled) {
       p.product.feed(pipeline, warp % 4 - 1);
     }
   } else {
-    if constexpr (kTile.consumers() > 1) gpu::claim_registers<consumer_registers(kTile)>();
+    if constexpr (kTile.consumers() == 2) gpu::claim_registers<232>();
     consume(p, pipeline, warp, memory);
   }
 #endif

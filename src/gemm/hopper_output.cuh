@@ -116,8 +116,8 @@ class BoxWriter {
   static constexpr int kColumns = output_box(kTile, false).columns;
   static constexpr int kBoxBytes = gpu::kMmaRows * kColumns * 2;
   static constexpr int kBuffers = kTile.staging_bytes / kBoxBytes;
-  /// The widest main loop of FP8 has no registers to keep the first box's addends in.
-  static constexpr bool kFetchesEarly = !kTile.scaled || kTile.rows * kTile.columns < 128 * 192;
+  /// The widest main loops of FP8 have no registers to keep the first box's addends in.
+  static constexpr bool kFetchesEarly = !kTile.scaled || kTile.columns < 192;
   using T = typename Output::Half;
   using Values = Floats<kColumns / 2>;
 

@@ -35,22 +35,35 @@ struct ScaledProduct {
 
     const unsigned row =
         gpu::pinned(first_row + gpu::this_warp() % 4 * gpu::kMmaRows) + gpu::this_lane() / 4;
-    const bool keeps_last_stage = scales_columns(feed.b);
     const int steps = pipeline.seat().steps;
+    const bool keeps_last_stage = scales_columns(feed.b);
+    const int released_steps = gpu::pinned(steps - keeps_last_stage);
+    auto stage = pipeline.peek(first_row);
     unsigned last_stage = 0;
+    unsigned full = 0;  // A bool would be kept in a byte, and not in a predicate.
     sums = {};
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
-      const auto stage = pipeline.acquire(first_row);
+      if (!full) pipeline.wait_until_full();
+      if constexpr (kLast > 0) stage = pipeline.peek(first_row);
+      const auto next_factors = pipeline.template scales<Scales>(stage.index).factors(row);
       add_part(kLast);
-      factors = pipeline.template scales<Scales>(stage.index).factors(row);
-      multiply(part, stage.x, stage.weight);
+      factors = next_factors;
       if constexpr (kLast > 0) {
+        start(part, stage.x, stage.weight);
+        finish(part);
         add_part(0);
-        multiply(part, stage.x, stage.weight + kLast * kStepBytes);
       }
-      pipeline.release(stage.index, step < steps - keeps_last_stage);
+      start(part, stage.x, stage.weight + kLast * kStepBytes);
       last_stage = stage.index;
+      pipeline.advance();
+      if constexpr (kLast == 0) {  // With one part, it pays to look ahead while that runs.
+        stage = pipeline.peek(first_row);
+        gpu::settle(stage.x, stage.weight);
+        full = pipeline.is_full();
+      }
+      finish(part);
+      pipeline.release(last_stage, step < released_steps);
     }
     add_part(kLast);
     if (!keeps_last_stage) return;
@@ -60,14 +73,18 @@ struct ScaledProduct {
 
  private:
   template <int N>
-  __device__ __forceinline__ static void multiply(float (&part)[N], gpu::SharedOperand x,
-                                                  gpu::SharedOperand weight) {
+  __device__ __forceinline__ static void start(float (&part)[N], gpu::SharedOperand x,
+                                               gpu::SharedOperand weight) {
     gpu::begin_wgmmas();
 #pragma unroll
     for (int depth = 0; depth < kStepBytes; depth += gpu::kWgmmaDepthBytes) {
       gpu::wgmma<__nv_fp8_e4m3, 2 * N>(part, x + depth, weight + depth, depth > 0);
     }
     gpu::commit_wgmmas();
+  }
+
+  template <int N>
+  __device__ __forceinline__ static void finish(float (&part)[N]) {
     gpu::wait_for_wgmmas<0>();
     gpu::settle(part);
   }

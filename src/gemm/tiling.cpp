@@ -15,19 +15,56 @@ std::int64_t steps_of(const Tile& tile, const GemmShape& shape) {
   return ceil_div(shape.k * tile.value_bytes(), kStepBytes);
 }
 
-/// Its blocks take half a multiprocessor each, or the next kernel's would find none to start early
-/// on.
+/// Its blocks take only half a multiprocessor each, as the next kernel's would find none to start
+/// early on.
 bool makes_way(const Tiling& tiling, int multiprocessors) {
   const Tile& tile = kTiles[tiling.tile];
   return tile.scaled && tile.is_light() && tiling.single_pass() && tiling.cluster.tiles() == 1 &&
          2 * tiling.clusters * tiling.cluster.blocks() > multiprocessors;
 }
 
-/// Less a constant. The coefficients are fitted to the sweep behind kCandidates, with a typical
-/// error of 7%.
+/// In microseconds. They are fitted to the sweeps behind the candidates, where a choice by them is
+/// typically within a few percent of the best.
+struct Costs {
+  float tensor_cores;  ///< For an output in a step.
+  float step, line;    ///< Of going round the ring.
+  float l2_byte, memory_byte, byte_read_again;
+  float output, joining, output_joined;
+  float sharing, making_way;
+};
+
+constexpr Costs kHalfCosts = {
+    .tensor_cores = 1.969e-5F,
+    .step = 0.1063F,
+    .line = 0.105e-3F,
+    .l2_byte = 1 / 12.3e6F,
+    .memory_byte = 1 / 2.938e6F,
+    .byte_read_again = 0.139e-7F,
+    .output = 0.453e-4F,
+    .joining = 0.328F,
+    .output_joined = 1.146e-4F,
+    .sharing = 0.272F,
+    .making_way = 0,
+};
+constexpr Costs kScaledCosts = {
+    .tensor_cores = 1.499e-5F,
+    .step = 0.047F,
+    .line = 0.826e-3F,
+    .l2_byte = 1 / 15.41e6F,
+    .memory_byte = 1 / 3.349e6F,
+    .byte_read_again = 1.027e-7F,
+    .output = 0.889e-4F,
+    .joining = 0.36F,
+    .output_joined = 2.68e-4F,
+    .sharing = 0.634F,
+    .making_way = -0.566F,
+};
+
+/// Less a constant.
 float microseconds(const Tiling& tiling, const GemmShape& shape, int multiprocessors) {
   const Tile& tile = kTiles[tiling.tile];
   const ClusterShape& cluster = tiling.cluster;
+  const Costs& cost = tile.scaled ? kScaledCosts : kHalfCosts;
   const auto as_float = [](auto value) { return static_cast<float>(value); };
   const float m = as_float(shape.m), n = as_float(shape.n);
   const float row_bytes = as_float(shape.k * tile.value_bytes());
@@ -40,22 +77,24 @@ float microseconds(const Tiling& tiling, const GemmShape& shape, int multiproces
                          (real_rows / as_float(cluster.columns) + columns / as_float(cluster.rows));
 
   // These overlap, so the slowest counts most.
-  const float tensor_cores = waves * steps * crowding * rows * columns * 1.969e-5F;
-  const float ring = waves * steps * crowding * (0.1063F + (rows + columns) * 0.105e-3F);
-  const float l2 = l2_lines * kStepBytes / 12.3e6F;
-  const float memory = ((m + n) * row_bytes + 2 * m * n) / 2.938e6F;
+  const float tensor_cores = waves * steps * crowding * rows * columns * cost.tensor_cores;
+  const float ring = waves * steps * crowding * (cost.step + (rows + columns) * cost.line);
+  const float l2 = l2_lines * kStepBytes * cost.l2_byte;
+  const float memory = ((m + n) * row_bytes + 2 * m * n) * cost.memory_byte;
   const auto fourth = [](double time) { return time * time * time * time; };
   const float main_loop = as_float(
       std::sqrt(std::sqrt(fourth(tensor_cores) + fourth(ring) + fourth(l2) + fourth(memory))));
 
-  const float output = (tile.in_turns ? 1 : waves) * rows * columns * 0.453e-4F;
-  const float joining = cluster.splits > 1 ? 0.328F + real_rows * columns * 1.146e-4F : 0;
-  const float sharing = cluster.tiles() > 1 ? 0.272F : 0;
+  const float output = (tile.in_turns ? 1 : waves) * rows * columns * cost.output;
+  const float joining =
+      cluster.splits > 1 ? cost.joining + real_rows * columns * cost.output_joined : 0;
+  const float sharing = cluster.tiles() > 1 ? cost.sharing : 0;
+  const float making_way = makes_way(tiling, multiprocessors) ? cost.making_way : 0;
   // An operand costs more if several clusters read it, so a pair should share the larger one.
   const float rows_read_again =
       m - m / as_float(tiling.positions_across) + n - n / as_float(tiling.positions_down);
-  const float rereading = rows_read_again * row_bytes * 0.139e-7F / waves;
-  return main_loop + output + joining + sharing + rereading;
+  const float rereading = rows_read_again * row_bytes * cost.byte_read_again / waves;
+  return main_loop + output + joining + sharing + making_way + rereading;
 }
 
 /// As many as fit, if so many blocks share a multiprocessor.

@@ -52,7 +52,7 @@ struct Tile {
   /// In 16 bits.
   constexpr bool stages_whole_output() const { return !in_turns && staging_bytes >= 32 * columns; }
   /// A cluster may divide its K.
-  constexpr bool can_split() const { return !in_turns && rows <= 128 && columns <= 128; }
+  constexpr bool can_split() const { return !in_turns && columns <= 128; }
   /// The registers of two blocks fit on a multiprocessor.
   constexpr bool is_light() const { return rows * columns <= 64 * 64; }
   constexpr int value_bytes() const { return scaled ? 1 : 2; }
@@ -67,11 +67,11 @@ constexpr Tile scaled(int rows, int columns, int staging_bytes = 4096) {
 }
 
 inline constexpr std::array kTiles = {
-    Tile{64, 32},           Tile{64, 64},           Tile{128, 64},    Tile{128, 96},
-    Tile{128, 128},         Tile{128, 192},         Tile{128, 256},   in_turns(128, 128),
-    in_turns(128, 160),     scaled(64, 32),         scaled(64, 64),   scaled(64, 128, 8192),
-    scaled(128, 64),        scaled(128, 96),        scaled(128, 128), scaled(128, 128, 8192),
-    scaled(128, 160, 5120), scaled(128, 192, 6144), scaled(192, 128), scaled(128, 256, 8192)};
+    Tile{64, 32},           Tile{64, 64},          Tile{128, 64},    Tile{128, 96},
+    Tile{128, 128},         Tile{128, 192},        Tile{128, 256},   in_turns(128, 128),
+    in_turns(128, 160),     scaled(64, 32),        scaled(64, 64),   scaled(64, 128, 8192),
+    scaled(128, 64),        scaled(128, 96),       scaled(128, 128), scaled(128, 128, 8192),
+    scaled(128, 192, 6144), scaled(128, 256, 8192)};
 
 inline constexpr int kMaxStages = 16;
 /// What a block can have on Hopper, less a KB for its barriers.
@@ -111,12 +111,15 @@ inline constexpr Candidate kCandidates[] = {
 
 /// The same for FP8.
 inline constexpr Candidate kScaledCandidates[] = {
-    {index_of(scaled(64, 32)), {1, 1, 1}},         {index_of(scaled(64, 64)), {1, 1, 1}},
-    {index_of(scaled(64, 64)), {1, 1, 4}},         {index_of(scaled(64, 128, 8192)), {1, 1, 1}},
-    {index_of(scaled(128, 64)), {1, 1, 1}},        {index_of(scaled(128, 96)), {1, 1, 1}},
-    {index_of(scaled(128, 128)), {2, 1, 1}},       {index_of(scaled(128, 160, 5120)), {2, 1, 1}},
-    {index_of(scaled(128, 192, 6144)), {2, 1, 1}}, {index_of(scaled(192, 128)), {1, 2, 1}},
-    {index_of(scaled(128, 256, 8192)), {2, 1, 1}},
+    {index_of(scaled(64, 32)), {1, 1, 2}},         {index_of(scaled(64, 32)), {1, 1, 3}},
+    {index_of(scaled(64, 32)), {1, 1, 8}},         {index_of(scaled(64, 64)), {1, 1, 1}},
+    {index_of(scaled(64, 64)), {1, 1, 3}},         {index_of(scaled(64, 64)), {1, 2, 4}},
+    {index_of(scaled(64, 128, 8192)), {1, 4, 1}},  {index_of(scaled(128, 64)), {1, 1, 1}},
+    {index_of(scaled(128, 64)), {1, 1, 2}},        {index_of(scaled(128, 64)), {1, 2, 1}},
+    {index_of(scaled(128, 64)), {1, 4, 1}},        {index_of(scaled(128, 64)), {2, 1, 1}},
+    {index_of(scaled(128, 96)), {1, 2, 1}},        {index_of(scaled(128, 128)), {1, 1, 1}},
+    {index_of(scaled(128, 128)), {1, 2, 1}},       {index_of(scaled(128, 128)), {2, 1, 1}},
+    {index_of(scaled(128, 192, 6144)), {2, 1, 1}}, {index_of(scaled(128, 256, 8192)), {2, 1, 1}},
 };
 
 /// For the outputs that are built for few tiles. A warp can stage a whole strip of 128 columns.

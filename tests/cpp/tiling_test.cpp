@@ -108,6 +108,12 @@ TEST(Tiling, ASmallOutputSplitsKAndALargeOneDoesNot) {
   EXPECT_EQ(large.cluster.splits, 1);
 }
 
+TEST(Tiling, LightBlocksOnEveryMultiprocessorLeaveRoomForTheNextKernel) {
+  const Tiling tiling = plan_tiles(kScaledCandidates, {64, 2112, 7168}, kH100);
+  EXPECT_EQ(tiling.clusters * tiling.cluster.blocks(), 132);
+  EXPECT_LE(2 * tiling.shared_bytes(), kHopperSharedBytes);
+}
+
 TEST(Tiling, AShortKHidesItsOutputBehindTheNextTile) {
   EXPECT_TRUE(kTiles.at(plan_tiles(kCandidates, {4096, 32768, 512}, kH100).tile).in_turns);
 }
