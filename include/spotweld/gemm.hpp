@@ -33,7 +33,7 @@ SPOTWELD_API void linear(const TensorView& x, const TensorView& weight, const Ep
 
 /// The product is that of the values of `a`, [..., K], and the transpose of those of `b`, [N, K].
 ///
-/// They may have any two schemes whose blocks are equally wide, or of which one spans all of K.
+/// They may have any two schemes whose blocks are equally wide, or of which one has a width of 0.
 /// `out` is [..., N]. It, the bias and the residual are each float32, float16 or bfloat16. It may
 /// be the residual, and overlaps nothing else. With K = 0 the product is zero.
 SPOTWELD_API void scaled_mm(const QuantizedView& a, const QuantizedView& b,
@@ -42,8 +42,9 @@ SPOTWELD_API void scaled_mm(const QuantizedView& a, const QuantizedView& b,
 
 /// The same, with exactly the bytes of quantize() applied to a plain output of `dtype`.
 ///
-/// Dynamic E4M3 or E5M2 blocks of 1 x 128 come out of the matmul's own kernel. Anything else needs
-/// `out.scratch`, of `dtype`.
+/// It goes through `out.scratch`, of `dtype`. Without that, dynamic E4M3 or E5M2 blocks of 1 x 128
+/// come out of the matmul's own kernel. Their plain output is then one whose leading dimensions
+/// merge as theirs do.
 SPOTWELD_API void scaled_mm(const QuantizedView& a, const QuantizedView& b,
                             const Epilogue& epilogue, DType dtype, const QuantizedOutput& out,
                             Stream stream = nullptr);

@@ -1,5 +1,6 @@
 """Matrix multiplication, fused with the steps after it."""
 
+from itertools import pairwise
 from typing import Unpack, overload
 
 import torch
@@ -116,7 +117,7 @@ def scaled_mm(
 
     Args:
         a: `[..., K]`, in any scheme.
-        b: `[N, K]`. Its blocks are as wide as those of `a`, unless either's span all of K.
+        b: `[N, K]`. Its blocks are as wide as those of `a`, unless either has a width of 0.
         bias: `[N]`, as float32, float16 or bfloat16.
         activation: None, "gelu", "gelu_tanh" or "silu".
         residual: Broadcasts to `[..., N]` in all but the last dimension. In any of those dtypes.
@@ -139,9 +140,8 @@ def scaled_mm(
         y, outputs, scheme = _outputs.quantized_result(
             "scaled_mm", a.data, quantization, out, shape
         )
-        fused = quant.block == (1, 128) and quant.dtype != torch.float8_e4m3fnuz
-        needs_scratch = not fused or quant_scale is not None
-        outputs += (a.data.new_empty(shape, dtype=out_dtype) if needs_scratch else None,)
+        fused = quant_scale is None and _can_fuse(y)
+        outputs += (None if fused else a.data.new_empty(shape, dtype=out_dtype),)
     scalars = (*schemes, scheme, function, dtype)
     _scaled_mm((*factors, bias, residual, *outputs), scalars, out is not None)
     _outputs.finish(y, outputs)
@@ -212,6 +212,18 @@ def _dtype_number(operator: str, dtype: torch.dtype) -> int:
             f"{operator}: out_dtype must be float32, float16 or bfloat16, got {dtype!r}"
         )
     return _OUT_DTYPES.index(dtype)
+
+
+def _rows_are_evenly_spaced(tensor: Tensor) -> bool:
+    axes = [axis for axis in range(tensor.dim() - 1) if tensor.size(axis) != 1]
+    return all(tensor.stride(i) == tensor.stride(j) * tensor.size(j) for i, j in pairwise(axes))
+
+
+def _can_fuse(y: Quantized) -> bool:
+    """Uneven rows would cut the matmul into smaller ones, whose sums round differently."""
+    if y.scheme.block != (1, 128) or y.scheme.dtype == torch.float8_e4m3fnuz:
+        return False
+    return y.data.dim() <= 2 or all(map(_rows_are_evenly_spaced, (y.data, y.scale)))
 
 
 def _factors(

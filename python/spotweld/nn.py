@@ -130,9 +130,14 @@ class QuantizedLinear(torch.nn.Module):
         A plain `x` is quantized first, and the output has its dtype.
         """
         if isinstance(x, Quantized):
+            _require_float("dtype", self.dtype)
             a, dtype = x, self.dtype
         else:
             a, dtype = quantize(x, self.input_scheme), x.dtype
+        if a.data.dim() > 0 and a.shape[-1] != self.in_features:
+            raise ValueError(
+                f"QuantizedLinear: x shape must be [..., {self.in_features}], got {list(a.shape)}"
+            )
         return scaled_mm(
             a,
             Quantized(self.weight, self.weight_scale_inv, self.scheme),
@@ -154,7 +159,9 @@ class QuantizedLinear(torch.nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Every move and cast comes through here. An empty tensor shows what `fn` would do."""
-        device = self.weight.device
+        dtype = fn(torch.empty(0, dtype=self.dtype, device=self.weight.device)).dtype
+        if dtype.itemsize == 1:  # It would ruin the bias, where float64 can be undone.
+            _require_float("dtype", dtype)
 
         def without_casting_the_weight(tensor: Tensor) -> Tensor:
             if tensor is self.weight or tensor is self.weight_scale_inv:
@@ -164,7 +171,7 @@ class QuantizedLinear(torch.nn.Module):
             return fn(tensor)
 
         super()._apply(without_casting_the_weight, recurse)
-        self.dtype = fn(torch.empty(0, dtype=self.dtype, device=device)).dtype
+        self.dtype = dtype
         return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:

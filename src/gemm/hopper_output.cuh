@@ -24,8 +24,7 @@ using TileSums = Floats<kTile.consumer_rows() * kTile.columns / gpu::kWarpgroupT
 /// Lines of 128 bytes, unless they are written one by one and a thread has no registers to spare
 /// for that many values.
 constexpr gpu::Box output_box(const Tile& tile, bool at_once) {
-  const bool spare =
-      tile.consumer_rows() * tile.columns <= 128 * 128 && tile.staging_bytes % 2048 == 0;
+  const bool spare = tile.consumer_rows() * tile.columns <= 128 * 128;
   return {gpu::kMmaRows, tile.columns % 64 == 0 && (at_once || spare) ? 64 : 32};
 }
 

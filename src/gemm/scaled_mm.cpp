@@ -53,7 +53,7 @@ ScaledOperands check_plain_call(std::string_view op, Factors factors, const Quan
 }
 
 /// A kernel can quantize its own output to this.
-bool is_fused(const QuantizedOutput& out) {
+bool can_fuse(const QuantizedOutput& out) {
   const Scheme& scheme = out.tensor.scheme;
   return scheme.block_rows == 1 && scheme.block_columns == kGroupColumns &&
          scheme.dtype != DType::kFloat8E4M3Fnuz && !out.static_scale;
@@ -154,9 +154,8 @@ void scaled_mm(const QuantizedView& a, const QuantizedView& b, const Epilogue& e
   Argument(kScaledMm, "product", &product).floating();
   const Output output = out;
   check_output(check, output, product);
-  if (is_fused(out)) return multiply(Kernel::kFast, operands, epilogue, dtype, output, stream);
-
   if (!out.scratch) {
+    if (can_fuse(out)) return multiply(Kernel::kFast, operands, epilogue, dtype, output, stream);
     check.fail("out.scratch", "given for all but dynamic E4M3 or E5M2 blocks of 1 x 128", "none");
   }
   if (!derives_scales_across_rows(out)) check.output("out.scratch", out.scratch).like(product);

@@ -299,7 +299,12 @@ def wrap(codes=CODES, scale=SCALE, scheme=FP8_BLOCK, bias=None):
         (lambda: wrap(scheme=FP8_ROW), r"weight.scale shape must be \[192, 1\]"),
         (lambda: wrap(bias=torch.ones(K)), r"bias shape must be \[192\]"),
         (lambda: wrap(bias=torch.ones(N).int()), "bias dtype must be"),
-        (lambda: wrap()(torch.ones(5, 64)), "272.*64|64.*272"),
+        (lambda: wrap()(torch.ones(5, 64)), r"x shape must be \[..., 272\], got \[5, 64\]"),
+        (lambda: wrap().to(torch.float8_e4m3fn), "QuantizedLinear: dtype must be"),
+        (
+            lambda: wrap().double()(quantize(tokens("cpu"), FP8_GROUP)),
+            "QuantizedLinear: dtype must be",
+        ),
     ],
 )
 def test_errors(call, message):

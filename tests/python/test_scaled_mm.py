@@ -435,9 +435,16 @@ def test_quantization_to_every_scheme_is_exact(scheme, device):
         assert_same_bits(scaled_mm(**fused, quant_scale=static), expected)
 
 
+@pytest.mark.parametrize("scale_layout", ["row_major", "column_major", "tma"])
+def test_the_scales_of_a_batched_output_do_not_change_the_sums(scale_layout, device):
+    scheme = replace(FP8_GROUP, scale_layout=scale_layout)
+    a, b = normal((8, 8, 512), FP8_GROUP, device), normal((264, 512), FP8_BLOCK, device)
+    expected = quantize(scaled_mm(a, b, out_dtype=FP32), scheme)
+    assert_same_bits(scaled_mm(a, b, quant=scheme, out_dtype=FP32), expected)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS, ids=lambda layout: layout.__name__)
 def test_a_quantized_output_in_another_layout(layout, device):
-    """Sums of whole numbers do not depend on which kernel the layout picks."""
     for leading in [(5,), (131,), (3, 7)]:
         a = whole_numbers((*leading, 144), FP8_GROUP, device)
         b = whole_numbers((208, 144), FP8_BLOCK, device)
