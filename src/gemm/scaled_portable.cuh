@@ -11,6 +11,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstdint>
+#include <utility>
 
 #include "gemm/fp8_halves.cuh"
 #include "gemm/group_order.cuh"
@@ -105,7 +106,9 @@ class CodeLoader {
         last_row_(end_row - 1),
         expert_(expert) {
 #pragma unroll
-    for (int turn = 0; turn < kTurns; ++turn) starts_[turn] = row_of(turn).data;
+    for (int turn = 0; turn < kTurns; ++turn) {
+      starts_[turn] = static_cast<const std::byte*>(computed_now(row_of(turn).data));
+    }
   }
 
   __device__ bool has_packs() const {
@@ -159,24 +162,27 @@ class WarpTile {
   __device__ static unsigned row() { return this_warp() / 4 * kWarpRows; }
   __device__ static unsigned column() { return this_warp() % 4 * kWarpColumns; }
 
-  /// Adds one of the `in_line` segments of a stage.
+  /// Adds one of the `in_line` segments of a stage. `meanwhile(pack)` comes between its packs.
+  template <class Meanwhile>
   __device__ __forceinline__ void add(const Stage& stage, int segment, int in_line, DType a_dtype,
-                                      DType b_dtype) {
+                                      DType b_dtype, Meanwhile meanwhile) {
     WarpTotals sums = {};
     const int packs = kPacksInLine / in_line;
+    const unsigned a_line = line_of(stage, row()), b_line = line_of(stage, kSide + column());
 #pragma unroll(kUsual ? kPacksInLine : 1)
     for (int pack = segment * packs; pack < (segment + 1) * packs; ++pack) {
       uint2 b[4];
-      load_lines(stage, kSide + column(), pack, b_dtype, b);
+      load_lines(b_line ^ pack * kPackBytes, b_dtype, b);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         uint2 a[4];
-        load_lines(stage, row() + 32 * half, pack, a_dtype, a);
+        load_lines((a_line ^ pack * kPackBytes) + 32 * half * kStepBytes, a_dtype, a);
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
           mma_halves(sums.lane + 32 * half + 4 * i, a[i / 4 * 2], a[i / 4 * 2 + 1], b[i % 4]);
         }
       }
+      meanwhile(pack);
     }
     const float* rows = stage.scales[segment] + row() + this_lane() / 4;
     const float* columns = stage.scales[segment] + kSide + column() + this_lane() % 4 * 2;
@@ -187,11 +193,16 @@ class WarpTile {
   }
 
  private:
+  /// The address of the first pack of this lane's line among the 32 from `first`. Under the
+  /// swizzle, that of another pack is an exclusive or away.
+  __device__ __forceinline__ static unsigned line_of(const Stage& stage, unsigned first) {
+    return shared_address(stage.packs) + swizzled<kStepBytes>((first + this_lane()) * kStepBytes);
+  }
+
   /// A pack of 32 lines. A lane gets four values of every eighth.
-  __device__ __forceinline__ static void load_lines(const Stage& stage, unsigned first, int pack,
-                                                    DType dtype, uint2 (&halves)[4]) {
-    const unsigned offset = (first + this_lane()) * kStepBytes + pack * kPackBytes;
-    const uint4 codes = load_matrices(shared_address(stage.packs) + swizzled<kStepBytes>(offset));
+  __device__ __forceinline__ static void load_lines(unsigned address, DType dtype,
+                                                    uint2 (&halves)[4]) {
+    const uint4 codes = load_matrices(address);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       halves[i] = kUsual ? e4m3_as_halves((&codes.x)[i]) : as_halves(dtype, (&codes.x)[i]);
@@ -215,38 +226,59 @@ __device__ __forceinline__ WarpTotals multiply(const Params<Output>& p, const Gr
   const int in_line = kUsual ? 1 : p.segments.in_line();
   const unsigned packs = kPacksInLine / in_line, pack = threadIdx.x % kPacksInLine;
 
-  // A round fills the stage that has the segments from `next` on, and multiplies the other.
-  WarpTile<kUsual> mine;
-  int filled = 0;
-#pragma unroll 1
-  for (std::uint32_t next = 0; next < p.segments.count() + in_line; next += in_line, filled ^= 1) {
-    Stage& stage = stages[filled];
-    std::uint32_t scale_code = 0;
-    if (next < p.segments.count()) {
-      const auto [begin, end] = kUsual ? p.segments.step(next) : p.segments[next + pack / packs];
-      const std::uint32_t column = begin + pack % packs * kPackBytes;
-      uint4* b_lines = stage.packs + kSide * kPacksInLine;
-      if (have_packs && column % kPackBytes == 0 && column + kPackBytes <= end) {
-        a.copy(stage.packs, column);
-        b.copy(b_lines, column);
-      } else {
-        a.gather(stage.packs, column, end);
-        b.gather(b_lines, column, end);
-      }
-      if (kUsual) scale_code = operand.scale_code(scales, begin);
-      for (int i = 0; !kUsual && i < in_line; ++i) {
-        stage.scales[i][threadIdx.x] = operand.scale(scales, p.segments[next + i].begin);
-      }
+  // A round fills one stage with the segments from `next` on, and multiplies the other.
+  Stage *filled = stages, *full = stages + 1;
+  std::uint32_t scale_code = 0;
+  const auto b_lines = [&] { return filled->packs + kSide * kPacksInLine; };
+  const auto fill = [&](std::uint32_t next) {
+    if (next >= p.segments.count()) return;
+    const auto [begin, end] = kUsual ? p.segments.step(next) : p.segments[next + pack / packs];
+    const std::uint32_t column = begin + pack % packs * kPackBytes;
+    if (have_packs && column % kPackBytes == 0 && column + kPackBytes <= end) {
+      a.copy(filled->packs, column);
+      b.copy(b_lines(), column);
+    } else {
+      a.gather(filled->packs, column, end);
+      b.gather(b_lines(), column, end);
     }
-    if (next > 0 && tile.first_row + int(mine.row()) < tile.end_row) {
-#pragma unroll 1
-      for (int i = 0; i < in_line && next - in_line + i < p.segments.count(); ++i) {
-        mine.add(stages[filled ^ 1], i, in_line, p.a.dtype(), p.b.dtype());
-      }
+    if (kUsual) scale_code = operand.scale_code(scales, begin);
+    for (int i = 0; !kUsual && i < in_line; ++i) {
+      filled->scales[i][threadIdx.x] = operand.scale(scales, p.segments[next + i].begin);
     }
-    if (kUsual) stage.scales[0][threadIdx.x] = operand.scale_of(scale_code);
+  };
+  const auto end_round = [&] {
+    if (kUsual) filled->scales[0][threadIdx.x] = operand.scale_of(scale_code);
     wait_for_copies();
     __syncthreads();
+    std::swap(filled, full);
+  };
+  fill(0);
+  end_round();
+
+  WarpTile<kUsual> mine;
+  std::uint32_t next = in_line;
+  if (kUsual && have_packs && tile.end_row - tile.first_row > kWarpRows) {
+    // The copies of whole steps need no branch, so they can go among the multiplying.
+#pragma unroll 1
+    for (; next < p.shape.k / kStepBytes; ++next) {
+      scale_code = operand.scale_code(scales, next * kStepBytes);
+      const std::uint32_t column = next * kStepBytes + pack * kPackBytes;
+      mine.add(*full, 0, 1, p.a.dtype(), p.b.dtype(), [&](int done) {
+        if (done == 0) a.copy(filled->packs, column);
+        if (done == 1) b.copy(b_lines(), column);
+      });
+      end_round();
+    }
+  }
+  const bool has_rows = tile.first_row + int(mine.row()) < tile.end_row;
+#pragma unroll 1
+  for (; next < p.segments.count() + in_line; next += in_line) {
+    fill(next);
+#pragma unroll 1
+    for (int i = 0; has_rows && i < in_line && next - in_line + i < p.segments.count(); ++i) {
+      mine.add(*full, i, in_line, p.a.dtype(), p.b.dtype(), [](int) {});
+    }
+    end_round();
   }
   return mine.totals;
 }
@@ -265,7 +297,7 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Pa
     return;
   }
   const WarpTotals totals = tile.expert < 0 ? WarpTotals::all(product_without(tile.expert))
-                                            : multiply<kUsual>(p, tile, stages);
+                                            : multiply<kUsual>(p, tile, &pinned_shared(*stages));
 
   const Sheet<kSide> sheet(stages);
 #pragma unroll
