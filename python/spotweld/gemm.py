@@ -98,6 +98,19 @@ def scaled_mm(
     out: Quantized | None = None,
     **scales: Unpack[Scales],
 ) -> Quantized: ...
+@overload
+def scaled_mm(
+    a: Quantized,
+    b: Quantized,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    quant: Scheme | None,
+    out_dtype: torch.dtype = ...,
+    out: Tensor | Quantized | None = None,
+    **scales: Unpack[Scales],
+) -> Tensor | Quantized: ...
 def scaled_mm(
     a: Quantized,
     b: Quantized,

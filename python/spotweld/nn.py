@@ -170,7 +170,7 @@ class QuantizedLinear(torch.nn.Module):
                     return tensor.to(probe.device)
             return fn(tensor)
 
-        super()._apply(without_casting_the_weight, recurse)
+        super()._apply(without_casting_the_weight, recurse)  # type: ignore[no-untyped-call]
         self.dtype = dtype
         return self
 
@@ -193,13 +193,13 @@ class QuantizedLinear(torch.nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         """FP8 tensors go as bytes, because `pickle.loads` cannot read them."""
-        state: dict[str, Any] = super().__getstate__()
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         parts = {"weight": self.weight, "weight_scale_inv": self.weight_scale_inv}
         as_bytes = {name: t.view(torch.uint8) for name, t in parts.items() if t.itemsize == 1}
         return state | {"_parameters": self._parameters | as_bytes}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         self.weight = _frozen(self.weight.view(self.scheme.dtype))
         if self.weight_scale_inv.itemsize == 1:
             self.weight_scale_inv = _frozen(self.weight_scale_inv.view(self.scheme.scale_dtype))

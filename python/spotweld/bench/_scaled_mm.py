@@ -161,10 +161,10 @@ class _Grouped:
 
 
 def _first_call(problem: _Dense, device: torch.device) -> Result:
-    operands = problem.operands(device)
+    a, b = problem.operands(device)
     synchronize(device)
     start = time.perf_counter()
-    spotweld.scaled_mm(*operands)
+    spotweld.scaled_mm(a, b)
     synchronize(device)
     return Result({OURS: (time.perf_counter() - start) * 1e3})
 
