@@ -84,6 +84,25 @@ def whole_numbers(shape, scheme, device):
     return q
 
 
+def operands(shape, pair, device):
+    """Their product has about unit variance, so that activations bend it."""
+    m, n, k = shape
+    b = normal((n, k), pair[1], device, max(k, 1) ** -0.5)
+    return {"a": normal((m, k), pair[0], device), "b": b}
+
+
+def whole_operands(shape, pair, device):
+    m, n, k = shape
+    return whole_numbers((m, k), pair[0], device), whole_numbers((n, k), pair[1], device)
+
+
+def with_epilogue(shape, pair, device):
+    m, n, _ = shape
+    bias, residual = (torch.randn(size, device=device).to(BF16) for size in [(n,), (m, n)])
+    terms = {"bias": bias, "activation": "gelu", "residual": residual}
+    return operands(shape, pair, device) | terms
+
+
 def with_parts(q, data=lambda tensor: tensor, scale=lambda tensor: tensor):
     """The same tensor with functions applied to its parts. Swizzled scales have only one layout."""
     scales = q.scale if q.scale_layout == "swizzled" else scale(q.scale)

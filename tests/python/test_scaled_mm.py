@@ -25,8 +25,11 @@ from factors import (
     main_pairs,
     nans,
     normal,
+    operands,
     usual_pairs,
     whole_numbers,
+    whole_operands,
+    with_epilogue,
     with_parts,
 )
 from helpers import (
@@ -42,9 +45,7 @@ from helpers import (
     short_name,
     spread,
 )
-from operators import FUSED_SCHEMES, blank_like, clone
 from spotweld import (
-    FP8_BLOCK,
     FP8_GROUP,
     FP8_ROW,
     FP8_TENSOR,
@@ -74,25 +75,6 @@ GPU_WEIGHTS = {
 
 def shapes_for(device):
     return SHAPES + GPU_SHAPES * (device.type == "cuda")
-
-
-def operands(shape, pair, device):
-    """Their product has about unit variance, so that activations bend it."""
-    m, n, k = shape
-    b = normal((n, k), pair[1], device, max(k, 1) ** -0.5)
-    return {"a": normal((m, k), pair[0], device), "b": b}
-
-
-def whole_operands(shape, pair, device):
-    m, n, k = shape
-    return whole_numbers((m, k), pair[0], device), whole_numbers((n, k), pair[1], device)
-
-
-def with_epilogue(shape, pair, device):
-    m, n, _ = shape
-    bias, residual = (torch.randn(size, device=device).to(BF16) for size in [(n,), (m, n)])
-    terms = {"bias": bias, "activation": "gelu", "residual": residual}
-    return operands(shape, pair, device) | terms
 
 
 def assert_exact(a, b, dtypes=(FP32,)):
@@ -394,87 +376,6 @@ def test_cpu_builds_thread_counts_and_batches_agree(pair, limit_cpu):
         assert_same_bits(scaled_mm(a, b, out_dtype=FP32), expected[-m:])
 
 
-@usual_pairs
-@pytest.mark.parametrize("m", [1, 5, 16, 17, 64, 300])
-def test_fused_quantization_is_exact(m, pair, device):
-    weights = [(128, 128), (200, 144), (37, 75)] + [(136, 4096)] * (m == 1)
-    if device.type == "cuda":
-        weights += [(128, 4096), (264, 8192), (4104, 528), (7168, 2048)]
-    for (n, k), dtype in product(weights, DTYPES):
-        arguments = with_epilogue((m, n, k), pair, device) | {"out_dtype": dtype}
-        expected = quantize(scaled_mm(**arguments), FP8_GROUP)
-        assert_same_bits(scaled_mm(**arguments, quant=FP8_GROUP), expected)
-
-
-GROUP_SCHEMES = {
-    "e5m2": replace(FP8_GROUP, dtype=E5M2, scale_dtype=FP16),
-    "fnuz": replace(FP8_GROUP, dtype=FNUZ),
-    "e8m0": replace(FP8_GROUP, scale_dtype=E8M0, scale_layout="row_major"),
-    "power_of_two": replace(FP8_GROUP, power_of_two=True, scale_layout="column_major"),
-    "bounded": replace(FP8_GROUP, scale_dtype=BF16, upper_bound=1.5, reciprocal=True),
-}
-OUTPUT_SCHEMES = FUSED_SCHEMES | GROUP_SCHEMES
-
-
-@pytest.mark.parametrize("scheme", OUTPUT_SCHEMES.values(), ids=OUTPUT_SCHEMES)
-def test_quantization_to_every_scheme_is_exact(scheme, device):
-    global_scale = torch.tensor([19.0], device=device) if scheme == NVFP4 else None
-    for shape, pair in [
-        ((5, 264, 144), BLOCKS),
-        ((131, 144, 48), BLOCKS),
-        ((19, 135, 40), (MXFP8,) * 2),
-    ]:
-        arguments = with_epilogue(shape, pair, device)
-        plain = scaled_mm(**arguments)
-        fused = arguments | {"quant": scheme, "quant_global_scale": global_scale}
-        expected = quantize(plain, scheme, global_scale=global_scale)
-        assert_same_bits(scaled_mm(**fused), expected)
-
-        static = quantize(plain / 3, scheme, global_scale=global_scale).scale
-        expected = quantize(plain, scheme, scale=static, global_scale=global_scale)
-        assert_same_bits(scaled_mm(**fused, quant_scale=static), expected)
-
-
-@pytest.mark.parametrize("scale_layout", ["row_major", "column_major", "tma"])
-def test_the_scales_of_a_batched_output_do_not_change_the_sums(scale_layout, device):
-    scheme = replace(FP8_GROUP, scale_layout=scale_layout)
-    a, b = normal((8, 8, 512), FP8_GROUP, device), normal((264, 512), FP8_BLOCK, device)
-    expected = quantize(scaled_mm(a, b, out_dtype=FP32), scheme)
-    assert_same_bits(scaled_mm(a, b, quant=scheme, out_dtype=FP32), expected)
-
-
-@pytest.mark.parametrize("layout", LAYOUTS, ids=lambda layout: layout.__name__)
-def test_a_quantized_output_in_another_layout(layout, device):
-    for leading in [(5,), (131,), (3, 7)]:
-        a = whole_numbers((*leading, 144), FP8_GROUP, device)
-        b = whole_numbers((208, 144), FP8_BLOCK, device)
-        expected = quantize(scaled_mm(a, b), FP8_GROUP)
-        out = blank_like(expected, layout)
-        assert scaled_mm(a, b, quant=FP8_GROUP, out=out) is out
-        assert_same_bits(out, expected)
-        assert_nothing_written_around(out.data)
-        assert_nothing_written_around(out.scale)
-
-
-@pytest.mark.parametrize("m", [1, 16, 64, 512])
-def test_each_launch_sees_the_codes_and_scales_that_the_last_one_wrote(m, gpu):
-    a, b = operands((m, 1024, 1024), BLOCKS, gpu).values()
-    values = dequantize(b)
-
-    def chain(between):
-        y = a
-        for step in range(6):
-            weight = quantize(values.roll(step, 0), FP8_BLOCK)
-            for _ in range(2):
-                between()
-                y = scaled_mm(y, weight, quant=FP8_GROUP)
-        return y
-
-    expected = chain(torch.cuda.synchronize)
-    torch.cuda._sleep(20_000_000)  # So that the launches queue up, back to back.
-    assert_same_bits(chain(lambda: None), expected)
-
-
 @every_pair
 def test_the_naive_kernel_is_exact_on_whole_numbers(pair, device):
     for shape, dtype in [((5, 37, 75), FP16), ((131, 3, 139), BF16), ((2, 136, 272), FP32)]:
@@ -509,130 +410,3 @@ def test_the_reference_applies_each_blocks_scales():
     b = Quantized(codes, torch.tensor([[3.0, 100]]), Scheme(E4M3, (2, 2), FP32))
     expected = [[9015 + 1, 18042 - 1], [36084 + 1, 72246 - 1]]
     assert reference.scaled_mm(a, b, torch.tensor([1, -1])).tolist() == expected
-
-
-def zeros(*shape, dtype=BF16):
-    return torch.zeros(shape, dtype=dtype)
-
-
-def zero_codes(*shape, scheme=FP8_GROUP):
-    return reference.quantize(zeros(*shape), scheme)
-
-
-def repeated_codes(rows, width):
-    return Quantized(zeros(1, 1, dtype=E4M3).expand(rows, width), torch.ones(1), FP8_TENSOR)
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"a": zeros(2, 8)}, "a must be a Quantized, got Tensor"),
-        ({"b": None}, "b must be a Quantized, got NoneType"),
-        (
-            {"b": zero_codes(4, 9)},
-            r"b shape must be \[N, 8\] for a of shape \[2, 8\], got \[4, 9\]",
-        ),
-        ({"b": zero_codes(8)}, r"b shape must be \[N, 8\] for a of .*, got \[8\]"),
-        ({"b": zero_codes(1, 4, 8)}, r"b shape must be \[N, 8\] for a of .*, got \[1, 4, 8\]"),
-        (
-            {"a": zero_codes(2, 7, scheme=NVFP4), "b": zero_codes(4, 8, scheme=NVFP4)},
-            r"b shape must be \[N, 7\] for a of shape \[2, 7\], got \[4, 8\]",
-        ),
-        (
-            {"b": zero_codes(4, 8, scheme=replace(FP8_BLOCK, block=(64, 64)))},
-            r"b.scheme.block must be 128 or 0 columns wide for a.* \[1, 128\], got \[64, 64\]",
-        ),
-        (
-            {"a": zero_codes(2, 8, scheme=MXFP8), "b": zero_codes(4, 8, scheme=NVFP4)},
-            r"b.scheme.block must be 32 or 0 columns wide for a.* \[1, 32\], got \[1, 16\]",
-        ),
-        (
-            {"a": with_parts(zero_codes(2, 8), scale=lambda scale: scale[:1])},
-            r"a.scale shape must be \[2, 1\], got \[1, 1\]",
-        ),
-        (
-            {"b": with_parts(zero_codes(4, 8), scale=torch.Tensor.double)},
-            "b.scale dtype must be .*, got float64",
-        ),
-        (
-            {"b": with_parts(zero_codes(4, 8), lambda data: data.view(E5M2))},
-            "b.data dtype must be float8_e4m3fn, uint8 or int32, got float8_e5m2",
-        ),
-        (
-            {"a": Quantized(zeros(2, 8, dtype=E4M3), torch.ones(1), FP8_TENSOR, torch.ones(1))},
-            "a.global_scale must be absent unless the scheme is NVFP4",
-        ),
-        ({"bias": zeros(8)}, r"bias shape must be \[4\], got \[8\]"),
-        ({"bias": zeros(4, dtype=torch.int32)}, "bias dtype must be float32, .*, got int32"),
-        ({"bias": [1.0]}, "bias must be a tensor, got list"),
-        ({"residual": zeros(2, 1)}, r"residual shape must be \[2, 4\] or .*, got \[2, 1\]"),
-        ({"residual": zeros(2, 4, dtype=E4M3)}, "residual dtype must be .*, got float8_e4m3fn"),
-        ({"activation": "relu"}, "activation must be None, .*, got 'relu'"),
-        ({"out_dtype": E4M3}, "out_dtype must be float32, float16 or bfloat16, got .*e4m3fn"),
-        ({"out": zeros(4, 2)}, r"out shape must be \[2, 4\], got \[4, 2\]"),
-        ({"out": zeros(2, 4, dtype=torch.int32)}, "out dtype must be float32, .*, got int32"),
-        ({"out": [1.0]}, "out must be a tensor, got list"),
-        ({"out": zero_codes(2, 4)}, "quant must be given with scales or a Quantized out"),
-        ({"quant_scale": torch.ones(1)}, "quant must be given with scales or a Quantized out"),
-        ({"quant": "fp8"}, "quant must be a Scheme, got fp8"),
-        ({"quant": FP8_GROUP}, "out must be a Quantized, got Tensor"),
-        ({"quant": FP8_GROUP, "out": zero_codes(2, 8)}, r"out shape must be \[2, 4\], got"),
-        (
-            {
-                "quant": FP8_ROW,
-                "out": zero_codes(2, 4, scheme=FP8_ROW),
-                "quant_scale": torch.ones(3),
-            },
-            r"quant_scale shape must be \[2, 1\], got \[3\]",
-        ),
-    ],
-)
-def test_bad_arguments(change, message, default_device):
-    arguments = {"a": zero_codes(2, 8), "b": zero_codes(4, 8), "out": zeros(2, 4) + 1} | change
-    moved = {
-        name: value.to(default_device) if isinstance(value, torch.Tensor | Quantized) else value
-        for name, value in arguments.items()
-    }
-    before = clone(moved["out"])
-    with pytest.raises(ValueError, match=f"^scaled_mm: {message}"):
-        scaled_mm(**moved)
-    if not isinstance(before, list):
-        assert_same_bits(moved["out"], before)
-
-
-@pytest.mark.parametrize(
-    ("name", "shape"), [("M", (2**31, 0, 1)), ("N", (0, 2**31 - 2**16, 1)), ("K", (1, 1, 2**32))]
-)
-def test_extents_past_31_bits_are_refused(name, shape):
-    m, n, k = shape
-    with pytest.raises(ValueError, match=f"{name} must be below 2147418112, got {max(shape)}"):
-        scaled_mm(repeated_codes(m, k), repeated_codes(n, k))
-
-
-@pytest.mark.parametrize("there", ["meta", pytest.param("cuda", marks=pytest.mark.cuda)])
-@pytest.mark.parametrize("name", ["b", "bias", "residual", "out"])
-def test_mixed_devices(name, there):
-    arguments = with_epilogue((2, 4, 8), BLOCKS, "cpu") | {"out": zeros(2, 4)}
-    with pytest.raises(ValueError, match=rf"^scaled_mm: {name}(\.data)? device must be cpu"):
-        scaled_mm(**arguments | {name: arguments[name].to(there)})
-
-
-def test_outputs_that_overlap(default_device):
-    arguments = with_epilogue((8, 8, 8), BLOCKS, default_device)
-    a, b, residual = (arguments[name] for name in ("a", "b", "residual"))
-    for change, message in [
-        ({"out": residual.T}, "out memory must be the same as or apart from residual"),
-        ({"out": residual, "bias": residual[0]}, "out memory must be apart from bias"),
-        ({"out": residual[:1].clone().expand(8, 8)}, "out strides must be such that no"),
-        ({"out": a, "quant": FP8_GROUP}, "out.data memory must be apart from a.data"),
-        (
-            {"out": Quantized(b.data, a.scale.clone(), FP8_ROW), "quant": FP8_ROW},
-            "out.data memory must be apart from b.data",
-        ),
-        (
-            {"out": with_parts(a, torch.clone), "quant": FP8_GROUP},
-            "out.scale memory must be apart from a.scale",
-        ),
-    ]:
-        with pytest.raises(ValueError, match=f"^scaled_mm: {message}"):
-            scaled_mm(**arguments | change)
