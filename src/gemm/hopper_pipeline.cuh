@@ -116,7 +116,7 @@ class Pipeline {
         first_empty_(gpu::remote_address(barriers.empty,
                                          seat_.first_block + (releases_ ? gpu::this_lane() : 0))) {
     if (threadIdx.x < p.stages) {
-      barriers.full[threadIdx.x].open(1 + kTile.scaled);
+      barriers.full[threadIdx.x].open(1 + kTile.scaled * gpu::kWarpSize);
       barriers.empty[threadIdx.x].open(kTile.tile_warps() * p.schedule.cluster.tiles());
       gpu::publish_barriers();
     }
@@ -179,8 +179,7 @@ class Pipeline {
   __device__ __forceinline__ void feed(Write write) {
     barriers_.empty[stage_].wait(parity_ ^ 1);
     write(scales<Scales>(stage_));
-    __syncwarp();
-    if (gpu::elected()) barriers_.full[stage_].arrive();
+    barriers_.full[stage_].arrive();  // Each lane, for its own writes.
     advance(kFeeders);
   }
 
