@@ -26,6 +26,10 @@ class Result:
     notes: list[str] = field(default_factory=list)
     flops: int | None = None
     """Of a call that arithmetic limits, and not memory."""
+    speedups_over: list[str] = field(default_factory=list)
+    """Contenders that each get a column of speed-ups, in place of the one over the best peer."""
+    shares_of: list[str] = field(default_factory=list)
+    """Contenders that each get a column with Spotweld's value as a share of theirs."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,11 @@ def compile_statically(function: Callable[..., Any]) -> Callable[..., Any]:
     """`torch.compile` at its best: one graph, specialized to the shapes of the first call."""
     torch.compiler.reset()
     return torch.compile(function, dynamic=False, fullgraph=True)
+
+
+def left_out(peer: str, error: Exception) -> str:
+    """The note for a peer that is wrong or cannot run."""
+    return f"{peer} left out: {(str(error) or repr(error)).splitlines()[0]}"
 
 
 def race(
@@ -72,7 +81,7 @@ def race(
             try:
                 verify(function, first)
             except Exception as error:
-                notes.append(f"{name} left out: {(str(error) or repr(error)).splitlines()[0]}")
+                notes.append(left_out(name, error))
                 continue
         calls[name] = [partial(function, **inputs) for inputs in sets]
     return Result(time_contenders(calls, device), bytes_moved, notes)

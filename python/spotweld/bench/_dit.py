@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -14,7 +13,6 @@ from torch import Tensor
 
 import spotweld
 from spotweld import MXFP8, NVFP4, Quantized, Scheme, reference
-from spotweld.bench import _wan_block
 from spotweld.bench._case import (
     HOST_TABLE,
     MEMORY_TABLE,
@@ -201,7 +199,5 @@ def cases(options: Options) -> Iterator[Case]:
         yield Case("First call in a process, ms", _FIRST, partial(_first_call, gpu))
         for name, preallocated in (("new outputs", False), ("preallocated outputs", True)):
             yield Case(MEMORY_TABLE, f"{_FIRST}, {name}", partial(_memory, preallocated, gpu))
-        if find_spec("diffusers"):
-            yield Case("Wan 2.2 5B block, ms", "27280 tokens", partial(_wan_block.race, gpu))
     for problem in (_Problem(operator, 1920) for operator in _OPERATORS):
         yield Case("DiT norms on the CPU, µs", str(problem), partial(_kernel, problem, peers, cpu))

@@ -7,16 +7,22 @@ from typing import Any
 from spotweld.bench._case import COPY, OURS, PEERS, READ
 
 Record = dict[str, Any]
-"""One case, as `--json` stores it: "table", "case", "values", "bytes_moved", "notes", "flops"."""
+"""One case, as `--json` stores it: "table", "case", and the fields of `Result`."""
 
 _LIMITS = {COPY: "Of copy rate", READ: "Of read rate"}
 
 
 def _speedup(record: Record) -> float | None:
-    """How many times faster Spotweld is than the best peer."""
+    """How many times faster Spotweld is than the best peer, unless the case has its own ratios."""
+    if record["speedups_over"] or record["shares_of"]:
+        return None
     values = record["values"]
     peers = [value for name, value in values.items() if name in PEERS]
     return min(peers) / values[OURS] if peers else None
+
+
+def _factor(speedup: float) -> str:
+    return f"{speedup:.3f}x" if speedup < 1.1 else f"{speedup:.2f}x"
 
 
 def _cells(record: Record) -> dict[str, str]:
@@ -33,13 +39,17 @@ def _cells(record: Record) -> dict[str, str]:
         if limit in values:
             cells[column] = f"{values[limit] / values[OURS]:.1%}"
     if (speedup := _speedup(record)) is not None:
-        cells["Speed-up"] = f"{speedup:.3f}x" if speedup < 1.1 else f"{speedup:.2f}x"
+        cells["Speed-up"] = _factor(speedup)
+    for name in record["speedups_over"]:
+        cells[f"Speed-up over {name}"] = _factor(values[name] / values[OURS])
+    for name in record["shares_of"]:
+        cells[f"Of {name}"] = f"{values[OURS] / values[name]:.1%}"
     return cells
 
 
 def _table(rows: list[dict[str, str]]) -> str:
     columns = list(dict.fromkeys(column for row in rows for column in row))
-    columns.sort(key=lambda column: (column == "Speed-up", column in _LIMITS.values()))
+    columns.sort(key=lambda column: (column.startswith("Speed-up"), column in _LIMITS.values()))
     widths = [
         max(3, len(column), *(len(row.get(column, "")) for row in rows)) for column in columns
     ]

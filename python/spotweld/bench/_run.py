@@ -19,6 +19,7 @@ from spotweld.bench import (
     _dit,
     _dsa,
     _linear,
+    _models,
     _norm,
     _quant,
     _report,
@@ -40,11 +41,13 @@ _FAMILIES = {
     "linear": _linear.cases,
     "scaled_mm": _scaled_mm.cases,
     "dsa": _dsa.cases,
+    "models": _models.cases,  # Last, as its final model stays in memory.
 }
 _OPTIONAL = {
     "flashinfer": "flashinfer-python",
     "deep_gemm": "sgl-deep-gemm",
     "diffusers": "diffusers",
+    "transformers": "transformers",
 }
 
 
@@ -110,7 +113,7 @@ def run(arguments: argparse.Namespace) -> None:
         for case in _FAMILIES[family](options)
         if arguments.filter in f"{case.table}: {case.name}"
     ]
-    if not cases:
+    if not cases and arguments.filter:
         raise ValueError(f"bench: no case that can run here has {arguments.filter!r} in its name")
 
     records = []
@@ -121,9 +124,10 @@ def run(arguments: argparse.Namespace) -> None:
             with torch.no_grad():
                 records.append({"table": case.table, "case": case.name, **asdict(case.run())})
         except torch.OutOfMemoryError:
-            skipped.append(f"{case.name}, as it does not fit in this GPU's memory")
+            skipped.append(f"{case.table}: {case.name}, as it does not fit in this GPU's memory")
         torch.cuda.empty_cache()
-    _show_progress(len(cases), len(cases), "")
+    if cases:
+        _show_progress(len(cases), len(cases), "")
 
     machine = _machine()
     print("\n".join(f"{key}: {value}" for key, value in machine.items()), end="\n\n")

@@ -65,18 +65,22 @@ def time_contenders(
     device: torch.device,
     *,
     wall: bool = False,
+    rounds: int = _ROUNDS,
+    warm_up: bool = True,
 ) -> dict[str, float]:
     """Median microseconds per call. The contenders take turns, so drift treats them alike.
 
-    GPU calls are timed as CUDA graph replays, unless `wall` asks for the host's clock.
+    GPU calls are timed as CUDA graph replays, unless `wall` asks for the host's clock. Calls that
+    have been made before need no `warm_up`.
     """
     timers = {}
     for name, calls in contenders.items():
-        calls[0]()  # Compiles, loads and allocates whatever it needs.
+        if warm_up:
+            calls[0]()  # Compiles, loads and allocates whatever it needs.
         graphed = device.type == "cuda" and not wall
         timers[name] = _graph_timer(calls) if graphed else _wall_timer(calls, device)
     samples: dict[str, list[float]] = {name: [] for name in timers}
-    for _ in range(_ROUNDS):
+    for _ in range(rounds):
         for name, measure in timers.items():
             samples[name].append(measure())
     return {name: statistics.median(times) for name, times in samples.items()}

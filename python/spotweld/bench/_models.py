@@ -1,0 +1,96 @@
+"""Whole models, stock and after `accelerate`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial
+from importlib.util import find_spec
+
+import torch
+
+from spotweld.bench._architectures import Architecture, Qwen3, Wan
+from spotweld.bench._case import OURS, Case, Options, Result, left_out
+from spotweld.bench._decoding import Decoding
+from spotweld.bench._lineup import PRECISIONS, Lineup
+from spotweld.bench._timing import time_contenders
+from spotweld.nn import QuantizedLinear
+
+_ROUNDS = 3
+_Row = tuple[str, str, Callable[[Lineup], Result]]
+"""A case's table and name, and what measures it."""
+
+
+def _forward(lineup: Lineup, precision: str, peers: tuple[str, ...]) -> Result:
+    entrants = {OURS: lineup.accelerated(precision)}
+    notes = [lineup.check(OURS, entrants[OURS])]
+    if "eager" in peers:
+        entrants["eager"] = lineup.stock
+    if "torch.compile" in peers and precision == "BF16" and isinstance(lineup.architecture, Wan):
+        try:
+            compiled = lineup.compiled()
+            notes.append(lineup.check("torch.compile", compiled))
+            entrants["torch.compile"] = compiled
+        except Exception as error:
+            notes.append(left_out("torch.compile", error))
+    calls = {name: [entrant.forward] for name, entrant in entrants.items()}
+    times = time_contenders(calls, lineup.device, wall=True, rounds=_ROUNDS, warm_up=False)
+    values = {name: time / 1e3 for name, time in times.items()}
+    return Result(values, notes=notes, speedups_over=[name for name in values if name != OURS])
+
+
+def _peak_memory(lineup: Lineup, precision: str) -> Result:
+    entrants = {OURS: lineup.accelerated(precision), "eager": lineup.stock}
+    lineup.check(OURS, entrants[OURS])
+    values = {name: entrant.peak_bytes / 1e6 for name, entrant in entrants.items()}
+    return Result(values, shares_of=["eager"])
+
+
+def _fp8_size(lineup: Lineup) -> Result:
+    """Scales and biases count."""
+    modules = lineup.accelerated("FP8").model.modules()
+    linears = [module for module in modules if isinstance(module, QuantizedLinear)]
+    size = sum(tensor.nbytes for linear in linears for tensor in linear.parameters())
+    in_bf16 = sum(2 * t.numel() for m in linears for t in (m.weight, m.bias) if t is not None)
+    return Result({OURS: size / 1e6, "BF16": in_bf16 / 1e6}, shares_of=["BF16"])
+
+
+def _rows(
+    architecture: Architecture, decodings: Sequence[Decoding], options: Options
+) -> Iterator[_Row]:
+    for precision in PRECISIONS:
+        name = f"{architecture}, {precision}"
+        timed = partial(_forward, precision=precision, peers=options.peers)
+        yield "Forward pass of a model, ms", name, timed
+        if options.gpu is not None:
+            measured = partial(_peak_memory, precision=precision)
+            yield "Peak memory of a model with its weights, MB", name, measured
+    yield "Size of a model's FP8 linears, MB", architecture.name, _fp8_size
+    if isinstance(architecture, Qwen3):
+        for way, method in (
+            ("in a CUDA graph", Decoding.in_a_graph),
+            ("through generate", Decoding.through_generate),
+        ):
+            for decoding in decodings:
+                for precision in PRECISIONS:
+                    name = f"{architecture.name}, batch {decoding.batch}, {precision}"
+                    timed = partial(method, decoding, precision=precision, peers=options.peers)
+                    yield f"Decoding {way}, ms a token", name, timed
+
+
+def cases_of(
+    architectures: Sequence[Architecture], decodings: Sequence[Decoding], options: Options
+) -> Iterator[Case]:
+    """On the GPU if there is one. A model's cases are consecutive, and share its weights."""
+    # Holding one lineup frees each model before the next is built.
+    lineup_of = lru_cache(maxsize=1)(partial(Lineup, device=options.gpu or torch.device("cpu")))
+
+    def run(architecture: Architecture, measure: Callable[[Lineup], Result]) -> Result:
+        return measure(lineup_of(architecture))
+
+    for architecture in architectures:
+        if find_spec(architecture.package) is not None:
+            for table, name, measure in _rows(architecture, decodings, options):
+                yield Case(table, name, partial(run, architecture, measure))
+
+
+def cases(options: Options) -> Iterator[Case]:
+    if options.gpu is not None:
+        yield from cases_of([Wan(), Qwen3()], [Decoding(1), Decoding(16)], options)
