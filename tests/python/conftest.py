@@ -65,6 +65,12 @@ def limit_cpu():
     limit(*before)
 
 
+@pytest.fixture
+def _no_grad():
+    with torch.no_grad():
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

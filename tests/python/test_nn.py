@@ -289,7 +289,7 @@ def wrap(codes=CODES, scale=SCALE, scheme=FP8_BLOCK, bias=None):
         (lambda: QuantizedLinear(K, N, dtype=E4M3), "dtype must be float32, float16 or bfloat16"),
         (lambda: QuantizedLinear(K, N, scheme=MXFP8), "scheme must be an FP8 one, got MXFP8"),
         (lambda: QuantizedLinear(K, N, scheme="block"), "scheme must be a Scheme"),
-        (lambda: QuantizedLinear.from_linear(wrap()), "linear must be an nn.Linear"),
+        (lambda: QuantizedLinear.from_linear(torch.nn.ReLU()), "linear must be an nn.Linear"),
         (lambda: QuantizedLinear.from_linear(torch.nn.Linear(2, 2).to(E4M3)), "weight dtype must"),
         (lambda: QuantizedLinear.from_quantized(CODES), "weight must be a Quantized"),
         (lambda: wrap(CODES.half()), "weight.data dtype must be torch.float8_e4m3fn"),
@@ -327,3 +327,9 @@ def test_a_state_dict_of_another_format_changes_nothing(change, message):
     with pytest.raises(RuntimeError, match=message):
         layer.load_state_dict(make("cpu").state_dict() | change)
     assert_same_layer(layer, before)
+
+
+def test_a_walk_over_all_linears_leaves_the_quantized_ones():
+    layer = wrap()
+    assert isinstance(layer, torch.nn.Linear)
+    assert QuantizedLinear.from_linear(layer, FP8_ROW) is layer

@@ -3,56 +3,34 @@
 import copy
 from types import SimpleNamespace
 
+import accelerate
+import diffusers
+import peft
 import pytest
 import torch
-from diffusers import FirstBlockCacheConfig, WanTransformer3DModel
-from torch.utils._python_dispatch import TorchDispatchMode
+from diffusers import WanTransformer3DModel
+from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 
 import spotweld
+from models import LAYERS, error, fp8_layers, run_and_count
+from models import make_wan as make_model
+from models import make_wan_inputs as make_inputs
 
-LAYERS = 3
 pytestmark = pytest.mark.usefixtures("_no_grad")
+EITHER_QUANT = pytest.mark.parametrize("quant", [None, spotweld.FP8_GROUP], ids=["plain", "fp8"])
+WHEN = pytest.mark.parametrize("when", ["before", "after"])
 
 
-@pytest.fixture
-def _no_grad():
-    with torch.no_grad():
-        yield
+def bound(quant):
+    """Of the error against the stock float32 model."""
+    return 1e-5 if quant is None else 0.04
 
 
-def make_model(device="cpu", **options):
-    sizes = {"num_attention_heads": 4, "attention_head_dim": 24, "ffn_dim": 128, "text_dim": 32}
-    model = WanTransformer3DModel(num_layers=LAYERS, rope_max_seq_len=32, **sizes, **options)
-    for name, parameter in model.named_parameters():
-        if "norm2" in name or "scale_shift_table" in name:
-            parameter.add_(0.5 * torch.randn_like(parameter))
-    return model.to(device).eval()
-
-
-def make_inputs(per_token=True, device="cpu", dtype=torch.float32):
-    return {
-        "hidden_states": torch.randn(2, 16, 3, 8, 6, device=device).to(dtype),
-        "timestep": 1000 * torch.rand((2, 3 * 4 * 3) if per_token else (2,), device=device),
-        "encoder_hidden_states": torch.randn(2, 7, 32, device=device).to(dtype),
-    }
-
-
-def error(actual, expected):
-    return float((actual.float() - expected).norm() / expected.norm())
-
-
-def run_and_count(model, inputs):
-    """The model's output, and how many of our operators it called."""
-
-    class Counter(TorchDispatchMode):
-        calls = 0
-
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            self.calls += function.namespace == "spotweld"
-            return function(*args, **(kwargs or {}))
-
-    with Counter() as counter:
-        return model(**inputs).sample, counter.calls
+def fused_blocks(calls):
+    return sum(
+        block["modulated_layernorm"] + block["gated_residual"] == 4 and block["qk_norm_rope"] == 1
+        for block in calls
+    )
 
 
 @pytest.mark.parametrize("per_token", [True, False], ids=["per token", "per batch"])
@@ -63,7 +41,7 @@ def test_fp32_matches_stock(per_token, cross_attn_norm, device):
     expected = model(**inputs).sample
     assert spotweld.accelerate(model) is model
     actual, calls = run_and_count(model, inputs)
-    assert calls == 4 * LAYERS
+    assert fused_blocks(calls) == LAYERS
     assert error(actual, expected) < 1e-5
 
 
@@ -100,7 +78,7 @@ def test_parameters_and_checkpoints_stay_stock(tmp_path):
     assert all(parameter is before[name] for name, parameter in model.named_parameters())
     model.save_pretrained(tmp_path)
     reloaded, calls = run_and_count(WanTransformer3DModel.from_pretrained(tmp_path), inputs)
-    assert calls == 0
+    assert not any(calls)
     assert torch.equal(reloaded, expected)
 
 
@@ -109,12 +87,13 @@ def test_a_copy_is_accelerated_and_follows_its_own_weights():
     twin = copy.deepcopy(spotweld.accelerate(make_model()))
     twin.load_state_dict(other.state_dict())
     actual, calls = run_and_count(twin, inputs)
-    assert calls == 4 * LAYERS
+    assert fused_blocks(calls) == LAYERS
     assert error(actual, other(**inputs).sample) < 1e-5
 
 
-def test_compiles(default_device):
-    model = spotweld.accelerate(make_model(default_device))
+@EITHER_QUANT
+def test_compiles(quant, default_device):
+    model = spotweld.accelerate(make_model(default_device), quant=quant)
     inputs = make_inputs(device=default_device)
     expected = model(**inputs).sample
     torch.compiler.reset()
@@ -135,21 +114,160 @@ def test_forward_works_with_grad_enabled():
 def test_a_pipeline_has_all_its_transformers_accelerated():
     models = {"transformer": make_model(), "transformer_2": make_model()}
     spotweld.accelerate(SimpleNamespace(components={**models, "vae": None}))
-    assert [run_and_count(m, make_inputs())[1] for m in models.values()] == [4 * LAYERS] * 2
+    for model in models.values():
+        assert fused_blocks(run_and_count(model, make_inputs())[1]) == LAYERS
 
 
-def test_a_cache_works_after_accelerating_and_is_refused_before():
+@pytest.mark.parametrize("quant", [spotweld.FP8_GROUP, spotweld.FP8_ROW], ids=["group", "row"])
+def test_fp8_is_fed_by_the_norms_and_the_gelu(quant, default_device):
+    model, inputs = make_model(default_device), make_inputs(device=default_device)
+    expected = model(**inputs).sample
+    actual, calls = run_and_count(spotweld.accelerate(model, quant=quant), inputs)
+    # Only the two attentions' outputs and the text are quantized by a launch of their own.
+    norms = {"modulated_layernorm": 3, "gated_residual": 1, "qk_norm_rope": 1, "rmsnorm": 2}
+    assert calls == [{**norms, "scaled_mm": 10, "quantize": 3}] * LAYERS
+    assert all(name.startswith("blocks.") for name in fp8_layers(model))
+    assert error(actual, expected) < bound(quant)
+
+
+def test_gelu_is_the_matmuls_epilogue(default_device):
+    model = make_model(default_device).bfloat16()
+    inputs = make_inputs(False, default_device, torch.bfloat16)
+    inputs["hidden_states"] = inputs["hidden_states"][:, :, :1, :4, :4]
+    calls = run_and_count(spotweld.accelerate(model), inputs)[1]
+    assert [(block["linear"], block["gelu"]) for block in calls] == [(10, 0)] * LAYERS
+
+
+@EITHER_QUANT
+@pytest.mark.parametrize("fused_projections", [False, True])
+def test_image_to_video(quant, fused_projections):
+    model, inputs = make_model(image_dim=20, added_kv_proj_dim=96), make_inputs(per_token=False)
+    inputs["encoder_hidden_states"] = torch.randn(2, 512, 32)
+    inputs["encoder_hidden_states_image"] = torch.randn(2, 9, 20)
+    if fused_projections:
+        model.fuse_qkv_projections()
+    expected = model(**inputs).sample
+    actual, calls = run_and_count(spotweld.accelerate(model, quant=quant), inputs)
+    assert fused_blocks(calls) == LAYERS
+    assert error(actual, expected) < bound(quant)
+
+
+@EITHER_QUANT
+@WHEN
+def test_another_processor_gets_plain_tensors(quant, when):
+    class Doubling(WanAttnProcessor):
+        def __call__(self, attn, hidden_states, *rest):
+            return super().__call__(attn, 2 * hidden_states, *rest)
+
+    def change(model):
+        model.set_attn_processor(Doubling())
+
+    actual, expected, _ = run_changed(change, quant, when)
+    assert error(actual, expected) < bound(quant)
+
+
+def run_changed(change, quant, when):
+    """Ours, the stock model's output and our calls, with a change before or after `accelerate`."""
+    stock, inputs = make_model(), make_inputs()
+    model = copy.deepcopy(stock)
+    if when == "after":
+        spotweld.accelerate(model, quant=quant)
+    for m in (stock, model):
+        torch.manual_seed(1)
+        change(m)
+    if when == "before":
+        spotweld.accelerate(model, quant=quant)
+    with stock.cache_context("cond"), model.cache_context("cond"):
+        calls = run_and_count(model, inputs)[1]
+        stock(**inputs)
+        return model(**inputs).sample, stock(**inputs).sample, calls
+
+
+CACHES = {
+    "first block": diffusers.FirstBlockCacheConfig,
+    "broadcast": lambda: diffusers.PyramidAttentionBroadcastConfig(
+        spatial_attention_block_skip_range=2,
+        spatial_attention_block_identifiers=("blocks",),
+        current_timestep_callback=lambda: 500,
+    ),
+}
+
+
+@EITHER_QUANT
+@WHEN
+@pytest.mark.parametrize("cache", CACHES)
+def test_a_cache(quant, when, cache):
+    actual, expected, calls = run_changed(lambda m: m.enable_cache(CACHES[cache]()), quant, when)
+    assert fused_blocks(calls) == LAYERS
+    assert error(actual, expected) < bound(quant)
+
+
+@EITHER_QUANT
+@WHEN
+def test_lora(quant, when):
+    def change(model):
+        targets = ["to_q", "to_out.0", "net.0.proj", "net.2"]
+        options = {"r": 4, "lora_alpha": 16, "init_lora_weights": False}
+        model.add_adapter(peft.LoraConfig(target_modules=targets, **options))
+
+    actual, expected, calls = run_changed(change, quant, when)
+    assert fused_blocks(calls) == LAYERS
+    assert error(actual, expected) < bound(quant)
+
+
+OFFLOADS = {
+    "model": lambda model, device: accelerate.cpu_offload_with_hook(model, device),
+    "sequential": lambda model, device: accelerate.cpu_offload(model, device),
+    "block": lambda model, device: model.enable_group_offload(device, num_blocks_per_group=2),
+    "leaf": lambda model, device: model.enable_group_offload(device, offload_type="leaf_level"),
+}
+
+
+@EITHER_QUANT
+@WHEN
+@pytest.mark.parametrize("offload", OFFLOADS)
+@pytest.mark.filterwarnings("ignore:spotweld. a Wan block's norm")
+def test_cpu_offload(quant, when, offload, default_device):
     model, inputs = make_model(), make_inputs()
     expected = model(**inputs).sample
-    model.enable_cache(FirstBlockCacheConfig())
-    with pytest.raises(ValueError, match="before enabling offloading or caching"):
-        spotweld.accelerate(model)
-    model.disable_cache()
-    spotweld.accelerate(model).enable_cache(FirstBlockCacheConfig())
-    with model.cache_context("cond"):
-        actual, calls = run_and_count(model, inputs)
-    assert calls == 4 * LAYERS
-    assert error(actual, expected) < 1e-5
+    if when == "after":
+        spotweld.accelerate(model, quant=quant)
+    OFFLOADS[offload](model, default_device)
+    if when == "before" and quant is not None and offload != "model":
+        with pytest.raises(ValueError, match="before enabling offloading"):
+            spotweld.accelerate(model, quant=quant)
+        assert not fp8_layers(model)
+        quant = None
+    spotweld.accelerate(model, quant=quant)
+    actual, calls = run_and_count(model, {k: v.to(default_device) for k, v in inputs.items()})
+    if offload in ("sequential", "leaf"):  # These wrap the norms.
+        assert all(block["apply_rotary_pos_emb"] == 1 for block in calls)
+    else:
+        assert fused_blocks(calls) == LAYERS
+    assert all(block["scaled_mm"] == (0 if quant is None else 10) for block in calls)
+    assert error(actual, expected) < (1e-3 if quant is None else bound(quant))  # TF32 on a GPU.
+
+
+@EITHER_QUANT
+@pytest.mark.filterwarnings("ignore:spotweld. a Wan block's norm")
+def test_each_module_can_be_hooked(quant):
+    stock, inputs = make_model(), make_inputs()
+    model = spotweld.accelerate(copy.deepcopy(stock), quant=quant)
+    for path, _ in stock.blocks[1].named_modules():
+        seen = []
+
+        def hook(module, arguments, output, seen=seen):
+            seen.append((arguments[0], output))
+            return 1.5 * output
+
+        outputs = []
+        for m in (stock, model):
+            with m.blocks[1].get_submodule(path).register_forward_hook(hook):
+                outputs.append(m(**inputs).sample)
+        assert error(outputs[1], outputs[0]) < bound(quant), path
+        assert len(seen) in (0, 2), path  # Lists of modules are never called.
+        for theirs, ours in zip(*seen, strict=True):
+            assert error(ours, theirs) < 3 * bound(quant), path
 
 
 @pytest.mark.parametrize("change", ["hooked", "replaced"])
@@ -162,7 +280,7 @@ def test_a_changed_norm_is_not_bypassed(change):
     expected = model(**inputs).sample
     with pytest.warns(UserWarning, match="runs diffusers' own code"):
         actual, calls = run_and_count(spotweld.accelerate(model), inputs)
-    assert calls == 4 * (LAYERS - 1)
+    assert fused_blocks(calls) == LAYERS - 1
     assert error(actual, expected) < 1e-5
 
 

@@ -1,4 +1,4 @@
-"""Modules on top of the operators. docs/scaled_mm.md gives their stored format."""
+"""A linear layer with an FP8 weight. docs/scaled_mm.md gives its stored format."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -14,16 +14,15 @@ from spotweld._scheme import FP8_BLOCK, FP8_GROUP, PRESETS, Scheme, scheme_text
 from spotweld.gemm import scaled_mm
 from spotweld.quant import Quantized, quantize
 
-__all__ = ["QuantizedLinear"]
-
 _FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
-class QuantizedLinear(torch.nn.Module):
+class QuantizedLinear(torch.nn.Linear):
     """A linear layer with an FP8 weight, for inference.
 
     Make one with `from_linear` or `from_quantized`. The constructor takes `nn.Linear`'s arguments
-    and gives a layer of zeros, for `load_state_dict` to fill.
+    and gives a layer of zeros, for `load_state_dict` to fill. It is an `nn.Linear`, so that LoRA
+    adapters and tensor parallelism take it.
 
     Attributes:
         weight: The codes, `[out_features, in_features]`.
@@ -36,7 +35,9 @@ class QuantizedLinear(torch.nn.Module):
             and never the codes or the scales.
     """
 
-    bias: Parameter | None
+    __module__ = "spotweld.nn"
+
+    bias: Parameter | None  # type: ignore[assignment]
 
     def __init__(
         self,
@@ -48,7 +49,7 @@ class QuantizedLinear(torch.nn.Module):
         *,
         scheme: Scheme = FP8_BLOCK,
     ) -> None:
-        super().__init__()
+        torch.nn.Module.__init__(self)  # nn.Linear's would allocate a plain weight.
         for name, size in (("in_features", in_features), ("out_features", out_features)):
             _dispatch.require_integer("QuantizedLinear", name, size)
             if size < 0:
@@ -73,8 +74,11 @@ class QuantizedLinear(torch.nn.Module):
     def from_linear(cls, linear: torch.nn.Linear, scheme: Scheme = FP8_BLOCK) -> Self:
         """A quantized copy of `linear`, with its device and dtype.
 
-        `scheme` is `FP8_BLOCK`, `FP8_ROW` (per channel), `FP8_TENSOR`, or another FP8 one.
+        `scheme` is `FP8_BLOCK`, `FP8_ROW` (per channel), `FP8_TENSOR`, or another FP8 one. A
+        layer that is already quantized comes back as it is.
         """
+        if isinstance(linear, cls):
+            return linear
         if not isinstance(linear, torch.nn.Linear):
             kind = type(linear).__name__
             raise ValueError(f"QuantizedLinear: linear must be an nn.Linear, got {kind}")
@@ -114,7 +118,12 @@ class QuantizedLinear(torch.nn.Module):
         layer.bias = None if bias is None else _frozen(bias.contiguous())
         return layer
 
-    def forward(
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        """`dtype`, by the name under which PEFT asks what an adapter's should be."""
+        return self.dtype
+
+    def forward(  # type: ignore[override]
         self,
         x: Tensor | Quantized,
         *,

@@ -1,0 +1,20 @@
+"""Tells which function one of transformers' activation modules computes."""
+
+from torch import nn
+from transformers import activations
+
+from spotweld.integrations._modules import is_observed
+
+_NAMES = {
+    nn.SiLU: "silu",
+    activations.SiLUActivation: "silu",
+    activations.GELUActivation: "gelu",
+    activations.GELUTanh: "gelu_tanh",
+    activations.NewGELUActivation: "gelu_tanh",
+}
+
+
+def fusable_name(activation: nn.Module) -> str | None:
+    """Its name as an epilogue, or None if the module has to be called."""
+    name = _NAMES.get(type(activation))
+    return None if name is None or is_observed(activation) else name

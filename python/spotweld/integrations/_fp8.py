@@ -1,0 +1,108 @@
+"""Turns a model's linear layers into `QuantizedLinear`s, in place, so that their hooks stay."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from spotweld._scheme import FP8_BLOCK, FP8_GROUP, FP8_ROW, FP8_TENSOR, PRESETS, Scheme
+from spotweld.integrations._modules import keeps_stock_forward, swap_class
+from spotweld.nn import QuantizedLinear
+from spotweld.quant import Quantized, quantize
+
+_WEIGHT_SCHEMES = {FP8_GROUP: FP8_BLOCK, FP8_ROW: FP8_ROW}
+_SETTINGS = ("in_features", "out_features", "scheme", "input_scheme", "dtype")
+
+Conversion = Callable[[], None]
+
+
+def weight_scheme(quant: object) -> Scheme | None:
+    if quant is None:
+        return None
+    if not isinstance(quant, Scheme) or quant not in _WEIGHT_SCHEMES:
+        got = PRESETS.get(quant, quant) if isinstance(quant, Scheme) else repr(quant)
+        raise ValueError(f"accelerate: quant must be None, FP8_GROUP or FP8_ROW, got {got}")
+    return _WEIGHT_SCHEMES[quant]
+
+
+def is_from_checkpoint(layer: Any) -> bool:
+    """Whether it is transformers' FP8 layer, and was not dequantized as it was loaded."""
+    kind = type(layer)
+    is_fp8_linear = kind.__name__ == "FP8Linear" and kind.__module__.startswith("transformers.")
+    return is_fp8_linear and layer.weight.itemsize == 1
+
+
+def plan_adoption(name: str, layer: Any, above: list[nn.Module]) -> Conversion:
+    """Checks that a checkpoint's layer can be taken as it is. Its inputs get dynamic scales.
+
+    `above` has the modules that hold it, down to its block.
+    """
+    _require_convertible(name, layer, above)
+    scheme = FP8_TENSOR if layer.block_size is None else replace(FP8_BLOCK, block=layer.block_size)
+    scheme = replace(scheme, scale_dtype=layer.weight_scale_inv.dtype)
+    # The layer does not say what it computes in, but the block's norms do.
+    dtype = next(p.dtype for key, p in above[-1].named_parameters() if "norm" in key)
+    weight = Quantized(layer.weight, layer.weight_scale_inv, scheme)
+    adopted = QuantizedLinear.from_quantized(weight, layer.bias, dtype=dtype)
+    return lambda: _become(layer, adopted)
+
+
+def plan_quantization(name: str, layer: Any, above: list[nn.Module], scheme: Scheme) -> Conversion:
+    """Checks that the layer can be quantized. That frees its weight, so it is left for later."""
+    _require_convertible(name, layer, above)
+    if not isinstance(layer, nn.Linear) and type(layer).__name__ != "Conv1D":
+        _refuse(name, "a linear layer's", f"a {type(layer).__name__}. Put the layer in skip")
+    weight = layer.weight
+    if weight.is_meta:
+        _refuse(
+            name, "loaded", "one on the meta device. Call accelerate before enabling offloading"
+        )
+    if type(weight) is not nn.Parameter:
+        _refuse(name, "a plain parameter", f"a {type(weight).__name__}. Put the layer in skip")
+    if weight.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        _refuse(name, "float32, float16 or bfloat16", str(weight.dtype))
+
+    def convert() -> None:
+        matrix = layer.weight.detach()
+        codes = quantize(matrix if isinstance(layer, nn.Linear) else matrix.t(), scheme)
+        _become(layer, QuantizedLinear.from_quantized(codes, layer.bias, dtype=matrix.dtype))
+        for model in above:
+            if hasattr(type(model), "save_pretrained") and "config" in dir(model):
+                vars(model)["save_pretrained"] = _refuse_to_save
+
+    return convert
+
+
+def _refuse_to_save(*arguments: Any, **keywords: Any) -> NoReturn:
+    """Stands in for the `save_pretrained` of a model that we quantized."""
+    raise ValueError(
+        "save_pretrained: the model must not be quantized by spotweld.accelerate, as "
+        "from_pretrained would take its FP8 codes for weights. Save it before quantizing, or save "
+        "its state_dict() and load that into a model accelerated in the same way."
+    )
+
+
+def _require_convertible(name: str, layer: nn.Module, above: list[nn.Module]) -> None:
+    for module in (*above, layer):  # Group offloading keeps lists of the parameters that it found.
+        if "group_offloading" in getattr(vars(module).get("_diffusers_hook"), "hooks", ()):
+            raise ValueError(
+                f"accelerate: {name} must not be offloaded to become FP8, got group offloading. "
+                "Call accelerate before enabling offloading."
+            )
+    if keeps_stock_forward(layer):
+        raise ValueError(
+            f"accelerate: {name} must have its class's forward to become FP8, got a wrapper that "
+            "would go on calling the stock code. Call accelerate first, or put the layer in skip."
+        )
+
+
+def _refuse(name: str, wanted: str, got: str) -> NoReturn:
+    raise ValueError(f"accelerate: {name}.weight must be {wanted} to be quantized, got {got}.")
+
+
+def _become(layer: nn.Module, quantized: QuantizedLinear) -> None:
+    vars(layer).update({name: getattr(quantized, name) for name in _SETTINGS})
+    layer._parameters.update(quantized._parameters)
+    swap_class(layer, QuantizedLinear)

@@ -1,0 +1,196 @@
+"""A block's linear layers, plain or FP8, with the steps around them fused in where that is safe.
+
+A layer that has hooks or a wrapper, or that is not ours, is called with a plain tensor.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+from torch.nn import Parameter, functional
+
+from spotweld import _native
+from spotweld._quantized import Quantized
+from spotweld._scheme import Scheme
+from spotweld.activation import gelu
+from spotweld.gemm import linear, scaled_mm
+from spotweld.integrations._merged import can_merge, merge, merged
+from spotweld.integrations._modules import is_direct, is_observed
+from spotweld.nn import QuantizedLinear
+from spotweld.quant import quantize
+
+Activations = Tensor | Quantized
+
+GELU_FORMS = {"gelu": "none", "gelu_tanh": "tanh"}
+"""From an epilogue's name to `approximate`."""
+
+_SKINNY_ROWS = 16
+_HALVES = (torch.bfloat16, torch.float16)
+_cuda_backend = _native.export("cuda_backend")
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_tuned(gpu: int) -> bool:
+    return bool(_cuda_backend(gpu) == "tuned")
+
+
+def _suits_kernel(x: Tensor, weight: Tensor) -> bool:
+    """Whether `linear` does what `F.linear` would, and is at least as fast."""
+    if type(x) is not Tensor and not is_compiling():
+        return False
+    if x.dtype != weight.dtype or weight.stride(1) != 1 or x.device != weight.device:
+        return False
+    if x.is_cuda:
+        if x.dtype not in _HALVES or torch.is_autocast_enabled("cuda"):
+            return False
+        if _is_tuned(x.device.index):
+            return True
+    elif not x.is_cpu or x.dtype == torch.float64 or torch.is_autocast_enabled("cpu"):
+        return False
+    return x.numel() <= _SKINNY_ROWS * weight.shape[1]
+
+
+def _multiply(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    if _suits_kernel(x, weight) and (residual is None or residual.dtype == x.dtype):
+        return linear(x, weight, bias, activation=activation, residual=residual)
+    y = functional.linear(x, weight, bias)
+    if activation is not None:
+        y = gelu(y, GELU_FORMS[activation])
+    return y if residual is None else residual + y
+
+
+class PlainLinear(nn.Module):
+    """The forward of a layer that keeps its dtype."""
+
+    weight: Tensor
+    bias: Any
+
+    def matrix(self) -> Tensor:
+        """`[out_features, in_features]`."""
+        return self.weight
+
+    def forward(self, input: Tensor) -> Tensor:
+        if type(self.weight) not in (Parameter, Tensor):  # Such as another library's quantized one.
+            return functional.linear(input, self.matrix(), self.bias)
+        return _multiply(input, self.matrix(), self.bias)
+
+
+class Linear(PlainLinear, nn.Linear):
+    pass
+
+
+def _is_direct(layer: Any) -> bool:
+    return is_direct(layer, (PlainLinear, QuantizedLinear)) and type(layer.weight) is Parameter
+
+
+def input_scheme(*layers: Any) -> Scheme | None:
+    """What the input of all these layers may be quantized to beforehand, if anything."""
+    for layer in layers:
+        if type(layer) is not QuantizedLinear or not _is_direct(layer):
+            return None
+        if layer.input_scheme._text != layers[0].input_scheme._text:
+            return None
+    scheme: Scheme = layers[0].input_scheme
+    return scheme
+
+
+def project(
+    layer: Any,
+    x: Activations,
+    *,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    quant: Scheme | None = None,
+) -> Any:
+    """`gelu(layer(x)) + residual`. `quant` is an offer: the result may come back plain."""
+    if not _is_direct(layer):
+        y = layer(x)
+        if activation is not None:
+            y = gelu(y, GELU_FORMS[activation])
+        return y if residual is None else residual + y
+    if isinstance(layer, QuantizedLinear):
+        return layer.forward(x, activation=activation, residual=residual, quant=quant)
+    assert isinstance(x, Tensor)
+    return _multiply(x, layer.matrix(), layer.bias, activation, residual)
+
+
+def project_each(layers: Sequence[Any], x: Activations) -> list[Any]:
+    """Each layer's output. FP8 ones share one quantized input."""
+    if isinstance(x, Tensor) and (scheme := input_scheme(*layers)) is not None:
+        x = quantize(x, scheme)
+    return [layer(x) for layer in layers]
+
+
+def project_merged(layers: Sequence[Any], x: Activations) -> Tensor | None:
+    """The layers' outputs side by side from one matmul, or None if that cannot be had.
+
+    The compiler cannot see where a parameter lies, so under it the layers stay apart.
+    """
+    if is_compiling() or not all(map(_is_direct, layers)):
+        return None
+    weight = merged([layer.weight for layer in layers])
+    if weight is None:
+        return None
+    biases = [layer.bias for layer in layers]
+    bias = None if biases[0] is None else merged(biases)
+    if bias is None and any(part is not None for part in biases):
+        return None
+    first = layers[0]
+    if not isinstance(first, QuantizedLinear):
+        assert isinstance(x, Tensor)
+        return _multiply(x, weight, bias)
+    scale, scheme = merged([layer.weight_scale_inv for layer in layers]), input_scheme(*layers)
+    if scale is None or scheme is None:
+        return None
+    a, dtype = (quantize(x, scheme), x.dtype) if isinstance(x, Tensor) else (x, first.dtype)
+    return scaled_mm(a, Quantized(weight, scale, first.scheme), bias, out_dtype=dtype)
+
+
+def _scales_line_up(layers: Sequence[QuantizedLinear]) -> bool:
+    """Whether no block of the merged weight would span two layers."""
+    rows = layers[0].scheme.block[0]
+    alike = all(layer.scheme == layers[0].scheme for layer in layers)
+    return alike and rows > 0 and all(layer.out_features % rows == 0 for layer in layers[:-1])
+
+
+class Reader(nn.Module):
+    """A module whose input goes to linear layers and nowhere else, so it may come quantized."""
+
+    def readers(self) -> Sequence[Any]:
+        raise NotImplementedError
+
+
+def offered_scheme(module: Any) -> Scheme | None:
+    """What the norm before a `Reader` may quantize its output to, if anything."""
+    if not isinstance(module, Reader) or is_observed(module):
+        return None
+    return input_scheme(*module.readers())
+
+
+class MergedReader(Reader):
+    """Keeps its readers' parameters merged, through moves, casts and copies."""
+
+    def merge_readers(self) -> None:
+        layers = self.readers()
+        kinds = set(map(type, layers))
+        if kinds == {Linear} or (kinds == {QuantizedLinear} and _scales_line_up(layers)):
+            for name in ("weight", "weight_scale_inv", "bias"):
+                if can_merge(parts := [getattr(layer, name, None) for layer in layers]):
+                    merge(parts)  # type: ignore[arg-type]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        self.merge_readers()
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self.merge_readers()

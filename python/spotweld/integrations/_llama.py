@@ -1,0 +1,219 @@
+"""transformers' Llama, Mistral, Qwen2 and Qwen3 blocks, which differ in a few lines.
+
+A block is eight launches besides its attention: norm, QKV, RoPE, output projection, add and norm,
+gate and up, activation, and the down projection with its add. FP8 adds one, to quantize what the
+attention gives. No fusion reaches into the next block, so hidden states are where they always were.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.models.llama import modeling_llama
+from transformers.models.mistral import modeling_mistral
+from transformers.models.qwen2 import modeling_qwen2
+from transformers.models.qwen3 import modeling_qwen3
+
+from spotweld.activation import geglu, swiglu
+from spotweld.integrations._activations import fusable_name
+from spotweld.integrations._linears import (
+    GELU_FORMS,
+    Activations,
+    MergedReader,
+    input_scheme,
+    project,
+    project_each,
+    project_merged,
+)
+from spotweld.integrations._modules import Family, derive, is_direct
+from spotweld.integrations._norms import add_and_normalize, normalize
+from spotweld.nn._norms import RowNorm, readable
+from spotweld.norm import add_rmsnorm, rmsnorm
+from spotweld.rope import apply_rotary_pos_emb, qk_norm_rope
+
+
+class _Norm(RowNorm):
+    weight: Tensor
+    variance_epsilon: float
+    _alone, _after_add = staticmethod(rmsnorm), staticmethod(add_rmsnorm)
+
+    def _arguments(self, x: Tensor) -> tuple[Any, ...]:
+        return readable(self.weight, x), self.variance_epsilon
+
+
+class _MLP(MergedReader):
+    act_fn: nn.Module
+
+    def readers(self) -> Sequence[Any]:
+        return self.gate_proj, self.up_proj
+
+    def forward(self, x: Activations, *, residual: Tensor | None = None) -> Any:
+        return project(self.down_proj, self._activate(x), residual=residual)
+
+    def _activate(self, x: Activations) -> Any:
+        name = fusable_name(self.act_fn)
+        both = None if name is None else project_merged(self.readers(), x)
+        if name is None or both is None:
+            gate, up = project_each(self.readers(), x)
+            return self.act_fn(gate) * up
+        quant: Any = input_scheme(self.down_proj)
+        if name == "silu":
+            return swiglu(both, quant=quant)
+        return geglu(both, approximate=GELU_FORMS[name], quant=quant)
+
+
+class _Attention(MergedReader):
+    config: Any
+    head_dim: int
+    layer_idx: int
+    scaling: float
+    attention_dropout: float
+    o_proj: nn.Module
+
+    def readers(self) -> Sequence[Any]:
+        return self.q_proj, self.k_proj, self.v_proj
+
+    def forward(
+        self,
+        hidden_states: Activations,
+        position_embeddings: Any = None,
+        attention_mask: Any = None,
+        past_key_values: Any = None,
+        **kwargs: Any,
+    ) -> tuple[Tensor, Tensor | None]:
+        q, k, v = self._project(hidden_states)
+        cos, sin = (readable(table[..., : self.head_dim // 2], q) for table in position_embeddings)
+        q, k = self._rotate(q, k, cos, sin)
+        tokens = q.shape[:2]
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        if past_key_values is not None:
+            k, v = past_key_values.update(k, v, self.layer_idx)
+        attended, weights = self._attend(q, k, v, attention_mask, kwargs)
+        return self.o_proj(attended.reshape(*tokens, -1)), weights
+
+    def _project(self, x: Activations) -> Sequence[Tensor]:
+        """Queries, keys and values, each `[B, S, heads, D]`."""
+        layers = self.readers()
+        together = project_merged(layers, x)
+        if together is None:
+            return [y.view(*y.shape[:-1], -1, self.head_dim) for y in project_each(layers, x)]
+        heads = [layer.weight.shape[0] // self.head_dim for layer in layers]
+        return together.view(*together.shape[:-1], -1, self.head_dim).split_with_sizes(heads, -2)
+
+    def _rotate(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        return apply_rotary_pos_emb(q, k, cos, sin)
+
+    def _window(self) -> dict[str, Any]:
+        return {}
+
+    def _attend(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]
+    ) -> tuple[Tensor, Tensor | None]:
+        """The attention that the model is configured with."""
+        attend = ALL_ATTENTION_FUNCTIONS.get_interface(
+            self.config._attn_implementation, modeling_llama.eager_attention_forward
+        )
+        dropout = self.attention_dropout if self.training else 0.0
+        batch, _, queries, width = q.shape
+        if attend is sdpa_attention_forward and queries == 1 and _is_shared_by_heads(mask):
+            # Given a mask, transformers copies the cache once for each query head of a group.
+            # Those heads can be the queries of one head instead.
+            grouped = q.reshape(batch, k.shape[1], -1, width)
+            return functional.scaled_dot_product_attention(
+                grouped, k, v, mask, dropout, scale=self.scaling
+            ), None
+        result: tuple[Tensor, Tensor | None] = attend(
+            self, q, k, v, mask, dropout=dropout, scaling=self.scaling, **self._window(), **options
+        )
+        return result
+
+
+def _is_shared_by_heads(mask: Any) -> bool:
+    return mask is not None and mask.dim() == 4 and mask.shape[1] == 1
+
+
+class _MistralAttention(_Attention):
+    def _window(self) -> dict[str, Any]:
+        return {"sliding_window": getattr(self.config, "sliding_window", None)}
+
+
+class _Qwen2Attention(_Attention):
+    def _window(self) -> dict[str, Any]:
+        return {"sliding_window": self.sliding_window}
+
+
+class _Qwen3Attention(_Qwen2Attention):
+    q_norm: Any
+    k_norm: Any
+
+    def _rotate(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        q_norm, k_norm = self.q_norm, self.k_norm
+        if is_direct(q_norm, _Norm) and is_direct(k_norm, _Norm):
+            (q_weight, eps), (k_weight, k_eps) = q_norm._arguments(q), k_norm._arguments(k)
+            if eps == k_eps:
+                return qk_norm_rope(q, k, q_weight, k_weight, cos, sin, eps=eps)
+        return apply_rotary_pos_emb(q_norm(q), k_norm(k), cos, sin)
+
+
+class _Block(nn.Module):
+    self_attn: Any
+    mlp: Any
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        attention_mask: Any = None,
+        position_ids: Tensor | None = None,
+        past_key_values: Any = None,
+        use_cache: bool | None = False,
+        position_embeddings: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        attention, mlp = self.self_attn, self.mlp
+        attended = attention(
+            hidden_states=normalize(self.input_layernorm, hidden_states, attention),
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            past_key_values=past_key_values,
+            use_cache=use_cache,
+            position_embeddings=position_embeddings,
+            **kwargs,
+        )[0]
+        x, n = add_and_normalize(self.post_attention_layernorm, attended, hidden_states, mlp)
+        del attended  # The feed-forward layer is the block's peak of memory.
+        return mlp.forward(n, residual=x) if is_direct(mlp, _MLP) else x + mlp(n)
+
+
+def _merge_projections(block: _Block) -> None:
+    for module in (block.self_attn, block.mlp):
+        if isinstance(module, MergedReader):
+            module.merge_readers()
+
+
+def _family(name: str, modeling: Any, attention: type) -> Family:
+    def derived(**mixins: type) -> dict[type, type]:
+        stock = {getattr(modeling, name + part): mixin for part, mixin in mixins.items()}
+        return {kind: derive(mixin, kind, globals()) for kind, mixin in stock.items()}
+
+    return Family(
+        name,
+        blocks=derived(DecoderLayer=_Block),
+        parts=derived(RMSNorm=_Norm, MLP=_MLP, Attention=attention),
+        linears=(
+            *(f"self_attn.{part}_proj" for part in "qkvo"),
+            *(f"mlp.{part}_proj" for part in ("gate", "up", "down")),
+        ),
+        ends=("norm", "lm_head"),
+        finish=_merge_projections,
+    )
+
+
+FAMILIES = (
+    _family("Llama", modeling_llama, _Attention),
+    _family("Mistral", modeling_mistral, _MistralAttention),
+    _family("Qwen2", modeling_qwen2, _Qwen2Attention),
+    _family("Qwen3", modeling_qwen3, _Qwen3Attention),
+)

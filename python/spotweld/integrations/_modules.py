@@ -1,0 +1,95 @@
+"""Changes what a module runs, without changing what it is to the code around it.
+
+A module's class is swapped for one with another `forward`. Its parameters, hooks and place in the
+model stay as they were. A fusion skips the call of a module only while nobody could tell.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from torch import nn
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+
+
+@dataclass(frozen=True)
+class Family:
+    """What `accelerate` replaces in one architecture. Each mapping is from stock class to ours."""
+
+    name: str
+    blocks: Mapping[type, type]
+    parts: Mapping[type, type]
+    """For the modules inside a block, other than its linears."""
+    linears: tuple[str, ...]
+    """Their paths from the block. Those that it lacks are passed over."""
+    ends: tuple[str, ...] = ()
+    """The names of the final norm and the head, in the modules above the blocks."""
+    finish: Callable[[Any], None] = field(default=lambda block: None)
+    """The last step for each block."""
+
+
+def is_wrapped(module: nn.Module) -> bool:
+    """Whether the instance has a `forward` of its own. Removing a wrapper leaves the class's."""
+    forward = module.__dict__.get("forward")
+    return forward is not None and getattr(forward, "__func__", None) is not type(module).forward
+
+
+def is_observed(module: nn.Module) -> bool:
+    """Whether a call of the module would run anything but its class's `forward`."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or _global_forward_hooks
+        or _global_forward_pre_hooks
+        or is_wrapped(module)
+    )
+
+
+def is_direct(module: Any, kind: Any) -> bool:
+    """Whether a fusion may do the module's work in its stead, or hand it a quantized input."""
+    return isinstance(module, kind) and not is_observed(module)
+
+
+def is_idle(dropout: Any) -> bool:
+    if type(dropout) is not nn.Dropout or is_observed(dropout):
+        return False
+    return not dropout.training or dropout.p == 0
+
+
+def _inner_forwards(module: nn.Module) -> Iterator[Callable[[Any], None]]:
+    """A setter for each place where a library's wrapper keeps the `forward` that it wrapped."""
+
+    def is_inner(value: object) -> bool:
+        bound = getattr(value, "__self__", None) is module
+        return bound and getattr(value, "__func__", None) is type(module).forward
+
+    # Accelerate keeps it in the module, and diffusers in its registry of hooks.
+    for holder in (module, *getattr(vars(module).get("_diffusers_hook"), "_fn_refs", ())):
+        for name in ("_old_forward", "original_forward", "forward"):
+            if is_inner(vars(holder).get(name)):
+                yield partial(setattr, holder, name)
+
+
+def keeps_stock_forward(module: nn.Module) -> bool:
+    """Whether a wrapper that we cannot see into would go on calling the code of today's class."""
+    return is_wrapped(module) and not any(_inner_forwards(module))
+
+
+def swap_class(module: nn.Module, replacement: type) -> None:
+    if not is_wrapped(module):
+        module.__dict__.pop("forward", None)
+    setters = list(_inner_forwards(module))
+    module.__class__ = replacement
+    for setter in setters:
+        setter(type(module).forward.__get__(module))
+
+
+def derive(mixin: type, stock: type, namespace: dict[str, Any]) -> type:
+    """A subclass of both, in the module whose globals are `namespace`, where pickle finds it.
+
+    It has the stock class's name, by which libraries find the blocks to compile or keep whole.
+    """
+    derived = type(stock.__name__, (mixin, stock), {"__module__": namespace["__name__"]})
+    namespace[stock.__name__] = derived
+    return derived

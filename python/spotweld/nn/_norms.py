@@ -1,0 +1,73 @@
+"""PyTorch's norm modules, on the fused kernels."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spotweld._dispatch import require_tensor
+from spotweld._scheme import Scheme
+from spotweld.norm import add_layernorm, add_rmsnorm, layernorm, rmsnorm
+
+
+def readable(tensor: Tensor | None, x: Tensor) -> Any:
+    """`tensor` in a dtype that the kernels take beside `x`."""
+    return tensor if tensor is None or tensor.dtype in (x.dtype, torch.float32) else tensor.float()
+
+
+class RowNorm(torch.nn.Module):
+    """The calls of a norm module. A subclass names the operators and gives their arguments."""
+
+    _alone: Any
+    _after_add: Any
+
+    def forward(self, x: Tensor, *, quant: Scheme | None = None) -> Any:
+        """The norm of `x`: a tensor, or with `quant` a `Quantized`."""
+        return self._alone(x, *self._arguments(x), quant=quant)
+
+    def add_and_normalize(
+        self, x: Tensor, residual: Tensor, *, quant: Scheme | None = None
+    ) -> tuple[Tensor, Any]:
+        """`x + residual` and its norm, in one launch. The module's hooks do not run."""
+        return self._after_add(x, residual, *self._arguments(x), quant=quant)  # type: ignore[no-any-return]
+
+    def _arguments(self, x: Tensor) -> tuple[Any, ...]:
+        raise NotImplementedError
+
+
+class _TorchNorm(RowNorm):
+    normalized_shape: tuple[int, ...]
+    weight: Any
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        if len(self.normalized_shape) != 1:
+            raise ValueError(
+                f"{type(self).__name__}: normalized_shape must be one size, "
+                f"got {list(self.normalized_shape)}"
+            )
+
+    def _weight(self, x: Tensor) -> Any:
+        require_tensor(type(self).__name__, "x", x)
+        weight = self.weight
+        return x.new_ones(self.normalized_shape) if weight is None else readable(weight, x)
+
+
+class RMSNorm(_TorchNorm, torch.nn.RMSNorm):
+    """`torch.nn.RMSNorm` over the last dimension, with its arguments and state dict."""
+
+    __module__ = "spotweld.nn"
+    _alone, _after_add = staticmethod(rmsnorm), staticmethod(add_rmsnorm)
+
+    def _arguments(self, x: Tensor) -> tuple[Any, ...]:
+        return self._weight(x), torch.finfo(torch.float32).eps if self.eps is None else self.eps
+
+
+class LayerNorm(_TorchNorm, torch.nn.LayerNorm):
+    """`torch.nn.LayerNorm` over the last dimension, with its arguments and state dict."""
+
+    __module__ = "spotweld.nn"
+    _alone, _after_add = staticmethod(layernorm), staticmethod(add_layernorm)
+
+    def _arguments(self, x: Tensor) -> tuple[Any, ...]:
+        return self._weight(x), readable(self.bias, x), self.eps

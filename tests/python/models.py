@@ -1,0 +1,116 @@
+"""Small models with random weights, and a count of the operators that a model calls."""
+
+from collections import Counter
+from contextlib import ExitStack, contextmanager
+
+import torch
+import transformers
+from diffusers import WanTransformer3DModel
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import spotweld
+
+LAYERS = 3
+LLAMAS = ["Llama", "Mistral", "Qwen2", "Qwen3"]
+LLMS = [*LLAMAS, "GPT2"]
+QUANTS = {"plain": None, "group": spotweld.FP8_GROUP, "row": spotweld.FP8_ROW}
+VOCABULARY = 200
+
+
+def _stir(model):
+    """Norms start as ones and biases as zeros, which would hide a mix-up."""
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if parameter.dim() == 1 or "scale_shift_table" in name:
+                parameter.add_(0.2 * torch.randn_like(parameter))
+    return model.eval()
+
+
+def make_llm(name, device="cpu", dtype=torch.float32, **options):
+    sizes = {"hidden_size": 256, "num_hidden_layers": LAYERS, "num_attention_heads": 4}
+    if name == "GPT2":
+        sizes["max_position_embeddings"] = 64
+    else:
+        sizes |= {"num_key_value_heads": 2, "head_dim": 64, "intermediate_size": 384}
+    tokens = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
+    config = getattr(transformers, f"{name}Config")(**sizes | tokens | options)
+    config.initializer_range = 0.8 / config.hidden_size**0.5
+    with torch.device(device):
+        return _stir(transformers.AutoModelForCausalLM.from_config(config, dtype=dtype))
+
+
+def make_tokens(batch=2, length=7, device="cpu"):
+    return torch.randint(1, VOCABULARY, (batch, length), device=device)
+
+
+def make_wan(device="cpu", **options):
+    sizes = {"num_attention_heads": 4, "attention_head_dim": 24, "ffn_dim": 128, "text_dim": 32}
+    with torch.device(device):
+        return _stir(
+            WanTransformer3DModel(num_layers=LAYERS, rope_max_seq_len=32, **sizes | options)
+        )
+
+
+def make_wan_inputs(per_token=True, device="cpu", dtype=torch.float32):
+    return {
+        "hidden_states": torch.randn(2, 16, 3, 8, 6, device=device).to(dtype),
+        "timestep": 1000 * torch.rand((2, 3 * 4 * 3) if per_token else (2,), device=device),
+        "encoder_hidden_states": torch.randn(2, 7, 32, device=device).to(dtype),
+    }
+
+
+def error(actual, expected):
+    expected = expected.float()
+    return float((actual.float().to(expected.device) - expected).norm() / expected.norm())
+
+
+def blocks_of(model):
+    names = ("DecoderLayer", "GPT2Block", "WanTransformerBlock")
+    return [module for module in model.modules() if type(module).__name__.endswith(names)]
+
+
+@contextmanager
+def calls_by_block(model):
+    """Gives a Counter of our operators' names for each block, filled as the model runs."""
+    counts = {block: Counter() for block in blocks_of(model)}
+    running = []
+
+    class Mode(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if function.namespace == "spotweld" and running:
+                counts[running[-1]][function.overloadpacket.__name__] += 1
+            return function(*args, **(kwargs or {}))
+
+    with ExitStack() as stack:
+        for block in counts:
+            stack.enter_context(block.register_forward_pre_hook(lambda m, _: running.append(m)))
+            stack.enter_context(block.register_forward_hook(lambda *_: running.clear()))
+        stack.enter_context(Mode())
+        yield list(counts.values())
+
+
+def run_and_count(model, inputs):
+    """The logits or the sample, and each block's calls. `inputs` is token ids, or keywords."""
+    with calls_by_block(model) as calls:
+        output = model(**inputs) if isinstance(inputs, dict) else model(inputs)
+    return output[0], calls
+
+
+def fp8_layers(model):
+    kind = spotweld.nn.QuantizedLinear
+    return {name: module for name, module in model.named_modules() if isinstance(module, kind)}
+
+
+def fake_quantized(model, quant):
+    """The stock model, with its linears' weights and inputs rounded as FP8 would round them."""
+
+    def rounded(tensor, scheme):
+        return spotweld.dequantize(spotweld.quantize(tensor, scheme), tensor.dtype)
+
+    scheme = spotweld.FP8_BLOCK if quant == spotweld.FP8_GROUP else quant
+    for name, layer in model.named_modules():
+        if name.endswith(("_proj", "c_attn", "c_fc")):
+            weight = layer.weight if isinstance(layer, torch.nn.Linear) else layer.weight.t()
+            weight.copy_(rounded(weight, scheme))
+            layer.register_forward_pre_hook(lambda _, arguments: rounded(arguments[0], quant))
+    return model
