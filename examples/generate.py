@@ -8,6 +8,7 @@ import argparse
 import sys
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -34,6 +35,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
     add("--eager", action="store_true", help="use no CUDA graph")
     args = parser.parse_args(argv)
+    if args.model.startswith(("/", ".")) and not Path(args.model).is_dir():
+        parser.error(f"there is no folder {args.model}")
     if args.max_new_tokens < 1:
         parser.error(f"--max-new-tokens must be at least 1, got {args.max_new_tokens}")
     if args.device == "cuda" and not torch.cuda.is_available():

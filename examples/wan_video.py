@@ -88,6 +88,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--offload", action="store_true", help="keep only the running model on the GPU")
     add("--output", type=output, default="wan.mp4", help="an .mp4 or .gif file (wan.mp4)")
     args = parser.parse_args(argv)
+    if args.model.startswith(("/", ".")) and not Path(args.model).is_dir():
+        parser.error(f"there is no folder {args.model}")
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda needs a GPU, and PyTorch sees none")
     if args.offload and args.device == "cpu":

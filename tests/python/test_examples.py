@@ -241,13 +241,20 @@ def test_generate_says_what_is_wrong(architecture, options, message, run_llm, tm
         run_llm(*options)
 
 
-def test_a_missing_model_is_one_line_and_no_traceback(tmp_path):
-    missing = str(tmp_path / "missing")
-    command = [sys.executable, EXAMPLES / "generate.py", missing]
+def test_a_folder_with_no_model_gets_a_line_and_no_traceback(tmp_path):
+    command = [sys.executable, EXAMPLES / "generate.py", tmp_path]
     result = subprocess.run(command, capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (1, "")
-    assert result.stderr.splitlines()[-1].startswith(f"Cannot generate with {missing}: ")
+    assert result.stderr.splitlines()[-1].startswith(f"Cannot generate with {tmp_path}: ")
     assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("example", [generate, wan_video], ids=["generate", "wan_video"])
+def test_a_missing_folder_is_not_taken_for_a_name(example, tmp_path, capsys):
+    output = ["--output", str(tmp_path / "a.gif")] if example is wan_video else []
+    with pytest.raises(SystemExit, match="2"):
+        example.main([str(tmp_path / "missing"), *output])
+    assert "there is no folder" in capsys.readouterr().err
 
 
 def save_wan(folder, variant="1.3B", in_channels=16):
