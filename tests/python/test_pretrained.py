@@ -1,0 +1,121 @@
+"""`accelerate` on real weights: GPT-2, and SmolLM2, which is a Llama.
+
+The text is the Python Language Reference, as the standard library ships it in `pydoc_data.topics`.
+It differs a little between versions of Python, and so do the perplexities. `pytest -s` prints them.
+"""
+
+import math
+from collections import Counter
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import LocalEntryNotFoundError
+from torch.nn.functional import cross_entropy
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import spotweld
+from helpers import HAS_GPU
+
+DEVICE = "cuda" if HAS_GPU else "cpu"
+BATCHES, BATCH, WINDOW = 20, 2, 512  # 20,440 predicted tokens.
+PERPLEXITY_BOUNDS = {
+    "BF16": (None, 0.005),
+    "FP8_GROUP": (spotweld.FP8_GROUP, 0.03),
+    "FP8_ROW": (spotweld.FP8_ROW, 0.03),
+}
+
+
+@pytest.fixture(params=["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def name(request):
+    try:
+        hf_hub_download(request.param, "model.safetensors")
+    except LocalEntryNotFoundError:
+        pytest.skip(f"{request.param} is not cached, and the Hugging Face Hub cannot be reached")
+    return request.param
+
+
+def load(name, dtype):
+    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(DEVICE)
+
+
+class OurCalls(TorchDispatchMode):
+    """Counts the calls of each of our operators."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.namespace == "spotweld":
+            self.counts[function.overloadpacket.__name__] += 1
+        return function(*args, **(kwargs or {}))
+
+    def of(self, kind):
+        return sum(count for operator, count in self.counts.items() if kind in operator)
+
+
+class WideMatmuls(TorchDispatchMode):
+    """Runs PyTorch's own BF16 matmuls on the CPU through its FP32 ones.
+
+    The arithmetic is the same: exact products, summed in FP32 and rounded once. A CPU that has no
+    BF16 instructions takes a third of the time.
+    """
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default) and args[0].is_cpu:
+            return function(*(tensor.float() for tensor in args), **(kwargs or {})).type_as(args[0])
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("prompt", ["The capital of France is", "def fibonacci(n):"])
+def test_greedy_text_in_fp32_is_the_stock_text(name, prompt):
+    model, count = load(name, torch.float32), 32
+    inputs = AutoTokenizer.from_pretrained(name)(prompt, return_tensors="pt").to(DEVICE)
+    options = {"do_sample": False, "min_new_tokens": count, "max_new_tokens": count}
+    expected = model.generate(**inputs, **options)
+    spotweld.accelerate(model)
+    with OurCalls() as calls:
+        assert model.generate(**inputs, **options).tolist() == expected.tolist()
+    layers = model.config.num_hidden_layers
+    assert calls.of("norm") == count * (2 * layers + 1)
+    if DEVICE == "cpu":  # On a GPU, FP32 matmuls stay PyTorch's.
+        assert calls.of("linear") >= count * 4 * layers
+
+
+def reference_text(name):
+    """`[BATCHES, BATCH, WINDOW]` ids, from the start of the topics in the order of their names."""
+    text = "\n".join(dict.fromkeys(topics[key] for key in sorted(topics)))
+    ids = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt", verbose=False).input_ids
+    return ids[0, : BATCHES * BATCH * WINDOW].view(BATCHES, BATCH, WINDOW).to(DEVICE)
+
+
+@torch.no_grad()
+def perplexity(model, batches):
+    losses = []
+    for batch in batches:
+        with WideMatmuls():
+            logits = model(batch, use_cache=False).logits
+        losses += [cross_entropy(x[:-1].float(), y[1:]) for x, y in zip(logits, batch, strict=True)]
+    return math.exp(torch.stack(losses).mean())
+
+
+def test_perplexity_is_near_that_of_the_stock_model_in_bf16(name):
+    """One test for all three, so that parallel workers do not each measure the stock model."""
+    batches = reference_text(name)
+    stock = perplexity(load(name, torch.bfloat16), batches)
+    lines, missed = [f"{name} on {DEVICE}: stock BF16 {stock:.4f}"], []
+    for label, (quant, bound) in PERPLEXITY_BOUNDS.items():
+        model = spotweld.accelerate(load(name, torch.bfloat16), quant=quant)
+        with OurCalls() as calls:
+            ours = perplexity(model, batches)
+        blocks = BATCHES * model.config.num_hidden_layers
+        assert calls.of("norm") == 2 * blocks + BATCHES
+        assert calls.of("scaled_mm") >= (4 * blocks if quant else 0)
+        lines.append(f"{label} {ours:.4f} ({ours / stock - 1:+.2%})")
+        if not abs(ours / stock - 1) <= bound:
+            missed.append(label)
+    print(report := ", ".join(lines))
+    assert not missed, report
