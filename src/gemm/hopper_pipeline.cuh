@@ -116,8 +116,9 @@ class Pipeline {
         first_empty_(gpu::remote_address(barriers.empty,
                                          seat_.first_block + (releases_ ? gpu::this_lane() : 0))) {
     if (threadIdx.x < p.stages) {
-      barriers.full[threadIdx.x].open(1 + kTile.scaled * gpu::kWarpSize);
-      barriers.empty[threadIdx.x].open(kTile.tile_warps() * p.schedule.cluster.tiles());
+      barriers.full[threadIdx.x].open(1 + kScaleArrivals);
+      barriers.empty[threadIdx.x].open(kTile.tile_warps() *
+                                       (p.schedule.cluster.tiles() + kScaleArrivals));
       gpu::publish_barriers();
     }
     gpu::sync_cluster();
@@ -179,7 +180,7 @@ class Pipeline {
   __device__ __forceinline__ void feed(Write write) {
     barriers_.empty[stage_].wait(parity_ ^ 1);
     write(scales<Scales>(stage_));
-    barriers_.full[stage_].arrive();  // Each lane, for its own writes.
+    barriers_.full[stage_].arrive();
     advance(kFeeders);
   }
 
@@ -215,7 +216,7 @@ class Pipeline {
 
   /// Each warp that has read the stage tells every producer that writes to it.
   __device__ __forceinline__ void release(unsigned stage, bool is_done = true) {
-    if constexpr (kTile.scaled) __syncwarp();  // Each lane has read scales.
+    if (kTile.scaled && is_done) barriers_.empty[stage].arrive();
     if (releases_ & is_done) gpu::Barrier::arrive_at(first_empty_ + stage * sizeof(gpu::Barrier));
   }
 
@@ -233,6 +234,10 @@ class Pipeline {
   }
 
  private:
+  /// Each lane that writes or reads a stage's scales arrives for itself. That costs no more than a
+  /// __syncwarp() before one lane's arrival, and racecheck can follow it.
+  static constexpr int kScaleArrivals = kTile.scaled ? gpu::kWarpSize : 0;
+
   /// What this block loads of an operand's tile.
   struct Share {
     const gpu::TensorMap* box;
