@@ -13,10 +13,11 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <cstdint>
-#include <utility>
+#include <type_traits>
 
+#include "gemm/box_writer.cuh"
+#include "gemm/group_writer.cuh"
 #include "gemm/hopper_output.cuh"
 #include "gemm/hopper_pipeline.cuh"
 #include "gpu/launch.cuh"
@@ -34,6 +35,9 @@ struct HopperParams {
   Output output;
 };
 
+template <class Output, Tile kTile>
+using Writer = std::conditional_t<Output::kPlain, BoxWriter<Output, kTile>, GroupWriter<kTile>>;
+
 /// Two consumers need the registers of a whole warpgroup of suppliers.
 constexpr int threads_of(const Tile& tile) {
   const bool lone_producer = tile.consumers() == 1 && !tile.scaled;
@@ -49,7 +53,7 @@ __device__ __forceinline__ void consume(const HopperParams<Product, Output>& p,
   const unsigned first_row = kTile.in_turns ? 0 : consumer * kTile.consumer_rows();
   const ScheduleParams& schedule = p.pipeline.schedule;
   std::byte* staging = memory + p.staging_offset + warp * kTile.staging_bytes;
-  BoxWriter<Output, kTile> boxes(p.out, p.output, p.shape, gpu::shared_address(staging));
+  Writer<Output, kTile> boxes(p.out, p.output, p.shape, gpu::shared_address(staging));
   const gpu::WarpsBarrier my_turn{1 + consumer, 2 * gpu::kWarpgroupThreads};
   const gpu::WarpsBarrier other_turn{2 - consumer, 2 * gpu::kWarpgroupThreads};
   const gpu::WarpsBarrier stages_spent{3, kTile.tile_warps() * gpu::kWarpSize};
@@ -61,7 +65,7 @@ __device__ __forceinline__ void consume(const HopperParams<Product, Output>& p,
   for (unsigned position = blockIdx.x + (kTile.in_turns ? consumer * gridDim.x : 0);
        jobs.find(position, job); position += (kTile.in_turns ? 2 : 1) * gridDim.x) {
     const TileOrigin<kTile> origin{job.row + first_row + warp % 4 * gpu::kMmaRows, job.column};
-    if (Output::kPlain && p.stores_boxes) boxes.prepare(origin);
+    if (p.stores_boxes) boxes.prepare(origin);
     if (kTile.in_turns && position != blockIdx.x) {
       pipeline.skip_tile();
       my_turn.arrive_and_wait();
@@ -81,7 +85,7 @@ __device__ __forceinline__ void consume(const HopperParams<Product, Output>& p,
     // The copy engine stops at the end of the output, but not at that of a group.
     const bool cut = jobs.is_grouped() &&
                      (origin.row < job.first_row || origin.row + gpu::kMmaRows > job.end_row);
-    if (Output::kPlain && p.stores_boxes && !cut) {
+    if (p.stores_boxes && !cut) {
       boxes.write(origin, sums);
     } else if (kTile.in_turns || schedule.cluster.splits == 1) {
       if (cut && origin.row >= job.end_row) continue;
@@ -120,39 +124,34 @@ __global__ void __launch_bounds__(threads_of(kTiles[kIndex]), kTiles[kIndex].is_
 #endif
 }
 
-/// Null unless one of the candidates has that tile, so that no other is compiled.
-template <const auto& kCandidates, int kIndex, class Product, class Output>
-auto kernel_among() -> void (*)(HopperParams<Product, Output>) {
-  if constexpr (std::ranges::count(kCandidates, kIndex, &Candidate::tile) > 0) {
-    return hopper_kernel<kIndex, Product, Output>;
-  } else {
-    return nullptr;
-  }
-}
-
-template <const auto& kCandidates, class Product, class Output, int... kIndex>
-auto kernels_among(std::integer_sequence<int, kIndex...>) {
-  return std::array{kernel_among<kCandidates, kIndex, Product, Output>()...};
-}
-
-/// `tiling` has the tile of one of the candidates.
-template <const auto& kCandidates, class Product, class Output>
-void launch_hopper(const GemmShape& shape, const PipelineParams& pipeline, const Product& product,
-                   const Output& output, const Tiling& tiling, const gpu::Queue& queue) {
-  const Tile& tile = kTiles[tiling.tile];
-  const bool boxes =
-      Output::kPlain && tiling.cluster.splits == 1 && suits_box_writer(shape, output.epilogue);
-  const gpu::TensorMap out = boxes ? tensor_map(output.epilogue.out, shape.m, shape.n,
-                                                output_box(tile, writes_at_once(tile, output)))
-                                   : gpu::TensorMap();
-  const auto kernels =
-      kernels_among<kCandidates, Product, Output>(std::make_integer_sequence<int, kTiles.size()>());
-  gpu::launch(kernels[tiling.tile],
+template <int kIndex, class Product, class Output>
+void launch_tile(const GemmShape& shape, const PipelineParams& pipeline, const Product& product,
+                 const Output& output, const Tiling& tiling, const gpu::Queue& queue) {
+  using Boxes = Writer<Output, kTiles[kIndex]>;
+  const bool boxes = tiling.cluster.splits == 1 && Boxes::suits(shape, output.epilogue);
+  const gpu::TensorMap out =
+      boxes ? tensor_map(output.epilogue.out, shape.m, shape.n, Boxes::box(output))
+            : gpu::TensorMap();
+  gpu::launch(hopper_kernel<kIndex, Product, Output>,
               {.grid = dim3(tiling.clusters, tiling.cluster.blocks()),
-               .block = dim3(threads_of(tile)),
+               .block = dim3(threads_of(kTiles[kIndex])),
                .shared_bytes = static_cast<std::size_t>(tiling.shared_bytes()),
                .max_shared_bytes = kHopperSharedBytes},
               queue, {pipeline, out, boxes, tiling.staging_offset(), shape, product, output});
+}
+
+/// `tiling` has the tile of one of the candidates. No other tile's kernel is compiled.
+template <const auto& kCandidates, int kIndex = 0, class Product, class Output>
+void launch_hopper(const GemmShape& shape, const PipelineParams& pipeline, const Product& product,
+                   const Output& output, const Tiling& tiling, const gpu::Queue& queue) {
+  if constexpr (std::ranges::count(kCandidates, kIndex, &Candidate::tile) > 0) {
+    if (tiling.tile == kIndex) {
+      return launch_tile<kIndex>(shape, pipeline, product, output, tiling, queue);
+    }
+  }
+  if constexpr (kIndex + 1 < kTiles.size()) {
+    launch_hopper<kCandidates, kIndex + 1>(shape, pipeline, product, output, tiling, queue);
+  }
 }
 
 }  // namespace spotweld::gemm

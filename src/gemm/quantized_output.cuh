@@ -26,26 +26,35 @@ struct QuantizedGroups {
     const gpu::AnyPack<Eight> where(column, inside ? region.end_column : 0);
     if (inside) y = apply(epilogue, row, Columns<EitherHalf, 8>(column, region.end_column), y);
     y = where.inside_or(rounded(y), 0);
-
-    float amax = 0;
-#pragma unroll
-    for (const float value : y.lane) amax = fmaxf(amax, fabsf(value));
-    amax = gpu::lane_reduce(amax, kWidth / 8, [](float a, float b) { return fmaxf(a, b); });
+    y = scaled(y, kWidth / 8, row, column, inside && column % kWidth == 0);
     if (!inside) return;
-
-    const ScaleRule& rule = quantization.rule;
-    const std::uint32_t scale = rule.code_for(amax);
-    if (column % kWidth == 0) rule.type.store(quantization.scales[row], column / kWidth, scale);
-    y = gpu::divide(y, Divisor::of(rule.type.decode(scale)), quantization.reciprocal);
     const Row out = epilogue.out[row];
     gpu::PackCodes<Eight>::store(out, where, gpu::fp8_codes<Eight>(y, out.dtype));
   }
 
- private:
-  __device__ __forceinline__ Floats<8> rounded(const Floats<8>& y) const {
+  template <int N>
+  __device__ __forceinline__ Floats<N> rounded(const Floats<N>& y) const {
     if (quantization.rounding == DType::kFloat32) return y;
-    return as_half<EitherHalf>(quantization.rounding,
-                               [&]<class T> { return Pack<T>::narrow(y).widen(); });
+    return as_half<EitherHalf>(quantization.rounding, [&]<class T> {
+      Floats<8> packs[N / 8];
+#pragma unroll
+      for (int i = 0; i < N / 8; ++i) packs[i] = Pack<T>::narrow(y.template part<8>(i)).widen();
+      return Floats<N>::from([&](int i) { return packs[i / 8][i % 8]; });
+    });
+  }
+
+  /// Divides by the scale of the group that so many neighbouring `lanes` hold. One stores that.
+  template <int N>
+  __device__ __forceinline__ Floats<N> scaled(const Floats<N>& y, int lanes, std::int64_t row,
+                                              std::int64_t column, bool stores_scale) const {
+    float amax = 0;
+#pragma unroll
+    for (const float value : y.lane) amax = fmaxf(amax, fabsf(value));
+    amax = gpu::lane_reduce(amax, lanes, [](float a, float b) { return fmaxf(a, b); });
+    const ScaleRule& rule = quantization.rule;
+    const std::uint32_t scale = rule.code_for(amax);
+    if (stores_scale) rule.type.store(quantization.scales[row], column / kWidth, scale);
+    return gpu::divide(y, Divisor::of(rule.type.decode(scale)), quantization.reciprocal);
   }
 };
 

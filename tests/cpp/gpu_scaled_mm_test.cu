@@ -227,6 +227,7 @@ TEST_P(Gpu, EveryScaledTilingGivesTheSameProduct) {
                                                   {kBlocks, DType::kFloat16, true}}) {
     const ScaledMatmul large({{393, 520, 528}, schemes, dtype, quantizes});
     const ScaledMatmul small({{137, 136, 1040}, schemes, dtype, quantizes});
+    const ScaledMatmul whole_groups({{393, 384, 272}, schemes, dtype, quantizes});
     const Problem groups = grouped(schemes, dtype, 272);
     const ScaledMatmul routed(groups);
     using Candidates = std::span<const gemm::Candidate>;
@@ -236,7 +237,8 @@ TEST_P(Gpu, EveryScaledTilingGivesTheSameProduct) {
                    << "candidate " << &candidate - all.data() << " " << name_of(dtype));
       int runs = 0;
       for (const auto& [matmul, capacity] :
-           {std::pair{&large, kCrowded}, std::pair{&small, queue.cluster_capacity()}}) {
+           {std::pair{&large, kCrowded}, std::pair{&whole_groups, kCrowded},
+            std::pair{&small, queue.cluster_capacity()}}) {
         const auto tiling = gemm::lay_out(candidate, matmul->shape(), capacity);
         if (!tiling) continue;
         matmul->run(*tiling, queue);

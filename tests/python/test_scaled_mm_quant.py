@@ -43,7 +43,7 @@ from spotweld import (
 def test_fused_quantization_is_exact(m, pair, device):
     weights = [(128, 128), (200, 144), (37, 75)] + [(136, 4096)] * (m == 1)
     if device.type == "cuda":
-        weights += [(128, 4096), (264, 8192), (4104, 528), (7168, 2048)]
+        weights += [(128, 4096), (264, 8192), (4104, 528), (7168, 2048), (33152, 272)]
     for (n, k), dtype in product(weights, DTYPES):
         arguments = with_epilogue((m, n, k), pair, device) | {"out_dtype": dtype}
         expected = quantize(scaled_mm(**arguments), FP8_GROUP)
@@ -66,6 +66,7 @@ def test_quantization_to_every_scheme_is_exact(scheme, device):
     for shape, pair in [
         ((5, 264, 144), BLOCKS),
         ((131, 144, 48), BLOCKS),
+        ((131, 384, 48), BLOCKS),
         ((19, 135, 40), (MXFP8,) * 2),
     ]:
         arguments = with_epilogue(shape, pair, device)
@@ -89,9 +90,9 @@ def test_the_scales_of_a_batched_output_do_not_change_the_sums(scale_layout, dev
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=lambda layout: layout.__name__)
 def test_a_quantized_output_in_another_layout(layout, device):
-    for leading in [(5,), (131,), (3, 7)]:
+    for leading, n in product([(5,), (131,), (3, 7)], [208, 256]):
         a = whole_numbers((*leading, 144), FP8_GROUP, device)
-        b = whole_numbers((208, 144), FP8_BLOCK, device)
+        b = whole_numbers((n, 144), FP8_BLOCK, device)
         expected = quantize(scaled_mm(a, b), FP8_GROUP)
         out = blank_like(expected, layout)
         assert scaled_mm(a, b, quant=FP8_GROUP, out=out) is out

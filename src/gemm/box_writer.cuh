@@ -1,0 +1,159 @@
+// A Hopper consumer's 16-bit output, rounded in registers and written by the copy engine.
+#pragma once
+
+#include <array>
+
+#include "gemm/hopper_output.cuh"
+#include "gemm/strip_epilogue.cuh"
+
+namespace spotweld::gemm {
+
+/// Lines of 128 bytes, unless they are written one by one and a thread has no registers to spare
+/// for that many values.
+constexpr gpu::Box output_box(const Tile& tile, bool at_once) {
+  const bool spare = tile.consumer_rows() * tile.columns <= 128 * 128;
+  return {gpu::kMmaRows, tile.columns % 64 == 0 && (at_once || spare) ? 64 : 32};
+}
+
+/// Nothing is applied to the sums, and a warp can stage them all.
+template <class Output>
+SPOTWELD_INLINE bool writes_at_once(const Tile& tile, const Output& output) {
+  const EpilogueParams& epilogue = output.epilogue;
+  return !Output::kHasFunctor && tile.stages_whole_output() && !epilogue.bias &&
+         epilogue.activation == Activation::kNone && !epilogue.residual;
+}
+
+/// A warp's writer of output, a box at a time or all at once.
+template <class Output, Tile kTile>
+class BoxWriter {
+ public:
+  /// The output is aligned and 16-bit.
+  static bool suits(const GemmShape& shape, const EpilogueParams& epilogue) {
+    return size_of(epilogue.out.first.dtype) == 2 && shape.n % 8 == 0 &&
+           suits_copy_engine(epilogue.out, shape.m, shape.n) && suits_strip_epilogue(epilogue);
+  }
+
+  static gpu::Box box(const Output& output) {
+    return output_box(kTile, writes_at_once(kTile, output));
+  }
+
+  /// `staging` is the warp's own kTile.staging_bytes.
+  __device__ BoxWriter(const gpu::TensorMap& map, const Output& output, const GemmShape& shape,
+                       unsigned staging)
+      : map_(map),
+        output_(output),
+        shape_(shape),
+        staging_(staging),
+        epilogue_(output.epilogue, shape) {}
+
+  /// Comes before the tile's main loop.
+  __device__ __forceinline__ void prepare(const TileOrigin<kTile>& origin) {
+    if constexpr (kFetchesEarly) fetch(origin, 0);
+  }
+
+  __device__ __forceinline__ void write(const TileOrigin<kTile>& origin,
+                                        const TileSums<kTile>& sums) {
+    if constexpr (kTile.stages_whole_output()) {
+      if (writes_at_once(kTile, output_)) return write_at_once(origin, sums);
+    }
+    if constexpr (!kFetchesEarly) {
+      epilogue_.forget();
+      fetch(origin, 0);
+    }
+    constexpr int kBoxes = sizeof sums / sizeof(Values);
+#pragma unroll 1
+    for (int box = 0; box < kBoxes; ++box) {
+      const Values y = epilogue_(pick<kColumns / 2>(sums, box));
+      if (box + 1 < kBoxes) fetch(origin, box + 1);
+      const auto at = origin.template of_part<kColumns>(box);
+      const auto packs = narrow(mapped(at, y));
+
+      const unsigned buffer = staging_ + written_++ % kBuffers * kBoxBytes;
+      gpu::wait_for_box_stores<kBuffers - 1>();
+      __syncwarp();
+      stage(buffer, packs);
+      gpu::publish_to_engine();
+      __syncwarp();
+      if (gpu::elected()) {
+        map_.store(buffer, at.row, at.column);
+        gpu::commit_box_stores();
+      }
+    }
+  }
+
+  /// Before the block exits, and its shared memory goes.
+  __device__ __forceinline__ void drain() { gpu::wait_for_box_stores<0>(); }
+
+ private:
+  static constexpr int kColumns = output_box(kTile, false).columns;
+  static constexpr int kBoxBytes = gpu::kMmaRows * kColumns * 2;
+  static constexpr int kBuffers = kTile.staging_bytes / kBoxBytes;
+  /// The widest main loops of FP8 have no registers to keep the first box's addends in.
+  static constexpr bool kFetchesEarly = !kTile.scaled || kTile.columns < 192;
+  using T = typename Output::Half;
+  using Values = Floats<kColumns / 2>;
+
+  __device__ __forceinline__ void fetch(const TileOrigin<kTile>& origin, int box) {
+    const auto at = origin.template of_part<kColumns>(box);
+    epilogue_.fetch(at.row, at.column);
+  }
+
+  __device__ __forceinline__ void write_at_once(const TileOrigin<kTile>& origin,
+                                                const TileSums<kTile>& sums) const {
+    constexpr int kWidth = output_box(kTile, true).columns, kBoxes = kTile.columns / kWidth;
+    constexpr int kBytes = gpu::kMmaRows * kWidth * 2;
+    gpu::wait_for_box_stores<0>();
+    __syncwarp();
+#pragma unroll
+    for (int box = 0; box < kBoxes; ++box) {
+      stage(staging_ + box * kBytes, narrow(sums.template part<kWidth / 2>(box)));
+    }
+    gpu::publish_to_engine();
+    __syncwarp();
+    if (!gpu::elected()) return;
+#pragma unroll
+    for (int box = 0; box < kBoxes; ++box) {
+      map_.store(staging_ + box * kBytes, origin.row, origin.column + box * kWidth);
+    }
+    gpu::commit_box_stores();
+  }
+
+  template <std::size_t kPacks>
+  __device__ __forceinline__ static void stage(unsigned box,
+                                               const std::array<uint4, kPacks>& packs) {
+    constexpr int kLineBytes = 2 * kPacks * gpu::kPackBytes;
+    const unsigned lane = gpu::this_lane();
+#pragma unroll
+    for (int i = 0; i < kPacks; ++i) {
+      const unsigned offset = lane % 16 * kLineBytes + (2 * i + lane / 16) * gpu::kPackBytes;
+      gpu::store_matrices(box + gpu::swizzled<kLineBytes>(offset), packs[i]);
+    }
+  }
+
+  __device__ __forceinline__ Values mapped(const TileOrigin<kTile>& at, const Values& y) const {
+    const unsigned lane = gpu::this_lane();
+    return Values::from([&](int i) {
+      return output_.map({0, shape_.m, shape_.n}, at.row + lane / 4 + i / 2 % 2 * 8,
+                         at.column + i / 4 * 8 + lane % 4 * 2 + i % 2, y[i]);
+    });
+  }
+
+  template <int N>
+  __device__ __forceinline__ auto narrow(const Floats<N>& y) const {
+    return as_half<T>(output_.epilogue.out.first.dtype, [&]<class Half> {
+      std::array<uint4, N / 8> packs;
+#pragma unroll
+      for (int i = 0; i < N / 8; ++i) packs[i] = Pack<Half>::narrow(y.template part<8>(i)).bits;
+      return packs;
+    });
+  }
+
+  const gpu::TensorMap& map_;
+  const Output& output_;
+  const GemmShape& shape_;
+  unsigned staging_;
+  unsigned written_ = 0;
+  StripEpilogue<T, kColumns> epilogue_;
+};
+
+}  // namespace spotweld::gemm
