@@ -112,5 +112,6 @@ def fake_quantized(model, quant):
         if name.endswith(("_proj", "c_attn", "c_fc")):
             weight = layer.weight if isinstance(layer, torch.nn.Linear) else layer.weight.t()
             weight.copy_(rounded(weight, scheme))
-            layer.register_forward_pre_hook(lambda _, arguments: rounded(arguments[0], quant))
+            of_x = spotweld.FP8_GROUP if name.endswith(("c_attn", "c_fc")) else quant
+            layer.register_forward_pre_hook(lambda _, xs, of_x=of_x: rounded(xs[0], of_x))
     return model

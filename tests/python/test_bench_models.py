@@ -102,7 +102,7 @@ def test_torch_compile_is_a_peer_of_wan_if_it_works(bench, monkeypatch, works):
 
     graphs = []
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
-    content, printed = bench("--filter", "12 tokens, BF16", peers=("torch.compile",))
+    content, printed = bench("--filter", "from text, BF16", peers=("torch.compile",))
     (record,) = content["results"]
     assert len(graphs) == 1
     assert ("Speed-up over torch.compile" in printed) == works
@@ -114,8 +114,8 @@ def test_a_model_that_does_not_fit_is_skipped(bench, monkeypatch):
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(Wan, "build", build)
-    content, printed = bench("--filter", "tokens, BF16")
-    assert [record["case"] for record in content["results"]] == [f"{QWEN}, BF16"]
+    content, printed = bench("--filter", ", BF16")
+    assert {record["case"].split(",")[0] for record in content["results"]} == {Qwen3.name}
     assert f"{WAN}, BF16, as it does not fit" in printed
 
 

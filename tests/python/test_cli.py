@@ -107,6 +107,7 @@ def test_bench_times_no_wrong_result():
         "docs/dsa.md",
         "docs/flashinfer.md",
         "docs/linear.md",
+        "docs/models.md",
         "docs/scaled_mm.md",
     ],
 )

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import spotweld
-from models import QUANTS, calls_by_block, error, make_llm, make_tokens, make_wan
+from models import QUANTS, calls_by_block, error, fake_quantized, make_llm, make_tokens, make_wan
 
 pytestmark = pytest.mark.usefixtures("_no_grad")
 on_gpu = pytest.mark.cuda
@@ -37,10 +37,9 @@ def in_bf16(model):
     return half
 
 
-def check(errors, fp8_bound):
+def check(errors):
     print(", ".join(f"{name} {value:.2%}" for name, value in errors.items()))
     assert errors["plain"] <= 1.1 * errors["stock"]
-    assert max(errors["group"], errors["row"]) <= fp8_bound
 
 
 @on_gpu
@@ -73,7 +72,10 @@ def test_logits_of_a_prefill_and_of_decoding(name, sizes):
         for block in calls:
             assert block["add_rmsnorm"] + block["add_layernorm"] == 5
             assert block["scaled_mm"] == (0 if quant is None else 20)
-    check(errors, fp8_bound=0.15)
+        if quant is not None:
+            emulated = fake_quantized(copy.deepcopy(stock), quant)
+            assert errors[label] <= 1.1 * error(logits(emulated), expected)
+    check(errors)
 
 
 @pytest.mark.parametrize(
@@ -126,4 +128,5 @@ def test_latents_of_a_pipeline(sizes, experts, where):
         for block in calls:
             assert block["modulated_layernorm"] == 3 * block["qk_norm_rope"] > 0
             assert block["scaled_mm"] == (0 if quant is None else 10 * block["qk_norm_rope"])
-    check(errors, fp8_bound=0.15)
+    check(errors)
+    assert max(errors["group"], errors["row"]) < 0.05

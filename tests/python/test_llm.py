@@ -188,6 +188,17 @@ def test_an_fp8_checkpoint_loads_runs_and_saves(tmp_path):
         model.save_pretrained(tmp_path)
 
 
+@pytest.mark.parametrize("name", ["Llama", "GPT2"])
+@pytest.mark.parametrize("quant", [None, spotweld.FP8_GROUP], ids=["plain", "fp8"])
+def test_parameters_may_start_at_any_byte(name, quant):
+    model, tokens = make_llm(name), make_tokens()
+    expected = spotweld.accelerate(copy.deepcopy(model), quant=quant)(tokens).logits
+    for parameter in model.parameters():
+        memory = bytearray(3) + parameter.detach().numpy().tobytes()
+        parameter.data = torch.frombuffer(memory, dtype=torch.float32, offset=3).view_as(parameter)
+    assert torch.equal(spotweld.accelerate(model, quant=quant)(tokens).logits, expected)
+
+
 def test_it_says_what_it_replaced_and_twice_is_harmless(caplog):
     model, tokens = make_llm("Qwen3"), make_tokens()
     with caplog.at_level(logging.INFO, "spotweld"):
@@ -195,9 +206,9 @@ def test_it_says_what_it_replaced_and_twice_is_harmless(caplog):
         expected = model(tokens).logits
         spotweld.accelerate(model)
     assert caplog.messages == [
-        "accelerate: 3 Qwen3 blocks use the fused operators: 8 linears replaced, "
-        "13 norms replaced, 14 linears quantized to FP8_BLOCK",
-        "accelerate: 3 Qwen3 blocks use the fused operators",
+        "accelerate: fused Qwen3 blocks: 3; linears replaced: 8; norms replaced: 13; "
+        "linears quantized to FP8_BLOCK: 14",
+        "accelerate: fused Qwen3 blocks: 3",
     ]
     assert torch.equal(model(tokens).logits, expected)
 
@@ -205,7 +216,7 @@ def test_it_says_what_it_replaced_and_twice_is_harmless(caplog):
 def test_it_speaks_on_stderr_where_logging_is_not_set_up(capsys, monkeypatch):
     monkeypatch.setattr(logging.getLogger("spotweld"), "propagate", False)
     spotweld.accelerate(make_llm("GPT2"))
-    assert capsys.readouterr().err.startswith("spotweld.accelerate: 3 GPT-2 blocks")
+    assert capsys.readouterr().err.startswith("spotweld.accelerate: fused GPT-2 blocks: 3")
 
 
 @pytest.mark.parametrize("name", ["Llama", "GPT2"])

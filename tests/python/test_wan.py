@@ -59,6 +59,31 @@ def test_half_is_as_accurate_as_stock(per_token, dtype, fp32_norms, default_devi
     assert error(fused(**inputs).sample, exact) <= 1.1 * error(stock(**inputs).sample, exact)
 
 
+@pytest.mark.parametrize("first_frame", [0, 500])
+def test_equal_timesteps_are_embedded_once(first_frame, default_device):
+    model, inputs = make_model(default_device), make_inputs(device=default_device)
+    inputs["timestep"].fill_(500)[:, :12] = first_frame
+    expected = model(**inputs).sample
+    with torch.profiler.profile(record_shapes=True) as profile:
+        actual = spotweld.accelerate(model)(**inputs).sample
+    assert error(actual, expected) < 1e-5
+    shapes = [event.input_shapes[:2] for event in profile.events() if event.name == "aten::linear"]
+    assert [[len({first_frame, 500}), 96], [6 * 96, 96]] in shapes
+
+
+@pytest.mark.cuda
+@EITHER_QUANT
+def test_it_replays_in_a_cuda_graph(quant):
+    model = spotweld.accelerate(make_model("cuda").bfloat16(), quant=quant)
+    inputs, graph = make_inputs(True, "cuda", torch.bfloat16), torch.cuda.CUDAGraph()
+    model(**inputs)
+    with torch.cuda.graph(graph):
+        actual = model(**inputs).sample
+    inputs["timestep"].mul_(0.5)
+    graph.replay()
+    assert error(actual, model(**inputs).sample) < (0.01 if quant is None else 0.03)
+
+
 def test_autocast(default_device):
     model, inputs = make_model(default_device), make_inputs(device=default_device)
     exact = model(**inputs).sample

@@ -24,9 +24,12 @@ class Wan:
     text_tokens: int = 512
     grid: tuple[int, int, int] = (31, 22, 40)
     """Frames, height and width in tokens. These are of 121 frames at 1280 x 704."""
+    from_image: bool = False
+    """The first frame is given, and has a timestep of its own."""
 
     def __str__(self) -> str:
-        return f"{self.name}, {math.prod(self.grid)} tokens"
+        source = "an image" if self.from_image else "text"
+        return f"{self.name}, {math.prod(self.grid)} tokens from {source}"
 
     def build(self, device: torch.device) -> Any:
         """In the dtypes that `from_pretrained` gives for BF16."""
@@ -58,7 +61,8 @@ class Wan:
             latents = torch.randn(1, self.channels, frames, 2 * height, 2 * width)
             text = torch.randn(1, self.text_tokens, self.text_width)
             timestep = torch.full((1, math.prod(self.grid)), 500.0)
-        timestep[:, : height * width] = 0  # The first frame is the given image, with no noise.
+        if self.from_image:
+            timestep[:, : height * width] = 0
         return {
             "hidden_states": latents.bfloat16(),
             "timestep": timestep,

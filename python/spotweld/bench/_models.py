@@ -62,7 +62,8 @@ def _rows(
         if options.gpu is not None:
             measured = partial(_peak_memory, precision=precision)
             yield "Peak memory of a model with its weights, MB", name, measured
-    yield "Size of a model's FP8 linears, MB", architecture.name, _fp8_size
+    if not (isinstance(architecture, Wan) and architecture.from_image):  # It has the same ones.
+        yield "Size of a model's FP8 linears, MB", architecture.name, _fp8_size
     if isinstance(architecture, Qwen3):
         for way, method in (
             ("in a CUDA graph", Decoding.in_a_graph),
@@ -93,4 +94,6 @@ def cases_of(
 
 def cases(options: Options) -> Iterator[Case]:
     if options.gpu is not None:
-        yield from cases_of([Wan(), Qwen3()], [Decoding(1), Decoding(16)], options)
+        yield from cases_of(
+            [Wan(), Wan(from_image=True), Qwen3()], [Decoding(1), Decoding(16)], options
+        )

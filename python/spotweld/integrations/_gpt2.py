@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers import pytorch_utils
 from transformers.models.gpt2 import modeling_gpt2
 
+from spotweld._scheme import FP8_GROUP
 from spotweld.integrations._activations import fusable_name
 from spotweld.integrations._linears import (
     GELU_FORMS,
@@ -18,7 +19,7 @@ from spotweld.integrations._linears import (
 )
 from spotweld.integrations._modules import Family, is_direct, is_idle
 from spotweld.integrations._norms import add_and_normalize, normalize
-from spotweld.nn import LayerNorm
+from spotweld.nn import LayerNorm, QuantizedLinear
 
 
 class Conv1D(PlainLinear, pytorch_utils.Conv1D):  # type: ignore[misc]
@@ -88,10 +89,13 @@ class GPT2Block(modeling_gpt2.GPT2Block):  # type: ignore[misc]
         return mlp.forward(n, residual=x) if is_direct(mlp, GPT2MLP) else x + mlp(n)
 
 
-def _transpose_weights(block: GPT2Block) -> None:
-    for layer in block.modules():
+def _adapt_linears(block: GPT2Block) -> None:
+    for name, layer in block.named_modules():
         if isinstance(layer, Conv1D) and type(layer.weight) is nn.Parameter:
             layer.weight.data = layer.weight.data.t().contiguous().t()
+        elif isinstance(layer, QuantizedLinear) and "c_proj" not in name:
+            # GPT-2's norms give a few huge values, and a group keeps its largest one exact.
+            layer.input_scheme = FP8_GROUP
 
 
 FAMILIES = (
@@ -109,6 +113,6 @@ FAMILIES = (
             *("crossattention.q_attn", "crossattention.c_attn", "crossattention.c_proj"),
         ),
         ends=("ln_f", "lm_head"),
-        finish=_transpose_weights,
+        finish=_adapt_linears,
     ),
 )

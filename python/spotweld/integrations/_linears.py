@@ -36,20 +36,21 @@ def _is_tuned(gpu: int) -> bool:
     return bool(_cuda_backend(gpu) == "tuned")
 
 
+def is_tuned_for(x: Tensor) -> bool:
+    """Whether it is a 16-bit tensor on a GPU that has the tuned back end."""
+    return x.is_cuda and x.dtype in _HALVES and _is_tuned(x.device.index)
+
+
 def _suits_kernel(x: Tensor, weight: Tensor) -> bool:
     """Whether `linear` does what `F.linear` would, and is at least as fast."""
     if type(x) is not Tensor and not is_compiling():
         return False
-    if x.dtype != weight.dtype or weight.stride(1) != 1 or x.device != weight.device:
+    if x.dtype != weight.dtype or x.device != weight.device or weight.stride(1) != 1:
         return False
-    if x.is_cuda:
-        if x.dtype not in _HALVES or torch.is_autocast_enabled("cuda"):
-            return False
-        if _is_tuned(x.device.index):
-            return True
-    elif not x.is_cpu or x.dtype == torch.float64 or torch.is_autocast_enabled("cpu"):
+    takes = x.dtype in _HALVES if x.is_cuda else x.is_cpu and x.dtype != torch.float64
+    if not takes or torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu"):
         return False
-    return x.numel() <= _SKINNY_ROWS * weight.shape[1]
+    return is_tuned_for(x) or x.numel() <= _SKINNY_ROWS * weight.shape[1]
 
 
 def _multiply(
@@ -122,11 +123,10 @@ def project(
     return _multiply(x, layer.matrix(), layer.bias, activation, residual)
 
 
-def project_each(layers: Sequence[Any], x: Activations) -> list[Any]:
-    """Each layer's output. FP8 ones share one quantized input."""
-    if isinstance(x, Tensor) and (scheme := input_scheme(*layers)) is not None:
-        x = quantize(x, scheme)
-    return [layer(x) for layer in layers]
+def shared_input(layers: Sequence[Any], x: Activations) -> Activations:
+    """`x`, quantized once for all the layers if they take it so."""
+    scheme = input_scheme(*layers)
+    return x if scheme is None or isinstance(x, Quantized) else quantize(x, scheme)
 
 
 def project_merged(layers: Sequence[Any], x: Activations) -> Tensor | None:

@@ -24,9 +24,10 @@ from spotweld.integrations._linears import (
     Activations,
     MergedReader,
     input_scheme,
+    is_tuned_for,
     project,
-    project_each,
     project_merged,
+    shared_input,
 )
 from spotweld.integrations._modules import Family, derive, is_direct
 from spotweld.integrations._norms import add_and_normalize, normalize
@@ -46,23 +47,30 @@ class _Norm(RowNorm):
 
 class _MLP(MergedReader):
     act_fn: nn.Module
+    gate_proj: nn.Module
+    up_proj: nn.Module
 
     def readers(self) -> Sequence[Any]:
         return self.gate_proj, self.up_proj
 
-    def forward(self, x: Activations, *, residual: Tensor | None = None) -> Any:
-        return project(self.down_proj, self._activate(x), residual=residual)
+    def forward(self, x: Activations) -> Any:
+        return project(self.down_proj, self.activate(*self.expand(x)))
 
-    def _activate(self, x: Activations) -> Any:
+    def expand(self, x: Activations) -> tuple[Tensor, str | None]:
+        """Gate and up side by side with their activation's name, or else their product."""
         name = fusable_name(self.act_fn)
-        both = None if name is None else project_merged(self.readers(), x)
-        if name is None or both is None:
-            gate, up = project_each(self.readers(), x)
-            return self.act_fn(gate) * up
+        if name is not None and (both := project_merged(self.readers(), x)) is not None:
+            return both, name
+        x = shared_input(self.readers(), x)
+        return self.act_fn(self.gate_proj(x)) * self.up_proj(x), None
+
+    def activate(self, x: Tensor, name: str | None) -> Any:
+        if name is None:
+            return x
         quant: Any = input_scheme(self.down_proj)
         if name == "silu":
-            return swiglu(both, quant=quant)
-        return geglu(both, approximate=GELU_FORMS[name], quant=quant)
+            return swiglu(x, quant=quant)
+        return geglu(x, approximate=GELU_FORMS[name], quant=quant)
 
 
 class _Attention(MergedReader):
@@ -99,7 +107,8 @@ class _Attention(MergedReader):
         layers = self.readers()
         together = project_merged(layers, x)
         if together is None:
-            return [y.view(*y.shape[:-1], -1, self.head_dim) for y in project_each(layers, x)]
+            x = shared_input(layers, x)
+            return [layer(x).unflatten(-1, (-1, self.head_dim)) for layer in layers]
         heads = [layer.weight.shape[0] // self.head_dim for layer in layers]
         return together.view(*together.shape[:-1], -1, self.head_dim).split_with_sizes(heads, -2)
 
@@ -117,18 +126,24 @@ class _Attention(MergedReader):
             self.config._attn_implementation, modeling_llama.eager_attention_forward
         )
         dropout = self.attention_dropout if self.training else 0.0
-        batch, _, queries, width = q.shape
-        if attend is sdpa_attention_forward and queries == 1 and _is_shared_by_heads(mask):
-            # Given a mask, transformers copies the cache once for each query head of a group.
-            # Those heads can be the queries of one head instead.
-            grouped = q.reshape(batch, k.shape[1], -1, width)
-            return functional.scaled_dot_product_attention(
-                grouped, k, v, mask, dropout, scale=self.scaling
-            ), None
+        if attend is sdpa_attention_forward and q.shape[2] == 1 and _is_shared_by_heads(mask):
+            return _decode(q, k, v, mask, dropout_p=dropout, scale=self.scaling), None
         result: tuple[Tensor, Tensor | None] = attend(
             self, q, k, v, mask, dropout=dropout, scaling=self.scaling, **self._window(), **options
         )
         return result
+
+
+def _decode(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, **options: Any) -> Tensor:
+    """Masked attention of one token, for which transformers copies the cache for each query head.
+
+    On Hopper PyTorch has cuDNN, which takes groups of heads with a mask. Elsewhere a group's heads
+    become the queries of one head.
+    """
+    if is_tuned_for(q):
+        return functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True, **options)
+    grouped = q.reshape(q.shape[0], k.shape[1], -1, q.shape[3])
+    return functional.scaled_dot_product_attention(grouped, k, v, mask, **options)
 
 
 def _is_shared_by_heads(mask: Any) -> bool:
@@ -183,8 +198,12 @@ class _Block(nn.Module):
             **kwargs,
         )[0]
         x, n = add_and_normalize(self.post_attention_layernorm, attended, hidden_states, mlp)
-        del attended  # The feed-forward layer is the block's peak of memory.
-        return mlp.forward(n, residual=x) if is_direct(mlp, _MLP) else x + mlp(n)
+        del attended  # The feed-forward layer is the peak of memory, so each step frees its input.
+        if not is_direct(mlp, _MLP):
+            return x + mlp(n)
+        n, activation = mlp.expand(n)
+        n = mlp.activate(n, activation)
+        return project(mlp.down_proj, n, residual=x)
 
 
 def _merge_projections(block: _Block) -> None:

@@ -20,11 +20,11 @@ class Family:
     name: str
     blocks: Mapping[type, type]
     parts: Mapping[type, type]
-    """For the modules inside a block, other than its linears."""
+    """For the modules inside a block, and the ends."""
     linears: tuple[str, ...]
     """Their paths from the block. Those that it lacks are passed over."""
     ends: tuple[str, ...] = ()
-    """The names of the final norm and the head, in the modules above the blocks."""
+    """The names of what else is replaced, in the modules above the blocks."""
     finish: Callable[[Any], None] = field(default=lambda block: None)
     """The last step for each block."""
 

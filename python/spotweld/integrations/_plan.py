@@ -71,9 +71,9 @@ class Plan:
             step()
 
     def summary(self) -> str:
-        blocks = " and ".join(f"{count} {name} blocks" for name, count in self.blocks.items())
-        parts = ", ".join(f"{count} {what}" for what, count in self._counts.items())
-        return f"accelerate: {blocks} use the fused operators{parts and ': '}{parts}"
+        blocks = ", ".join(f"{name} blocks: {count}" for name, count in self.blocks.items())
+        parts = "".join(f"; {what}: {count}" for what, count in self._counts.items())
+        return f"accelerate: fused {blocks}{parts}"
 
     def _add_block(
         self, family: Family, name: str, block: nn.Module, above: list[nn.Module]
@@ -95,6 +95,7 @@ class Plan:
     ) -> None:
         if layer in self._seen or isinstance(layer, QuantizedLinear):
             return
+        self._steps.append(partial(_align, layer))
         if _fp8.is_from_checkpoint(layer):
             self._steps.append(_fp8.plan_adoption(name, layer, above))
             self._counts["FP8 linears adopted"] += 1
@@ -112,13 +113,20 @@ class Plan:
         replacement = {nn.Linear: Linear, **family.blocks, **family.parts}.get(type(module))
         if replacement is None:
             return
-        self._steps.append(partial(swap_class, module, replacement))
+        self._steps += [partial(_align, module), partial(swap_class, module, replacement)]
         if keeps_stock_forward(module):
             self._counts["modules left on stock code under a forward wrapper"] += 1
         elif issubclass(replacement, RowNorm):
             self._counts["norms replaced"] += 1
         elif issubclass(replacement, PlainLinear):
             self._counts["linears replaced"] += 1
+
+
+def _align(module: nn.Module) -> None:
+    """A parameter that is mapped from a file, as GPT-2's are, may start at any byte."""
+    for parameter in module.parameters():
+        if type(parameter) is nn.Parameter and parameter.data_ptr() % parameter.itemsize != 0:
+            parameter.data = parameter.data.clone()
 
 
 def _is_above(name: str, other: str) -> bool:

@@ -44,6 +44,37 @@ class FeedForward(attention.FeedForward):  # type: ignore[misc]
         return not is_observed(net[0]) and is_idle(net[1])
 
 
+class WanTimeTextImageEmbedding(stock.WanTimeTextImageEmbedding):  # type: ignore[misc]
+    """Embeds each distinct timestep once. Wan 2.2 5B has one for each token, of at most two values.
+
+    If all are alike, the blocks' norms then read one row of modulation and not one for each token.
+    """
+
+    def forward(
+        self,
+        timestep: Tensor,
+        encoder_hidden_states: Tensor,
+        encoder_hidden_states_image: Tensor | None = None,
+        timestep_seq_len: int | None = None,
+    ) -> Any:
+        context = (encoder_hidden_states, encoder_hidden_states_image)
+        if timestep_seq_len is None or not self._can_look_at(timestep):
+            return super().forward(timestep, *context, timestep_seq_len)
+        distinct, places = timestep.view(-1, timestep_seq_len).unique(return_inverse=True)
+        temb, modulation, *embedded = super().forward(distinct, *context)
+        if len(distinct) == 1:
+            return temb.expand(*places.shape, -1), modulation.expand(*places.shape, -1), *embedded
+        return temb[places], modulation[places], *embedded
+
+    def _can_look_at(self, timestep: Tensor) -> bool:
+        """Finding the distinct ones waits for the GPU, which a graph cannot."""
+        if torch.compiler.is_compiling() or type(timestep) is not Tensor or timestep.is_meta:
+            return False
+        if timestep.is_cuda and torch.cuda.is_current_stream_capturing():
+            return False
+        return not any(is_observed(module) for module in self.modules() if module is not self)
+
+
 class WanTransformerBlock(stock.WanTransformerBlock):  # type: ignore[misc]
     """Named as the stock class is, because diffusers finds blocks to compile or offload by name."""
 
@@ -132,11 +163,16 @@ FAMILIES = (
     Family(
         "Wan",
         blocks={stock.WanTransformerBlock: WanTransformerBlock},
-        parts={nn.RMSNorm: RMSNorm, attention.FeedForward: FeedForward},
+        parts={
+            nn.RMSNorm: RMSNorm,
+            attention.FeedForward: FeedForward,
+            stock.WanTimeTextImageEmbedding: WanTimeTextImageEmbedding,
+        },
         linears=(
             *(f"attn{i}.{name}" for i in (1, 2) for name in _PROJECTIONS + _FUSED_PROJECTIONS),
             *("ffn.net.0.proj", "ffn.net.2"),
         ),
+        ends=("condition_embedder",),
         finish=_swap_processors,
     ),
 )

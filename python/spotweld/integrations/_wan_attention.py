@@ -8,7 +8,7 @@ from diffusers.models.transformers import transformer_wan as stock
 from torch import Tensor
 
 from spotweld._scheme import Scheme
-from spotweld.integrations._linears import Activations, input_scheme, project_each
+from spotweld.integrations._linears import Activations, input_scheme, shared_input
 from spotweld.integrations._modules import is_direct, is_observed
 from spotweld.nn import RMSNorm
 from spotweld.nn._norms import readable
@@ -71,7 +71,8 @@ def _own_readers(attn: Any) -> Sequence[Any]:
 
 def _outputs(layers: Sequence[Any], x: Activations, count: int) -> Sequence[Tensor]:
     """Of `count` layers, or of the one that diffusers has fused them into."""
-    outputs: Sequence[Tensor] = project_each(layers, x)
+    x = shared_input(layers, x)
+    outputs: Sequence[Tensor] = [layer(x) for layer in layers]
     return outputs if len(layers) == count else outputs[0].chunk(count, -1)
 
 
