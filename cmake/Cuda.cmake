@@ -1,5 +1,9 @@
 # Decides whether to build the CUDA back end (SPOTWELD_WITH_CUDA), and for which GPUs.
 
+# What the name `release` stands for. Code with no `a` also runs on the later GPUs of its major
+# version, such as sm_89, sm_103 and sm_121. Hopper needs the `a` for its matmul instructions.
+set(SPOTWELD_RELEASE_ARCHS 80 90a 100 120)
+
 # The GPUs in this machine, or Hopper if it has none.
 function(spotweld_local_archs result)
   execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
@@ -53,12 +57,17 @@ string(REGEX MATCHALL "[^ ,;]+" archs "${SPOTWELD_CUDA_ARCHS}")
 if(NOT archs)
   spotweld_local_archs(archs)
 endif()
+list(TRANSFORM archs REPLACE "^release$" "${SPOTWELD_RELEASE_ARCHS}")
+list(REMOVE_DUPLICATES archs)
 list(JOIN archs " " SPOTWELD_BUILT_ARCHS)
 message(STATUS "Spotweld's CUDA architectures: ${SPOTWELD_BUILT_ARCHS}")
 
 set(SPOTWELD_CUDA_FLAGS -std=c++20 -Xcompiler=-Wall)
 foreach(arch IN LISTS archs)
-  if(arch MATCHES "^(.+)-ptx$")
+  if(NOT arch MATCHES "^([0-9]+)[af]?(-ptx)?$" OR CMAKE_MATCH_1 LESS 80)
+    message(FATAL_ERROR "SPOTWELD_CUDA_ARCHS: expected `release` or architectures from 80 up, "
+      "such as \"80 90a 80-ptx\", got \"${arch}\".")
+  elseif(arch MATCHES "^(.+)-ptx$")
     list(APPEND SPOTWELD_CUDA_FLAGS
       -gencode=arch=compute_${CMAKE_MATCH_1},code=compute_${CMAKE_MATCH_1})
   else()
