@@ -1,11 +1,11 @@
 #include <algorithm>
 #include <atomic>
 #include <mutex>
-#include <string>
 
 #include "gpu/launch.cuh"
 #include "gpu/probe.cuh"
 #include "gpu/queue.hpp"
+#include "gpu/queue_errors.hpp"
 #include "gpu/team.hpp"
 #include "spotweld/errors.hpp"
 #include "spotweld/info.hpp"
@@ -15,16 +15,31 @@ namespace {
 
 void (*const probe)() = probe_kernel<DeviceFacts>;
 
-[[noreturn]] void fail_uncovered(int device) {
+/// Throws if `status`, from looking up a kernel, means that the build has no code for the device.
+void check_covered(cudaError_t status, int device) {
+  if (status == cudaSuccess) return;
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, device));
-  const std::string arch = std::to_string(properties.major * 10 + properties.minor);
-  const std::string advice =
-      properties.major < 8 ? "Spotweld needs sm_80 or later."
-                           : "Build again on this machine, or with SPOTWELD_CUDA_ARCHS=" + arch +
-                                 (properties.major >= 9 ? "a." : ".");
-  throw DeviceError("spotweld: this build has code for " + std::string(build_info().cuda_archs) +
-                    ", but the " + properties.name + " is sm_" + arch + ". " + advice);
+  const int arch = properties.major * 10 + properties.minor;
+  // The runtime may refuse a GPU that it no longer supports with some other error.
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction ||
+      arch < kOldestArch) {
+    cudaGetLastError();
+    throw DeviceError(uncovered_message(build_info().cuda_archs, properties.name, arch));
+  }
+}
+
+/// It is a Queue's first call to CUDA, and so the one that meets a driver that is too old.
+int current_device() {
+  int device = 0;
+  const cudaError_t status = cudaGetDevice(&device);
+  if (int driver = 0;
+      status == cudaErrorInsufficientDriver && cudaDriverGetVersion(&driver) == cudaSuccess) {
+    cudaGetLastError();
+    throw DeviceError(old_driver_message(CUDART_VERSION, driver));
+  }
+  check(status);
+  return device;
 }
 
 /// For blocks that each need a multiprocessor to themselves.
@@ -55,10 +70,7 @@ void measure_clusters(int device, DeviceFacts& facts) {
 DeviceFacts measure(int device) {
   cudaFuncAttributes attributes{};
   const cudaError_t status = cudaFuncGetAttributes(&attributes, probe);
-  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
-    cudaGetLastError();
-    fail_uncovered(device);
-  }
+  check_covered(status, device);
   check(status);
   DeviceFacts facts{.target = target_of(attributes)};
   check(cudaDeviceGetAttribute(&facts.multiprocessors, cudaDevAttrMultiProcessorCount, device));
@@ -86,8 +98,7 @@ DeviceFacts facts_of(int device) {
 }  // namespace
 
 Queue::Queue(Device device, Stream stream) : stream_(stream) {
-  int current = 0;
-  check(cudaGetDevice(&current));
+  const int current = current_device();
   if (current != device.index) {
     check(cudaSetDevice(device.index));
     device_to_restore_ = current;
