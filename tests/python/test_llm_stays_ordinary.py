@@ -74,6 +74,14 @@ def test_assigned_parameters_are_used_and_the_old_ones_freed(name):
     assert matmuls(run_and_count(spotweld.accelerate(model), tokens)[1]) == [4] * LAYERS
 
 
+@EITHER_QUANT
+def test_shared_memory_stays_shared(quant):
+    model, tokens = spotweld.accelerate(make_llm("Qwen2"), quant=quant), make_tokens()
+    expected = model(tokens).logits
+    assert all(parameter.is_shared() for parameter in model.share_memory().parameters())
+    assert error(model(tokens).logits, expected) < 1e-5
+
+
 @pytest.mark.parametrize("part", ["self_attn.k_proj.bias", "mlp.up_proj.weight"])
 def test_one_replaced_parameter_is_noticed(part):
     stock, tokens = make_llm("Qwen2"), make_tokens()

@@ -177,6 +177,14 @@ def test_image_to_video(quant, fused_projections):
     assert error(actual, expected) < bound(quant)
 
 
+def test_fp8_projections_are_not_fused_without_their_scales():
+    model, inputs = spotweld.accelerate(make_model(), quant=spotweld.FP8_GROUP), make_inputs()
+    expected = model(**inputs).sample
+    with pytest.raises(ValueError, match=r"scales would be lost\. Call it before"):
+        model.fuse_qkv_projections()
+    assert torch.equal(model(**inputs).sample, expected)
+
+
 @EITHER_QUANT
 @WHEN
 def test_another_processor_gets_plain_tensors(quant, when):

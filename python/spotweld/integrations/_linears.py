@@ -186,11 +186,16 @@ class MergedReader(Reader):
                 if can_merge(parts := [getattr(layer, name, None) for layer in layers]):
                     merge(parts)  # type: ignore[arg-type]
 
+    def _merge_again(self) -> None:
+        """Not after `share_memory`, as the copy would be this process's alone."""
+        if not all(p.is_cpu and p.is_shared() for p in self.parameters()):
+            self.merge_readers()
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        self.merge_readers()
+        self._merge_again()
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self.merge_readers()
+        self._merge_again()

@@ -6,6 +6,7 @@ the hidden states from whatever runs in between.
 
 import copy
 import warnings
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from spotweld._scheme import Scheme
 from spotweld.integrations._linears import Activations, input_scheme, project
 from spotweld.integrations._modules import Family, is_direct, is_idle, is_observed
 from spotweld.integrations._wan_attention import WanAttnProcessor, query_scheme
-from spotweld.nn import RMSNorm
+from spotweld.nn import QuantizedLinear, RMSNorm
 from spotweld.nn._norms import readable
 from spotweld.norm import gated_residual, modulated_layernorm
 
@@ -148,12 +149,22 @@ def _has_stock_norms(block: Any) -> bool:
     return plain and type(block.norm2) in (FP32LayerNorm, nn.Identity)
 
 
-def _swap_processors(block: WanTransformerBlock) -> None:
-    """A processor may serve other models too, so each attention gets a copy."""
+def _adapt_attentions(block: WanTransformerBlock) -> None:
     for module in (block.attn1, block.attn2):
         if type(getattr(module, "processor", None)) is stock.WanAttnProcessor:
-            module.processor = copy.copy(module.processor)
+            module.processor = copy.copy(module.processor)  # It may serve other models too.
             module.processor.__class__ = WanAttnProcessor
+        if any(isinstance(layer, QuantizedLinear) for layer in module.modules()):
+            module.fuse_projections = partial(_refuse_to_fuse, module)
+
+
+def _refuse_to_fuse(module: Any) -> None:
+    """Stands in for `fuse_projections`, which would take FP8 codes for weights."""
+    if not module.fused_projections:
+        raise ValueError(
+            "fuse_qkv_projections: the projections must not be FP8, as their scales would be lost. "
+            "Call it before spotweld.accelerate."
+        )
 
 
 _PROJECTIONS = ("to_q", "to_k", "to_v", "to_out.0", "add_k_proj", "add_v_proj")
@@ -173,6 +184,6 @@ FAMILIES = (
             *("ffn.net.0.proj", "ffn.net.2"),
         ),
         ends=("condition_embedder",),
-        finish=_swap_processors,
+        finish=_adapt_attentions,
     ),
 )
