@@ -1,6 +1,5 @@
-"""Shows a run's results: as Markdown tables, or as a chart."""
+"""Shows a run's results as Markdown tables."""
 
-from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
@@ -75,25 +74,5 @@ def tables(records: list[Record]) -> str:
     return "\n\n".join(sections)
 
 
-def plot(records: list[Record], title: str, path: Path) -> None:
-    """Draws each memory-bound case as a share of the copy rate, with a mark for every peer."""
-    from matplotlib.figure import Figure
-
-    rows = [record for record in records if COPY in record["values"]]
-    figure = Figure(figsize=(10, 1.8 + 0.28 * len(rows)), layout="constrained")
-    axes = figure.subplots()
-
-    def shares(name: str) -> list[float]:
-        return [100 * r["values"][COPY] / r["values"].get(name, float("nan")) for r in rows]
-
-    places = range(len(rows))
-    axes.barh(places, shares(OURS), color="#9ecae1", label=OURS)
-    colors = "#636363", "#e6550d", "#31a354", "#756bb1"
-    for peer, marker, color in zip(PEERS, "oDs^", colors, strict=True):
-        if any(peer in row["values"] for row in rows):
-            axes.plot(shares(peer), places, marker, color=color, markersize=5, label=peer)
-    axes.axvline(100, color="black", linewidth=0.8)
-    axes.set_yticks(places, [row["case"] + " (CPU)" * ("CPU" in row["table"]) for row in rows])
-    axes.set(title=title, xlabel="% of the copy rate", ylim=(len(rows) - 0.4, -0.6))
-    figure.legend(loc="outside lower center", ncols=4, frameon=False)
-    figure.savefig(path, dpi=130)
+def listed(words: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))

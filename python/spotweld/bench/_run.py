@@ -16,6 +16,7 @@ from spotweld import _native
 from spotweld._info import describe
 from spotweld.bench import (
     _activation,
+    _charts,
     _dit,
     _dsa,
     _linear,
@@ -25,10 +26,13 @@ from spotweld.bench import (
     _report,
     _rope,
     _sampling,
+    _saved,
     _scaled_mm,
     _softmax,
+    _speedups,
 )
-from spotweld.bench._case import PEERS, Options
+from spotweld.bench._case import COPY, PEERS, Case, Options
+from spotweld.bench._report import Record, listed
 
 _FAMILIES = {
     "norm": _norm.cases,
@@ -61,6 +65,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw a chart (.png, .svg, .pdf)")
+    parser.add_argument(
+        "--chart",
+        choices=("speed-up", "copy-rate"),
+        help="what --plot draws; default: speed-up, unless no case has a peer",
+    )
+    parser.add_argument(
+        "--from",
+        dest="source",
+        type=Path,
+        metavar="FILE",
+        help="measure nothing, and draw from this saved output or --json file",
+    )
 
 
 def _show_progress(done: int, total: int, label: str) -> None:
@@ -73,15 +89,18 @@ def _show_progress(done: int, total: int, label: str) -> None:
 
 
 def _options(peers: tuple[str, ...]) -> tuple[Options, list[str]]:
-    """What can be run here, and a line for each thing that cannot."""
-    if not torch.cuda.is_available():
-        return Options(peers, None), ["the GPU cases, as there is no GPU"]
-    if not _native.BUILD["cuda_version"]:
-        return Options(peers, None), ["the GPU cases, as this build is CPU-only"]
-    missing = [module for module in _OPTIONAL if find_spec(module) is None]
-    gpu = torch.device("cuda", torch.cuda.current_device())
-    skipped = [f"whatever needs {module} (pip install {_OPTIONAL[module]})" for module in missing]
-    return Options(tuple(peer for peer in peers if peer not in missing), gpu), skipped
+    """What can be run here, and a line for each thing that cannot or was not asked for."""
+    unasked = [peer for peer in PEERS if peer not in peers]
+    skipped = [f"{listed(unasked)}, which --peers leaves out"] if unasked else []
+    if torch.cuda.is_available() and _native.BUILD["cuda_version"]:
+        gpu = torch.device("cuda", torch.cuda.current_device())
+        missing = [module for module in _OPTIONAL if find_spec(module) is None]
+        skipped += [f"whatever needs {name} (pip install {_OPTIONAL[name]})" for name in missing]
+        return Options(tuple(peer for peer in peers if peer not in missing), gpu), skipped
+    if gpu_peers := [peer for peer in peers if peer != "eager"]:
+        skipped.append(f"{listed(gpu_peers)}, as the only peer on the CPU is eager")
+    reason = "this build is CPU-only" if torch.cuda.is_available() else "there is no GPU"
+    return Options(peers, None), [f"the GPU cases, as {reason}", *skipped]
 
 
 def _machine() -> dict[str, str]:
@@ -92,8 +111,12 @@ def _machine() -> dict[str, str]:
     return machine
 
 
-def _check_destinations(arguments: argparse.Namespace) -> None:
+def _check(arguments: argparse.Namespace) -> None:
     """Fails now for what would otherwise fail after minutes of measuring."""
+    if arguments.plot is None and (arguments.source or arguments.chart):
+        raise ValueError(f"bench: {'--from' if arguments.source else '--chart'} needs --plot FILE")
+    if arguments.source and (arguments.family or arguments.json):
+        raise ValueError("bench: --from takes no family and no --json; --filter picks its cases")
     for path in (arguments.json, arguments.plot):
         if path is not None and (path.is_dir() or not path.parent.is_dir()):
             raise ValueError(f"bench: {path} must be a file in a folder that exists")
@@ -104,19 +127,28 @@ def _check_destinations(arguments: argparse.Namespace) -> None:
             raise ValueError("bench: --plot needs matplotlib (pip install matplotlib)")
 
 
-def run(arguments: argparse.Namespace) -> None:
-    _check_destinations(arguments)
-    options, skipped = _options(tuple(arguments.peers))
-    cases = [
-        case
-        for family in ([arguments.family] if arguments.family else _FAMILIES)
-        for case in _FAMILIES[family](options)
-        if arguments.filter in f"{case.table}: {case.name}"
-    ]
-    if not cases and arguments.filter:
-        raise ValueError(f"bench: no case that can run here has {arguments.filter!r} in its name")
+def _plot(arguments: argparse.Namespace, machine: dict[str, str], records: list[Record]) -> None:
+    peers = tuple(arguments.peers)
+    speedups = _speedups.speedups(machine, records, peers)
+    only_rates = not speedups.rows and any(COPY in record["values"] for record in records)
+    if arguments.chart == "copy-rate" or (arguments.chart is None and only_rates):
+        title = _speedups.processor(machine, records)
+        _charts.draw_copy_rates(records, title, peers, arguments.plot)
+    else:
+        _charts.draw_speedups(speedups, arguments.plot)
 
-    records = []
+
+def _redraw(arguments: argparse.Namespace) -> None:
+    machine, saved = _saved.read(arguments.source)
+    records = [r for r in saved if arguments.filter in f"{r['table']}: {r['case']}"]
+    if not records:
+        raise ValueError(f"bench: no case in {arguments.source} matches {arguments.filter!r}")
+    _plot(arguments, machine, records)
+
+
+def _measure(cases: list[Case]) -> tuple[list[Record], list[str]]:
+    """The results, and a line for each case that has none."""
+    records, skipped = [], []
     for done, case in enumerate(cases):
         _show_progress(done, len(cases), f"{case.table}: {case.name}")
         torch.manual_seed(0)
@@ -128,15 +160,39 @@ def run(arguments: argparse.Namespace) -> None:
         torch.cuda.empty_cache()
     if cases:
         _show_progress(len(cases), len(cases), "")
+    return records, skipped
 
+
+def run(arguments: argparse.Namespace) -> None:
+    _check(arguments)
+    if arguments.source is not None:
+        _redraw(arguments)
+        return
+
+    options, skipped = _options(tuple(arguments.peers))
+    names = [arguments.family] if arguments.family else _FAMILIES
+    families = {name: list(_FAMILIES[name](options)) for name in names}
+    if empty := [name for name in names if not families[name]]:
+        skipped.append(f"all of {listed(empty)}, where no case can run on this machine")
+    cases = [
+        case
+        for family in families.values()
+        for case in family
+        if arguments.filter in f"{case.table}: {case.name}"
+    ]
+    if not cases and arguments.filter:
+        error = f"bench: no case that can run here has {arguments.filter!r} in its name"
+        raise ValueError("\n".join([error, *(f"Skipped {line}." for line in skipped)]))
+
+    records, too_large = _measure(cases)
+    skipped += too_large
     machine = _machine()
     print("\n".join(f"{key}: {value}" for key, value in machine.items()), end="\n\n")
-    print(_report.tables(records))
+    print(_report.tables(records) or "Nothing was measured.")
     for line in skipped:
         print(f"\nSkipped {line}.")
     if arguments.json is not None:
         content = {"version": 1, "machine": machine, "results": records, "skipped": skipped}
         arguments.json.write_text(json.dumps(content, indent=1) + "\n")
     if arguments.plot is not None:
-        title = "CPU" if options.gpu is None else torch.cuda.get_device_name(options.gpu)
-        _report.plot(records, title, arguments.plot)
+        _plot(arguments, machine, records)
