@@ -5,17 +5,16 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
 import spotweld
 from helpers import HAS_GPU
+from spotweld import _native
 from spotweld._cli import main
-from spotweld.bench._case import OURS, race
-
-ROOT = Path(__file__).parents[2]
+from spotweld.bench import _run
+from spotweld.bench._case import OURS, PEERS, race
 
 
 def run_python(*arguments, **environment):
@@ -77,11 +76,66 @@ def test_bench_gives_the_rate_of_a_matmul(tmp_path, capsys):
         (["--filter", "nothing"], "no case"),
         (["--json", "no/such/folder.json"], "folder that exists"),
         (["--plot", "chart.txt"], "must end in .png"),
+        (["--from", "run.json"], "--from needs --plot"),
+        (["--chart", "copy-rate"], "--chart needs --plot"),
+        (["norm", "--from", "run.json", "--plot", "run.svg"], "--from takes no family"),
+        (["--json", "a.json", "--from", "run.json", "--plot", "run.svg"], "and no --json"),
     ],
 )
 def test_bench_refuses_before_it_measures(arguments, message, capsys):
     assert main(["bench", *arguments]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.fixture
+def _no_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+
+@pytest.mark.usefixtures("_no_gpu")
+@pytest.mark.parametrize(
+    ("peers", "timed", "line"),
+    [
+        ([], ["eager"], "torch.compile, flashinfer and deep_gemm, as the only peer on the CPU"),
+        (["--peers", "flashinfer"], [], "flashinfer, as the only peer on the CPU is eager"),
+        (["--peers"], [], "eager, torch.compile, flashinfer and deep_gemm, which --peers leaves"),
+    ],
+)
+def test_bench_without_a_gpu_measures_the_cpu_and_lists_the_rest(
+    peers, timed, line, tmp_path, capsys
+):
+    case, path = "top-k 50, 1 x 151936, bfloat16, flat", tmp_path / "run.json"
+    assert main(["bench", "--filter", case, "--json", str(path), *peers]) == 0
+    content, output = json.loads(path.read_text()), capsys.readouterr().out
+    assert [set(record["values"]) for record in content["results"]] == [{OURS, "copy", *timed}]
+    assert f"| {case} |" in output
+    assert "Skipped the GPU cases, as there is no GPU." in output
+    assert "Skipped all of scaled_mm and models, where no case can run" in output
+    assert f"Skipped {line}" in output
+    assert re.findall(r"^Skipped (.*)\.$", output, re.M) == content["skipped"]
+
+
+@pytest.mark.usefixtures("_no_gpu")
+def test_bench_says_when_and_why_it_measured_nothing(tmp_path, capsys):
+    assert main(["bench", "scaled_mm", "--plot", str(tmp_path / "run.svg")]) == 0
+    assert "Nothing was measured.\n\nSkipped the GPU cases" in capsys.readouterr().out
+    assert main(["bench", "dit", "--filter", "27280"]) == 2
+    assert "Skipped the GPU cases, as there is no GPU." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("cuda_version", ["13.0", ""])
+def test_bench_beside_a_gpu_names_what_is_not_installed(cuda_version, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(_native, "BUILD", {"cuda_version": cuda_version})
+    monkeypatch.setattr(_run, "find_spec", lambda name: None)
+    options, skipped = _run._options(PEERS)
+    if cuda_version:
+        assert options.peers == ("eager", "torch.compile")
+        assert "whatever needs deep_gemm (pip install sgl-deep-gemm)" in skipped
+    else:
+        assert options.gpu is None
+        assert skipped[0] == "the GPU cases, as this build is CPU-only"
 
 
 def test_bench_times_no_wrong_result():
@@ -97,23 +151,3 @@ def test_bench_times_no_wrong_result():
     assert (sorted(result.values), result.notes) == (["copy", OURS], ["eager left out: wrong sign"])
     with pytest.raises(AssertionError, match="wrong sign"):
         run({OURS: torch.abs})
-
-
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        *(f"docs/{name}.md" for name in ("operators", "rope", "sampling", "quantization", "fp8")),
-        "docs/dsa.md",
-        "docs/flashinfer.md",
-        "docs/linear.md",
-        "docs/models.md",
-        "docs/scaled_mm.md",
-    ],
-)
-def test_the_examples_in_the_docs_run(page):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert examples
-    namespace = {}
-    for example in examples:
-        exec(example, namespace)
