@@ -5,7 +5,7 @@
 #include "core/check.hpp"
 #include "dsa/latent.hpp"
 #include "gemm/linear.hpp"
-#include "spotweld/norm.hpp"
+#include "norm/norm.hpp"
 
 namespace spotweld::dsa::entry {
 namespace {
@@ -63,9 +63,8 @@ void gemv_batchm(Device device, const void* a, const void* b, void* c, Size m, S
 
 void rms_norm(Device device, const void* x, const void* weight, void* out, Size rows, Size width,
               float eps, Stream stream) {
-  constexpr float kNoOffset = -0.0F;  // Adding +0 would change a weight of -0.
-  rmsnorm(bf16(x, device, {rows, width}), bf16(weight, device, {width}), eps, kNoOffset,
-          bf16(out, device, {rows, width}), stream);
+  rmsnorm_as("rms_norm", bf16(x, device, {rows, width}), bf16(weight, device, {width}), eps,
+             bf16(out, device, {rows, width}), stream);
 }
 
 void latent_write(Device device, const void* kv, const void* weight, void* cache,

@@ -1,4 +1,4 @@
-#include "spotweld/norm.hpp"
+#include "norm/norm.hpp"
 
 #include <algorithm>
 
@@ -111,6 +111,11 @@ gpu::RowTeam norm_team(std::int64_t width, DType dtype, int max_blocks) {
 void rmsnorm(const TensorView& x, const TensorView& weight, float eps, float weight_offset,
              const Output& out, Stream stream) {
   norm("rmsnorm", {x}, {Statistic::kRootMeanSquare, eps, weight_offset}, {weight}, {}, out, stream);
+}
+
+void rmsnorm_as(std::string_view op, const TensorView& x, const TensorView& weight, float eps,
+                const Output& out, Stream stream) {
+  norm(op, {x}, {Statistic::kRootMeanSquare, eps}, {weight}, {}, out, stream);
 }
 
 void layernorm(const TensorView& x, const TensorView& weight, const OptionalTensor& bias, float eps,

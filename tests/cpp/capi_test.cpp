@@ -77,7 +77,7 @@ TEST(CApi, EachThreadHasItsOwnLastErrorWhichSuccessLeavesAlone) {
   std::thread([] {
     EXPECT_STREQ(spotweld_last_error(), "");
     expect_refused(spotweld_dsa_rms_norm(kCpu, nullptr, nullptr, nullptr, 0, 0, -1, nullptr),
-                   "rmsnorm: eps must be finite and not negative, got -1");
+                   "rms_norm: eps must be finite and not negative, got -1");
   }).join();
   EXPECT_EQ(spotweld_dsa_gemm(kCpu, nullptr, nullptr, nullptr, 0, 0, 0, nullptr), SPOTWELD_OK);
   EXPECT_STREQ(spotweld_last_error(), "resolve: kernels must be a table, got null");
