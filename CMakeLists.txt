@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(spotweld VERSION 0.2.0 LANGUAGES CXX)
+project(spotweld VERSION 0.3.0 LANGUAGES CXX)
 
 set(SPOTWELD_CUDA AUTO CACHE STRING "Build the CUDA back end: AUTO (if nvcc is found), ON or OFF")
 set(SPOTWELD_CUDA_ARCHS "" CACHE STRING "Such as \"80 90a 80-ptx\"; empty means this machine's GPUs")
@@ -16,7 +16,16 @@ include(cmake/CpuKernels.cmake)
 add_library(spotweld_objects OBJECT
   src/activation/activation.cpp
   src/bindings/capi.cpp
+  src/bindings/capi_activation.cpp
+  src/bindings/capi_call.cpp
   src/bindings/capi_dsa.cpp
+  src/bindings/capi_gemm.cpp
+  src/bindings/capi_info.cpp
+  src/bindings/capi_latent.cpp
+  src/bindings/capi_norm.cpp
+  src/bindings/capi_quant.cpp
+  src/bindings/capi_rope.cpp
+  src/bindings/capi_sampling.cpp
   src/core/check.cpp
   src/core/overlap.cpp
   src/core/rows.cpp
@@ -106,8 +115,8 @@ target_link_libraries(spotweld PRIVATE spotweld_objects)
 target_compile_features(spotweld PUBLIC cxx_std_20)
 target_include_directories(spotweld PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
-set_target_properties(spotweld PROPERTIES VERSION ${PROJECT_VERSION}
-  SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+# The soname is that of the oldest release whose programs this one runs, so additions leave it be.
+set_target_properties(spotweld PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0.2)
 if(SPOTWELD_WITH_CUDA)
   include(cmake/DetailHeaders.cmake)
 endif()

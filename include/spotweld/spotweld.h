@@ -1,7 +1,12 @@
 /* Spotweld's C API, in C11. It needs no CUDA header, and no exception crosses it.
  *
  * A call never allocates device memory or synchronizes, and any number of threads may make calls at
- * once. One that is refused has written nothing. Later releases only add to this header.
+ * once. One that is refused has written nothing. Structs are in host memory, and are read only
+ * during the call. A pointer may be null only where it is called optional.
+ *
+ * Later releases only add to these headers. Of the structs, SpotweldDsaKernels and
+ * SpotweldBuildInfo may grow at the end, and the others never change: a new option is a new enum
+ * value or flag, which an older library refuses, or comes with a new function.
  *
  * A product on the CPU takes up to 150 KB of the calling thread's stack. With
  * SPOTWELD_CHECK_INDICES=1 in the environment, a call on a GPU does synchronize, to refuse a bad
@@ -9,131 +14,14 @@
 #ifndef SPOTWELD_SPOTWELD_H
 #define SPOTWELD_SPOTWELD_H
 
-/* NOLINTBEGIN(modernize-*): this is C. */
-#include <stddef.h>
-#include <stdint.h>
-
-#ifdef __cplusplus
-extern "C" {
-#endif
-#pragma GCC visibility push(default)
-
-/* Errors */
-
-/** One of the values below, or of those that later releases add. All but 0 are failures. */
-typedef int32_t SpotweldStatus;
-enum {
-  SPOTWELD_OK = 0,
-  SPOTWELD_ERROR_INVALID_ARGUMENT = 1, /**< A bad size, pointer, scalar, index or overlap. */
-  SPOTWELD_ERROR_DEVICE = 2,           /**< CUDA failed, or the build has no code for the device. */
-  SPOTWELD_ERROR_INTERNAL = 3          /**< Anything else, such as no host memory. */
-};
-
-/** Why this thread's latest failed call failed, or "" if none has. Its next failure replaces the
- * text, which lasts for as long as the thread. */
-const char* spotweld_last_error(void);
-
-/* Devices */
-
-enum { SPOTWELD_DEVICE_CPU = 0, SPOTWELD_DEVICE_CUDA = 1 };
-
-typedef struct SpotweldDevice {
-  int32_t kind;  /**< SPOTWELD_DEVICE_CPU or SPOTWELD_DEVICE_CUDA. */
-  int32_t index; /**< Which GPU. The CPU ignores it. */
-} SpotweldDevice;
-
-/** A cudaStream_t. Null is CUDA's default stream. Calls on the CPU ignore it, and finish before
- * they return. */
-typedef struct CUstream_st* SpotweldStream;
-
-/* The kernels of a DSA layer
- *
- * Pointers are to the device's memory. Matrices are row-major with no gaps, and bfloat16 unless
- * their pointer is to float. Each product is c[m, n] = sum over k of a[m, k] * b[n, k], in FP32,
- * with one rounding if c is bfloat16. */
-
-/** The most rows that spotweld_dsa_gemv_batchm takes. */
-enum { SPOTWELD_DSA_MAX_BATCH_ROWS = 16 };
-
-/** The tile kernel. Its rows need not have the bits of gemv's. */
-SpotweldStatus spotweld_dsa_gemm(SpotweldDevice device, const void* a, const void* b, void* c,
-                                 uint32_t m, uint32_t n, uint32_t k, SpotweldStream stream);
-SpotweldStatus spotweld_dsa_gemm_f32(SpotweldDevice device, const void* a, const void* b, float* c,
-                                     uint32_t m, uint32_t n, uint32_t k, SpotweldStream stream);
-
-/** For one row. */
-SpotweldStatus spotweld_dsa_gemv(SpotweldDevice device, const void* a, const void* b, void* c,
-                                 uint32_t n, uint32_t k, SpotweldStream stream);
-SpotweldStatus spotweld_dsa_gemv_f32(SpotweldDevice device, const void* a, const void* b, float* c,
-                                     uint32_t n, uint32_t k, SpotweldStream stream);
-
-/** Row i of c starts at element i * out_stride. It reads b once, and gives each row the bits that
- * gemv does, if the rows are aligned alike. */
-SpotweldStatus spotweld_dsa_gemv_batchm(SpotweldDevice device, const void* a, const void* b,
-                                        void* c, uint32_t m, uint32_t n, uint32_t k,
-                                        uint32_t out_stride, SpotweldStream stream);
-
-/** out = x / sqrt(mean(x^2) + eps) * weight, along each row. `out` may be x. */
-SpotweldStatus spotweld_dsa_rms_norm(SpotweldDevice device, const void* x, const void* weight,
-                                     void* out, uint32_t rows, uint32_t width, float eps,
-                                     SpotweldStream stream);
-
-/** Writes e4m3(rms_norm(kv[t]) * inv_scale), straight from FP32, to entry slots[t] of a cache of
- * `cache_slots` entries of `width` bytes. A negative slot writes nothing. One past the cache is an
- * error on the CPU, and writes nothing on a GPU. */
-SpotweldStatus spotweld_dsa_latent_write(SpotweldDevice device, const void* kv, const void* weight,
-                                         void* cache, const int64_t* slots, uint32_t tokens,
-                                         uint32_t cache_slots, uint32_t width, float eps,
-                                         float inv_scale, SpotweldStream stream);
-
-/** Those functions, as found for one device. It owns nothing, and may be copied. Later releases add
- * members only at the end. */
-typedef struct SpotweldDsaKernels {
-  size_t size;           /**< The bytes of this struct that the library filled in. */
-  SpotweldDevice device; /**< The first argument of each. */
-
-  SpotweldStatus (*gemm)(SpotweldDevice device, const void* a, const void* b, void* c, uint32_t m,
-                         uint32_t n, uint32_t k, SpotweldStream stream);
-  SpotweldStatus (*gemm_f32)(SpotweldDevice device, const void* a, const void* b, float* c,
-                             uint32_t m, uint32_t n, uint32_t k, SpotweldStream stream);
-  SpotweldStatus (*gemv)(SpotweldDevice device, const void* a, const void* b, void* c, uint32_t n,
-                         uint32_t k, SpotweldStream stream);
-  /** Optional: it may be null. */
-  SpotweldStatus (*gemv_f32)(SpotweldDevice device, const void* a, const void* b, float* c,
-                             uint32_t n, uint32_t k, SpotweldStream stream);
-  /** Optional. */
-  SpotweldStatus (*gemv_batchm)(SpotweldDevice device, const void* a, const void* b, void* c,
-                                uint32_t m, uint32_t n, uint32_t k, uint32_t out_stride,
-                                SpotweldStream stream);
-  SpotweldStatus (*rms_norm)(SpotweldDevice device, const void* x, const void* weight, void* out,
-                             uint32_t rows, uint32_t width, float eps, SpotweldStream stream);
-  SpotweldStatus (*latent_write)(SpotweldDevice device, const void* kv, const void* weight,
-                                 void* cache, const int64_t* slots, uint32_t tokens,
-                                 uint32_t cache_slots, uint32_t width, float eps, float inv_scale,
-                                 SpotweldStream stream);
-} SpotweldDsaKernels;
-
-/** Fills in `kernels`. Pass sizeof(SpotweldDsaKernels) as `size`, and it writes no more than that.
- * Members that this library does not know become null. It fails with SPOTWELD_ERROR_DEVICE if a
- * kernel that is not optional is missing, as all are on a device that the build has no code for. */
-SpotweldStatus spotweld_dsa_kernels_resolve(SpotweldDevice device, SpotweldDsaKernels* kernels,
-                                            size_t size);
-
-/** The product by the best of `kernels` that is not null: gemv for one row, gemv_batchm for 2 to
- * 16, or else gemm. The first time in a process that gemv_batchm is missed, it warns on stderr. */
-SpotweldStatus spotweld_dsa_dense_mm_bf16(const SpotweldDsaKernels* kernels, const void* a,
-                                          const void* b, void* c, uint32_t m, uint32_t n,
-                                          uint32_t k, SpotweldStream stream);
-
-/** Likewise: gemv_f32 for each of up to 16 rows, or else gemm_f32. */
-SpotweldStatus spotweld_dsa_dense_mm_bf16_f32out(const SpotweldDsaKernels* kernels, const void* a,
-                                                 const void* b, float* c, uint32_t m, uint32_t n,
-                                                 uint32_t k, SpotweldStream stream);
-
-#pragma GCC visibility pop
-#ifdef __cplusplus
-}
-#endif
-/* NOLINTEND(modernize-*) */
+#include "c/activation.h"
+#include "c/base.h"
+#include "c/dsa.h"
+#include "c/dsa_kernels.h"
+#include "c/gemm.h"
+#include "c/norm.h"
+#include "c/quant.h"
+#include "c/rope.h"
+#include "c/sampling.h"
 
 #endif

@@ -6,6 +6,8 @@ endif()
 include(GoogleTest)
 
 add_executable(spotweld_tests
+  capi_arguments_test.cpp
+  capi_operators_test.cpp
   capi_test.cpp
   divider_test.cpp
   formats_test.cpp
@@ -24,7 +26,12 @@ add_executable(spotweld_tests
   tiling_test.cpp)
 if(SPOTWELD_WITH_CUDA)
   target_sources(spotweld_tests PRIVATE
-    gpu_dsa_test.cu gpu_gemm_test.cu gpu_scaled_mm_test.cu gpu_support.cu gpu_test.cu)
+    gpu_capi_test.cu
+    gpu_dsa_test.cu
+    gpu_gemm_test.cu
+    gpu_scaled_mm_test.cu
+    gpu_support.cu
+    gpu_test.cu)
 endif()
 target_link_libraries(spotweld_tests PRIVATE spotweld_objects GTest::gtest_main)
 gtest_discover_tests(spotweld_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
@@ -52,6 +59,10 @@ add_test(NAME Example.RunsInCAgainstTheInstalledLibrary COMMAND ${CMAKE_COMMAND}
   -DEXAMPLE=${PROJECT_SOURCE_DIR}/examples/c
   "-DFLAGS=$<$<BOOL:${SPOTWELD_SANITIZE}>:-fsanitize=address$<COMMA>undefined>"
   -P ${CMAKE_CURRENT_SOURCE_DIR}/check_installed.cmake)
+
+add_test(NAME CApi.HasEveryFunctionOfCpp COMMAND ${CMAKE_COMMAND}
+  -DNM=${CMAKE_NM} -DSOURCE=${PROJECT_SOURCE_DIR} -DLIBRARY=$<TARGET_FILE:spotweld>
+  -P ${CMAKE_CURRENT_SOURCE_DIR}/check_c_api.cmake)
 
 if(TARGET spotweld_cpu_Avx2)
   foreach(isa Avx2 Avx512)

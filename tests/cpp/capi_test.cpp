@@ -3,6 +3,7 @@
 #include <new>
 #include <thread>
 
+#include "capi_support.hpp"
 #include "kernel_table_checks.hpp"
 
 namespace spotweld::testing {
@@ -24,11 +25,6 @@ static_assert(SPOTWELD_OK == 0 && SPOTWELD_ERROR_INVALID_ARGUMENT == 1 &&
 static_assert(SPOTWELD_DEVICE_CPU == 0 && SPOTWELD_DEVICE_CUDA == 1);
 
 constexpr SpotweldDevice kCpu{SPOTWELD_DEVICE_CPU, 0};
-
-void expect_refused(SpotweldStatus status, const char* message) {
-  EXPECT_EQ(status, SPOTWELD_ERROR_INVALID_ARGUMENT);
-  EXPECT_STREQ(spotweld_last_error(), message);
-}
 
 TEST(CApi, ResolveRefusesBadTablesAndDevicesAndWritesNothing) {
   SpotweldDsaKernels table{};
