@@ -11,6 +11,7 @@ option(SPOTWELD_SANITIZE "Build with ASan and UBSan" OFF)
 include(cmake/Toolchain.cmake)
 include(cmake/Cuda.cmake)
 include(cmake/CpuKernels.cmake)
+include(cmake/Exports.cmake)
 
 # The library's code, linked into the shared library, the Python module and the tests alike.
 add_library(spotweld_objects OBJECT
@@ -117,6 +118,7 @@ target_include_directories(spotweld PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
 # The soname is that of the oldest release whose programs this one runs, so additions leave it be.
 set_target_properties(spotweld PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0.2)
+spotweld_limit_exports(spotweld)
 if(SPOTWELD_WITH_CUDA)
   include(cmake/DetailHeaders.cmake)
 endif()
@@ -138,6 +140,7 @@ if(SPOTWELD_PYTHON)
     src/bindings/ffi_sampling.cpp
     src/bindings/ffi_softmax.cpp)
   target_link_libraries(spotweld_ffi PRIVATE spotweld_objects tvm_ffi::shared)
+  spotweld_limit_exports(spotweld_ffi)
   install(TARGETS spotweld_ffi LIBRARY DESTINATION spotweld)
 endif()
 include(cmake/Install.cmake)

@@ -64,6 +64,16 @@ add_test(NAME CApi.HasEveryFunctionOfCpp COMMAND ${CMAKE_COMMAND}
   -DNM=${CMAKE_NM} -DSOURCE=${PROJECT_SOURCE_DIR} -DLIBRARY=$<TARGET_FILE:spotweld>
   -P ${CMAKE_CURRENT_SOURCE_DIR}/check_c_api.cmake)
 
+function(add_exports_test name target)
+  add_test(NAME ${name}.ExportsOnlyItsOwnSymbolsAndNeedsNoFramework COMMAND ${CMAKE_COMMAND}
+    -DNM=${CMAKE_NM} -DOBJDUMP=${CMAKE_OBJDUMP} -DLIBRARY=$<TARGET_FILE:${target}> ${ARGN}
+    -P ${CMAKE_CURRENT_SOURCE_DIR}/check_exports.cmake)
+endfunction()
+add_exports_test(Library spotweld -DEXPECTED=spotweld_rmsnorm -DSONAME=libspotweld.so.0.2)
+if(SPOTWELD_PYTHON)
+  add_exports_test(PythonModule spotweld_ffi -DEXPECTED=__tvm_ffi_rmsnorm)
+endif()
+
 if(TARGET spotweld_cpu_Avx2)
   foreach(isa Avx2 Avx512)
     add_test(NAME CpuBuilds.${isa}SharesNoFunction COMMAND ${CMAKE_COMMAND}
