@@ -1,8 +1,10 @@
 # A project of its own, which finds an installed Spotweld: pass -DCMAKE_PREFIX_PATH=<its prefix>.
 cmake_minimum_required(VERSION 3.25)
-project(dsa_step LANGUAGES C)
+project(spotweld_examples LANGUAGES C)
 
-find_package(spotweld REQUIRED)
-add_executable(dsa_step dsa_step.c)
-set_target_properties(dsa_step PROPERTIES C_STANDARD 11 C_EXTENSIONS OFF)
-target_link_libraries(dsa_step PRIVATE spotweld::spotweld m)
+find_package(spotweld 0.3 REQUIRED)
+foreach(example dsa_step lm_head)
+  add_executable(${example} ${example}.c)
+  set_target_properties(${example} PROPERTIES C_STANDARD 11 C_EXTENSIONS OFF)
+  target_link_libraries(${example} PRIVATE spotweld::spotweld m)
+endforeach()

@@ -54,11 +54,14 @@ if(SPOTWELD_WITH_CUDA)
     PASS_REGULAR_EXPRESSION "14.64 14.64 -inf" SKIP_REGULAR_EXPRESSION "needs a GPU")
 endif()
 
-add_test(NAME Example.RunsInCAgainstTheInstalledLibrary COMMAND ${CMAKE_COMMAND}
-  -DBUILD=${PROJECT_BINARY_DIR} -DPREFIX=${CMAKE_CURRENT_BINARY_DIR}/installed
-  -DEXAMPLE=${PROJECT_SOURCE_DIR}/examples/c
-  "-DFLAGS=$<$<BOOL:${SPOTWELD_SANITIZE}>:-fsanitize=address$<COMMA>undefined>"
-  -P ${CMAKE_CURRENT_SOURCE_DIR}/check_installed.cmake)
+foreach(language C Cpp Rust)
+  set(name Example.RunsIn${language}AgainstTheInstalledLibrary)
+  add_test(NAME ${name} COMMAND ${CMAKE_COMMAND} -DLANGUAGE=${language}
+    -DSOURCE=${PROJECT_SOURCE_DIR} -DBUILD=${PROJECT_BINARY_DIR} -DVERSION=${PROJECT_VERSION}
+    -DPREFIX=${CMAKE_CURRENT_BINARY_DIR}/installed/${language} -DSANITIZE=${SPOTWELD_SANITIZE}
+    -P ${CMAKE_CURRENT_SOURCE_DIR}/check_installed.cmake)
+  set_tests_properties(${name} PROPERTIES SKIP_REGULAR_EXPRESSION "Skipped: ")
+endforeach()
 
 add_test(NAME CApi.HasEveryFunctionOfCpp COMMAND ${CMAKE_COMMAND}
   -DNM=${CMAKE_NM} -DSOURCE=${PROJECT_SOURCE_DIR} -DLIBRARY=$<TARGET_FILE:spotweld>
