@@ -55,6 +55,12 @@ def define(
         for argument, tensor in zip(names[:required], tensors, strict=False):
             require_tensor(name, argument, tensor)
         _require_tensors_on_one_device(name, names, tensors)
+        for argument, tensor in zip(names, tensors, strict=True):
+            if is_distributed(tensor):
+                raise ValueError(
+                    f"{name}: {argument} must be a local tensor, got a DTensor. Use spotweld.nn's "
+                    "modules, or pass to_local() of one that has whole rows on each rank."
+                )
         for declaration, value in zip(scalars, values, strict=True):
             kind, scalar = declaration.split()
             if kind == "int":
@@ -107,6 +113,11 @@ def require_tensor(operator: str, name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor):
         raise ValueError(f"{operator}: {name} must be a tensor, got {type(value).__name__}")
     return value
+
+
+def is_distributed(value: object) -> bool:
+    """Whether it is a DTensor, without importing that class."""
+    return hasattr(value, "device_mesh")
 
 
 def require_integer(operator: str, name: str, value: object) -> None:

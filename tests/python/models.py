@@ -1,5 +1,6 @@
 """Small models with random weights, and a count of the operators that a model calls."""
 
+import copy
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 
@@ -7,6 +8,7 @@ import torch
 import transformers
 from diffusers import WanTransformer3DModel
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.integrations.finegrained_fp8 import FP8Linear
 
 import spotweld
 
@@ -115,3 +117,19 @@ def fake_quantized(model, quant):
             of_x = spotweld.FP8_GROUP if name.endswith(("c_attn", "c_fc")) else quant
             layer.register_forward_pre_hook(lambda _, xs, of_x=of_x: rounded(xs[0], of_x))
     return model
+
+
+def as_fp8_checkpoint(model, block_size=(128, 128), scale_fmt="float"):
+    """What `from_pretrained` gives on a GPU. The model keeps the values that they stand for."""
+    loaded = copy.deepcopy(model)
+    scale_dtype = torch.float8_e8m0fnu if scale_fmt == "ue8m0" else torch.float32
+    scheme = spotweld.Scheme(torch.float8_e4m3fn, block_size or (0, 0), scale_dtype)
+    for name, plain in model.named_modules():
+        if name.endswith("_proj"):
+            q = spotweld.quantize(plain.weight, scheme)
+            layer = FP8Linear(*plain.weight.shape[::-1], block_size, scale_fmt=scale_fmt)
+            layer.weight.copy_(q.data)
+            layer.weight_scale_inv.copy_(q.scale.reshape(layer.weight_scale_inv.shape))
+            plain.weight.copy_(spotweld.dequantize(q))
+            loaded.set_submodule(name, layer)
+    return loaded

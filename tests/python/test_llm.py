@@ -6,7 +6,6 @@ import logging
 import pytest
 import torch
 import transformers
-from transformers.integrations.finegrained_fp8 import FP8Linear
 
 import spotweld
 from models import (
@@ -14,6 +13,7 @@ from models import (
     LLAMAS,
     LLMS,
     QUANTS,
+    as_fp8_checkpoint,
     error,
     fake_quantized,
     fp8_layers,
@@ -136,22 +136,6 @@ def test_fp8_frees_the_plain_weights_and_leaves_the_rest(quant):
     others = [p for name, p in model.named_parameters() if name.rpartition(".")[0] not in layers]
     assert {p.dtype for p in others} == {torch.bfloat16}
     assert model(make_tokens()).logits.isfinite().all()
-
-
-def as_fp8_checkpoint(model, block_size=(128, 128), scale_fmt="float"):
-    """What `from_pretrained` gives on a GPU. The model keeps the values that they stand for."""
-    loaded = copy.deepcopy(model)
-    scale_dtype = torch.float8_e8m0fnu if scale_fmt == "ue8m0" else torch.float32
-    scheme = spotweld.Scheme(torch.float8_e4m3fn, block_size or (0, 0), scale_dtype)
-    for name, plain in model.named_modules():
-        if name.endswith("_proj"):
-            q = spotweld.quantize(plain.weight, scheme)
-            layer = FP8Linear(*plain.weight.shape[::-1], block_size, scale_fmt=scale_fmt)
-            layer.weight.copy_(q.data)
-            layer.weight_scale_inv.copy_(q.scale.reshape(layer.weight_scale_inv.shape))
-            plain.weight.copy_(spotweld.dequantize(q))
-            loaded.set_submodule(name, layer)
-    return loaded
 
 
 @pytest.mark.parametrize("quant", QUANTS.values(), ids=QUANTS)

@@ -7,10 +7,11 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
+from spotweld._dispatch import is_distributed
 from spotweld._scheme import FP8_BLOCK, FP8_GROUP, FP8_ROW, FP8_TENSOR, PRESETS, Scheme
 from spotweld.integrations._modules import keeps_stock_forward, swap_class
-from spotweld.nn import QuantizedLinear
-from spotweld.quant import Quantized, quantize
+from spotweld.nn import QuantizedLinear, _distributed
+from spotweld.quant import Quantized
 
 _WEIGHT_SCHEMES = {FP8_GROUP: FP8_BLOCK, FP8_ROW: FP8_ROW}
 _SETTINGS = ("in_features", "out_features", "scheme", "input_scheme", "dtype")
@@ -42,10 +43,12 @@ def plan_adoption(name: str, layer: Any, above: list[nn.Module]) -> Conversion:
     _require_convertible(name, layer, above)
     scheme = FP8_TENSOR if layer.block_size is None else replace(FP8_BLOCK, block=layer.block_size)
     scheme = replace(scheme, scale_dtype=layer.weight_scale_inv.dtype)
+    _require_whole_blocks(name, layer.weight, scheme)
     # The layer does not say what it computes in, but the block's norms do.
     dtype = next(p.dtype for key, p in above[-1].named_parameters() if "norm" in key)
     weight = Quantized(layer.weight, layer.weight_scale_inv, scheme)
-    adopted = QuantizedLinear.from_quantized(weight, layer.bias, dtype=dtype)
+    with _mode_of(layer):
+        adopted = QuantizedLinear.from_quantized(weight, layer.bias, dtype=dtype)
     return lambda: _become(layer, adopted)
 
 
@@ -59,20 +62,38 @@ def plan_quantization(name: str, layer: Any, above: list[nn.Module], scheme: Sch
         _refuse(
             name, "loaded", "one on the meta device. Call accelerate before enabling offloading"
         )
-    if type(weight) is not nn.Parameter:
+    if type(weight) is not nn.Parameter and not is_distributed(weight):
         _refuse(name, "a plain parameter", f"a {type(weight).__name__}. Put the layer in skip")
     if weight.dtype not in (torch.float32, torch.float16, torch.bfloat16):
         _refuse(name, "float32, float16 or bfloat16", str(weight.dtype))
+    with _mode_of(layer):
+        _require_whole_blocks(name, _matrix(layer), scheme)
 
     def convert() -> None:
-        matrix = layer.weight.detach()
-        codes = quantize(matrix if isinstance(layer, nn.Linear) else matrix.t(), scheme)
-        _become(layer, QuantizedLinear.from_quantized(codes, layer.bias, dtype=matrix.dtype))
+        with _mode_of(layer):
+            matrix = _matrix(layer)
+            codes = _distributed.quantize_weight(matrix, scheme)
+            _become(layer, QuantizedLinear.from_quantized(codes, layer.bias, dtype=matrix.dtype))
         for model in above:
             if hasattr(type(model), "save_pretrained") and "config" in dir(model):
                 vars(model)["save_pretrained"] = _refuse_to_save
 
     return convert
+
+
+def _mode_of(layer: Any) -> torch.inference_mode:
+    """A DTensor that was made outside inference mode can have no views inside it."""
+    return torch.inference_mode(layer.weight.is_inference())
+
+
+def _matrix(layer: Any) -> Any:
+    """`[out_features, in_features]`."""
+    return layer.weight.detach() if isinstance(layer, nn.Linear) else layer.weight.detach().t()
+
+
+def _require_whole_blocks(name: str, weight: torch.Tensor, scheme: Scheme) -> None:
+    shard = _distributed.shard_shape(where := f"accelerate: {name}", weight)
+    _distributed.require_whole_blocks(where, shard, weight.shape, scheme)
 
 
 def _refuse_to_save(*arguments: Any, **keywords: Any) -> NoReturn:

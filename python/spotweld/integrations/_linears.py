@@ -4,6 +4,7 @@ A layer that has hooks or a wrapper, or that is not ours, is called with a plain
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -12,13 +13,14 @@ from torch.compiler import is_compiling
 from torch.nn import Parameter, functional
 
 from spotweld import _native
+from spotweld._dispatch import is_distributed
 from spotweld._quantized import Quantized
 from spotweld._scheme import Scheme
 from spotweld.activation import gelu
 from spotweld.gemm import linear, scaled_mm
 from spotweld.integrations._merged import can_merge, merge, merged
 from spotweld.integrations._modules import is_direct, is_observed
-from spotweld.nn import QuantizedLinear
+from spotweld.nn import QuantizedLinear, _distributed
 from spotweld.quant import quantize
 
 Activations = Tensor | Quantized
@@ -43,7 +45,8 @@ def is_tuned_for(x: Tensor) -> bool:
 
 def _suits_kernel(x: Tensor, weight: Tensor) -> bool:
     """Whether `linear` does what `F.linear` would, and is at least as fast."""
-    if type(x) is not Tensor and not is_compiling():
+    # Of the subclasses, only the pending result of a collective is known to be an ordinary tensor.
+    if type(x) is not Tensor and not is_compiling() and not hasattr(x, "trigger_wait"):
         return False
     if x.dtype != weight.dtype or x.device != weight.device or weight.stride(1) != 1:
         return False
@@ -68,6 +71,12 @@ def _multiply(
     return y if residual is None else residual + y
 
 
+def _multiply_any(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if type(weight) not in (Parameter, Tensor):  # Such as another library's quantized one.
+        return functional.linear(x, weight, bias)
+    return _multiply(x, weight, bias)
+
+
 class PlainLinear(nn.Module):
     """The forward of a layer that keeps its dtype."""
 
@@ -79,9 +88,10 @@ class PlainLinear(nn.Module):
         return self.weight
 
     def forward(self, input: Tensor) -> Tensor:
-        if type(self.weight) not in (Parameter, Tensor):  # Such as another library's quantized one.
-            return functional.linear(input, self.matrix(), self.bias)
-        return _multiply(input, self.matrix(), self.bias)
+        weight = self.matrix()
+        if is_distributed(weight) or is_distributed(input):
+            return _distributed.linear("Linear", _multiply_any, input, weight, self.bias)
+        return _multiply_any(input, weight, self.bias)
 
 
 class Linear(PlainLinear, nn.Linear):
@@ -112,10 +122,10 @@ def project(
     quant: Scheme | None = None,
 ) -> Any:
     """`gelu(layer(x)) + residual`. `quant` is an offer: the result may come back plain."""
-    if not _is_direct(layer):
+    if not _is_direct(layer) or is_distributed(x):
         y = layer(x)
         if activation is not None:
-            y = gelu(y, GELU_FORMS[activation])
+            y = _distributed.on_elements(partial(gelu, approximate=GELU_FORMS[activation]), y)
         return y if residual is None else residual + y
     if isinstance(layer, QuantizedLinear):
         return layer.forward(x, activation=activation, residual=residual, quant=quant)
@@ -126,7 +136,9 @@ def project(
 def shared_input(layers: Sequence[Any], x: Activations) -> Activations:
     """`x`, quantized once for all the layers if they take it so."""
     scheme = input_scheme(*layers)
-    return x if scheme is None or isinstance(x, Quantized) else quantize(x, scheme)
+    if scheme is None or isinstance(x, Quantized) or is_distributed(x):
+        return x
+    return quantize(x, scheme)
 
 
 def project_merged(layers: Sequence[Any], x: Activations) -> Tensor | None:
@@ -134,7 +146,7 @@ def project_merged(layers: Sequence[Any], x: Activations) -> Tensor | None:
 
     The compiler cannot see where a parameter lies, so under it the layers stay apart.
     """
-    if is_compiling() or not all(map(_is_direct, layers)):
+    if is_compiling() or is_distributed(x) or not all(map(_is_direct, layers)):
         return None
     weight = merged([layer.weight for layer in layers])
     if weight is None:
@@ -168,9 +180,9 @@ class Reader(nn.Module):
         raise NotImplementedError
 
 
-def offered_scheme(module: Any) -> Scheme | None:
-    """What the norm before a `Reader` may quantize its output to, if anything."""
-    if not isinstance(module, Reader) or is_observed(module):
+def offered_scheme(module: Any, x: Tensor) -> Scheme | None:
+    """What the norm of `x` before a `Reader` may quantize its output to, if anything."""
+    if not isinstance(module, Reader) or is_observed(module) or is_distributed(x):
         return None
     return input_scheme(*module.readers())
 

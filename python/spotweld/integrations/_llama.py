@@ -31,6 +31,7 @@ from spotweld.integrations._linears import (
 )
 from spotweld.integrations._modules import Family, derive, is_direct
 from spotweld.integrations._norms import add_and_normalize, normalize
+from spotweld.nn._distributed import columns, from_columns, local
 from spotweld.nn._norms import RowNorm, readable
 from spotweld.norm import add_rmsnorm, rmsnorm
 from spotweld.rope import apply_rotary_pos_emb, qk_norm_rope
@@ -92,7 +93,7 @@ class _Attention(MergedReader):
         past_key_values: Any = None,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        q, k, v = self._project(hidden_states)
+        (q, k, v), projected = self._project(hidden_states)
         cos, sin = (readable(table[..., : self.head_dim // 2], q) for table in position_embeddings)
         q, k = self._rotate(q, k, cos, sin)
         tokens = q.shape[:2]
@@ -100,17 +101,19 @@ class _Attention(MergedReader):
         if past_key_values is not None:
             k, v = past_key_values.update(k, v, self.layer_idx)
         attended, weights = self._attend(q, k, v, attention_mask, kwargs)
-        return self.o_proj(attended.reshape(*tokens, -1)), weights
+        return self.o_proj(from_columns(attended.reshape(*tokens, -1), projected)), weights
 
-    def _project(self, x: Activations) -> Sequence[Tensor]:
-        """Queries, keys and values, each `[B, S, heads, D]`."""
+    def _project(self, x: Activations) -> tuple[Sequence[Tensor], Tensor | None]:
+        """This rank's queries, keys and values, `[B, S, heads, D]`, and `v_proj`'s own output."""
         layers = self.readers()
         together = project_merged(layers, x)
         if together is None:
             x = shared_input(layers, x)
-            return [layer(x).unflatten(-1, (-1, self.head_dim)) for layer in layers]
+            outputs = [layer(x) for layer in layers]
+            return [columns(y).unflatten(-1, (-1, self.head_dim)) for y in outputs], outputs[2]
         heads = [layer.weight.shape[0] // self.head_dim for layer in layers]
-        return together.view(*together.shape[:-1], -1, self.head_dim).split_with_sizes(heads, -2)
+        together = together.view(*together.shape[:-1], -1, self.head_dim)
+        return together.split_with_sizes(heads, -2), None
 
     def _rotate(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         return apply_rotary_pos_emb(q, k, cos, sin)
@@ -170,7 +173,7 @@ class _Qwen3Attention(_Qwen2Attention):
             (q_weight, eps), (k_weight, k_eps) = q_norm._arguments(q), k_norm._arguments(k)
             if eps == k_eps:
                 return qk_norm_rope(q, k, q_weight, k_weight, cos, sin, eps=eps)
-        return apply_rotary_pos_emb(q_norm(q), k_norm(k), cos, sin)
+        return apply_rotary_pos_emb(local(q_norm(q)), local(k_norm(k)), cos, sin)
 
 
 class _Block(nn.Module):

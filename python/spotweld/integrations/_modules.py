@@ -7,6 +7,7 @@ model stay as they were. A fusion skips the call of a module only while nobody c
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from types import CellType
 from typing import Any
 
 from torch import nn
@@ -67,8 +68,18 @@ def _inner_forwards(module: nn.Module) -> Iterator[Callable[[Any], None]]:
     # Accelerate keeps it in the module, and diffusers in its registry of hooks.
     for holder in (module, *getattr(vars(module).get("_diffusers_hook"), "_fn_refs", ())):
         for name in ("_old_forward", "original_forward", "forward"):
-            if is_inner(vars(holder).get(name)):
+            if is_inner(forward := vars(holder).get(name)):
                 yield partial(setattr, holder, name)
+            for cell in _tensor_parallel_cells(forward):
+                if is_inner(cell.cell_contents):
+                    yield partial(setattr, cell, "cell_contents")
+
+
+def _tensor_parallel_cells(forward: Any) -> tuple[CellType, ...]:
+    """transformers' wrapper is a closure. One of the user's own is not ours to rewrite."""
+    if getattr(forward, "__module__", None) != "transformers.distributed.tensor_parallel":
+        return ()
+    return getattr(forward, "__closure__", None) or ()
 
 
 def keeps_stock_forward(module: nn.Module) -> bool:

@@ -12,7 +12,7 @@ from spotweld.nn._norms import RowNorm
 def normalize(norm: Any, x: Tensor, reader: Any) -> Activations:
     """`norm(x)`, as the input of the module `reader`."""
     y: Activations = (
-        norm.forward(x, quant=offered_scheme(reader)) if is_direct(norm, RowNorm) else norm(x)
+        norm.forward(x, quant=offered_scheme(reader, x)) if is_direct(norm, RowNorm) else norm(x)
     )
     return y
 
@@ -23,7 +23,7 @@ def add_and_normalize(
     """`residual + x`, and `normalize` of that."""
     if is_direct(norm, RowNorm) and x.dtype == residual.dtype and x.shape == residual.shape:
         both: tuple[Tensor, Activations] = norm.add_and_normalize(
-            x, residual, quant=offered_scheme(reader)
+            x, residual, quant=offered_scheme(reader, x)
         )
         return both
     total = residual + x

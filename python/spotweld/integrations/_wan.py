@@ -21,6 +21,7 @@ from spotweld.integrations._linears import Activations, input_scheme, project
 from spotweld.integrations._modules import Family, is_direct, is_idle, is_observed
 from spotweld.integrations._wan_attention import WanAttnProcessor, query_scheme
 from spotweld.nn import QuantizedLinear, RMSNorm
+from spotweld.nn._distributed import whole
 from spotweld.nn._norms import readable
 from spotweld.norm import gated_residual, modulated_layernorm
 
@@ -104,7 +105,7 @@ class WanTransformerBlock(stock.WanTransformerBlock):  # type: ignore[misc]
         n: Activations
         quant: Any = query_scheme(self.attn1, attends_to_itself=True)
         _, n = modulated_layernorm(x, eps=self.norm1.eps, quant=quant, **modulation(0, 1))
-        attended = self.attn1(n, None, None, rotary_emb).to(x.dtype)
+        attended = whole(self.attn1(n, None, None, rotary_emb)).to(x.dtype)
 
         if isinstance(self.norm2, nn.Identity):
             n = x = gated_residual(attended, x, slots[2], gate_bias=table[2])
@@ -120,14 +121,14 @@ class WanTransformerBlock(stock.WanTransformerBlock):  # type: ignore[misc]
                 eps=self.norm2.eps,
                 quant=quant,
             )
-        attended = self.attn2(n, encoder_hidden_states, None, None).to(x.dtype)
+        attended = whole(self.attn2(n, encoder_hidden_states, None, None)).to(x.dtype)
 
         quant = self.ffn.offered_scheme() if is_direct(self.ffn, FeedForward) else None
         x, n = modulated_layernorm(
             attended, residual=x, eps=self.norm3.eps, quant=quant, **modulation(3, 4)
         )
         del attended  # The feed-forward layer is the block's peak of memory.
-        return gated_residual(self.ffn(n).to(x.dtype), x, slots[5], gate_bias=table[5])
+        return gated_residual(whole(self.ffn(n)).to(x.dtype), x, slots[5], gate_bias=table[5])
 
 
 _UNFUSED_WARNING = (

@@ -7,10 +7,12 @@ from diffusers.models.attention_dispatch import dispatch_attention_fn
 from diffusers.models.transformers import transformer_wan as stock
 from torch import Tensor
 
+from spotweld._dispatch import is_distributed
 from spotweld._scheme import Scheme
 from spotweld.integrations._linears import Activations, input_scheme, shared_input
 from spotweld.integrations._modules import is_direct, is_observed
 from spotweld.nn import RMSNorm
+from spotweld.nn._distributed import across_columns, columns, from_columns, local, whole
 from spotweld.nn._norms import readable
 from spotweld.rope import apply_rotary_pos_emb, qk_norm_rope
 
@@ -36,18 +38,19 @@ class WanAttnProcessor(stock.WanAttnProcessor):  # type: ignore[misc]
             q = attn.to_q(hidden_states)
             layers = (attn.to_kv,) if attn.fused_projections else (attn.to_k, attn.to_v)
             k, v = _outputs(layers, hidden_states if context is None else context, 2)
-        q, k = _normalize_and_rotate(attn, q, k, rotary_emb)
+        width = _head_width(attn, rotary_emb)
+        q, k = _normalize_and_rotate(attn, columns(q), columns(k), rotary_emb, width)
 
         # Only the video's own tokens are split over ranks.
         parallel_config = self._parallel_config if context is None else None
-        attended = self._attend(q, k, _heads(attn, v), attention_mask, parallel_config)
+        attended = self._attend(q, k, _heads(columns(v), width), attention_mask, parallel_config)
         if image is not None:
             fused = attn.fused_projections
             layers = (attn.to_added_kv,) if fused else (attn.add_k_proj, attn.add_v_proj)
             k, v = _outputs(layers, image, 2)
-            k = attn.norm_added_k(k)
-            attended = attended + self._attend(q, _heads(attn, k), _heads(attn, v), None, None)
-        return attn.to_out[1](attn.to_out[0](attended))
+            k = _heads(_normalize(attn.norm_added_k, columns(k), attn.add_k_proj), width)
+            attended = attended + self._attend(q, k, _heads(columns(v), width), None, None)
+        return attn.to_out[1](attn.to_out[0](from_columns(attended, v)))
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, parallel_config: Any) -> Any:
         attended = dispatch_attention_fn(
@@ -73,25 +76,50 @@ def _outputs(layers: Sequence[Any], x: Activations, count: int) -> Sequence[Tens
     """Of `count` layers, or of the one that diffusers has fused them into."""
     x = shared_input(layers, x)
     outputs: Sequence[Tensor] = [layer(x) for layer in layers]
-    return outputs if len(layers) == count else outputs[0].chunk(count, -1)
+    if len(layers) == count:
+        return outputs
+    y: Tensor = whole(outputs[0])
+    weight: Any = getattr(layers[0], "weight", None)
+    if is_distributed(weight) and y.shape[-1] < weight.shape[0]:
+        raise ValueError(
+            "accelerate: a fused projection's output must be whole, got one rank's columns, which "
+            "are not its heads. Shard the model without fuse_qkv_projections."
+        )
+    return y.chunk(count, -1)
 
 
-def _heads(attn: Any, x: Tensor) -> Tensor:
-    return x.view(*x.shape[:2], attn.heads, -1)
+def _head_width(attn: Any, tables: tuple[Tensor, Tensor] | None) -> int:
+    """`attn.heads` comes last, as a parallel plan may or may not have divided it by the ranks."""
+    width: int | None = attn.cross_attention_dim_head if tables is None else tables[0].shape[-1]
+    return width or int(attn.inner_dim // attn.heads)
+
+
+def _heads(x: Tensor, width: int) -> Tensor:
+    return x.view(*x.shape[:2], -1, width)
+
+
+def _is_shard(x: Tensor, norm: Any) -> bool:
+    """Whether it has only some of the heads that the norm spans."""
+    return isinstance(norm, RMSNorm) and x.shape[-1] < norm.normalized_shape[0]
+
+
+def _normalize(norm: Any, x: Tensor, projection: Any) -> Any:
+    if _is_shard(x, norm) and is_distributed(projection.weight):
+        return across_columns(norm, x, projection.weight)
+    return local(norm(x))
 
 
 def _normalize_and_rotate(
-    attn: Any, q: Tensor, k: Tensor, tables: tuple[Tensor, Tensor] | None
+    attn: Any, q: Tensor, k: Tensor, tables: tuple[Tensor, Tensor] | None, width: int
 ) -> tuple[Tensor, Tensor]:
     q_norm, k_norm = attn.norm_q, attn.norm_k
-    if tables is None:
-        return _heads(attn, q_norm(q)), _heads(attn, k_norm(k))
-    # The tables are [1, S, 1, D], with each angle twice.
-    cos, sin = readable(tables[0][:, :, 0, 0::2], q), readable(tables[1][:, :, 0, 1::2], q)
-    if is_direct(q_norm, RMSNorm) and is_direct(k_norm, RMSNorm):
-        (q_weight, eps), (k_weight, k_eps) = q_norm._arguments(q), k_norm._arguments(k)
-        if eps == k_eps:
-            q, k = _heads(attn, q), _heads(attn, k)
-            return qk_norm_rope(q, k, q_weight, k_weight, cos, sin, eps=eps, interleaved=True)
-    q, k = _heads(attn, q_norm(q)), _heads(attn, k_norm(k))
-    return apply_rotary_pos_emb(q, k, cos, sin, interleaved=True)
+    if tables is not None:  # They are [1, S, 1, D], with each angle twice.
+        cos, sin = readable(tables[0][:, :, 0, 0::2], q), readable(tables[1][:, :, 0, 1::2], q)
+        if is_direct(q_norm, RMSNorm) and is_direct(k_norm, RMSNorm) and not _is_shard(q, q_norm):
+            (q_weight, eps), (k_weight, k_eps) = q_norm._arguments(q), k_norm._arguments(k)
+            if eps == k_eps:
+                q, k = _heads(q, width), _heads(k, width)
+                return qk_norm_rope(q, k, q_weight, k_weight, cos, sin, eps=eps, interleaved=True)
+    q = _heads(_normalize(q_norm, q, attn.to_q), width)
+    k = _heads(_normalize(k_norm, k, attn.to_k), width)
+    return (q, k) if tables is None else apply_rotary_pos_emb(q, k, cos, sin, interleaved=True)

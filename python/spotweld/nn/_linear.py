@@ -9,9 +9,11 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from spotweld import _dispatch
+from spotweld._dispatch import is_distributed
 from spotweld._scales import fp8_scale_shape, require_scale
 from spotweld._scheme import FP8_BLOCK, FP8_GROUP, PRESETS, Scheme, scheme_text
 from spotweld.gemm import scaled_mm
+from spotweld.nn import _distributed
 from spotweld.quant import Quantized, quantize
 
 _FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -136,8 +138,21 @@ class QuantizedLinear(torch.nn.Linear):
     ) -> Tensor | Quantized:
         """`scaled_mm` of `x`, `[..., in_features]`, and the weight, with the same keywords.
 
-        A plain `x` is quantized first, and the output has its dtype.
+        A plain `x` is quantized first, and the output has its dtype. So is a DTensor, on each
+        rank. A sharded layer takes no keyword but `activation`, and a row-parallel one none.
         """
+        weight = self.weight
+        # transformers' tensor parallelism puts a rank's shard in place of the weight for the call.
+        is_shard = type(weight) is not Parameter and (
+            is_distributed(weight) or weight.shape != (self.out_features, self.in_features)
+        )
+        if is_shard or is_distributed(x):
+            others = (residual, quant, quant_scale, quant_global_scale, out)
+            if any(option is not None for option in others):
+                raise ValueError(
+                    "QuantizedLinear: residual, quant and out must be None across ranks, got one"
+                )
+            return self._forward_across_ranks(x, activation)
         if isinstance(x, Quantized):
             _require_float("dtype", self.dtype)
             a, dtype = x, self.dtype
@@ -149,7 +164,7 @@ class QuantizedLinear(torch.nn.Linear):
             )
         return scaled_mm(
             a,
-            Quantized(self.weight, self.weight_scale_inv, self.scheme),
+            Quantized(weight, self.weight_scale_inv, self.scheme),
             self.bias,
             activation=activation,
             residual=residual,
@@ -159,6 +174,26 @@ class QuantizedLinear(torch.nn.Linear):
             out_dtype=dtype,
             out=out,
         )
+
+    def _forward_across_ranks(self, x: Any, activation: str | None) -> Tensor:
+        name, weight, scheme = "QuantizedLinear", self.weight, self.scheme
+        shard = _distributed.shard_shape(name, weight)
+        shape = (self.out_features, self.in_features)
+        _distributed.require_whole_blocks(name, shard, shape, scheme)
+        if activation is not None and shard[1] != self.in_features:
+            raise ValueError(
+                f"{name}: activation must be None for a row-parallel layer, got {activation!r}"
+            )
+
+        def multiply(part: Tensor, codes: Tensor, bias: Tensor | None) -> Tensor:
+            a = quantize(part, self.input_scheme)
+            scale = _distributed.local_scale(self.weight_scale_inv, weight, scheme)
+            b = Quantized(codes, scale, scheme)
+            return scaled_mm(a, b, bias, activation=activation, out_dtype=part.dtype)
+
+        if is_distributed(x) or is_distributed(weight):
+            return _distributed.linear(name, multiply, x, weight, self.bias)
+        return multiply(x, weight, self.bias)
 
     def extra_repr(self) -> str:
         return (

@@ -1,17 +1,21 @@
 """PyTorch's norm modules, on the fused kernels."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from spotweld._dispatch import require_tensor
+from spotweld._dispatch import is_distributed, require_tensor
 from spotweld._scheme import Scheme
+from spotweld.nn._distributed import on_rows
 from spotweld.norm import add_layernorm, add_rmsnorm, layernorm, rmsnorm
 
 
-def readable(tensor: Tensor | None, x: Tensor) -> Any:
-    """`tensor` in a dtype that the kernels take beside `x`."""
+def readable(tensor: Any, x: Tensor) -> Any:
+    """`tensor` as the kernels take it beside `x`: all on this rank, and in a dtype that suits."""
+    if is_distributed(tensor):
+        tensor = tensor.full_tensor()
     return tensor if tensor is None or tensor.dtype in (x.dtype, torch.float32) else tensor.float()
 
 
@@ -23,13 +27,21 @@ class RowNorm(torch.nn.Module):
 
     def forward(self, x: Tensor, *, quant: Scheme | None = None) -> Any:
         """The norm of `x`: a tensor, or with `quant` a `Quantized`."""
+        if is_distributed(x):
+            return on_rows(type(self).__name__, partial(RowNorm.forward, self), x, quant=quant)
         return self._alone(x, *self._arguments(x), quant=quant)
 
     def add_and_normalize(
         self, x: Tensor, residual: Tensor, *, quant: Scheme | None = None
     ) -> tuple[Tensor, Any]:
         """`x + residual` and its norm, in one launch. The module's hooks do not run."""
-        return self._after_add(x, residual, *self._arguments(x), quant=quant)  # type: ignore[no-any-return]
+        total: Tensor
+        if is_distributed(x) or is_distributed(residual):
+            name = type(self).__name__
+            total, y = on_rows(name, self.add_and_normalize, x, residual, quant=quant)
+        else:
+            total, y = self._after_add(x, residual, *self._arguments(x), quant=quant)
+        return total, y
 
     def _arguments(self, x: Tensor) -> tuple[Any, ...]:
         raise NotImplementedError
