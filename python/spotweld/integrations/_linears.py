@@ -33,9 +33,12 @@ _HALVES = (torch.bfloat16, torch.float16)
 _cuda_backend = _native.export("cuda_backend")
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _is_tuned(gpu: int) -> bool:
     return bool(_cuda_backend(gpu) == "tuned")
+
+
+# All that `torch.compiler.assume_constant_result` does, besides importing the whole compiler.
+vars(_is_tuned)["_dynamo_marked_constant"] = True
 
 
 def is_tuned_for(x: Tensor) -> bool:
