@@ -1,4 +1,4 @@
-# Every target creates .venv and builds what it needs. CONTRIBUTING.md lists them.
+# Every target installs and builds what it needs. CONTRIBUTING.md lists them.
 
 PYTHON ?= python3
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
@@ -6,13 +6,26 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 
 BIN := .venv/bin
 BUILD := build/dev
-CPP_FILES := $(shell find include src tests/cpp examples -name '*.[ch]pp' -o -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
+# A folder named target is Cargo's, and holds sources that are not ours.
+CPP_FILES := $(shell find include src tests/cpp examples -name target -prune -o \
+	\( -name '*.[ch]pp' -o -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' \) -print)
 BUILD_INPUTS := $(CPP_FILES) CMakeLists.txt tests/cpp/CMakeLists.txt pyproject.toml $(wildcard cmake/*)
+
+# What check-install tries: a wheel, by default a new one, on pairs of an interpreter and a PyTorch.
+WHEEL ?=
+STACKS ?= python3.11:2.11 python3.12:2.10
+
+# pip and build unpack the sources in a new temporary folder each time. With the build tree inside
+# it, and paths made relative, ccache sees the same commands.
+RELEASE_ENV := SPOTWELD_CUDA=$(or $(SPOTWELD_CUDA),ON) \
+	SPOTWELD_CUDA_ARCHS='$(or $(SPOTWELD_CUDA_ARCHS),release)' \
+	SKBUILD_BUILD_DIR=build/wheel CCACHE_BASEDIR='$(or $(TMPDIR),/tmp)' CCACHE_NOHASHDIR=1
 
 # $(call need,COMMAND THAT MUST SUCCEED,WHAT IS MISSING,DEBIAN PACKAGE)
 need = @$(1) >/dev/null 2>&1 || { echo "Spotweld needs $(2). On Debian or Ubuntu: sudo apt install $(3)" >&2; exit 1; }
 
-.PHONY: demo test test-cpp test-python build bench lint format sanitize sanitize-gpu clean tools FORCE
+.PHONY: demo test test-cpp test-python build bench lint format sanitize sanitize-gpu dist \
+	check-install clean tools FORCE
 
 demo: build
 	$(BIN)/python examples/wan_block.py
@@ -59,6 +72,18 @@ sanitize-gpu: test-cpp
 			$(BUILD)/tests/cpp/spotweld_tests --gtest_filter='Cuda/*' || exit; \
 	done
 
+# The wheel is built from the sdist, so a file that the sdist lacks fails the build.
+dist: build/packager/.installed
+	rm -f dist/spotweld-*
+	$(RELEASE_ENV) build/packager/bin/python -m build
+
+# A missing interpreter is reported before the long build, not after it.
+check-install: tools
+	@$(PYTHON) scripts/check_install.py $(STACKS)
+	$(if $(WHEEL),,$(MAKE) dist)
+	$(RELEASE_ENV) $(PYTHON) -u scripts/check_install.py $(STACKS) \
+		--wheel $(or $(WHEEL),dist/spotweld-*.whl) $(if $(KEEP_TORCH),--keep-torch $(KEEP_TORCH))
+
 clean:
 	rm -rf build
 
@@ -74,6 +99,12 @@ tools:
 	$(BIN)/pip install --quiet -r requirements-dev.txt
 	touch $@
 
+# Apart from .venv, as packaging needs no PyTorch.
+build/packager/.installed: | tools
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet build==1.6.1
+	touch $@
+
 # Changes only when the settings do, so that a change of them rebuilds.
 SETTINGS := $(SPOTWELD_CUDA) $(SPOTWELD_CUDA_ARCHS) $(CMAKE_ARGS)
 build/.settings: FORCE
@@ -81,6 +112,6 @@ build/.settings: FORCE
 	@echo '$(SETTINGS)' | cmp -s - $@ || echo '$(SETTINGS)' > $@
 
 $(BUILD)/.installed: .venv/.installed build/.settings $(BUILD_INPUTS) | tools
-	@echo "Building Spotweld. The first time takes a minute or two."
+	@echo "Building Spotweld. With CUDA, the first time takes about five minutes on two cores."
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . --config-settings=build-dir=$(BUILD)
 	touch $@
