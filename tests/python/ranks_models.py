@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
@@ -197,6 +198,29 @@ def test_sequence_parallel_styles(quant, local, when):
     assert calls.kernels[matmul(quant)] == 7 * LAYERS + (quant is None)
     assert calls.kernels["rmsnorm"] == 4 * LAYERS + 1
     assert_close(gathered(actual), stock, quant, lambda m: m(tokens).logits)
+
+
+@pytest.mark.parametrize("key_heads", [1, 4])
+def test_only_a_lone_key_head_may_stay_whole(key_heads):
+    stock, tokens = make_llm("Llama", **SIZES | {"num_key_value_heads": key_heads}), make_tokens()
+    plan = llama_plan(local=False)
+    plan["model.layers.*.self_attn.q_proj"] = plan.pop("model.layers.*.self_attn.[qkv]_proj")
+    model = accelerate_and_shard(stock, None, plan, "after")
+    if key_heads == 1:
+        assert_close(model(tokens).logits, stock, None, lambda m: m(tokens).logits)
+    else:
+        with pytest.raises(ValueError, match="sharded as q_proj is, got 4 query heads and 4 key"):
+            model(tokens)
+
+
+def test_fp8_comes_before_fsdp():
+    stock, tokens, quant = make_llm("Llama", **SIZES), make_tokens(), spotweld.FP8_GROUP
+    model = fully_shard(copy.deepcopy(stock), mesh=mesh())
+    with pytest.raises(ValueError, match="Call accelerate before fully_shard"):
+        spotweld.accelerate(model, quant=quant)
+    assert_close(model(tokens).logits, stock, None, lambda m: m(tokens).logits)
+    model = fully_shard(spotweld.accelerate(copy.deepcopy(stock), quant=quant), mesh=mesh())
+    assert_close(model(tokens).logits, stock, quant, lambda m: m(tokens).logits)
 
 
 def test_a_sharded_model_compiles_whole():

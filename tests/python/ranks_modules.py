@@ -64,11 +64,12 @@ def test_a_norm_sees_whole_rows(kind, placement, collectives):
 
 @NORMS
 @LOCAL
-def test_sequence_parallel(kind, local):
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_sequence_parallel(kind, local, mode):
     norm, x = make_norm(kind), torch.randn(2, 6, 48)
     expected = norm(x)
     parallelize(norm, SequenceParallel(use_local_output=local))
-    with Calls() as calls:
+    with Calls() as calls, mode():
         y = norm(my_half(x, 1))
     assert (calls.kernels, calls.collectives) == ({kind.__name__.lower(): 1}, {})
     assert_same_bits(gathered(y), my_half(expected, 1) if local else expected)
@@ -169,6 +170,11 @@ def test_a_shard_must_not_cut_a_block(style):
     layer = parallelize(make_linear(spotweld.FP8_BLOCK, 448, 448), style(input_layouts=Replicate()))
     with pytest.raises(ValueError, match=r"whole FP8 blocks of \(128, 128\), got .*224"):
         layer(torch.randn(2, 448))
+
+
+def test_a_sharded_linear_is_not_copied_without_its_style():
+    with pytest.raises(ValueError, match="linear must not be sharded, got a DTensor weight"):
+        QuantizedLinear.from_linear(parallelize(torch.nn.Linear(256, 256), RowwiseParallel()))
 
 
 def test_nothing_is_applied_to_a_partial_sum():

@@ -112,6 +112,11 @@ def _require_convertible(name: str, layer: nn.Module, above: list[nn.Module]) ->
                 f"accelerate: {name} must not be offloaded to become FP8, got group offloading. "
                 "Call accelerate before enabling offloading."
             )
+    if getattr(layer, "_is_fsdp_managed_module", False):  # It would put the old weight back.
+        raise ValueError(
+            f"accelerate: {name} must not be under FSDP to become FP8, got a layer that is. "
+            "Call accelerate before fully_shard."
+        )
     if keeps_stock_forward(layer):
         raise ValueError(
             f"accelerate: {name} must have its class's forward to become FP8, got a wrapper that "

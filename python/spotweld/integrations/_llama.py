@@ -17,6 +17,7 @@ from transformers.models.mistral import modeling_mistral
 from transformers.models.qwen2 import modeling_qwen2
 from transformers.models.qwen3 import modeling_qwen3
 
+from spotweld._dispatch import is_distributed
 from spotweld.activation import geglu, swiglu
 from spotweld.integrations._activations import fusable_name
 from spotweld.integrations._linears import (
@@ -78,6 +79,7 @@ class _Attention(MergedReader):
     config: Any
     head_dim: int
     layer_idx: int
+    num_key_value_groups: int
     scaling: float
     attention_dropout: float
     o_proj: nn.Module
@@ -110,10 +112,22 @@ class _Attention(MergedReader):
         if together is None:
             x = shared_input(layers, x)
             outputs = [layer(x) for layer in layers]
-            return [columns(y).unflatten(-1, (-1, self.head_dim)) for y in outputs], outputs[2]
+            q, k, v = (columns(y).unflatten(-1, (-1, self.head_dim)) for y in outputs)
+            self._require_paired_heads(q.shape[-2], k.shape[-2])
+            return (q, k, v), outputs[2]
         heads = [layer.weight.shape[0] // self.head_dim for layer in layers]
         together = together.view(*together.shape[:-1], -1, self.head_dim)
         return together.split_with_sizes(heads, -2), None
+
+    def _require_paired_heads(self, queries: int, keys: int) -> None:
+        """Attention would spread one rank's queries over the keys of all the ranks."""
+        if keys in (1, queries // self.num_key_value_groups):
+            return
+        if is_distributed(getattr(self.readers()[0], "weight", None)):
+            raise ValueError(
+                "accelerate: k_proj and v_proj must be sharded as q_proj is, got "
+                f"{queries} query heads and {keys} key heads on this rank"
+            )
 
     def _rotate(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         return apply_rotary_pos_emb(q, k, cos, sin)

@@ -47,8 +47,11 @@ def _join(part: Tensor, layout: tuple[Any, ...], mesh: Any, shape: Sequence[int]
 
 
 def whole(tensor: Any) -> Any:
-    """All of it, as a plain tensor."""
-    return tensor.full_tensor() if is_distributed(tensor) else tensor
+    """All of it, as a plain tensor. In inference mode `full_tensor` fails on a parameter."""
+    if not is_distributed(tensor):
+        return tensor
+    mesh = tensor.device_mesh
+    return _part(tensor, _layout([None] * mesh.ndim), mesh)
 
 
 def local(tensor: Any) -> Any:

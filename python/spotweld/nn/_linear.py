@@ -85,6 +85,11 @@ class QuantizedLinear(torch.nn.Linear):
             kind = type(linear).__name__
             raise ValueError(f"QuantizedLinear: linear must be an nn.Linear, got {kind}")
         _require_fp8("scheme", scheme)
+        if is_distributed(linear.weight):  # A copy would lack the hooks that reduce its output.
+            raise ValueError(
+                "QuantizedLinear: linear must not be sharded, got a DTensor weight. Quantize it "
+                "first, and then apply the parallel style."
+            )
         weight = linear.weight.detach()
         _require_float("linear.weight dtype", weight.dtype)
         bias = None if linear.bias is None else linear.bias.detach().clone()

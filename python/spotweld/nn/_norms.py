@@ -8,14 +8,13 @@ from torch import Tensor
 
 from spotweld._dispatch import is_distributed, require_tensor
 from spotweld._scheme import Scheme
-from spotweld.nn._distributed import on_rows
+from spotweld.nn._distributed import on_rows, whole
 from spotweld.norm import add_layernorm, add_rmsnorm, layernorm, rmsnorm
 
 
 def readable(tensor: Any, x: Tensor) -> Any:
     """`tensor` as the kernels take it beside `x`: all on this rank, and in a dtype that suits."""
-    if is_distributed(tensor):
-        tensor = tensor.full_tensor()
+    tensor = whole(tensor)
     return tensor if tensor is None or tensor.dtype in (x.dtype, torch.float32) else tensor.float()
 
 
