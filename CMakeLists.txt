@@ -32,10 +32,17 @@ add_library(spotweld_objects OBJECT
   src/core/rows.cpp
   src/core/tensor.cpp
   src/core/views.cpp
+  src/dsa/attention.cpp
   src/dsa/entry_points.cpp
+  src/dsa/head_linear.cpp
+  src/dsa/indexer.cpp
   src/dsa/kernel_table.cpp
   src/dsa/latent.cpp
+  src/dsa/layer.cpp
+  src/dsa/layer_sizes.cpp
   src/dsa/paged_cache.cpp
+  src/dsa/paging.cpp
+  src/dsa/select.cpp
   src/gemm/linear.cpp
   src/gemm/scaled_mm.cpp
   src/gemm/scaled_operands.cpp
@@ -58,7 +65,11 @@ target_link_libraries(spotweld_objects PUBLIC spotweld_internal)
 
 spotweld_add_cpu_kernels(spotweld_objects
   src/activation/activation_cpu.cpp
+  src/dsa/attention_cpu.cpp
+  src/dsa/indexer_cpu.cpp
   src/dsa/latent_cpu.cpp
+  src/dsa/prepare_cpu.cpp
+  src/dsa/select_cpu.cpp
   src/gemm/linear_cpu.cpp
   src/gemm/scaled_mm_cpu.cpp
   src/norm/norm_cpu.cpp
@@ -71,8 +82,14 @@ spotweld_add_cpu_kernels(spotweld_objects
 if(SPOTWELD_WITH_CUDA)
   target_sources(spotweld_objects PRIVATE
     src/activation/activation_streaming.cu
+    src/dsa/attention_mma.cu
+    src/dsa/attention_scalar.cu
+    src/dsa/index_scores_warps.cu
+    src/dsa/index_write_blocks.cu
     src/dsa/latent_gather_warps.cu
     src/dsa/latent_write_warps.cu
+    src/dsa/prepare_blocks.cu
+    src/dsa/select_blocks.cu
     src/gemm/linear_cuda.cpp
     src/gemm/linear_hopper.cu
     src/gemm/linear_portable.cu
@@ -132,6 +149,7 @@ if(SPOTWELD_PYTHON)
     src/bindings/ffi.cpp
     src/bindings/ffi_activation.cpp
     src/bindings/ffi_dsa.cpp
+    src/bindings/ffi_dsa_block.cpp
     src/bindings/ffi_gemm.cpp
     src/bindings/ffi_info.cpp
     src/bindings/ffi_norm.cpp

@@ -3,6 +3,7 @@
 
 #include "spotweld/activation.hpp"
 #include "spotweld/dsa.hpp"
+#include "spotweld/dsa_block.hpp"
 #include "spotweld/dsa_kernels.hpp"
 #include "spotweld/dtype.hpp"
 #include "spotweld/errors.hpp"

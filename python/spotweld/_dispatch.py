@@ -29,14 +29,18 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def define(
-    name: str, tensors: Sequence[str], scalars: Sequence[str] = (), required: int = 1
+    name: str,
+    tensors: Sequence[str],
+    scalars: Sequence[str] = (),
+    required: int = 1,
+    takes_scratch: bool = False,
 ) -> Launch:
     """Registers the native export `name`.
 
     `tensors` names its tensor arguments in order, with a trailing "!" on those that it writes.
     The first `required` of them cannot be None. `scalars` declares the rest, as in "float eps".
     """
-    export = _native.export(name)
+    export = _with_scratch(_native.export(name)) if takes_scratch else _native.export(name)
     names = [tensor.removesuffix("!") for tensor in tensors]
     written = [index for index, tensor in enumerate(tensors) if tensor.endswith("!")]
     declarations = [
@@ -107,6 +111,18 @@ def define(
         return None
 
     return launch
+
+
+def _with_scratch(export: Callable[..., int]) -> Callable[..., Any]:
+    """For an export whose last argument is its scratch, and that gives the size if that is None.
+
+    The scratch is allocated inside the operator, so the compiler need not know its size.
+    """
+
+    def call(first: Tensor, *rest: Any) -> None:
+        export(first, *rest, first.new_empty(export(first, *rest, None), dtype=torch.uint8))
+
+    return call
 
 
 def require_tensor(operator: str, name: str, value: object) -> Tensor:

@@ -1,15 +1,7 @@
-#include "bindings/ffi.hpp"
+#include "bindings/ffi_dsa.hpp"
 
 namespace spotweld::ffi {
 namespace {
-
-/// `scale` counts only if there is no `scale_tensor`.
-dsa::LatentCache cache_of(const Call& call, Tensor entries, OptionalTensor scale_tensor,
-                          double scale) {
-  const TensorView view = call.view("cache", entries, "uint8 or float8_e4m3fn");
-  if (const auto tensor = call.view("scale", scale_tensor, "float32")) return {view, *tensor};
-  return {view, static_cast<float>(scale)};
-}
 
 void latent_write(Tensor kv, Tensor cache, Tensor slots, OptionalTensor weight, OptionalTensor rope,
                   OptionalTensor scale_tensor, double eps, double scale) {

@@ -1,5 +1,6 @@
 // The latent cache on the CPU: a thread to a token. A write makes one pass for the sum of squares,
 // and then normalizes and encodes a tile at a time.
+#include "dsa/entry_cpu.hpp"
 #include "dsa/latent_params.hpp"
 #include "quant/codes_cpu.hpp"
 #include "simd/parallel.hpp"
@@ -97,16 +98,12 @@ __attribute__((flatten)) void gather_token(const GatherParams& p, const RowIndex
   const float scale = cache.load_scale();
   const bool tiled = cache.layout == EntryLayout::kTiled;
   for_each_stretch(p.grid.width, [&](Columns columns) {
-    float values[kLanes];
-    if (!tiled) {  // Any RoPE values are more of the same codes.
-      load_codes<kCodes>(entry.bytes, columns, scale, values);
-    } else if (columns.first < cache.width) {
-      const float own = from_bits(entry.get<std::uint32_t>(entry.scale_at(columns.first)));
-      load_codes<kCodes>(entry.bytes, columns, own, values);
-    } else {
-      const auto first = static_cast<int>(columns.first - cache.width);
-      for (int i = 0; i < kLanes; ++i) values[i] = p.rope_value(entry, first + i, scale);
+    if (!tiled || columns.first < cache.width) {  // Without tiles, RoPE values are more codes.
+      return store<T>(out, columns, load_latent(cache, entry, columns, scale));
     }
+    float values[kLanes];
+    const auto first = static_cast<int>(columns.first - cache.width);
+    for (int i = 0; i < kLanes; ++i) values[i] = p.rope_value(entry, first + i, scale);
     store<T>(out, columns, __builtin_bit_cast(Floats, values));
   });
 }

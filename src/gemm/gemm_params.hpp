@@ -28,6 +28,11 @@ struct Matrix {
   }
 };
 
+inline Matrix matrix_of(const TensorView& matrix) {
+  const Rows rows = unmerged_rows(matrix);
+  return {rows.first, rows.stride_bytes[0]};
+}
+
 /// Rows that need not be evenly spaced.
 struct GridRows {
   RowGrid grid = {};
@@ -65,6 +70,24 @@ using LinearParams = LinearOn<Matrix>;
 /// At most kMaxSkinnyRows rows, each of which must get the bits that it would alone.
 using SkinnyParams = LinearOn<GridRows>;
 
+/// Matmuls of one shape with no epilogue, each of whose operands is so many bytes after the last's.
+struct LinearStack {
+  static constexpr int kMaxCount = 65535;
+
+  LinearParams first = {};
+  int count = 1;
+  std::int64_t x_bytes = 0, weight_bytes = 0, out_bytes = 0;
+
+  SPOTWELD_INLINE LinearParams operator[](int index) const {
+    LinearParams one{
+        first.shape, first.x, first.weight, {{}, Activation::kNone, {}, first.epilogue.out}};
+    one.x.first.data += index * x_bytes;
+    one.weight.first.data += index * weight_bytes;
+    one.epilogue.out.first.data += index * out_bytes;
+    return one;
+  }
+};
+
 template <simd::Isa>
 void linear_cpu(const LinearParams& p);
 template <simd::Isa>
@@ -72,5 +95,6 @@ void linear_cpu(const SkinnyParams& p);
 
 void linear_cuda(const LinearParams& p, const gpu::Queue& queue);
 void linear_cuda(const SkinnyParams& p, const gpu::Queue& queue);
+void linear_cuda(const LinearStack& stack, const gpu::Queue& queue);
 
 }  // namespace spotweld

@@ -39,8 +39,7 @@ void run(const Params& p, Device device, Stream stream) {
 void linear_as(std::string_view op, FewRows few_rows, const TensorView& x, const TensorView& weight,
                const Epilogue& epilogue, const TensorView& out, Stream stream) {
   validate(op, x, weight, epilogue, out);
-  const Rows weight_rows = unmerged_rows(weight);
-  const Matrix weights{weight_rows.first, weight_rows.stride_bytes[0]};
+  const Matrix weights = matrix_of(weight);
   const Row bias = first_row(epilogue.bias);
 
   RowGrid grid = {};
@@ -64,6 +63,29 @@ void linear_as(std::string_view op, FewRows few_rows, const TensorView& x, const
     }
     for_each_matrix(grid, longest_axis(grid), multiply);
   });
+}
+
+void linear(const LinearStack& stack, Device device, Stream stream) {
+  if (!device.is_cpu()) {
+    const gpu::Queue queue(device, stream);
+    if constexpr (gpu::kBuilt) linear_cuda(stack, queue);
+    return;
+  }
+  const GemmShape shape = stack.first.shape;
+  const auto in_grid = [&](const Matrix& rows) {
+    return GridRows{{{shape.m, 1, 1}, shape.m, shape.n}, {rows.first, {rows.stride_bytes}}};
+  };
+  for (int i = 0; i < stack.count; ++i) {
+    const LinearParams p = stack[i];
+    if (shape.m > kMaxSkinnyRows) {
+      run(p, device, stream);
+    } else {
+      run(
+          SkinnyParams{
+              shape, in_grid(p.x), p.weight, {{}, {}, in_grid({}), in_grid(p.epilogue.out)}},
+          device, stream);
+    }
+  }
 }
 
 void linear(const TensorView& x, const TensorView& weight, const Epilogue& epilogue,

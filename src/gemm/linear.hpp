@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <string_view>
 
-#include "spotweld/gemm.hpp"
+#include "gemm/gemm_params.hpp"
 
 namespace spotweld {
 
@@ -16,5 +16,8 @@ enum class FewRows : std::uint8_t {
 /// As `linear`, with `op` as the name in its errors.
 void linear_as(std::string_view op, FewRows few_rows, const TensorView& x, const TensorView& weight,
                const Epilogue& epilogue, const TensorView& out, Stream stream);
+
+/// For operands that have been validated, and an output that is not empty.
+void linear(const LinearStack& stack, Device device, Stream stream);
 
 }  // namespace spotweld

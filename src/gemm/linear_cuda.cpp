@@ -14,4 +14,11 @@ void linear_cuda(const LinearParams& p, const gpu::Queue& queue) {
   linear_hopper(p, plan_tiles(kCandidates, p.shape, queue.cluster_capacity()), queue);
 }
 
+void linear_cuda(const LinearStack& stack, const gpu::Queue& queue) {
+  using namespace gemm;
+  if (stack.first.dtype() == DType::kFloat32) return linear_scalar(stack, queue);
+  if (stack.first.shape.m <= kMaxSkinnyRows) return linear_skinny(stack, queue);
+  linear_portable(stack, queue);
+}
+
 }  // namespace spotweld

@@ -25,7 +25,9 @@ constexpr int kSharedBytes = kStages * kStageBytes;
 constexpr int kParts = kStepBytes / (2 * kPackBytes);
 constexpr int kSums = kWarpSide * kWarpSide / kWarpSize;
 
-struct Params : LinearParams {
+template <class Matmuls>
+struct Params {
+  Matmuls matmuls;
   TileOrder order;
 };
 
@@ -118,11 +120,13 @@ struct Fragments {
   }
 };
 
-template <class T>
-__global__ void __launch_bounds__(kThreads, 2) portable_kernel(const __grid_constant__ Params p) {
+template <class T, class Matmuls>
+__global__ void __launch_bounds__(kThreads, 2)
+    portable_kernel(const __grid_constant__ Params<Matmuls> params) {
+  const LinearParams& p = matmul_at(params.matmuls, blockIdx.z);
   extern __shared__ __align__(1024) std::byte stages[];
   const auto [m, n, k] = p.shape;
-  const TileIndex tile = p.order[blockIdx.x];
+  const TileIndex tile = params.order[blockIdx.x];
   const std::int64_t first_row = std::int64_t{tile.row} * kSide;
   const std::int64_t first_column = std::int64_t{tile.column} * kSide;
   const unsigned row = this_warp() / 2 * kWarpSide;
@@ -183,17 +187,22 @@ __global__ void __launch_bounds__(kThreads, 2) portable_kernel(const __grid_cons
 
 }  // namespace
 
-void linear_portable(const LinearParams& p, const Queue& queue) {
+template <class Matmuls>
+void linear_portable(const Matmuls& matmuls, const Queue& queue) {
+  const LinearParams& p = matmul_at(matmuls, 0);
   constexpr int kBandTiles = 16;
   const TileOrder order(ceil_div(p.shape.m, kSide), ceil_div(p.shape.n, kSide), kBandTiles);
   with_half_dtype(p.dtype(), [&]<class T> {
-    launch(portable_kernel<T>,
-           {.grid = order.size(),
+    launch(portable_kernel<T, Matmuls>,
+           {.grid = dim3(order.size(), 1, count_of(matmuls)),
             .block = kThreads,
             .shared_bytes = kSharedBytes,
             .max_shared_bytes = kSharedBytes},
-           queue, Params{p, order});
+           queue, {matmuls, order});
   });
 }
+
+template void linear_portable(const LinearParams&, const Queue&);
+template void linear_portable(const LinearStack&, const Queue&);
 
 }  // namespace spotweld::gemm

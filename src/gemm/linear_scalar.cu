@@ -34,8 +34,9 @@ __device__ Floats<kEach> four_from(const float& first) {
   return Pack<float>{reinterpret_cast<const uint4&>(first)}.widen();
 }
 
-template <class Params>
-__global__ void __launch_bounds__(kThreads) scalar_kernel(const __grid_constant__ Params p) {
+template <class Matmuls>
+__global__ void __launch_bounds__(kThreads) scalar_kernel(const __grid_constant__ Matmuls matmuls) {
+  const auto& p = matmul_at(matmuls, blockIdx.z);
   alignas(16) __shared__ Panel x, weight;
   const auto [m, n, k] = p.shape;
   const auto across = static_cast<unsigned>(ceil_div(n, kSide));
@@ -68,14 +69,16 @@ __global__ void __launch_bounds__(kThreads) scalar_kernel(const __grid_constant_
 
 }  // namespace
 
-template <class Params>
-void linear_scalar(const Params& p, const Queue& queue) {
+template <class Matmuls>
+void linear_scalar(const Matmuls& matmuls, const Queue& queue) {
+  const auto& p = matmul_at(matmuls, 0);
   const auto blocks =
       static_cast<unsigned>(ceil_div(p.shape.m, kSide) * ceil_div(p.shape.n, kSide));
-  launch(scalar_kernel<Params>, {.grid = blocks, .block = kThreads}, queue, p);
+  launch(scalar_kernel<Matmuls>, {dim3(blocks, 1, count_of(matmuls)), kThreads}, queue, matmuls);
 }
 
 template void linear_scalar(const LinearParams&, const Queue&);
 template void linear_scalar(const SkinnyParams&, const Queue&);
+template void linear_scalar(const LinearStack&, const Queue&);
 
 }  // namespace spotweld::gemm

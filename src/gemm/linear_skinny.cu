@@ -8,7 +8,9 @@ namespace {
 
 using namespace gpu;
 
-struct Params : SkinnyParams {
+template <class Matmuls>
+struct Params {
+  Matmuls matmuls;
   Streaming streaming;
 };
 
@@ -17,19 +19,19 @@ __device__ __forceinline__ void add(const Slice<kGroups>& slice, float (&sums)[k
   const auto& [weights, upper, lower] = slice;
 #pragma unroll
   for (int group = 0; group < kGroups; ++group) {
-    const uint4& w = weights[group];
-    mma<T>(sums[group], {upper.x, lower.x, upper.y, lower.y}, {w.x, w.y});
-    mma<T>(sums[group], {upper.z, lower.z, upper.w, lower.w}, {w.z, w.w});
+    mma_packs<T>(sums[group], upper, lower, weights[group]);
   }
 }
 
 /// Blocks of one group leave registers for those of the next kernel.
-template <class T, int kGroups>
+template <class T, int kGroups, class Matmuls>
 __global__ void __launch_bounds__((kGroups == 1 ? 24 : kSkinnyWarps) * kWarpSize, 1)
-    skinny_kernel(const __grid_constant__ Params p) {
+    skinny_kernel(const __grid_constant__ Params<Matmuls> params) {
+  const auto& p = matmul_at(params.matmuls, blockIdx.z);
+  const Streaming& streaming = params.streaming;
   const std::int64_t first = std::int64_t{blockIdx.x} * kGroups * kMmaColumns;
   release_successor();
-  p.streaming.prefetch(p.shape, p.x, p.weight, first);
+  streaming.prefetch(p.shape, p.x, p.weight, first);
   const LaneRows<T, kGroups> rows(p.shape, p.x, p.weight, first);
   wait_for_predecessor();
 
@@ -37,7 +39,7 @@ __global__ void __launch_bounds__((kGroups == 1 ? 24 : kSkinnyWarps) * kWarpSize
   const int stride = warps_in_block() * kSpanBytes;
   std::int64_t span = this_warp() * kSpanBytes;
 #pragma unroll 1
-  for (; span < p.streaming.packed_bytes; span += stride) {
+  for (; span < streaming.packed_bytes; span += stride) {
     Slice<kGroups> slices[kSlices];
 #pragma unroll
     for (int i = 0; i < kSlices; ++i) slices[i] = rows.packed_slice(span, i);
@@ -50,8 +52,8 @@ __global__ void __launch_bounds__((kGroups == 1 ? 24 : kSkinnyWarps) * kWarpSize
   }
 
   add_warps(sums, p.shape.m, [&](unsigned row, unsigned column, float total) {
-    PlainOutput<T, GridRows>{p.epilogue}({0, p.shape.m, p.shape.n}, row, first + column,
-                                         Floats<1>{total});
+    PlainOutput<T, decltype(p.x)>{p.epilogue}({0, p.shape.m, p.shape.n}, row, first + column,
+                                              Floats<1>{total});
   });
 }
 
@@ -63,9 +65,25 @@ void linear_skinny(const SkinnyParams& p, const Queue& queue) {
       plan_skinny(p.shape.n, p.shape.k, size_of(p.dtype()), queue.multiprocessors());
   const bool aligned = p.x.rows.aligned_to(kPackBytes) && p.weight.aligned_to(kPackBytes);
   with_half_dtype(p.dtype(), [&]<class T> {
-    launch(plan.groups == 1 ? skinny_kernel<T, 1> : skinny_kernel<T, 2>,
+    launch(plan.groups == 1 ? skinny_kernel<T, 1, SkinnyParams> : skinny_kernel<T, 2, SkinnyParams>,
            skinny_launch(plan, ceil_div(p.shape.n, plan.groups * kMmaColumns)), queue,
-           Params{p, {plan, row_bytes, aligned}});
+           {p, {plan, row_bytes, aligned}});
+  });
+}
+
+void linear_skinny(const LinearStack& stack, const Queue& queue) {
+  constexpr int kGroups = 2, kRows = kGroups * kMmaColumns;
+  const LinearParams& p = stack.first;
+  const std::int64_t row_bytes = p.shape.k * size_of(p.dtype());
+  SkinnyPlan plan =
+      plan_skinny(stack.count * p.shape.n, p.shape.k, size_of(p.dtype()), queue.multiprocessors());
+  plan.prefetched_rows = kRows;  // A block's rows are short.
+  const bool aligned = p.x.aligned_to(kPackBytes) && p.weight.aligned_to(kPackBytes) &&
+                       stack.x_bytes % kPackBytes == 0 && stack.weight_bytes % kPackBytes == 0;
+  with_half_dtype(p.dtype(), [&]<class T> {
+    launch(skinny_kernel<T, kGroups, LinearStack>,
+           skinny_launch(plan, dim3(ceil_div(p.shape.n, kRows), 1, stack.count)), queue,
+           {stack, {plan, row_bytes, aligned}});
   });
 }
 

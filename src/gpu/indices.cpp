@@ -2,7 +2,6 @@
 
 #include <array>
 #include <string>
-#include <vector>
 
 #include "core/environment.hpp"
 #include "core/rows.hpp"
@@ -34,23 +33,29 @@ bool checks_gpu_indices() {
 /// Calls `visit(index)` for each element in order, if the tensor is one that gets checked.
 template <class Visit>
 void visit_if_checked(const TensorView& indices, Stream stream, Visit visit) {
-  if (indices.device.is_cpu()) return visit_on_host(indices, visit);
-  if (indices.numel() == 0 || !checks_gpu_indices()) return;
-  const gpu::Queue queue(indices.device, stream);
-  if constexpr (gpu::kBuilt) {
-    const ByteRange bytes = footprint(indices);
-    const std::int64_t lead = reinterpret_cast<std::intptr_t>(indices.data) - bytes.begin;
-    std::vector<std::byte> copy(bytes.end - bytes.begin);
-    if (!queue.read_back(copy.data(), static_cast<std::byte*>(indices.data) - lead, copy.size())) {
-      return;
-    }
-    TensorView on_host = indices;
-    on_host.data = copy.data() + lead;
-    visit_on_host(on_host, visit);
-  }
+  if (const HostIndices on_host(indices, stream); on_host.view) visit_on_host(*on_host.view, visit);
 }
 
 }  // namespace
+
+HostIndices::HostIndices(const std::optional<TensorView>& indices, Stream stream) {
+  if (!indices || indices->device.is_cpu() || indices->numel() == 0) {
+    view = indices;
+    return;
+  }
+  if (!checks_gpu_indices()) return;
+  const gpu::Queue queue(indices->device, stream);
+  if constexpr (gpu::kBuilt) {
+    const ByteRange bytes = footprint(*indices);
+    const std::int64_t lead = reinterpret_cast<std::intptr_t>(indices->data) - bytes.begin;
+    copy_.resize(bytes.end - bytes.begin);
+    if (queue.read_back(copy_.data(), static_cast<std::byte*>(indices->data) - lead,
+                        copy_.size())) {
+      view = indices;
+      view->data = copy_.data() + lead;
+    }
+  }
+}
 
 void check_indices(const Check& check, std::string_view name, const TensorView& indices,
                    std::int64_t limit, Stream stream, Negative negative) {

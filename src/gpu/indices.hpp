@@ -1,7 +1,10 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string_view>
+#include <vector>
 
 #include "core/check.hpp"
 
@@ -13,9 +16,23 @@ enum class Negative : std::uint8_t {
   kMinusOne,  ///< Only -1 does.
 };
 
-/// Throws unless every element of an int32 or int64 tensor is from 0 to `limit - 1`. On a GPU that
-/// needs a synchronization, so it is done only if SPOTWELD_CHECK_INDICES is 1. Kernels must
-/// therefore cope with any value.
+/// An index tensor where the host can read it, if it is one that gets checked. On a GPU that needs
+/// a synchronization, so it is done only if SPOTWELD_CHECK_INDICES is 1. Kernels must therefore
+/// cope with any value.
+class HostIndices {
+ public:
+  HostIndices(const std::optional<TensorView>& indices, Stream stream);
+  HostIndices(const HostIndices&) = delete;
+  HostIndices& operator=(const HostIndices&) = delete;
+
+  std::optional<TensorView> view;
+
+ private:
+  std::vector<std::byte> copy_;
+};
+
+/// Throws unless every element of an int32 or int64 tensor is from 0 to `limit - 1`, if it is one
+/// that gets checked.
 void check_indices(const Check& check, std::string_view name, const TensorView& indices,
                    std::int64_t limit, Stream stream, Negative negative = Negative::kBad);
 

@@ -38,6 +38,20 @@ __device__ __forceinline__ void mma(float* sums, uint4 a, uint2 b) {
 #undef SPOTWELD_MMA
 }
 
+/// The same 32 values deep, from a lane's pack of each of its rows. The order of the depth is free,
+/// as long as both operands agree on it.
+template <class T>
+__device__ __forceinline__ void mma_packs(float* sums, uint4 upper, uint4 lower, uint4 b) {
+  mma<T>(sums, {upper.x, lower.x, upper.y, lower.y}, {b.x, b.y});
+  mma<T>(sums, {upper.z, lower.z, upper.w, lower.w}, {b.z, b.w});
+}
+
+/// Of an 8 x 8 matrix of 16-bit values, of which lane l has pair l % 4 of row l / 4.
+__device__ __forceinline__ std::uint32_t transposed(std::uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 /// Four 8 x 8 matrices of 16-bit values, a word of each to a lane. Lane l gives the address in
 /// shared memory of row l % 8 of matrix l / 8.
 __device__ __forceinline__ uint4 load_matrices(unsigned address) {

@@ -5,8 +5,6 @@ from torch import Tensor
 
 from spotweld import _dispatch
 
-__all__ = ["ROPE_WIDTH", "latent_gather", "latent_write"]
-
 ROPE_WIDTH = 64
 """The RoPE values in an entry that has them."""
 

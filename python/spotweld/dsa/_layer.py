@@ -1,0 +1,177 @@
+"""The whole DSA block as a module. docs/dsa_block.md gives its stored format and its cache's."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from spotweld import _dispatch, _outputs
+from spotweld.dsa import _transformers
+
+_VECTORS = ("q_norm", "kv_norm", "key_norm_weight", "key_norm_bias", "ape")
+_WEIGHTS = ("in_proj", *_VECTORS, "q_proj", "key_up", "value_up", "out_proj")
+_run = _dispatch.define(
+    "dsa_layer",
+    ["x", "latents!", "keys!", "pools!", "block_table", "positions", *_WEIGHTS, "seq_ids", "out!"],
+    ["float eps", "float key_eps", "int top_k", "bool tail", "float cache_scale"],
+    required=6 + len(_WEIGHTS),
+    takes_scratch=True,
+)
+
+
+class Cache(NamedTuple):
+    """One layer's paged memory. To copy or move a page, do so in all three."""
+
+    latents: Tensor
+    """`[pages, page_size, entry]`, as `latent_write` takes it."""
+    keys: Tensor
+    pools: Tensor
+    """With `keys`, as `index_write` takes them, in the layer's dtype."""
+
+
+Cache.__module__ = "spotweld.dsa"
+torch.serialization.add_safe_globals([Cache])
+
+
+class Layer(torch.nn.Module):
+    """The attention block of GLM-5.3-Flash, for inference. Make one with `from_transformers`.
+
+    The constructor shares the memory of its matrices, which have the layer's dtype. The rest is
+    kept in float32, through any cast. R is the rank of the queries, C the width of the latents, D
+    that of the indexer's heads and I their number.
+
+    Args:
+        in_proj: `[R + C + 2 D + I, hidden]`: to the query's latent, the cached latent, the
+            indexer's key, its gate, and its heads' weights.
+        q_norm, kv_norm: `[R]` and `[C]`, the weights of two RMSNorms with `eps`.
+        key_norm_weight, key_norm_bias: `[D]`, of a LayerNorm with `key_eps`.
+        ape: `[pool_size, D]`.
+        q_proj: `[heads * query width + I * D, R]`: to the heads' queries, then the indexer's.
+        key_up: `[heads, C, query width]`, each head's key weight transposed.
+        value_up: `[heads, value width, C]`.
+        out_proj: `[hidden, heads * value width]`.
+        top_k, tail: As for `select_tokens`.
+        cache_scale: `latent_write`'s `scale`, as a number.
+        group: The torch.distributed ranks that have the other heads. Outputs are summed over it.
+    """
+
+    __module__ = "spotweld.dsa"
+
+    in_proj: Parameter
+    key_up: Parameter
+    ape: Parameter
+
+    def __init__(
+        self,
+        *,
+        in_proj: Tensor,
+        q_norm: Tensor,
+        kv_norm: Tensor,
+        key_norm_weight: Tensor,
+        key_norm_bias: Tensor,
+        ape: Tensor,
+        q_proj: Tensor,
+        key_up: Tensor,
+        value_up: Tensor,
+        out_proj: Tensor,
+        eps: float = 1e-5,
+        key_eps: float = 1e-6,
+        top_k: int = 2048,
+        tail: bool = True,
+        cache_scale: float = 1.0,
+        group: Any = None,
+    ) -> None:
+        super().__init__()
+        vectors = (q_norm, kv_norm, key_norm_weight, key_norm_bias, ape)
+        weights = (in_proj, *vectors, q_proj, key_up, value_up, out_proj)
+        for name, weight in zip(_WEIGHTS, weights, strict=True):
+            kept = _dispatch.require_tensor("dsa.Layer", name, weight).detach()
+            setattr(self, name, Parameter(kept.float() if name in _VECTORS else kept, False))
+        self.eps, self.key_eps = eps, key_eps
+        self.top_k, self.tail = top_k, bool(tail)
+        self.cache_scale = cache_scale
+        self.group = group
+
+    @classmethod
+    def from_transformers(
+        cls, attention: torch.nn.Module, *, cache_scale: float = 1.0, group: Any = None
+    ) -> Self:
+        """A copy of transformers' `Glm5NextTextAttention`, with its device and dtype.
+
+        Given a `group` of torch.distributed ranks, each keeps an equal share of the heads.
+
+        Raises:
+            ValueError: The config has something that the layer lacks. The error names the field.
+        """
+        rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
+        arguments = _transformers.arguments_of(attention, rank, ranks)
+        return cls(**arguments, cache_scale=cache_scale, group=group)
+
+    def new_cache(self, num_pages: int, page_size: int = 64) -> Cache:
+        """Zeros, on the layer's device. `page_size` is in tokens, and a multiple of a pool's."""
+        pool_size, width = self.ape.shape
+        _dispatch.require_integer("new_cache", "num_pages", num_pages)
+        _dispatch.require_integer("new_cache", "page_size", page_size)
+        if num_pages < 0:
+            raise ValueError(f"new_cache: num_pages must be at least 0, got {num_pages}")
+        if page_size < 1 or page_size % pool_size != 0:
+            raise ValueError(
+                f"new_cache: page_size must be a positive multiple of the pool size, {pool_size}, "
+                f"got {page_size}"
+            )
+        zeros = self.in_proj.new_zeros
+        return Cache(
+            zeros((num_pages, page_size, self.key_up.shape[1]), dtype=torch.uint8),
+            zeros((num_pages, page_size, 2 * width)),
+            zeros((num_pages, page_size // pool_size, width)),
+        )
+
+    def forward(
+        self,
+        x: Tensor,
+        cache: Cache,
+        block_table: Tensor,
+        positions: Tensor,
+        seq_ids: Tensor | None = None,
+        *,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """Writes the tokens to the cache, and attends from each to its sequence up to itself.
+
+        Every earlier position of a token's sequence was written before the call, or comes before
+        the token in it. Later ones are never read, so to reject drafts just write their positions
+        again. In a call with up to 16 tokens, each gets the bits that it would get alone.
+
+        A sequence or position outside the table, or a needed page outside the cache, raises on the
+        CPU. On a GPU it makes the token's output NaN, or raises if `SPOTWELD_CHECK_INDICES=1`.
+
+        Args:
+            x: `[T, hidden]`, already normalized, in the layer's dtype.
+            block_table: `[sequences, pages]` page ids. It and the next two are int32 or int64.
+            positions: `[T]`. A negative one is padding, which writes nothing and gives zeros.
+            seq_ids: `[T]`, rows of the table. None means that token t is of sequence t.
+            out: Where to write, in the layer's dtype or float32. It may be `x`.
+        """
+        if not (isinstance(cache, tuple | list) and len(cache) == len(Cache._fields)):
+            raise ValueError(f"dsa.Layer: cache must be a Cache, got {type(cache).__name__}")
+        y = _outputs.empty_like("dsa.Layer", x) if out is None else out
+        weights = [self._parameters[name] for name in _WEIGHTS]
+        scalars = (self.eps, self.key_eps, self.top_k, self.tail, self.cache_scale)
+        _run((x, *cache, block_table, positions, *weights, seq_ids, y), scalars, True)
+        if self.group is not None:
+            torch.distributed.all_reduce(y, group=self.group)
+        return y
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Every move and cast comes through here."""
+        vectors = [self._parameters[name] for name in _VECTORS]
+
+        def keeping_float32(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            is_cast_vector = result.dtype != tensor.dtype and any(tensor is v for v in vectors)
+            return tensor.to(result.device) if is_cast_vector else result
+
+        super()._apply(keeping_float32, recurse)  # type: ignore[no-untyped-call]
+        return self

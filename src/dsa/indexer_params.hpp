@@ -1,0 +1,126 @@
+// What the indexer's front doors hand to their back ends.
+#pragma once
+
+#include <cstdint>
+
+#include "core/elements.hpp"
+#include "core/inverse_root.hpp"
+#include "dsa/paging.hpp"
+#include "gpu/queue.hpp"
+#include "simd/isa.hpp"
+
+namespace spotweld::dsa {
+
+inline constexpr int kMaxPoolSize = 64;
+
+/// Of a key before its LayerNorm.
+struct Moments {
+  float mean;
+  float inverse_deviation;
+};
+
+struct KeyAndGate {
+  float key, gate;
+};
+
+struct IndexWriteParams {
+  Paging tokens;
+  Matrix key, gate, ape;
+  Row norm_weight, norm_bias;
+  PagedRows keys, pools;
+  Divider pool_size;
+  std::int64_t width = 0;
+  float eps = 0;
+
+  /// `sum(term)` adds up `term(column)` over a row.
+  template <class Sum>
+  SPOTWELD_INLINE Moments moments(std::int64_t token, Sum sum) const {
+    const Row row = key[token];
+    const auto count = static_cast<float>(width);
+    const float mean = sum([&](std::int64_t column) { return value_at(row, column); }) / count;
+    const float squares = sum([&](std::int64_t column) {
+      const float deviation = value_at(row, column) - mean;
+      return deviation * deviation;
+    });
+    return {mean, inverse_root(squares / count, eps)};
+  }
+
+  /// As the cache will hold them.
+  SPOTWELD_INLINE KeyAndGate fresh(std::int64_t token, Moments of_key, std::int64_t column) const {
+    const float normal = (value_at(key[token], column) - of_key.mean) * of_key.inverse_deviation;
+    const float y = normal * value_at(norm_weight, column) + value_at(norm_bias, column);
+    const DType dtype = keys.rows.first.dtype;
+    return {rounded_to(dtype, y), rounded_to(dtype, value_at(gate[token], column))};
+  }
+
+  SPOTWELD_INLINE KeyAndGate stored(const Row& entry, std::int64_t column) const {
+    return {value_at(entry, column), value_at(entry, width + column)};
+  }
+
+  SPOTWELD_INLINE void store(const Row& entry, std::int64_t column, KeyAndGate values) const {
+    set_value(entry, column, values.key);
+    set_value(entry, width + column, values.gate);
+  }
+
+  /// One channel of a pool's key, in one pass over `member(i)`.
+  template <class Member>
+  SPOTWELD_INLINE float pooled(std::int64_t column, Member member) const {
+    float peak = -0x1p127F, mass = 0, sum = 0;
+    for (std::uint32_t i = 0; i < pool_size.divisor(); ++i) {
+      const KeyAndGate values = member(i);
+      const float logit = values.gate + value_at(ape[i], column);
+      const float raised = logit > peak ? logit : peak;
+      const float kept = __builtin_expf(peak - raised), weight = __builtin_expf(logit - raised);
+      peak = raised;
+      mass = mass * kept + weight;
+      sum = sum * kept + weight * values.key;
+    }
+    return sum / mass;
+  }
+};
+
+/// Which scores a call writes.
+struct ScoreExtent {
+  bool fills = true;         ///< Those past a token's pools become -inf.
+  std::uint32_t unread = 0;  ///< A token with at most this many pools needs none.
+};
+
+struct ScoreParams {
+  Paging tokens;
+  Rows q;  ///< Along the heads, and then the tokens.
+  Matrix weights, out;
+  PagedRows pools;
+  Divider pool_size;
+  std::int64_t heads = 0, width = 0;
+  std::uint32_t columns = 0;
+  float scale = 1;
+  ScoreExtent extent;
+
+  SPOTWELD_INLINE Row query(std::int64_t token, std::int64_t head) const {
+    return q[RowIndex{head, token, 0}];
+  }
+
+  /// How many of a token's pools are scored.
+  SPOTWELD_INLINE std::uint32_t scored(const Token& token) const {
+    const std::uint32_t count = pool_size(token.length).quotient;
+    return count > extent.unread ? count : 0;
+  }
+
+  SPOTWELD_INLINE static float filler(const Token& token) {
+    return token.is_lost ? from_bits(kNanBits) : -kInfinity;
+  }
+
+  SPOTWELD_INLINE void put(std::int64_t token, std::uint32_t pool, float score) const {
+    out[token].as<float>()[pool * out.first.step] = score;
+  }
+};
+
+template <simd::Isa>
+void index_write_cpu(const IndexWriteParams& p);
+void index_write_cuda(const IndexWriteParams& p, const gpu::Queue& queue);
+
+template <simd::Isa>
+void index_scores_cpu(const ScoreParams& p);
+void index_scores_cuda(const ScoreParams& p, const gpu::Queue& queue);
+
+}  // namespace spotweld::dsa
