@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from spotweld import dsa, reference
+from spotweld.bench import _dsa_block
 from spotweld.bench._case import (
     HOST_TABLE,
     OURS,
@@ -154,5 +155,6 @@ def cases(options: Options) -> Iterator[Case]:
             title = f"1 to {SMALL_ROWS} rows" if tokens <= SMALL_ROWS else "The latent cache"
             yield case(f"{title} on the GPU, µs", options.gpu, timer, entry, tokens)
         yield Case(HOST_TABLE, "latent_write", partial(_host_cost, options.gpu))
+    yield from _dsa_block.cases(options)
     for row in _ON_CPU:
         yield case("Row operators on the CPU, µs", torch.device("cpu"), *row)
