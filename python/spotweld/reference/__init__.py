@@ -6,6 +6,14 @@ steps. The tests hold the kernels to these functions. No operator calls them.
 
 from spotweld.reference._activation import geglu, gelu, swiglu
 from spotweld.reference._dsa import latent_gather, latent_write
+from spotweld.reference._dsa_block import (
+    head_linear,
+    index_scores,
+    index_write,
+    pool_keys,
+    select_tokens,
+    sparse_attention,
+)
 from spotweld.reference._gemm import grouped_scaled_mm, linear, scaled_mm
 from spotweld.reference._norm import (
     add_layernorm,
@@ -29,18 +37,24 @@ __all__ = [
     "geglu",
     "gelu",
     "grouped_scaled_mm",
+    "head_linear",
+    "index_scores",
+    "index_write",
     "latent_gather",
     "latent_write",
     "layernorm",
     "linear",
     "modulated_layernorm",
+    "pool_keys",
     "precompute_rope_embeddings",
     "qk_norm_rope",
     "quantize",
     "rmsnorm",
     "sampling_distribution",
     "scaled_mm",
+    "select_tokens",
     "softmax",
+    "sparse_attention",
     "swiglu",
     "swizzle_scales",
     "unswizzle_scales",
