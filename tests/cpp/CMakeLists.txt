@@ -10,6 +10,7 @@ add_executable(spotweld_tests
   capi_operators_test.cpp
   capi_test.cpp
   divider_test.cpp
+  dsa_block_test.cpp
   formats_test.cpp
   fp8_test.cpp
   kernel_table_test.cpp
@@ -27,6 +28,7 @@ add_executable(spotweld_tests
 if(SPOTWELD_WITH_CUDA)
   target_sources(spotweld_tests PRIVATE
     gpu_capi_test.cu
+    gpu_dsa_block_test.cu
     gpu_dsa_test.cu
     gpu_gemm_test.cu
     gpu_scaled_mm_test.cu
