@@ -20,6 +20,7 @@ add_library(spotweld_objects OBJECT
   src/bindings/capi_activation.cpp
   src/bindings/capi_call.cpp
   src/bindings/capi_dsa.cpp
+  src/bindings/capi_dsa_block.cpp
   src/bindings/capi_gemm.cpp
   src/bindings/capi_info.cpp
   src/bindings/capi_latent.cpp

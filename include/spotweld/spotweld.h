@@ -17,6 +17,7 @@
 #include "c/activation.h"
 #include "c/base.h"
 #include "c/dsa.h"
+#include "c/dsa_block.h"
 #include "c/dsa_kernels.h"
 #include "c/gemm.h"
 #include "c/norm.h"

@@ -69,6 +69,13 @@ Output Call::output(const SpotweldOutput* out) const {
   return view("out", out->plain);
 }
 
+dsa::LatentCache Call::latent_cache(const SpotweldLatentCache* cache) const {
+  const SpotweldLatentCache& c = required("cache", cache);
+  const TensorView entries = view("cache", &c.entries);
+  if (c.scale_tensor) return {entries, view("scale", c.scale_tensor)};
+  return {entries, c.scale == 0 ? 1.0F : c.scale};
+}
+
 std::size_t Call::bytes(const SpotweldShape* shape, SpotweldDType dtype) const {
   const Dims sizes = this->shape("shape", shape);
   std::ptrdiff_t bytes = size_of(this->dtype("dtype", dtype));

@@ -8,6 +8,7 @@
 
 #include "bindings/capi.hpp"
 #include "core/check.hpp"
+#include "spotweld/dsa.hpp"
 #include "spotweld/quant.hpp"
 
 namespace spotweld::capi {
@@ -49,6 +50,7 @@ class Call {
   QuantizedView quantized(const char* name, const SpotweldQuantized* tensor) const;
   QuantizedOutput quantized_output(const SpotweldOutput* out) const;
   Output output(const SpotweldOutput* out) const;
+  dsa::LatentCache latent_cache(const SpotweldLatentCache* cache) const;
 
   /// The size of a tensor with no gaps.
   std::size_t bytes(const SpotweldShape* shape, SpotweldDType dtype) const;

@@ -4,18 +4,7 @@
 using namespace spotweld;
 using namespace spotweld::capi;
 
-namespace {
-
 static_assert(SPOTWELD_DSA_ROPE_WIDTH == dsa::kRopeWidth);
-
-dsa::LatentCache cache_of(Call call, const SpotweldLatentCache* cache) {
-  const SpotweldLatentCache& c = call.required("cache", cache);
-  const TensorView entries = call.view("cache", &c.entries);
-  if (c.scale_tensor) return {entries, call.view("scale", c.scale_tensor)};
-  return {entries, c.scale == 0 ? 1.0F : c.scale};
-}
-
-}  // namespace
 
 SpotweldStatus spotweld_latent_write(const SpotweldTensor* kv, const SpotweldTensor* rope,
                                      const SpotweldTensor* weight, const SpotweldLatentCache* cache,
@@ -23,7 +12,7 @@ SpotweldStatus spotweld_latent_write(const SpotweldTensor* kv, const SpotweldTen
                                      SpotweldStream stream) {
   return calling("latent_write", [&](Call call) {
     dsa::latent_write({call.view("kv", kv), call.optional_view("rope", rope)},
-                      call.optional_view("weight", weight), cache_of(call, cache),
+                      call.optional_view("weight", weight), call.latent_cache(cache),
                       call.view("slots", slots), eps, stream);
   });
 }
@@ -32,7 +21,7 @@ SpotweldStatus spotweld_latent_gather(const SpotweldLatentCache* cache, const Sp
                                       int64_t width, const SpotweldTensor* out,
                                       SpotweldStream stream) {
   return calling("latent_gather", [&](Call call) {
-    dsa::latent_gather(cache_of(call, cache), call.view("slots", slots), width,
+    dsa::latent_gather(call.latent_cache(cache), call.view("slots", slots), width,
                        call.view("out", out), stream);
   });
 }

@@ -7,6 +7,7 @@ include(GoogleTest)
 
 add_executable(spotweld_tests
   capi_arguments_test.cpp
+  capi_dsa_block_test.cpp
   capi_operators_test.cpp
   capi_test.cpp
   divider_test.cpp
