@@ -1,10 +1,11 @@
-"""Calls of the DSA block's operators, and checks of their results.
+"""Calls of the DSA block and its operators, and checks of their results.
 
 Whatever a call must not read is NaN, or a page id far outside the cache.
 """
 
 import torch
 from torch.utils import _pytree as pytree
+from transformers.models.glm5_next import modeling_glm5_next as glm
 
 from caches import EXTRA_BYTES, blank_cache
 from checks import fp32_summation_error
@@ -227,3 +228,49 @@ CHECKS = {
     dsa.head_linear: check_head_linear,
 }
 """Those that have an `out`."""
+
+SMALL = {
+    "hidden_size": 64,
+    "q_lora_rank": 48,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 24,
+    "v_head_dim": 16,
+    "index_head_dim": 16,
+    "index_topk": 32,
+}
+
+
+@torch.no_grad()
+def glm_attention(heads=4, sizes=SMALL, dtype=torch.float32, **changes):
+    """In float32, with random weights that `dtype` holds exactly."""
+    fields = {"num_attention_heads": heads, "num_key_value_heads": heads, "index_kpool": 4}
+    config = glm.Glm5NextTextConfig(**fields | sizes | changes)
+    config._attn_implementation = "eager"
+    attention = glm.Glm5NextTextAttention(config, 3).eval().requires_grad_(False)
+    for name, weight in attention.named_parameters():
+        spread = weight.shape[-1] ** -0.5 if weight.ndim == 2 and "ape" not in name else 0.3
+        weight.copy_((torch.randn_like(weight) * spread + ("norm.weight" in name)).to(dtype))
+    return attention
+
+
+def layer_call(layer, lengths=(45, 2, 11), page_size=8):
+    """Whole prompts, and a cache of NaN bytes."""
+    table, pages = page_table(lengths, page_size)
+    cache = layer.new_cache(pages, page_size)
+    for part in cache:
+        part.view(torch.uint8).fill_(0xFF)
+    x = torch.randn(sum(lengths), layer.in_proj.shape[1]).to(layer.in_proj.dtype)
+    arguments = {"x": x, "cache": cache, "block_table": table} | all_tokens(lengths)
+    return moved(arguments, layer.in_proj.device)
+
+
+def small_layer(device, dtype=BF16, **changes):
+    return dsa.Layer.from_transformers(glm_attention(**changes)).to(device, dtype)
+
+
+def decoding_call(layer, lengths):
+    """The last token of each sequence, with those before it in the cache."""
+    arguments = layer_call(layer, lengths)
+    ends = torch.tensor(lengths, device=arguments["x"].device)[arguments["seq_ids"]] - 1
+    layer(**rows_of(arguments, arguments["positions"] < ends))
+    return rows_of(arguments, arguments["positions"] == ends)
