@@ -107,11 +107,10 @@ def make_sized(operator, device, tokens):
 
 
 @each_of(CALLS)
-def test_compiles_with_dynamic_shapes(operator, default_device, monkeypatch):
-    # Otherwise sizes that happen to be equal in the first call would have to stay so.
-    monkeypatch.setattr("torch.fx.experimental._config.use_duck_shape", False)
+def test_compiles_with_dynamic_shapes(operator, default_device):
+    """The compiler ties sizes that are equal in the first call, so those that change are not."""
     function = compiled(operator, dynamic=True)
-    for count, tokens in enumerate([21, 7, 43]):
+    for count, tokens in enumerate([43, 7, 21]):
         arguments = make_sized(operator, default_device, tokens)
         expected = operator(**clone(arguments))
         with torch.compiler.set_stance("fail_on_recompile" if count else "default"):

@@ -22,7 +22,7 @@ def _slots(table: Tensor, seq_ids: Tensor | None, rows: Tensor, page_rows: int) 
 def pool_keys(keys: Tensor, ape: Tensor) -> Tensor:
     """The `[..., tokens / pool_size, D]` pools of `[..., tokens, 2 D]` keys and gates, in FP64."""
     key, gate = keys.double().unflatten(-2, (-1, len(ape))).chunk(2, -1)
-    return ((gate + ape).softmax(-2) * key).sum(-2)
+    return torch.sum((gate + ape).softmax(-2) * key, -2)
 
 
 def index_write(
