@@ -15,7 +15,7 @@ namespace spotweld::dsa {
 ///
 /// A token is lost if its sequence or position is outside the table, or if it needs a page that is
 /// outside the cache. That throws on the CPU. On a GPU nothing is written to a page that does not
-/// exist, and the token's result is NaN. Entries of the table that no token needs may be anything.
+/// exist, and what depends on it is NaN. Entries of the table that no token needs may be anything.
 struct Tokens {
   /// [sequences, pages]. Position i is entry i % page_size of page block_table[s][i / page_size].
   TensorView block_table;
@@ -76,8 +76,8 @@ SPOTWELD_API void select_tokens(const TensorView& scores, const TensorView& posi
                                 const Selection& selection, const TensorView& out,
                                 Stream stream = nullptr);
 
-/// The scratch that sparse_attention needs for these operands. Only their shapes, dtypes and device
-/// count.
+/// The scratch that sparse_attention needs for these operands, or for fewer of their tokens. Only
+/// their shapes, dtypes and device count.
 SPOTWELD_API std::int64_t sparse_attention_scratch_bytes(const TensorView& q,
                                                          const TensorView& indices);
 
@@ -135,7 +135,7 @@ class SPOTWELD_API Layer {
   /// Throws std::invalid_argument if the weights do not fit together.
   explicit Layer(const LayerWeights& weights);
 
-  /// For a call of `tokens` tokens, whose table has room for `positions` in each sequence.
+  /// For any call of up to `tokens`, whose table has room for up to `positions` in a sequence.
   std::int64_t scratch_bytes(std::int64_t tokens, std::int64_t positions) const;
 
   /// Writes the tokens of `x`, [T, hidden], to the cache, and attends from each to its sequence.

@@ -1,6 +1,8 @@
 #include "dsa/attention.hpp"
 
 #include <algorithm>
+#include <array>
+#include <cmath>
 #include <string>
 
 #include "core/scratch.hpp"
@@ -10,36 +12,46 @@ namespace spotweld::dsa {
 namespace {
 
 constexpr std::string_view kOperator = "sparse_attention";
+/// Keys are split until there are about so many blocks.
+constexpr std::int64_t kEnoughBlocks = 256;
 
-void require_ranks(const TensorView& q, const TensorView& indices) {
+void check_shapes(const TensorView& q, const TensorView& indices) {
   require_rank({kOperator, "q", &q}, q, 3, "[T, heads, D]");
   require_rank({kOperator, "indices", &indices}, indices, 2, "[T, K]");
+  // A grid has fewer than 2^31 blocks, and a size query has no memory to vouch for its shapes.
+  constexpr double kMaxRows = 0x1p31 - 1;
+  const auto [tokens, heads, width, keys] =
+      std::array{q.shape[0], q.shape[1], q.shape[2], indices.shape[1]};
+  const double parts = std::ceil(static_cast<double>(keys) / KeySplit::kMaxKeys);
+  if (std::min({tokens, heads, width, keys}) < 0 ||
+      static_cast<double>(tokens) * static_cast<double>(heads) * std::max(parts, 1.0) > kMaxRows) {
+    Check(kOperator).fail("q and indices shapes",
+                          "free of negative sizes, with fewer than 2^31 rows",
+                          to_string(q.shape) + " and " + to_string(indices.shape));
+  }
 }
 
-/// Fills in the split and its buffers.
-void plan(const TensorView& q, const TensorView& indices, Scratch& scratch, AttentionParams& p) {
-  const std::int64_t tokens = q.shape[0], heads = q.shape[1], width = q.shape[2];
+/// Fills in the split and its buffers, for so many tokens of `q`.
+void plan(const TensorView& q, std::int64_t tokens, std::int64_t keys, Scratch& scratch,
+          AttentionParams& p) {
+  const std::int64_t heads = q.shape[1], width = q.shape[2];
   if (q.device.is_cpu() || q.numel() == 0 || !suits_tensor_cores(q.dtype, width)) return;
-  p.split = KeySplit::of(tokens, heads, indices.shape[1]);
+  p.split = KeySplit::of(tokens, heads, keys);
   if (p.split.parts == 1) return;
   p.partial_outputs = scratch.take(DType::kFloat16, {tokens, heads, p.split.parts, width}).data;
   p.partial_masses = scratch.take(DType::kFloat32, {tokens, heads, p.split.parts, 2}).data;
 }
 
-void run_on_gpu(const AttentionParams& p, const gpu::Queue& queue) {
+[[maybe_unused]] bool suits_mma(const AttentionParams& p) {
   constexpr int kPackBytes = 16;
-  const bool regular = p.split.keys > 0 && p.cache.layout != EntryLayout::kTiled &&
-                       p.q.aligned_to(kPackBytes) && p.out.aligned_to(kPackBytes) &&
-                       p.entries.rows.aligned_to(kPackBytes);
-  if constexpr (gpu::kBuilt) {
-    regular ? sparse_attention_mma(p, queue) : sparse_attention_scalar(p, queue);
-  }
+  return p.split.keys > 0 && p.cache.layout != EntryLayout::kTiled && p.q.aligned_to(kPackBytes) &&
+         p.out.aligned_to(kPackBytes) && p.entries.rows.aligned_to(kPackBytes);
 }
 
 }  // namespace
 
 KeySplit KeySplit::of(std::int64_t tokens, std::int64_t heads, std::int64_t keys) {
-  constexpr std::int64_t kMinKeys = 4 * kTileKeys, kEnoughBlocks = 256, kBlockHeads = 32;
+  constexpr std::int64_t kMinKeys = 4 * kTileKeys, kBlockHeads = 32;
   const std::int64_t wanted = ceil_div(kEnoughBlocks, tokens * ceil_div(heads, kBlockHeads));
   const std::int64_t each =
       tokens <= kMaxSkinnyRows
@@ -61,11 +73,19 @@ PagedCache check_attended_cache(Check& check, const LatentCache& cache, std::int
 }
 
 std::int64_t sparse_attention_scratch_bytes(const TensorView& q, const TensorView& indices) {
-  require_ranks(q, indices);
-  Scratch scratch(q.device);
+  check_shapes(q, indices);
   AttentionParams p;
-  plan(q, indices, scratch, p);
-  return scratch.bytes();
+  const auto bytes_for = [&](std::int64_t tokens) {
+    Scratch scratch(q.device);
+    plan(q, tokens, indices.shape[1], scratch, p);
+    return scratch.bytes();
+  };
+  // Fewer tokens have more parts each, and may need more in all.
+  std::int64_t most = bytes_for(q.shape[0]);
+  for (std::int64_t fewer = kMaxSkinnyRows; fewer < std::min(q.shape[0], kEnoughBlocks); ++fewer) {
+    most = std::max(most, bytes_for(fewer));
+  }
+  return most;
 }
 
 void sparse_attention(const TensorView& q, const LatentCache& cache, const TensorView& indices,
@@ -74,7 +94,7 @@ void sparse_attention(const TensorView& q, const LatentCache& cache, const Tenso
   Check check(kOperator);
   check.input("q", q, Check::Access::kReadOrReplace).floating();
   const Argument lists = check.input("indices", indices).dtype({DType::kInt32, DType::kInt64});
-  require_ranks(q, indices);
+  check_shapes(q, indices);
   lists.shape({q.shape[0], indices.shape[1]});
   AttentionParams p;
   p.cache = check_attended_cache(check, cache, q.shape[2], Check::Access::kRead);
@@ -92,10 +112,14 @@ void sparse_attention(const TensorView& q, const LatentCache& cache, const Tenso
   p.keys = indices.shape[1];
   p.scale = scale;
   Scratch memory(q.device, scratch.data);
-  plan(q, indices, memory, p);
+  plan(q, q.shape[0], p.keys, memory, p);
   if (q.numel() == 0) return;
-  if (!q.device.is_cpu()) return run_on_gpu(p, gpu::Queue(q.device, stream));
-  simd::dispatch([&]<simd::Isa kIsa> { sparse_attention_cpu<kIsa>(p); });
+  if (q.device.is_cpu()) {
+    return simd::dispatch([&]<simd::Isa kIsa> { sparse_attention_cpu<kIsa>(p); });
+  }
+  const gpu::Queue queue(q.device, stream);
+  if constexpr (gpu::kBuilt)
+    (suits_mma(p) ? sparse_attention_mma : sparse_attention_scalar)(p, queue);
 }
 
 }  // namespace spotweld::dsa

@@ -88,7 +88,6 @@ __device__ __forceinline__ int list_keys(const AttentionParams& p, std::int64_t 
 #pragma unroll 3
   for (int i = threadIdx.x; i < p.split.keys; i += kThreads) {
     Key key = first + i < p.keys ? p.key(t, token, first + i) : Key{{}, -kInfinity};
-    if (token.is_lost) key.bias = from_bits(kNanBits);
     // Each tile's loads are only one tile ahead, which does not cover a trip to memory.
     if (key.entry && i < kThreads) prefetch_l2(key.entry.data, p.cache.width);
     if (key.bias != -kInfinity) end = i + 1;
@@ -133,7 +132,7 @@ __global__ void __launch_bounds__(kThreads, 3 - kTiles)
     query.factor *= p.scale * cache_scale * kLog2E;
   });
 
-  RunningSoftmax softmax;
+  RunningSoftmax softmax(p.is_lost(token));
   const bool has_head = softmax.head() < kHeads;
 #pragma unroll 1
   for (int first = 0; first < keys; first += kTileKeys) {

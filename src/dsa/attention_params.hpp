@@ -44,6 +44,11 @@ struct AttentionParams {
   /// its largest score and its mass.
   void *partial_outputs = nullptr, *partial_masses = nullptr;
 
+  /// Its own page counts even if it lists none of that page's keys, as it could not be written.
+  SPOTWELD_INLINE bool is_lost(const Token& token) const {
+    return token.is_lost || (token.length > 0 && !entries.find(token, token.length - 1));
+  }
+
   SPOTWELD_INLINE Key key(std::int64_t t, const Token& token, std::int64_t number) const {
     const std::int64_t position = indices[t].index_at(number);
     if (position < 0 || position >= token.length) return {{}, -kInfinity};

@@ -100,6 +100,8 @@ struct alignas(16) Exchange {
 /// The softmax of one head, kept by eight neighbouring lanes that have four keys of each tile.
 class RunningSoftmax {
  public:
+  __device__ explicit RunningSoftmax(bool is_lost) : mass_(is_lost ? from_bits(kNanBits) : 0) {}
+
   __device__ static unsigned head() { return threadIdx.x / 8; }
 
   /// Turns a tile's scores into weights.
@@ -131,7 +133,7 @@ class RunningSoftmax {
 
  private:
   float peak_ = -0x1p126F;  // Finite, so that a tile of skipped keys gives no NaN.
-  float mass_ = 0;
+  float mass_;
 };
 
 }  // namespace spotweld::dsa

@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kWarpSize)
 
   Columns sum = {};
   float peak = -0x1p127F, mass = 0;
-  bool is_lost = token.is_lost;
+  bool is_lost = p.is_lost(token);
   for (std::int64_t first = 0; first < p.keys; first += kWarpSize) {
     const Key mine = first + this_lane() < p.keys ? p.key(t, token, first + this_lane()) : Key{};
     is_lost |= __any_sync(kWholeWarp, is_nan(mine.bias));

@@ -20,16 +20,20 @@ struct Member {
   Moments moments;
 };
 
-/// The whole warp finds the token that is `back` places before token `t` in its sequence.
-__device__ std::int64_t find_earlier(const Paging& tokens, std::int64_t t, std::uint32_t length,
+/// The whole warp finds the token that writes the entry `back` places before token `t`'s. It may
+/// have another row of the table, which lists the same page.
+__device__ std::int64_t find_earlier(const IndexWriteParams& p, std::int64_t t, const Token& token,
                                      int back) {
-  const std::int64_t sequence = tokens.sequence_of(t), position = length - 1 - back;
-  const auto is_it = [&](std::int64_t other) {
-    return other >= 0 && other < tokens.count && tokens.positions.index_at(other) == position &&
-           tokens.sequence_of(other) == sequence;
+  const Paging& tokens = p.tokens;
+  const std::uint32_t position = token.length - 1 - back;
+  const auto is_it = [&](std::int64_t index) {
+    if (index < 0 || index >= tokens.count) return false;
+    const Token other = tokens[index];
+    return other.length == position + 1 &&
+           (other.pages.data == token.pages.data ||
+            p.keys.find(other, position).data == p.keys.find(token, position).data);
   };
   if (is_it(t - back)) return t - back;
-  if (!tokens.seq_ids) return -1;
   for (std::int64_t first = 0; first < tokens.count; first += kWarpSize) {
     const unsigned found = __ballot_sync(kWholeWarp, is_it(first + this_lane()));
     if (found != 0) return first + __ffs(found) - 1;
@@ -49,7 +53,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   const int size = p.pool_size.divisor();
 
   for (int back = this_warp(); back < (tail == 0 ? size : 1); back += kWarps) {
-    Member member{back == 0 ? t : find_earlier(p.tokens, t, token.length, back)};
+    Member member{back == 0 ? t : find_earlier(p, t, token, back)};
     if (member.token >= 0) {
       member.moments = p.moments(member.token, [&](auto term) {
         float total = 0;

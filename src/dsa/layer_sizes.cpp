@@ -9,6 +9,9 @@
 
 namespace spotweld::dsa {
 
+/// In a chunk. Only the scores grow with the context.
+constexpr std::int64_t kMaxScores = 32 << 20;
+
 LayerSizes LayerSizes::of(Check& check, const LayerWeights& w) {
   const DType dtype = w.in_proj.dtype;
   const Argument in_proj = check.input("in_proj", w.in_proj).floating();
@@ -52,7 +55,6 @@ LayerSizes LayerSizes::of(Check& check, const LayerWeights& w) {
 }
 
 std::int64_t LayerSizes::chunk_tokens(std::int64_t positions) const {
-  constexpr std::int64_t kMaxScores = 32 << 20;  // Only the scores grow with the context.
   const std::int64_t pools = std::max<std::int64_t>(positions / selection.pool_size, 1);
   return std::clamp<std::int64_t>(kMaxScores / pools, kMaxSkinnyRows, Layer::kChunkTokens);
 }
@@ -75,12 +77,14 @@ Workspace LayerSizes::lay_out(Scratch& scratch, std::int64_t tokens, std::int64_
 
 std::int64_t LayerSizes::scratch_bytes(Device device, std::int64_t tokens,
                                        std::int64_t positions) const {
-  // A short last chunk splits its keys further, and so may need more than a whole one.
-  const std::int64_t chunk = chunk_tokens(positions);
-  Scratch first(device), last(device);
-  lay_out(first, std::min(tokens, chunk), positions);
-  lay_out(last, tokens % chunk, positions);
-  return std::max(first.bytes(), last.bytes());
+  // The scores are counted apart, so that a smaller table, with larger chunks, needs no more.
+  const std::int64_t most = std::min(tokens, Layer::kChunkTokens);
+  const std::int64_t pools = positions / selection.pool_size;
+  Scratch scratch(device);
+  lay_out(scratch, most, 0);
+  scratch.take(DType::kFloat32,
+               {std::min(most * pools, std::max(kMaxScores, kMaxSkinnyRows * pools))});
+  return scratch.bytes();
 }
 
 }  // namespace spotweld::dsa

@@ -21,7 +21,8 @@ struct Candidates {
   /// A NaN is chosen, so that it shows in the result.
   SPOTWELD_INLINE float score(std::uint32_t pool) const {
     const float value = scores.as<float>()[pool * scores.step];
-    return is_nan(value) ? kInfinity : value;
+    if (is_nan(value)) return kInfinity;
+    return value;
   }
 
   SPOTWELD_INLINE void put(std::uint32_t place, std::int32_t position) const {

@@ -131,7 +131,7 @@ def select_tokens(
         _dispatch.require_integer(operator, "top_k", top_k)
         _dispatch.require_integer(operator, "pool_size", pool_size)
         fits = 0 < pool_size <= top_k <= 2**30  # Otherwise the native code says what is wrong.
-        width = top_k + bool(tail) * (pool_size - 1) if fits else 0
+        width = top_k + (pool_size - 1 if tail else 0) if fits else 0
         indices = scores.new_empty((tokens, width), dtype=torch.int32)
     else:
         indices = out

@@ -1,5 +1,6 @@
 """The whole DSA block as a module. docs/dsa_block.md gives its stored format and its cache's."""
 
+import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -161,8 +162,17 @@ class Layer(torch.nn.Module):
         scalars = (self.eps, self.key_eps, self.top_k, self.tail, self.cache_scale)
         _run((x, *cache, block_table, positions, *weights, seq_ids, y), scalars, True)
         if self.group is not None:
-            torch.distributed.all_reduce(y, group=self.group)
+            total = y.contiguous()
+            torch.distributed.all_reduce(total, group=self.group)
+            y.copy_(total)  # It does nothing if they are the same tensor.
         return y
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """The copy is in the same group, which cannot be copied."""
+        memo[id(self.group)] = self.group
+        twin = memo[id(self)] = copy.copy(self)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Every move and cast comes through here."""
