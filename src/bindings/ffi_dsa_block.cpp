@@ -1,3 +1,6 @@
+#include <algorithm>
+#include <limits>
+
 #include "bindings/ffi_dsa.hpp"
 
 namespace spotweld::ffi {
@@ -86,12 +89,13 @@ std::int64_t dsa_layer(Tensor x, Tensor latents, Tensor keys, Tensor pools, Tens
   const dsa::LayerCache cache{cache_of(call, latents, {}, cache_scale),
                               {call.view("keys", keys), call.view("pools", pools)}};
   const dsa::Tokens tokens = tokens_of(call, block_table, positions, seq_ids);
-  // The call itself refuses a tensor of another rank.
-  const auto size = [](const TensorView& of, int axis) {
-    return axis < of.rank() ? of.shape[axis] : 0;
+  // The call itself refuses a tensor of another rank, and a table with too many positions.
+  constexpr std::int64_t kMost = std::numeric_limits<std::int32_t>::max();
+  const auto size = [&](const TensorView& of, int axis) {
+    return axis < of.rank() ? std::min(of.shape[axis], kMost) : 0;
   };
-  const std::int64_t bytes = layer.scratch_bytes(
-      size(input, 0), size(tokens.block_table, 1) * size(cache.latents.entries, 1));
+  const std::int64_t room = size(tokens.block_table, 1) * size(cache.latents.entries, 1);
+  const std::int64_t bytes = layer.scratch_bytes(size(input, 0), std::min(room, kMost));
   return with_scratch(call, scratch, bytes, [&](const TensorView& memory) {
     layer(input, cache, tokens, call.view("out", out), memory, stream_of(x));
   });

@@ -8,10 +8,16 @@
 
 namespace spotweld {
 
+/// It has no branch, which on a GPU would keep the loads after it from starting early.
 SPOTWELD_INLINE float value_at(const Row& row, std::int64_t column) {
-  if (row.dtype == DType::kFloat32) return row.as<float>()[column * row.step];
-  const std::uint16_t code = row.as<std::uint16_t>()[column * row.step];
-  return row.dtype == DType::kBFloat16 ? decode_bf16(code) : decode_f16(code);
+  const bool is_wide = row.dtype == DType::kFloat32;
+  const std::byte* at = row.data + column * row.step * (is_wide ? 4 : 2);
+  std::uint16_t low = 0, high = 0;
+  __builtin_memcpy(&low, __builtin_assume_aligned(at, 2), 2);
+  __builtin_memcpy(&high, __builtin_assume_aligned(at + (is_wide ? 2 : 0), 2), 2);
+  const float as_half = decode_f16(high);
+  const float as_float = from_bits(std::uint32_t{high} << 16 | (is_wide ? low : 0));
+  return row.dtype == DType::kFloat16 ? as_half : as_float;
 }
 
 SPOTWELD_INLINE void set_value(const Row& row, std::int64_t column, float value) {
@@ -22,9 +28,8 @@ SPOTWELD_INLINE void set_value(const Row& row, std::int64_t column, float value)
 
 /// What set_value() would leave in a row of this dtype.
 SPOTWELD_INLINE float rounded_to(DType dtype, float value) {
-  if (dtype == DType::kFloat32) return value;
-  return dtype == DType::kBFloat16 ? decode_bf16(encode_bf16(value))
-                                   : decode_f16(encode_f16(value));
+  const float as_bf16 = decode_bf16(encode_bf16(value)), as_f16 = decode_f16(encode_f16(value));
+  return dtype == DType::kFloat32 ? value : dtype == DType::kBFloat16 ? as_bf16 : as_f16;
 }
 
 }  // namespace spotweld

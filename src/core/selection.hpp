@@ -62,9 +62,10 @@ class KthSearch {
   /// The place of the k-th value among those in the range, from 0 at the top.
   SPOTWELD_INLINE std::uint32_t rank() const { return rank_; }
 
-  /// kBins for a value outside the range.
-  SPOTWELD_INLINE unsigned bin_of(float value) const {
-    const std::uint32_t depth = top_ - ordered_key(value);
+  /// kBins for a value, or its key, outside the range.
+  SPOTWELD_INLINE unsigned bin_of(float value) const { return bin_of(ordered_key(value)); }
+  SPOTWELD_INLINE unsigned bin_of(std::uint32_t key) const {
+    const std::uint32_t depth = top_ - key;
     return depth <= top_ - bottom_ ? depth >> shift_ : kBins;
   }
 

@@ -1,14 +1,16 @@
 // sparse_attention on the tensor cores that every GPU has, in float16, which holds each code
 // exactly.
 //
-// A block has 16 or 32 heads of a token, and one part of its keys, 32 at a time. Each of its eight
-// warps owns 64 columns of the latent: of the queries, of the keys and of the sums. So a code goes
-// from memory to one lane's registers, is widened once, and serves as key and, transposed, as
-// value. Only the warps' shares of the scores, and the weights made of them, pass through shared
-// memory.
+// A block has 16 or 32 heads of a token, and one or more parts of its keys, 32 at a time. Each of
+// its eight warps owns 64 columns of the latent: of the queries, of the keys and of the sums. So a
+// code goes from memory to one lane's registers, is widened once, and serves as key and,
+// transposed, as value. Only the warps' shares of the scores, and the weights made of them, pass
+// through shared memory.
 //
 // A head's arithmetic depends on nothing but how its keys are split. Several parts leave their
 // results in float16, and a second kernel merges those in order.
+#include <algorithm>
+
 #include "dsa/attention_parts.cuh"
 #include "gpu/launch.cuh"
 
@@ -20,10 +22,21 @@ using namespace gpu;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kKeyGroups = kTileKeys / kMmaColumns;
 
+struct Params : AttentionParams {
+  /// So many blocks share a token's parts. The last takes any odd ones, which end with the tail.
+  unsigned spans;
+  int block_keys;  ///< The most that one has.
+};
+
 /// A warp's columns of 16 heads. Lane 4 g + j has heads g and g + 8.
 struct HeadTile {
   Query queries[2];
   float sums[kLaneColumns / 2][4];  ///< By pair of columns, as accumulators.
+
+  __device__ __forceinline__ void clear() {
+#pragma unroll
+    for (auto& four : sums) four[0] = four[1] = four[2] = four[3] = 0;
+  }
 
   /// Leaves the warp's share of the scores in the 16 rows from `rows` on.
   template <int kStride>
@@ -79,17 +92,16 @@ struct HeadTile {
   }
 };
 
-/// The whole block lists a part's keys. Returns how many there are, less any skipped at the end.
-__device__ __forceinline__ int list_keys(const AttentionParams& p, std::int64_t t,
-                                         const Token& token, std::int64_t first,
-                                         const KeyList& list) {
+/// The whole block lists its keys. Returns how many there are, less any skipped at the end.
+__device__ __forceinline__ int list_keys(const Params& p, std::int64_t t, const Token& token,
+                                         std::int64_t first, int count, const KeyList& list) {
   __shared__ int ends[kWarps];
   int end = 0;
 #pragma unroll 3
-  for (int i = threadIdx.x; i < p.split.keys; i += kThreads) {
+  for (int i = threadIdx.x; i < count; i += kThreads) {
     Key key = first + i < p.keys ? p.key(t, token, first + i) : Key{{}, -kInfinity};
     // Each tile's loads are only one tile ahead, which does not cover a trip to memory.
-    if (key.entry && i < kThreads) prefetch_l2(key.entry.data, p.cache.width);
+    if (key.entry && p.tokens.count <= kMaxSkinnyRows) prefetch_l2(key.entry.data, p.cache.width);
     if (key.bias != -kInfinity) end = i + 1;
     list.set(i, key);
   }
@@ -101,14 +113,17 @@ __device__ __forceinline__ int list_keys(const AttentionParams& p, std::int64_t 
 
 template <class T, int kTiles>
 __global__ void __launch_bounds__(kThreads, 3 - kTiles)
-    attention_kernel(const __grid_constant__ AttentionParams p) {
+    attention_kernel(const __grid_constant__ Params p) {
   constexpr int kHeads = kTiles * kMmaRows;
   extern __shared__ __align__(16) std::byte memory[];
   auto& exchange = *reinterpret_cast<Exchange<kHeads>*>(memory);
-  const KeyList list(memory + sizeof exchange, p.split.keys);
+  const KeyList list(memory + sizeof exchange, p.block_keys);
   const unsigned groups = ceil_div(p.heads, kHeads), parts = p.split.parts;
-  const unsigned first_head = blockIdx.x % groups * kHeads, part = blockIdx.x / groups % parts;
-  const std::int64_t t = blockIdx.x / groups / parts;
+  const unsigned first_head = blockIdx.x % groups * kHeads;
+  const std::uint64_t span = blockIdx.x / groups % p.spans;
+  const unsigned first_part = span * parts / p.spans;
+  const int own_parts = (span + 1) * parts / p.spans - first_part;
+  const std::int64_t t = blockIdx.x / groups / p.spans;
   const int width = p.cache.width;
   const auto for_each_head = [&](auto run) {
 #pragma unroll
@@ -122,20 +137,20 @@ __global__ void __launch_bounds__(kThreads, 3 - kTiles)
 
   const Token token = p.tokens[t];
   const float cache_scale = p.cache.load_scale();
-  const int keys = list_keys(p, t, token, std::int64_t{part} * p.split.keys, list);
+  const bool is_lost = p.is_lost(token);
+  const int keys = list_keys(p, t, token, std::int64_t{first_part} * p.split.keys,
+                             own_parts * p.split.keys, list);
   uint4 codes[kKeyGroups];
   list.fetch(codes, 0, width);
-  HeadTile tiles[kTiles] = {};
+  HeadTile tiles[kTiles];
   for_each_head([&](int tile, int half, std::int64_t head, bool exists) {
     Query& query = tiles[tile].queries[half];
     query = Query::load<T>(exists ? p.q[RowIndex{head, t, 0}].data : nullptr);
     query.factor *= p.scale * cache_scale * kLog2E;
   });
 
-  RunningSoftmax softmax(p.is_lost(token));
-  const bool has_head = softmax.head() < kHeads;
-#pragma unroll 1
-  for (int first = 0; first < keys; first += kTileKeys) {
+  const bool has_head = RunningSoftmax::head() < kHeads;
+  const auto attend_to_tile = [&](int first, RunningSoftmax& softmax) {
     Halves latents[kKeyGroups];
 #pragma unroll
     for (int i = 0; i < kKeyGroups; ++i) latents[i] = Halves::of_codes(codes[i]);
@@ -157,25 +172,40 @@ __global__ void __launch_bounds__(kThreads, 3 - kTiles)
       tiles[i].scale(exchange.factors + i * kMmaRows);
       tiles[i].add(latents, exchange.weights + i * kMmaRows);
     }
-  }
+  };
 
-  const auto partial = [&](std::int64_t head) { return (t * p.heads + head) * parts + part; };
-  const float2 total = softmax.finish();
-  __syncthreads();
-  if (has_head && threadIdx.x % 8 == 0) {
-    exchange.factors[softmax.head()] = total.y == 0 ? 0 : (parts > 1 ? 1 : cache_scale) / total.y;
-    const std::int64_t head = first_head + softmax.head();
-    if (parts > 1 && head < p.heads) static_cast<float2*>(p.partial_masses)[partial(head)] = total;
-  }
-  __syncthreads();
+  const auto finish_part = [&](unsigned part, float2 total) {
+    const auto partial = [&](std::int64_t head) { return (t * p.heads + head) * parts + part; };
+    __syncthreads();
+    if (has_head && threadIdx.x % 8 == 0) {
+      const std::int64_t head = first_head + RunningSoftmax::head();
+      exchange.factors[RunningSoftmax::head()] =
+          total.y == 0 ? 0 : (parts > 1 ? 1 : cache_scale) / total.y;
+      if (parts > 1 && head < p.heads)
+        static_cast<float2*>(p.partial_masses)[partial(head)] = total;
+    }
+    __syncthreads();
 #pragma unroll
-  for (int i = 0; i < kTiles; ++i) tiles[i].scale(exchange.factors + i * kMmaRows);
-  for_each_head([&](int tile, int half, std::int64_t head, bool exists) {
-    if (!exists) return;
-    if (parts == 1) return tiles[tile].template store<T>(half, p.out[RowIndex{head, t, 0}].data);
-    auto* outputs = static_cast<std::byte*>(p.partial_outputs);
-    tiles[tile].template store<__half>(half, outputs + partial(head) * width * sizeof(__half));
-  });
+    for (int i = 0; i < kTiles; ++i) tiles[i].scale(exchange.factors + i * kMmaRows);
+    for_each_head([&](int tile, int half, std::int64_t head, bool exists) {
+      if (!exists) return;
+      if (parts == 1) return tiles[tile].template store<T>(half, p.out[RowIndex{head, t, 0}].data);
+      auto* outputs = static_cast<std::byte*>(p.partial_outputs);
+      tiles[tile].template store<__half>(half, outputs + partial(head) * width * sizeof(__half));
+    });
+  };
+
+#pragma unroll 1
+  for (int part = 0; part < own_parts; ++part) {
+    RunningSoftmax softmax(is_lost);
+#pragma unroll
+    for (HeadTile& tile : tiles) tile.clear();
+    const int end = min((part + 1) * p.split.keys, keys);
+#pragma unroll 1
+    for (int first = part * p.split.keys; first < end; first += kTileKeys)
+      attend_to_tile(first, softmax);
+    finish_part(first_part + part, softmax.finish());
+  }
 }
 
 /// A block has one head of a token, and a thread 8 of its columns.
@@ -221,15 +251,22 @@ __global__ void merge_kernel(const __grid_constant__ AttentionParams p) {
 
 void sparse_attention_mma(const AttentionParams& p, const Queue& queue) {
   // Blocks of 32 heads read and widen each code half as often, but there are half as many.
-  const std::int64_t parts = p.tokens.count * p.split.parts;
-  const bool wide =
-      p.heads > kMmaRows && parts * ceil_div(p.heads, kMmaRows) > queue.multiprocessors();
+  const std::int64_t narrow_lists = p.tokens.count * ceil_div(p.heads, kMmaRows);
+  bool wide = p.heads > kMmaRows && narrow_lists * p.split.parts > 2 * queue.multiprocessors();
+  if (const char* e = getenv("SW_WIDE"); e && *e) wide = atoi(e);
+  const std::int64_t lists = p.tokens.count * ceil_div(p.heads, (1 + wide) * kMmaRows);
+  // Starting a block costs as much as three tiles, so they take enough parts to make one wave.
+  const std::int64_t room = std::max<std::int64_t>((2 - wide) * queue.multiprocessors() / lists, 1);
+  const std::int64_t spans =
+      std::clamp(room, ceil_div(p.split.parts, KeySplit::kMaxKeys / p.split.keys), p.split.parts);
+  const Params params{p, static_cast<unsigned>(spans),
+                      static_cast<int>(ceil_div(p.split.parts, spans) * p.split.keys)};
   const std::size_t exchange_bytes =
       wide ? sizeof(Exchange<2 * kMmaRows>) : sizeof(Exchange<kMmaRows>);
-  const LaunchShape shape{dim3(parts * ceil_div(p.heads, (1 + wide) * kMmaRows)), kThreads,
-                          exchange_bytes + KeyList::kBytesEach * p.split.keys};
+  const LaunchShape shape{dim3(lists * spans), kThreads,
+                          exchange_bytes + KeyList::kBytesEach * params.block_keys};
   with_half_dtype(p.q.first.dtype, [&]<class T> {
-    launch(wide ? attention_kernel<T, 2> : attention_kernel<T, 1>, shape, queue, p);
+    launch(wide ? attention_kernel<T, 2> : attention_kernel<T, 1>, shape, queue, params);
     if (p.split.parts == 1) return;
     launch(merge_kernel<T>, {dim3(p.tokens.count * p.heads), dim3(p.cache.width / 8)}, queue, p);
   });

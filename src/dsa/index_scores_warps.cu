@@ -99,7 +99,7 @@ __device__ __forceinline__ void score_by_mma(const Params& p, std::int64_t t, co
   };
 #pragma unroll 1
   for (std::int64_t first_head = 0; first_head < p.heads; first_head += kHeads) {
-    std::uintptr_t next = look_up(begin + mine);
+    std::uintptr_t next = look_up(begin + mine), after = look_up(begin + kWarpSize + mine);
     const Heads<T> heads(p, t, first_head);
 #pragma unroll 1
     for (std::uint32_t first = begin; first < end; first += kWarpSize) {
@@ -110,7 +110,13 @@ __device__ __forceinline__ void score_by_mma(const Params& p, std::int64_t t, co
         const auto* row = reinterpret_cast<std::byte*>(__shfl_sync(kWholeWarp, address, j, 4));
         pools[j] = LaneRow::load(row, p.width);
       }
-      next = look_up(first + kWarpSize + mine);
+      // The registers hold only one turn's pools, so L2 gets those of the next.
+      next = after;
+      if (next != 0) {
+        prefetch_l2(reinterpret_cast<std::byte*>(next));
+        prefetch_l2(reinterpret_cast<std::byte*>(next) + 2 * p.width - 1);
+      }
+      after = look_up(first + 2 * kWarpSize + mine);
       const Floats<2> low = heads.score(pools[0], pools[1]), high = heads.score(pools[2], pools[3]);
       const unsigned j = this_lane() % 4;
       float score = (j == 0 ? low[0] : j == 1 ? low[1] : j == 2 ? high[0] : high[1]) * p.scale;

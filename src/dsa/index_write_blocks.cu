@@ -4,6 +4,7 @@
 // moment. So it looks for each among the call's tokens, and works those out again from the inputs,
 // rounded as the cache would hold them. Only the rest are read from the cache.
 #include "dsa/indexer_params.hpp"
+#include "gpu/floats.cuh"
 #include "gpu/launch.cuh"
 #include "gpu/ptx.cuh"
 #include "gpu/warp.cuh"
@@ -15,10 +16,11 @@ using namespace gpu;
 
 constexpr int kWarps = 4;
 
-struct Member {
-  std::int64_t token;  ///< Among the call's, or negative.
-  Moments moments;
-};
+/// The whole warp asks L2 for a row's first values.
+__device__ void prefetch_row(const Row& row, std::int64_t width) {
+  const std::int64_t column = 32 * this_lane();
+  if (column < width) prefetch_l2(row.data + column * row.step * size_of(row.dtype));
+}
 
 /// The whole warp finds the token that writes the entry `back` places before token `t`'s. It may
 /// have another row of the table, which lists the same page.
@@ -41,46 +43,54 @@ __device__ std::int64_t find_earlier(const IndexWriteParams& p, std::int64_t t, 
   return -1;
 }
 
-__global__ void __launch_bounds__(kWarps* kWarpSize)
+__global__ void __launch_bounds__(kWarps* kWarpSize, 4)
     index_write_kernel(const __grid_constant__ IndexWriteParams p) {
-  __shared__ Member members[kMaxPoolSize];  // From the block's own token backwards.
+  __shared__ alignas(Source) std::byte memory[kMaxPoolSize * sizeof(Source)];
+  auto* sources = reinterpret_cast<Source*>(memory);  // From the block's own token backwards.
   const std::int64_t t = blockIdx.x;
+  const int size = p.pool_size.divisor();
   release_successor();
+  if (t == 0) {
+    prefetch_row(this_warp() % 2 ? p.norm_bias : p.norm_weight, p.width);
+    if (this_warp() < size) prefetch_row(p.ape[this_warp()], p.width);
+  }
   wait_for_predecessor();
   const Token token = p.tokens[t];
   if (token.length == 0) return;
   const auto [pools, tail] = p.pool_size(token.length);
-  const int size = p.pool_size.divisor();
 
   for (int back = this_warp(); back < (tail == 0 ? size : 1); back += kWarps) {
-    Member member{back == 0 ? t : find_earlier(p, t, token, back)};
-    if (member.token >= 0) {
-      member.moments = p.moments(member.token, [&](auto term) {
+    const std::int64_t other = back == 0 ? t : find_earlier(p, t, token, back);
+    Source source;
+    if (other >= 0) {
+      source = p.fresh(other, [&](auto term) {
         float total = 0;
-#pragma unroll 4
-        for (std::int64_t column = this_lane(); column < p.width; column += kWarpSize) {
-          total += term(column);
+        for (std::int64_t first = this_lane(); first < p.width; first += 4 * kWarpSize) {
+          total += Floats<4>::from([&](int i) {
+                     const std::int64_t column = first + i * kWarpSize;
+                     const float value = term(min(column, p.width - 1));
+                     return column < p.width ? value : 0;
+                   }).sum();
         }
         return lane_reduce(total, kWarpSize, [](float a, float b) { return a + b; });
       });
+    } else if (const Row entry = p.keys.find(token, token.length - 1)) {
+      source = p.stored(entry, back);
+      prefetch_row(source.key, 2 * p.width);
     }
-    if (this_lane() == 0) members[back] = member;
+    if (this_lane() == 0) sources[back] = source;
   }
   const Row entry = p.keys.find(token, token.length - 1);
   __syncthreads();
   if (!entry) return;
 
   for (std::int64_t column = threadIdx.x; column < p.width; column += blockDim.x) {
-    const auto member = [&](int i) {
-      const int back = size - 1 - i;
-      const auto [other, moments] = members[back];
-      if (other >= 0) return p.fresh(other, moments, column);
-      Row earlier = entry;  // A pool lies in one page.
-      earlier.data -= back * p.keys.rows.stride_bytes[0];
-      return p.stored(earlier, column);
-    };
-    if (tail == 0) set_value(p.pools.find(token, pools - 1), column, p.pooled(column, member));
-    p.store(entry, column, p.fresh(t, members[0].moments, column));
+    const KeyAndGate own = p.read(sources[0], column);
+    if (tail == 0) {
+      const float key = p.pooled(column, [&](int member) { return sources[size - 1 - member]; });
+      set_value(p.pools.find(token, pools - 1), column, key);
+    }
+    p.store(entry, column, own);
   }
 }
 

@@ -14,14 +14,14 @@ constexpr int kTaskPools = 256;
 void write_key(const IndexWriteParams& p, std::int64_t t) {
   const Token token = p.tokens[t];
   if (token.length == 0) return;
-  const Moments moments = p.moments(t, [&](auto term) {
+  const Source source = p.fresh(t, [&](auto term) {
     double total = 0;
     for (std::int64_t column = 0; column < p.width; ++column) total += term(column);
     return static_cast<float>(total);
   });
   const Row entry = p.keys.find(token, token.length - 1);
   for (std::int64_t column = 0; column < p.width; ++column) {
-    p.store(entry, column, p.fresh(t, moments, column));
+    p.store(entry, column, p.read(source, column));
   }
 }
 
@@ -29,13 +29,13 @@ void write_pool(const IndexWriteParams& p, std::int64_t t) {
   const Token token = p.tokens[t];
   const Divider::Result pools = p.pool_size(token.length);
   if (token.length == 0 || pools.remainder != 0) return;
-  const std::uint32_t first = token.length - p.pool_size.divisor();
+  const Row entry = p.keys.find(token, token.length - 1);
   const Row pool = p.pools.find(token, pools.quotient - 1);
+  const auto source_of = [&](int member) {
+    return p.stored(entry, p.pool_size.divisor() - 1 - member);
+  };
   for (std::int64_t column = 0; column < p.width; ++column) {
-    const auto member = [&](std::uint32_t i) {
-      return p.stored(p.keys.find(token, first + i), column);
-    };
-    set_value(pool, column, p.pooled(column, member));
+    set_value(pool, column, p.pooled(column, source_of));
   }
 }
 

@@ -19,6 +19,13 @@ struct Moments {
   float inverse_deviation;
 };
 
+/// Where a token's key and gate come from.
+struct Source {
+  Row key, gate;
+  bool is_stored = false;  ///< They are the cache's, and so the key is normalized.
+  Moments moments = {};
+};
+
 struct KeyAndGate {
   float key, gate;
 };
@@ -32,9 +39,9 @@ struct IndexWriteParams {
   std::int64_t width = 0;
   float eps = 0;
 
-  /// `sum(term)` adds up `term(column)` over a row.
+  /// A token of the call. `sum(term)` adds up `term(column)` over a row.
   template <class Sum>
-  SPOTWELD_INLINE Moments moments(std::int64_t token, Sum sum) const {
+  SPOTWELD_INLINE Source fresh(std::int64_t token, Sum sum) const {
     const Row row = key[token];
     const auto count = static_cast<float>(width);
     const float mean = sum([&](std::int64_t column) { return value_at(row, column); }) / count;
@@ -42,19 +49,25 @@ struct IndexWriteParams {
       const float deviation = value_at(row, column) - mean;
       return deviation * deviation;
     });
-    return {mean, inverse_root(squares / count, eps)};
+    return {row, gate[token], false, {mean, inverse_root(squares / count, eps)}};
   }
 
-  /// As the cache will hold them.
-  SPOTWELD_INLINE KeyAndGate fresh(std::int64_t token, Moments of_key, std::int64_t column) const {
-    const float normal = (value_at(key[token], column) - of_key.mean) * of_key.inverse_deviation;
+  /// The one that is `back` places before an entry of the cache, in its page.
+  SPOTWELD_INLINE Source stored(Row entry, std::int64_t back) const {
+    entry.data -= back * keys.rows.stride_bytes[0];
+    Source source{entry, entry, true};
+    source.gate.data += width * entry.step * size_of(entry.dtype);
+    return source;
+  }
+
+  /// As the cache holds them, or will.
+  SPOTWELD_INLINE KeyAndGate read(const Source& source, std::int64_t column) const {
+    const float x = value_at(source.key, column);
+    const float normal = (x - source.moments.mean) * source.moments.inverse_deviation;
     const float y = normal * value_at(norm_weight, column) + value_at(norm_bias, column);
     const DType dtype = keys.rows.first.dtype;
-    return {rounded_to(dtype, y), rounded_to(dtype, value_at(gate[token], column))};
-  }
-
-  SPOTWELD_INLINE KeyAndGate stored(const Row& entry, std::int64_t column) const {
-    return {value_at(entry, column), value_at(entry, width + column)};
+    return {rounded_to(dtype, source.is_stored ? x : y),
+            rounded_to(dtype, value_at(source.gate, column))};
   }
 
   SPOTWELD_INLINE void store(const Row& entry, std::int64_t column, KeyAndGate values) const {
@@ -62,18 +75,28 @@ struct IndexWriteParams {
     set_value(entry, width + column, values.gate);
   }
 
-  /// One channel of a pool's key, in one pass over `member(i)`.
-  template <class Member>
-  SPOTWELD_INLINE float pooled(std::int64_t column, Member member) const {
+  /// One channel of a pool's key, in one pass over `source_of(member)`, a few at a time.
+  template <class SourceOf>
+  SPOTWELD_INLINE float pooled(std::int64_t column, SourceOf source_of) const {
+    constexpr int kAtOnce = 4;
+    const auto size = static_cast<int>(pool_size.divisor());
     float peak = -0x1p127F, mass = 0, sum = 0;
-    for (std::uint32_t i = 0; i < pool_size.divisor(); ++i) {
-      const KeyAndGate values = member(i);
-      const float logit = values.gate + value_at(ape[i], column);
-      const float raised = logit > peak ? logit : peak;
-      const float kept = __builtin_expf(peak - raised), weight = __builtin_expf(logit - raised);
-      peak = raised;
-      mass = mass * kept + weight;
-      sum = sum * kept + weight * values.key;
+    for (int first = 0; first < size; first += kAtOnce) {
+      KeyAndGate members[kAtOnce];
+      float raised = peak;
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int member = first + i < size ? first + i : first;
+        members[i] = read(source_of(member), column);
+        members[i].gate += value_at(ape[member], column);
+        raised = members[i].gate > raised ? members[i].gate : raised;
+      }
+      const float kept = __builtin_expf(peak - raised);
+      peak = raised, mass *= kept, sum *= kept;
+      for (int i = 0; i < kAtOnce; ++i) {
+        const float weight = __builtin_expf(members[i].gate - peak);
+        mass += first + i < size ? weight : 0;
+        sum += first + i < size ? weight * members[i].key : 0;
+      }
     }
     return sum / mass;
   }

@@ -2,7 +2,8 @@
 //
 // The sampler's radix search finds a floor that keeps the k best, and any that tie with the last.
 // Then each warp counts what it keeps, learns how much the warps before it do, and writes its share
-// in order. The scores come from memory once, and after that from L1.
+// in order. One multiprocessor issues all of that, so the time goes by the instructions: the warps
+// are few, and scores become ordered keys once, and stay in registers if they fit.
 #include "dsa/select_params.hpp"
 #include "gpu/launch.cuh"
 #include "gpu/selection.cuh"
@@ -12,91 +13,145 @@ namespace {
 
 using namespace gpu;
 
-constexpr int kMaxThreads = 1024;
+constexpr int kMaxThreads = 512;
+constexpr int kBatch = 4;
+constexpr int kHeldBatches = 16;
+constexpr int kMaxListed = 2048;
+static_assert(kMaxThreads * kHeldBatches * kBatch <= 1 << 16);
+constexpr std::uint32_t kNoKey = 0;  ///< Below that of -inf.
 
+/// A lane has every 32nd pool of its warp's run, in batches.
 class Run {
  public:
-  __device__ explicit Run(const Candidates& row) : row_(row) {
-    const std::uint32_t each = ceil_div(row.pools, blockDim.x) * kWarpSize;
-    begin_ = this_warp() * each;
-    end_ = min(begin_ + each, row.pools);
+  __device__ explicit Run(const Candidates& row)
+      : row_(row),
+        batches_(ceil_div(row.pools, kBatch * blockDim.x)),
+        first_(this_warp() * batches_ * kBatch * kWarpSize + this_lane()) {}
+
+  __device__ int batches() const { return batches_; }
+
+  /// The whole warp calls `visit(pool, key)`, in the order of the pools.
+  template <class Visit>
+  __device__ __forceinline__ void for_each(Visit visit) const {
+#pragma unroll 1
+    for (int batch = 0; batch < batches_; ++batch) {
+      float scores[kBatch];
+      fetch(batch, scores);
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) visit(pool_at(batch, i), key_of(batch, i, scores[i]));
+    }
   }
 
-  /// The whole warp calls `run(pool, score)`, a lane for each pool. Past the last, a score is NaN.
-  template <class Visit>
-  __device__ __forceinline__ void for_each(Visit run) const {
-    constexpr int kInFlight = 8;
-#pragma unroll 1
-    for (std::uint32_t first = begin_; first < end_; first += kInFlight * kWarpSize) {
-      const std::uint32_t mine = first + this_lane();
-      float scores[kInFlight];
+ protected:
+  __device__ std::uint32_t pool_at(int batch, int i) const {
+    return first_ + (batch * kBatch + i) * kWarpSize;
+  }
+
+  __device__ __forceinline__ void fetch(int batch, float (&scores)[kBatch]) const {
+    const float* first = row_.scores.as<float>() + first_ * row_.scores.step;
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const std::uint32_t pool = mine + i * kWarpSize;
-        scores[i] = pool < end_ ? row_.score(pool) : from_bits(kNanBits);
-      }
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (first + i * kWarpSize < end_) run(mine + i * kWarpSize, scores[i]);
-      }
+    for (int i = 0; i < kBatch; ++i) {
+      const std::int64_t offset = (batch * kBatch + i) * kWarpSize * row_.scores.step;
+      scores[i] = pool_at(batch, i) < row_.pools ? first[offset] : 0;
     }
+  }
+
+  __device__ std::uint32_t key_of(int batch, int i, float score) const {
+    return pool_at(batch, i) < row_.pools ? ordered_key(Candidates::ranked(score)) : kNoKey;
   }
 
  private:
   const Candidates& row_;
-  std::uint32_t begin_, end_;
+  int batches_;
+  std::uint32_t first_;
+};
+
+/// Of up to kHeldBatches. All its loads are under way before the first is used.
+class HeldRun : Run {
+ public:
+  __device__ __forceinline__ explicit HeldRun(const Candidates& row) : Run(row) {
+    float scores[kHeldBatches][kBatch];
+    for_each_batch([&](int batch) { fetch(batch, scores[batch]); });
+    for_each_batch([&](int batch) {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) keys_[batch][i] = key_of(batch, i, scores[batch][i]);
+    });
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void for_each(Visit visit) const {
+    for_each_batch([&](int batch) {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) visit(pool_at(batch, i), keys_[batch][i]);
+    });
+  }
+
+ private:
+  template <class Visit>
+  __device__ __forceinline__ void for_each_batch(Visit visit) const {
+#pragma unroll
+    for (int batch = 0; batch < kHeldBatches; ++batch) {
+      if (batch >= batches()) break;
+      visit(batch);
+    }
+  }
+
+  std::uint32_t keys_[kHeldBatches][kBatch];
 };
 
 /// The whole block calls this with a value for each warp. Lane `i` gets warp i's, or else `other`.
-template <int kUse>
+/// There must be a barrier between two calls.
 __device__ __forceinline__ uint2 by_warp(uint2 value, uint2 other) {
-  __shared__ uint2 slots[kWarpSize];
+  __shared__ uint2 slots[kMaxThreads / kWarpSize];
   if (this_lane() == 0) slots[this_warp()] = value;
   __syncthreads();
   return this_lane() < warps_in_block() ? slots[this_lane()] : other;
 }
 
-/// It starts at the least of the maxima of k groups of threads, which is never above the k-th.
-__device__ __forceinline__ KthSearch start_search(const Run& run, std::uint32_t k) {
-  float best = -kInfinity;
-  run.for_each([&](std::uint32_t, float score) { best = fmaxf(best, score); });
-  best = lane_reduce(best, max(blockDim.x / k, 1U), [](float a, float b) { return fmaxf(a, b); });
+/// Its guess is the least of the threads' maxima, which few scores but usually k or more are above.
+template <class Keys>
+__device__ __forceinline__ KthSearch start_search(const Keys& run, std::uint32_t k) {
+  std::uint32_t best = kNoKey;
+  run.for_each([&](std::uint32_t, std::uint32_t key) { best = max(best, key); });
   const auto extremes = [](uint2 keys) {
     return uint2{__reduce_min_sync(kWholeWarp, keys.x), __reduce_max_sync(kWholeWarp, keys.y)};
   };
-  const std::uint32_t key = ordered_key(best);
-  const auto [least, peak] = extremes(by_warp<0>(extremes({key, key}), {~0U, 0}));
+  const uint2 none{~0U, kNoKey};
+  const auto [least, peak] =
+      extremes(by_warp(extremes(best == kNoKey ? none : uint2{best, best}), none));
   return {k, DType::kFloat32, -kInfinity, from_ordered_key(least), from_ordered_key(peak)};
 }
 
-/// Of more than k pools.
-__device__ __forceinline__ void choose_best(const Candidates& row, std::uint32_t k) {
-  const Run run(row);
-  const float floor = finish_search(start_search(run, k), [&](float at_least, auto count) {
-    run.for_each([&](std::uint32_t, float score) {
-      if (score >= at_least) count(score);
-    });
-  });
+/// Calls `put(rank, pool)` for the best k of more pools.
+template <class Keys, class Put>
+__device__ __forceinline__ void choose_best(const Candidates& row, std::uint32_t k, Put put) {
+  const Keys run(row);
+  const std::uint32_t floor =
+      ordered_key(finish_search(start_search(run, k), [&](float, auto count) {
+        run.for_each([&](std::uint32_t, std::uint32_t key) { count(key); });
+      }));
 
   uint2 mine = {};  // Those above the floor, and those at it.
   run.for_each(
-      [&](std::uint32_t, float score) { mine.x += score > floor, mine.y += score == floor; });
-  const uint2 counts = by_warp<1>({warp_sum(mine.x), warp_sum(mine.y)}, {});
-  const std::uint32_t ties = k - warp_sum(counts.x);
+      [&](std::uint32_t, std::uint32_t key) { mine.x += key > floor, mine.y += key == floor; });
+  const uint2 counts = by_warp({warp_sum(mine.x), warp_sum(mine.y)}, {});
   const bool is_before = this_lane() < this_warp();
-  std::uint32_t above = warp_sum(is_before ? counts.x : 0);
-  std::uint32_t tied = warp_sum(is_before ? counts.y : 0);
+  const std::uint32_t ties = k - warp_sum(counts.x);
+  const std::uint32_t ties_before = min(warp_sum(is_before ? counts.y : 0), ties);
+  std::uint32_t rank = warp_sum(is_before ? counts.x : 0) + ties_before;
+  int ties_left = min(ties - ties_before, warp_sum(mine.y));
 
   const unsigned earlier_lanes = (1U << this_lane()) - 1;
-  run.for_each([&](std::uint32_t pool, float score) {
-    const unsigned lanes_above = __ballot_sync(kWholeWarp, score > floor);
-    const unsigned lanes_tied = __ballot_sync(kWholeWarp, score == floor);
-    const std::uint32_t tied_before = tied + __popc(lanes_tied & earlier_lanes);
-    if (score > floor || (score == floor && tied_before < ties)) {
-      row.put_pool(above + __popc(lanes_above & earlier_lanes) + min(tied_before, ties), pool);
+  run.for_each([&](std::uint32_t pool, std::uint32_t key) {
+    bool is_kept = key > floor;
+    if (ties_left > 0) {
+      const unsigned tied = __ballot_sync(kWholeWarp, key == floor);
+      is_kept |= key == floor && __popc(tied & earlier_lanes) < ties_left;
+      ties_left -= __popc(tied);
     }
-    above += __popc(lanes_above);
-    tied += __popc(lanes_tied);
+    const unsigned kept = __ballot_sync(kWholeWarp, is_kept);
+    if (is_kept) put(rank + __popc(kept & earlier_lanes), pool);
+    rank += __popc(kept);
   });
 }
 
@@ -105,20 +160,34 @@ __global__ void __launch_bounds__(kMaxThreads)
   release_successor();
   wait_for_predecessor();
   const Candidates row = p[blockIdx.x];
-  const std::uint32_t chosen = min(row.pools, p.k), listed = chosen * row.pool_size;
-  const bool takes_all = row.pools == chosen;
-  for (std::uint32_t place = (takes_all ? 0 : listed) + threadIdx.x; place < p.width;
+  const std::uint32_t chosen = min(row.pools, p.k);
+  for (std::uint32_t place = chosen * row.pool_size + threadIdx.x; place < p.width;
        place += blockDim.x) {
-    row.put(place, place < listed ? place : row.after(chosen, place));
+    row.put(place, row.after(chosen, place));
   }
-  if (!takes_all) choose_best(row, chosen);
+  const auto expand = [&](auto pool_of) {
+#pragma unroll 4
+    for (std::uint32_t place = threadIdx.x; place < chosen * row.pool_size; place += blockDim.x) {
+      const auto [rank, member] = p.pool_size(place);
+      row.put(place, pool_of(rank) * row.pool_size + member);
+    }
+  };
+  if (row.pools == chosen) return expand([](std::uint32_t rank) { return rank; });
+  if (Run(row).batches() > kHeldBatches || chosen > kMaxListed) {
+    return choose_best<Run>(row, chosen, [&](auto rank, auto pool) { row.put_pool(rank, pool); });
+  }
+  __shared__ std::uint16_t list[kMaxListed];
+  choose_best<HeldRun>(row, chosen, [&](auto rank, auto pool) { list[rank] = pool; });
+  __syncthreads();
+  expand([&](std::uint32_t rank) { return list[rank]; });
 }
 
 }  // namespace
 
 void select_tokens_cuda(const SelectParams& p, const Queue& queue) {
-  // With many tokens, small blocks hide each other's barriers.
-  const int threads = p.tokens > 2 * queue.multiprocessors() ? kMaxThreads / 2 : kMaxThreads;
+  const std::int64_t pools = p.limit / p.pool_size.divisor();
+  int threads = pools > 8192 ? kMaxThreads : kMaxThreads / 2;
+  if (const char* e = getenv("SW_SEL"); e && *e) threads = atoi(e);
   launch(select_kernel, {.grid = dim3(p.tokens), .block = dim3(threads)}, queue, p);
 }
 

@@ -18,11 +18,14 @@ struct Candidates {
   std::uint32_t tail;   ///< The tokens after those that it selects.
   std::uint32_t pool_size;
 
-  /// A NaN is chosen, so that it shows in the result.
+  /// A NaN becomes infinity, so that it is chosen and shows in the result.
+  SPOTWELD_INLINE static float ranked(float score) {
+    if (score < kInfinity) return score;
+    return kInfinity;
+  }
+
   SPOTWELD_INLINE float score(std::uint32_t pool) const {
-    const float value = scores.as<float>()[pool * scores.step];
-    if (is_nan(value)) return kInfinity;
-    return value;
+    return ranked(scores.as<float>()[pool * scores.step]);
   }
 
   SPOTWELD_INLINE void put(std::uint32_t place, std::int32_t position) const {

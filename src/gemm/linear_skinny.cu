@@ -32,6 +32,12 @@ __global__ void __launch_bounds__((kGroups == 1 ? 24 : kSkinnyWarps) * kWarpSize
   const std::int64_t first = std::int64_t{blockIdx.x} * kGroups * kMmaColumns;
   release_successor();
   streaming.prefetch(p.shape, p.x, p.weight, first);
+  if constexpr (std::is_same_v<Matmuls, LinearStack>) {
+    // About half of a stack's many small blocks fit at once, and those ask for the others' too.
+    if (const unsigned later = blockIdx.z + ceil_div(gridDim.z, 2); later < gridDim.z) {
+      streaming.prefetch(p.shape, p.x, params.matmuls[later].weight, first);
+    }
+  }
   const LaneRows<T, kGroups> rows(p.shape, p.x, p.weight, first);
   wait_for_predecessor();
 

@@ -8,8 +8,8 @@
 namespace spotweld::gpu {
 
 /// Runs a search over the values of a whole cluster, and gives every thread the floor.
-/// `sweep(floor, run)` calls `run(value)` for this thread's values. It may skip those under
-/// `floor`.
+/// `sweep(floor, run)` calls `run(value)` for this thread's values, or their keys. It may skip
+/// those under `floor`.
 template <class Sweep>
 __device__ __forceinline__ float finish_search(KthSearch search, Sweep sweep) {
   constexpr unsigned kBins = KthSearch::kBins;
@@ -20,7 +20,7 @@ __device__ __forceinline__ float finish_search(KthSearch search, Sweep sweep) {
   while (!search.done()) {
     for (unsigned bin = threadIdx.x; bin < kBins; bin += blockDim.x) in_block[bin] = 0;
     __syncthreads();
-    sweep(search.floor(), [&](float value) {
+    sweep(search.floor(), [&](auto value) {
       if (const unsigned bin = search.bin_of(value); bin < kBins) atomicAdd(&in_block[bin], 1);
     });
     sync_cluster();
