@@ -252,8 +252,8 @@ __global__ void merge_kernel(const __grid_constant__ AttentionParams p) {
 void sparse_attention_mma(const AttentionParams& p, const Queue& queue) {
   // Blocks of 32 heads read and widen each code half as often, but there are half as many.
   const std::int64_t narrow_lists = p.tokens.count * ceil_div(p.heads, kMmaRows);
-  bool wide = p.heads > kMmaRows && narrow_lists * p.split.parts > 2 * queue.multiprocessors();
-  if (const char* e = getenv("SW_WIDE"); e && *e) wide = atoi(e);
+  const bool wide =
+      p.heads > kMmaRows && narrow_lists * p.split.parts > 2 * queue.multiprocessors();
   const std::int64_t lists = p.tokens.count * ceil_div(p.heads, (1 + wide) * kMmaRows);
   // Starting a block costs as much as three tiles, so they take enough parts to make one wave.
   const std::int64_t room = std::max<std::int64_t>((2 - wide) * queue.multiprocessors() / lists, 1);

@@ -1,9 +1,25 @@
+#include "dsa/head_linear.hpp"
+
 #include <string>
 
 #include "dsa/paging.hpp"
 #include "gemm/linear.hpp"
 
 namespace spotweld::dsa {
+
+LinearStack stack_of_heads(const TensorView& x, const TensorView& weight, const TensorView& out) {
+  const Rows x_rows = unmerged_rows(x), weight_rows = unmerged_rows(weight);
+  const Rows out_rows = unmerged_rows(out);
+  LinearStack stack{.count = static_cast<int>(x.shape[1]),
+                    .x_bytes = x_rows.stride_bytes[0],
+                    .weight_bytes = weight_rows.stride_bytes[1],
+                    .out_bytes = out_rows.stride_bytes[0]};
+  stack.first.shape = {x.shape[0], weight.shape[1], x.shape[2]};
+  stack.first.x = {x_rows.first, x_rows.stride_bytes[1]};
+  stack.first.weight = {weight_rows.first, weight_rows.stride_bytes[0]};
+  stack.first.epilogue.out = {out_rows.first, out_rows.stride_bytes[1]};
+  return stack;
+}
 
 void head_linear(const TensorView& x, const TensorView& weight, const TensorView& out,
                  Stream stream) {
@@ -18,18 +34,7 @@ void head_linear(const TensorView& x, const TensorView& weight, const TensorView
   weights.shape({heads, n, k});
   check.output("out", out).dtype({x.dtype, DType::kFloat32}).shape({tokens, heads, n});
   if (out.numel() == 0) return;
-
-  const Rows x_rows = unmerged_rows(x), weight_rows = unmerged_rows(weight);
-  const Rows out_rows = unmerged_rows(out);
-  LinearStack stack{.count = static_cast<int>(heads),
-                    .x_bytes = x_rows.stride_bytes[0],
-                    .weight_bytes = weight_rows.stride_bytes[1],
-                    .out_bytes = out_rows.stride_bytes[0]};
-  stack.first.shape = {tokens, n, k};
-  stack.first.x = {x_rows.first, x_rows.stride_bytes[1]};
-  stack.first.weight = {weight_rows.first, weight_rows.stride_bytes[0]};
-  stack.first.epilogue.out = {out_rows.first, out_rows.stride_bytes[1]};
-  linear(stack, x.device, stream);
+  linear(stack_of_heads(x, weight, out), x.device, stream);
 }
 
 }  // namespace spotweld::dsa

@@ -110,9 +110,10 @@ __device__ __forceinline__ void score_by_mma(const Params& p, std::int64_t t, co
         const auto* row = reinterpret_cast<std::byte*>(__shfl_sync(kWholeWarp, address, j, 4));
         pools[j] = LaneRow::load(row, p.width);
       }
-      // The registers hold only one turn's pools, so L2 gets those of the next.
+      // The registers hold only one turn's pools, so L2 gets those of the next. Many tokens
+      // are a prompt's, whose pools are there already.
       next = after;
-      if (next != 0) {
+      if (next != 0 && p.tokens.count <= kMaxSkinnyRows) {
         prefetch_l2(reinterpret_cast<std::byte*>(next));
         prefetch_l2(reinterpret_cast<std::byte*>(next) + 2 * p.width - 1);
       }

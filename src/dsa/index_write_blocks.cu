@@ -49,12 +49,12 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 4)
   auto* sources = reinterpret_cast<Source*>(memory);  // From the block's own token backwards.
   const std::int64_t t = blockIdx.x;
   const int size = p.pool_size.divisor();
-  release_successor();
   if (t == 0) {
     prefetch_row(this_warp() % 2 ? p.norm_bias : p.norm_weight, p.width);
     if (this_warp() < size) prefetch_row(p.ape[this_warp()], p.width);
   }
   wait_for_predecessor();
+  release_successor();  // Not sooner, as a layer's next matmul does not wait.
   const Token token = p.tokens[t];
   if (token.length == 0) return;
   const auto [pools, tail] = p.pool_size(token.length);

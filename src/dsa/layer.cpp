@@ -1,13 +1,19 @@
 // The DSA block: twelve launches for each chunk of tokens, or eleven if the keys are not split.
+//
+// With few tokens the indexer's kernels only wait for memory, so two of them each run beside the
+// matmul after it, which does not need its result.
 #include <algorithm>
 #include <cmath>
 #include <string>
 
 #include "core/views.hpp"
 #include "dsa/attention.hpp"
+#include "dsa/head_linear.hpp"
 #include "dsa/indexer.hpp"
 #include "dsa/layer_sizes.hpp"
 #include "dsa/prepare_params.hpp"
+#include "dsa/select.hpp"
+#include "gemm/linear.hpp"
 
 namespace spotweld::dsa {
 namespace {
@@ -68,17 +74,31 @@ struct Chunk {
     const TensorView key = projected.take(sizes.index_width);
     index_write(key, projected.take(sizes.index_width), weights.key, cache.index, tokens, stream);
 
-    linear(work.q_latent, weights.q_proj, {}, work.queries, stream);
+    project_queries();
     Columns queries(work.queries);
     const TensorView q = queries.take(sizes.heads, sizes.query_width);
     select(queries.take(sizes.index_heads, sizes.index_width), projected.take(sizes.index_heads));
 
-    // The selection comes first, so that the key weights are prefetched while it runs.
-    head_linear(q, weights.key_up, work.absorbed, stream);
+    beside_the_last_launch(stack_of_heads(q, weights.key_up, work.absorbed));
     sparse_attention(work.absorbed, cache.latents, work.indices, tokens,
                      inverse_sqrt(sizes.query_width), work.absorbed, work.partials, stream);
     head_linear(work.absorbed, weights.value_up, work.values, stream);
     linear(with_joined_rows(work.values), weights.out_proj, {}, out, stream);
+  }
+
+  void beside_the_last_launch(LinearStack stack) const {
+    stack.overlaps_predecessor = true;
+    linear(stack, weights.in_proj.device, stream);
+  }
+
+  void project_queries() const {
+    const TensorView &x = work.q_latent, &out = work.queries;
+    if (x.shape[0] > kMaxSkinnyRows) return linear(x, weights.q_proj, {}, out, stream);
+    LinearStack one;
+    one.first = {
+        {x.shape[0], out.shape[1], x.shape[1]}, matrix_of(x), matrix_of(weights.q_proj), {}};
+    one.first.epilogue.out = matrix_of(out);
+    beside_the_last_launch(one);
   }
 
   void prepare(const TensorView& q_latent) const {
@@ -104,7 +124,8 @@ struct Chunk {
     index_scores(q, head_weights, cache.index.pools, selection.pool_size, tokens,
                  inverse_sqrt(sizes.index_heads * sizes.index_width), work.scores,
                  {.fills = false, .unread = kept}, stream);
-    select_tokens(work.scores, tokens.positions, selection, work.indices, stream);
+    select_tokens(work.scores, tokens.positions, selection, work.indices, Successor::kOverlaps,
+                  stream);
   }
 };
 

@@ -1,9 +1,9 @@
-// select_tokens on the GPU: a block to a token, and to each warp a run of its pools.
+// select_tokens on the GPU: a block or a cluster to a token, and to each warp a run of its pools.
 //
 // The sampler's radix search finds a floor that keeps the k best, and any that tie with the last.
 // Then each warp counts what it keeps, learns how much the warps before it do, and writes its share
-// in order. One multiprocessor issues all of that, so the time goes by the instructions: the warps
-// are few, and scores become ordered keys once, and stay in registers if they fit.
+// in order. The time goes by the instructions that a multiprocessor issues, so its warps are few,
+// and scores become ordered keys once, and stay in registers if they fit.
 #include "dsa/select_params.hpp"
 #include "gpu/launch.cuh"
 #include "gpu/selection.cuh"
@@ -17,16 +17,19 @@ constexpr int kMaxThreads = 512;
 constexpr int kBatch = 4;
 constexpr int kHeldBatches = 16;
 constexpr int kMaxListed = 2048;
-static_assert(kMaxThreads * kHeldBatches * kBatch <= 1 << 16);
+static_assert(kWarpSize * kWarpSize * kHeldBatches * kBatch <= 1 << 16);
 constexpr std::uint32_t kNoKey = 0;  ///< Below that of -inf.
+
+/// A token has at most 32 warps.
+__device__ unsigned warp_in_cluster() { return blockIdx.y * warps_in_block() + this_warp(); }
 
 /// A lane has every 32nd pool of its warp's run, in batches.
 class Run {
  public:
   __device__ explicit Run(const Candidates& row)
       : row_(row),
-        batches_(ceil_div(row.pools, kBatch * blockDim.x)),
-        first_(this_warp() * batches_ * kBatch * kWarpSize + this_lane()) {}
+        batches_(ceil_div(row.pools, kBatch * blockDim.x * gridDim.y)),
+        first_(warp_in_cluster() * batches_ * kBatch * kWarpSize + this_lane()) {}
 
   __device__ int batches() const { return batches_; }
 
@@ -99,13 +102,15 @@ class HeldRun : Run {
   std::uint32_t keys_[kHeldBatches][kBatch];
 };
 
-/// The whole block calls this with a value for each warp. Lane `i` gets warp i's, or else `other`.
-/// There must be a barrier between two calls.
+/// The whole cluster calls this with a value for each warp. Lane `i` gets warp i's, or else
+/// `other`. There must be a barrier between two calls.
 __device__ __forceinline__ uint2 by_warp(uint2 value, uint2 other) {
   __shared__ uint2 slots[kMaxThreads / kWarpSize];
   if (this_lane() == 0) slots[this_warp()] = value;
-  __syncthreads();
-  return this_lane() < warps_in_block() ? slots[this_lane()] : other;
+  sync_cluster();
+  if (gridDim.y == 1) return this_lane() < warps_in_block() ? slots[this_lane()] : other;
+  const unsigned block = this_lane() / warps_in_block();
+  return block < gridDim.y ? in_block(slots[this_lane() % warps_in_block()], block) : other;
 }
 
 /// Its guess is the least of the threads' maxima, which few scores but usually k or more are above.
@@ -122,9 +127,13 @@ __device__ __forceinline__ KthSearch start_search(const Keys& run, std::uint32_t
   return {k, DType::kFloat32, -kInfinity, from_ordered_key(least), from_ordered_key(peak)};
 }
 
-/// Calls `put(rank, pool)` for the best k of more pools.
+struct Ranks {
+  std::uint32_t begin, end;
+};
+
+/// Calls `put(rank, pool)` for the best k of more pools. Returns those that were the warp's.
 template <class Keys, class Put>
-__device__ __forceinline__ void choose_best(const Candidates& row, std::uint32_t k, Put put) {
+__device__ __forceinline__ Ranks choose_best(const Candidates& row, std::uint32_t k, Put put) {
   const Keys run(row);
   const std::uint32_t floor =
       ordered_key(finish_search(start_search(run, k), [&](float, auto count) {
@@ -135,10 +144,11 @@ __device__ __forceinline__ void choose_best(const Candidates& row, std::uint32_t
   run.for_each(
       [&](std::uint32_t, std::uint32_t key) { mine.x += key > floor, mine.y += key == floor; });
   const uint2 counts = by_warp({warp_sum(mine.x), warp_sum(mine.y)}, {});
-  const bool is_before = this_lane() < this_warp();
+  const bool is_before = this_lane() < warp_in_cluster();
   const std::uint32_t ties = k - warp_sum(counts.x);
   const std::uint32_t ties_before = min(warp_sum(is_before ? counts.y : 0), ties);
-  std::uint32_t rank = warp_sum(is_before ? counts.x : 0) + ties_before;
+  const std::uint32_t first_rank = warp_sum(is_before ? counts.x : 0) + ties_before;
+  std::uint32_t rank = first_rank;
   int ties_left = min(ties - ties_before, warp_sum(mine.y));
 
   const unsigned earlier_lanes = (1U << this_lane()) - 1;
@@ -153,42 +163,50 @@ __device__ __forceinline__ void choose_best(const Candidates& row, std::uint32_t
     if (is_kept) put(rank + __popc(kept & earlier_lanes), pool);
     rank += __popc(kept);
   });
+  return {first_rank, rank};
 }
 
 __global__ void __launch_bounds__(kMaxThreads)
     select_kernel(const __grid_constant__ SelectParams p) {
-  release_successor();
-  wait_for_predecessor();
-  const Candidates row = p[blockIdx.x];
-  const std::uint32_t chosen = min(row.pools, p.k);
-  for (std::uint32_t place = chosen * row.pool_size + threadIdx.x; place < p.width;
-       place += blockDim.x) {
-    row.put(place, row.after(chosen, place));
-  }
-  const auto expand = [&](auto pool_of) {
-#pragma unroll 4
-    for (std::uint32_t place = threadIdx.x; place < chosen * row.pool_size; place += blockDim.x) {
-      const auto [rank, member] = p.pool_size(place);
-      row.put(place, pool_of(rank) * row.pool_size + member);
-    }
-  };
-  if (row.pools == chosen) return expand([](std::uint32_t rank) { return rank; });
-  if (Run(row).batches() > kHeldBatches || chosen > kMaxListed) {
-    return choose_best<Run>(row, chosen, [&](auto rank, auto pool) { row.put_pool(rank, pool); });
-  }
   __shared__ std::uint16_t list[kMaxListed];
-  choose_best<HeldRun>(row, chosen, [&](auto rank, auto pool) { list[rank] = pool; });
-  __syncthreads();
-  expand([&](std::uint32_t rank) { return list[rank]; });
+  if (p.successor == Successor::kWaits) release_successor();
+  wait_for_predecessor();
+  if (p.successor == Successor::kOverlaps) release_successor();
+  const Candidates row = p[blockIdx.x];
+  const std::uint32_t chosen = min(row.pools, p.k), listed = chosen * row.pool_size;
+  const bool takes_all = row.pools == chosen;
+  for (std::uint32_t place = (takes_all ? 0 : listed) + blockIdx.y * blockDim.x + threadIdx.x;
+       place < p.width; place += gridDim.y * blockDim.x) {
+    row.put(place, place < listed ? place : row.after(chosen, place));
+  }
+  if (takes_all) return;
+
+  if (Run(row).batches() > kHeldBatches || chosen > kMaxListed) {
+    choose_best<Run>(row, chosen, [&](auto rank, auto pool) { row.put_pool(rank, pool); });
+  } else {
+    const auto [begin, end] =
+        choose_best<HeldRun>(row, chosen, [&](auto rank, auto pool) { list[rank] = pool; });
+    __syncwarp();
+#pragma unroll 4
+    for (std::uint32_t place = begin * row.pool_size + this_lane(); place < end * row.pool_size;
+         place += kWarpSize) {
+      const auto [rank, member] = p.pool_size(place);
+      row.put(place, list[rank] * row.pool_size + member);
+    }
+  }
+  if (gridDim.y > 1) sync_cluster();  // The others may still be reading this block's counts.
 }
 
 }  // namespace
 
 void select_tokens_cuda(const SelectParams& p, const Queue& queue) {
+  constexpr int kClusterBlocks = 4;
   const std::int64_t pools = p.limit / p.pool_size.divisor();
-  int threads = pools > 8192 ? kMaxThreads : kMaxThreads / 2;
-  if (const char* e = getenv("SW_SEL"); e && *e) threads = atoi(e);
-  launch(select_kernel, {.grid = dim3(p.tokens), .block = dim3(threads)}, queue, p);
+  const bool has_room = queue.cluster_blocks() >= kClusterBlocks &&
+                        p.tokens * kClusterBlocks <= queue.multiprocessors();
+  const int blocks = pools > 4096 && has_room ? kClusterBlocks : 1;
+  const int threads = pools > 8192 && blocks == 1 ? kMaxThreads : kMaxThreads / 2;
+  launch(select_kernel, {.grid = dim3(p.tokens, blocks), .block = dim3(threads)}, queue, p);
 }
 
 }  // namespace spotweld::dsa

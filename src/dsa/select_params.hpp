@@ -5,6 +5,7 @@
 
 #include "core/divider.hpp"
 #include "core/selection.hpp"
+#include "dsa/select.hpp"
 #include "gemm/gemm_params.hpp"
 #include "gpu/queue.hpp"
 #include "simd/isa.hpp"
@@ -55,6 +56,7 @@ struct SelectParams {
   std::uint32_t k = 0;  ///< In pools.
   std::uint32_t width = 0;
   bool tail = false;
+  Successor successor = Successor::kWaits;
 
   SPOTWELD_INLINE Candidates operator[](std::int64_t token) const {
     const std::int64_t position = positions.index_at(token);

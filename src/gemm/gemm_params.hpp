@@ -77,6 +77,9 @@ struct LinearStack {
   LinearParams first = {};
   int count = 1;
   std::int64_t x_bytes = 0, weight_bytes = 0, out_bytes = 0;
+  /// They may run beside the launch before them. That one must touch none of their output, write
+  /// none of their operands, and call release_successor() only after wait_for_predecessor().
+  bool overlaps_predecessor = false;
 
   SPOTWELD_INLINE LinearParams operator[](int index) const {
     LinearParams one{

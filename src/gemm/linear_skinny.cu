@@ -23,6 +23,11 @@ __device__ __forceinline__ void add(const Slice<kGroups>& slice, float (&sums)[k
   }
 }
 
+__device__ constexpr bool overlaps_predecessor(const SkinnyParams&) { return false; }
+__device__ bool overlaps_predecessor(const LinearStack& stack) {
+  return stack.overlaps_predecessor;
+}
+
 /// Blocks of one group leave registers for those of the next kernel.
 template <class T, int kGroups, class Matmuls>
 __global__ void __launch_bounds__((kGroups == 1 ? 24 : kSkinnyWarps) * kWarpSize, 1)
@@ -31,15 +36,9 @@ __global__ void __launch_bounds__((kGroups == 1 ? 24 : kSkinnyWarps) * kWarpSize
   const Streaming& streaming = params.streaming;
   const std::int64_t first = std::int64_t{blockIdx.x} * kGroups * kMmaColumns;
   release_successor();
-  streaming.prefetch(p.shape, p.x, p.weight, first);
-  if constexpr (std::is_same_v<Matmuls, LinearStack>) {
-    // About half of a stack's many small blocks fit at once, and those ask for the others' too.
-    if (const unsigned later = blockIdx.z + ceil_div(gridDim.z, 2); later < gridDim.z) {
-      streaming.prefetch(p.shape, p.x, params.matmuls[later].weight, first);
-    }
-  }
+  if (!overlaps_predecessor(params.matmuls)) streaming.prefetch(p.shape, p.x, p.weight, first);
   const LaneRows<T, kGroups> rows(p.shape, p.x, p.weight, first);
-  wait_for_predecessor();
+  overlaps_predecessor(params.matmuls) ? see_finished_kernels() : wait_for_predecessor();
 
   float sums[kGroups][4] = {};
   const int stride = warps_in_block() * kSpanBytes;
@@ -61,6 +60,9 @@ __global__ void __launch_bounds__((kGroups == 1 ? 24 : kSkinnyWarps) * kWarpSize
     PlainOutput<T, decltype(p.x)>{p.epilogue}({0, p.shape.m, p.shape.n}, row, first + column,
                                               Floats<1>{total});
   });
+  // The next kernel waits for this one alone, so this one must not end before its predecessor.
+  const bool is_last = blockIdx.x + 1 == gridDim.x && blockIdx.z + 1 == gridDim.z;
+  if (overlaps_predecessor(params.matmuls) && is_last) wait_for_predecessor();
 }
 
 }  // namespace
@@ -83,7 +85,6 @@ void linear_skinny(const LinearStack& stack, const Queue& queue) {
   const std::int64_t row_bytes = p.shape.k * size_of(p.dtype());
   SkinnyPlan plan =
       plan_skinny(stack.count * p.shape.n, p.shape.k, size_of(p.dtype()), queue.multiprocessors());
-  plan.prefetched_rows = kRows;  // A block's rows are short.
   const bool aligned = p.x.aligned_to(kPackBytes) && p.weight.aligned_to(kPackBytes) &&
                        stack.x_bytes % kPackBytes == 0 && stack.weight_bytes % kPackBytes == 0;
   with_half_dtype(p.dtype(), [&]<class T> {

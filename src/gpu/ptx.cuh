@@ -33,6 +33,13 @@ __device__ __forceinline__ void wait_for_predecessor() {
 #endif
 }
 
+/// In place of a wait: drops whatever L1 has from before the kernels that have finished.
+__device__ __forceinline__ void see_finished_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.acquire.gpu;" ::: "memory");
+#endif
+}
+
 /// Lets the next kernel in the stream start, once every block of this one has said so or exited.
 __device__ __forceinline__ void release_successor() {
 #if __CUDA_ARCH__ >= 900
