@@ -21,6 +21,7 @@ add_executable(spotweld_tests
   operators_test.cpp
   overlap_test.cpp
   quant_test.cpp
+  queue_errors_test.cpp
   rows_test.cpp
   sampling_test.cpp
   scaled_mm_test.cpp
