@@ -13,7 +13,17 @@ DType Call::dtype(Name name, SpotweldDType dtype, std::string_view property) con
 
 Dims Call::shape(Name name, const SpotweldShape* shape) const {
   const int rank = choice(name, "rank", required(name, shape).rank, Dims::kMaxRank);
-  return Dims(std::span(shape->sizes, rank));
+  const Dims sizes(std::span(shape->sizes, rank));
+  // Strides and byte counts are products of the sizes, even where one of them is zero.
+  std::int64_t bytes = size_of(DType::kInt64);
+  for (const std::int64_t size : sizes) {
+    const bool overflows = __builtin_mul_overflow(bytes, size == 0 ? 1 : size, &bytes);
+    if (size >= 0 && !overflows) continue;
+    const bool is_shape = std::string_view(name.argument) == "shape";
+    fail(name, is_shape ? "" : "shape",
+         size < 0 ? "free of negative sizes" : "small enough to address", to_string(sizes));
+  }
+  return sizes;
 }
 
 TensorView Call::view(Name name, const SpotweldTensor* tensor) const {
@@ -79,12 +89,7 @@ dsa::LatentCache Call::latent_cache(const SpotweldLatentCache* cache) const {
 std::size_t Call::bytes(const SpotweldShape* shape, SpotweldDType dtype) const {
   const Dims sizes = this->shape("shape", shape);
   std::ptrdiff_t bytes = size_of(this->dtype("dtype", dtype));
-  for (const std::int64_t size : sizes) {
-    if (size < 0) fail("shape", "", "free of negative sizes", to_string(sizes));
-    if (__builtin_mul_overflow(bytes, size, &bytes)) {
-      fail("shape", "", "small enough to address", to_string(sizes));
-    }
-  }
+  for (const std::int64_t size : sizes) bytes *= size;
   return bytes;
 }
 

@@ -183,6 +183,15 @@ TEST_F(CArguments, SizesThatCannotBeAllocatedAreRefused) {
       "tensor_bytes: shape must be small enough to address, got [2147483648, 2147483648]");
   expect_refused(spotweld_tensor_bytes(&shape, SPOTWELD_FLOAT32, nullptr),
                  "tensor_bytes: bytes must be given, got null");
+
+  SpotweldShape result;
+  expect_refused(spotweld_scale_shape(&negative, &kGroup, &result),
+                 "scale_shape: shape must be free of negative sizes, got [-1]");
+  SpotweldTensor vast = *c(x);
+  vast.shape = c_shape({1LL << 32, 1LL << 32, 8});
+  expect_refused(
+      spotweld_quantize(&vast, c.out(q.view(), kGroup), nullptr),
+      "quantize: x shape must be small enough to address, got [4294967296, 4294967296, 8]");
 }
 
 template <class... Arguments>
