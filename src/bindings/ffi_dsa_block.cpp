@@ -92,10 +92,10 @@ std::int64_t dsa_layer(Tensor x, Tensor latents, Tensor keys, Tensor pools, Tens
   // The call itself refuses a tensor of another rank, and a table with too many positions.
   constexpr std::int64_t kMost = std::numeric_limits<std::int32_t>::max();
   const auto size = [&](const TensorView& of, int axis) {
-    return axis < of.rank() ? std::min(of.shape[axis], kMost) : 0;
+    return axis < of.rank() ? std::min(of.shape[axis], kMost + 1) : 0;
   };
   const std::int64_t room = size(tokens.block_table, 1) * size(cache.latents.entries, 1);
-  const std::int64_t bytes = layer.scratch_bytes(size(input, 0), std::min(room, kMost));
+  const std::int64_t bytes = layer.scratch_bytes(size(input, 0), room > kMost ? 0 : room);
   return with_scratch(call, scratch, bytes, [&](const TensorView& memory) {
     layer(input, cache, tokens, call.view("out", out), memory, stream_of(x));
   });
