@@ -97,13 +97,6 @@ float microseconds(const Tiling& tiling, const GemmShape& shape, int multiproces
   return main_loop + output + joining + sharing + making_way + rereading;
 }
 
-/// A long matmul holds the GPU at its power limit, where its energy sets the time of all that runs
-/// around it. The largest tile moves the fewest bytes, and a ragged last wave wastes no energy.
-bool saves_power(const Tiling& tiling, const GemmShape& shape) {
-  return kTiles[tiling.tile] == Tile{128, 256} && shape.k >= 3072 &&
-         tiling.positions() >= 16 * std::int64_t{tiling.clusters};
-}
-
 /// As many as fit, if so many blocks share a multiprocessor.
 int stages_for(Tiling tiling, int neighbours) {
   constexpr int kOverheadBytes = 2048;  // A block's barriers, and what CUDA reserves for it.
@@ -174,7 +167,6 @@ Tiling plan_tiles(std::span<const Candidate> candidates, const GemmShape& shape,
   for (const Candidate& candidate : candidates) {
     const std::optional<Tiling> tiling = lay_out(candidate, shape, capacity);
     if (!tiling) continue;
-    if (saves_power(*tiling, shape)) return *tiling;
     const float time = microseconds(*tiling, shape, capacity[1]);
     if (time < least) best = *tiling, least = time;
   }
