@@ -21,6 +21,7 @@ _ROWS = {
     r"FP8": "FP8 quantization",
     r"The latent cache": "Latent cache",
     r"DSA block": "DSA block",
+    r"DSA top-k": "DSA top-k selection",
     r"linear, 1 to 16 rows": "linear, 1 to 16 rows",
     r"linear": "linear, more rows",
     r"(grouped_)?scaled_mm": "FP8 matmuls",
