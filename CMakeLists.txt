@@ -16,6 +16,7 @@ include(cmake/Exports.cmake)
 # The library's code, linked into the shared library, the Python module and the tests alike.
 add_library(spotweld_objects OBJECT
   src/activation/activation.cpp
+  src/attention/dense.cpp
   src/bindings/capi.cpp
   src/bindings/capi_activation.cpp
   src/bindings/capi_call.cpp
@@ -83,6 +84,7 @@ spotweld_add_cpu_kernels(spotweld_objects
 if(SPOTWELD_WITH_CUDA)
   target_sources(spotweld_objects PRIVATE
     src/activation/activation_streaming.cu
+    src/attention/dense_hopper.cu
     src/dsa/attention_mma.cu
     src/dsa/attention_scalar.cu
     src/dsa/index_scores_warps.cu
@@ -149,6 +151,7 @@ if(SPOTWELD_PYTHON)
   add_library(spotweld_ffi MODULE
     src/bindings/ffi.cpp
     src/bindings/ffi_activation.cpp
+    src/bindings/ffi_attention.cpp
     src/bindings/ffi_dsa.cpp
     src/bindings/ffi_dsa_block.cpp
     src/bindings/ffi_gemm.cpp

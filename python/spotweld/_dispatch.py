@@ -125,6 +125,12 @@ def _with_scratch(export: Callable[..., int]) -> Callable[..., Any]:
     return call
 
 
+def constant_when_compiled(question: Callable[[int], bool]) -> Callable[[int], bool]:
+    """All that `torch.compiler.assume_constant_result` does, besides importing the compiler."""
+    vars(question)["_dynamo_marked_constant"] = True
+    return question
+
+
 def require_tensor(operator: str, name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor):
         raise ValueError(f"{operator}: {name} must be a tensor, got {type(value).__name__}")

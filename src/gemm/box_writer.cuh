@@ -1,10 +1,9 @@
 // A Hopper consumer's 16-bit output, rounded in registers and written by the copy engine.
 #pragma once
 
-#include <array>
-
 #include "gemm/hopper_output.cuh"
 #include "gemm/strip_epilogue.cuh"
+#include "gpu/strip.cuh"
 
 namespace spotweld::gemm {
 
@@ -71,7 +70,7 @@ class BoxWriter {
       const unsigned buffer = staging_ + written_++ % kBuffers * kBoxBytes;
       gpu::wait_for_box_stores<kBuffers - 1>();
       __syncwarp();
-      stage(buffer, packs);
+      gpu::store_strip(buffer, packs);
       gpu::publish_to_engine();
       __syncwarp();
       if (gpu::elected()) {
@@ -106,7 +105,7 @@ class BoxWriter {
     __syncwarp();
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) {
-      stage(staging_ + box * kBytes, narrow(sums.template part<kWidth / 2>(box)));
+      gpu::store_strip(staging_ + box * kBytes, narrow(sums.template part<kWidth / 2>(box)));
     }
     gpu::publish_to_engine();
     __syncwarp();
@@ -116,18 +115,6 @@ class BoxWriter {
       map_.store(staging_ + box * kBytes, origin.row, origin.column + box * kWidth);
     }
     gpu::commit_box_stores();
-  }
-
-  template <std::size_t kPacks>
-  __device__ __forceinline__ static void stage(unsigned box,
-                                               const std::array<uint4, kPacks>& packs) {
-    constexpr int kLineBytes = 2 * kPacks * gpu::kPackBytes;
-    const unsigned lane = gpu::this_lane();
-#pragma unroll
-    for (int i = 0; i < kPacks; ++i) {
-      const unsigned offset = lane % 16 * kLineBytes + (2 * i + lane / 16) * gpu::kPackBytes;
-      gpu::store_matrices(box + gpu::swizzled<kLineBytes>(offset), packs[i]);
-    }
   }
 
   __device__ __forceinline__ Values mapped(const TileOrigin<kTile>& at, const Values& y) const {
@@ -140,12 +127,8 @@ class BoxWriter {
 
   template <int N>
   __device__ __forceinline__ auto narrow(const Floats<N>& y) const {
-    return as_half<T>(output_.epilogue.out.first.dtype, [&]<class Half> {
-      std::array<uint4, N / 8> packs;
-#pragma unroll
-      for (int i = 0; i < N / 8; ++i) packs[i] = Pack<Half>::narrow(y.template part<8>(i)).bits;
-      return packs;
-    });
+    return as_half<T>(output_.epilogue.out.first.dtype,
+                      [&]<class Half> { return gpu::narrow_strip<Half>(y); });
   }
 
   const gpu::TensorMap& map_;

@@ -29,6 +29,20 @@ struct SharedOperand {
   }
 };
 
+/// A 16-bit `b` whose transpose is in shared memory: a line has 64 of its rows, at one depth.
+struct TransposedOperand {
+  std::uint64_t descriptor;
+
+  /// The lines of the next 64 rows are `box_bytes` further on.
+  __device__ __forceinline__ static TransposedOperand at(unsigned address, unsigned box_bytes) {
+    return {SharedOperand::at(address).descriptor | box_bytes / 16 << 16};
+  }
+  /// After so many instructions along the depth.
+  __device__ __forceinline__ TransposedOperand step(unsigned steps) const {
+    return {descriptor + steps * (16 * 128 / 16)};
+  }
+};
+
 // The instruction names each register of its accumulator, of which there are half its columns.
 #define SPOTWELD_NAMES_32 "%3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18"
 #define SPOTWELD_NAMES_64 \
@@ -65,18 +79,21 @@ struct SharedOperand {
 #define SPOTWELD_SUMS_192 SPOTWELD_SUMS_160, SPOTWELD_SIXTEEN(80)
 #define SPOTWELD_SUMS_224 SPOTWELD_SUMS_192, SPOTWELD_SIXTEEN(96)
 #define SPOTWELD_SUMS_256 SPOTWELD_SUMS_224, SPOTWELD_SIXTEEN(112)
-#define SPOTWELD_WGMMA_AS(columns, types, transposes)                                              \
+#define SPOTWELD_WGMMA_AS(columns, types, a_and_b, transposes, ...)                                \
   asm volatile(                                                                                    \
       "{ .reg .pred add; setp.ne.b32 add, %2, 0; wgmma.mma_async.sync.aligned.m64n" #columns types \
-      " {" SPOTWELD_NAMES_##columns "}, %0, %1, add, 1, 1" transposes "; }"                        \
-      : "+l"(a.descriptor), "+l"(b.descriptor), "+r"(adds), SPOTWELD_SUMS_##columns)
-#define SPOTWELD_WGMMA(columns)                                          \
+      " {" SPOTWELD_NAMES_##columns "}, " a_and_b ", add, 1, 1" transposes "; }"                   \
+      : "+l"(a.descriptor), "+l"(b.descriptor), "+r"(adds), SPOTWELD_SUMS_##columns                \
+      : __VA_ARGS__)
+#define SPOTWELD_WGMMA_HALVES(columns, ...)                              \
   if constexpr (kColumns == columns && std::is_same_v<T, __half>)        \
-    SPOTWELD_WGMMA_AS(columns, "k16.f32.f16.f16", ", 0, 0");             \
+    SPOTWELD_WGMMA_AS(columns, "k16.f32.f16.f16", __VA_ARGS__);          \
   if constexpr (kColumns == columns && std::is_same_v<T, __nv_bfloat16>) \
-    SPOTWELD_WGMMA_AS(columns, "k16.f32.bf16.bf16", ", 0, 0");           \
+  SPOTWELD_WGMMA_AS(columns, "k16.f32.bf16.bf16", __VA_ARGS__)
+#define SPOTWELD_WGMMA(columns)                                          \
+  SPOTWELD_WGMMA_HALVES(columns, "%0, %1", ", 0, 0");                    \
   if constexpr (kColumns == columns && std::is_same_v<T, __nv_fp8_e4m3>) \
-  SPOTWELD_WGMMA_AS(columns, "k32.f32.e4m3.e4m3", "")
+  SPOTWELD_WGMMA_AS(columns, "k32.f32.e4m3.e4m3", "%0, %1", "")
 
 /// Starts sums = a @ b^T, plus sums if `adds`, for kWgmmaRows rows of `a` and kColumns of `b`.
 /// Each warp has 16 rows of the result.
@@ -92,6 +109,22 @@ __device__ __forceinline__ void wgmma(float* sums, SharedOperand a, SharedOperan
   SPOTWELD_WGMMA(192);
   SPOTWELD_WGMMA(224);
   SPOTWELD_WGMMA(256);
+}
+
+template <class T, int kColumns>
+__device__ __forceinline__ void wgmma(float* sums, SharedOperand a, TransposedOperand b,
+                                      unsigned adds) {
+  static_assert(kColumns == 256 && sizeof(T) == 2);
+  SPOTWELD_WGMMA_HALVES(256, "%0, %1", ", 0, 1");
+}
+
+/// The same with `a` in registers, as mma() takes it. They are in use until the batch is done.
+template <class T, int kColumns, class Operand>
+__device__ __forceinline__ void wgmma(float* sums, uint4 held, Operand b, unsigned adds) {
+  static_assert(kColumns == 128 && sizeof(T) == 2);
+  SharedOperand a = {};  // Not read. It keeps the other operands' numbers.
+  SPOTWELD_WGMMA_HALVES(128, "{%67, %68, %69, %70}, %1", ", %71", "r"(held.x), "r"(held.y),
+                        "r"(held.z), "r"(held.w), "n"(+std::is_same_v<Operand, TransposedOperand>));
 }
 
 /// Comes before a batch of wgmma().

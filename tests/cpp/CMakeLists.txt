@@ -29,6 +29,7 @@ add_executable(spotweld_tests
   tiling_test.cpp)
 if(SPOTWELD_WITH_CUDA)
   target_sources(spotweld_tests PRIVATE
+    gpu_attention_test.cu
     gpu_capi_test.cu
     gpu_dsa_block_test.cu
     gpu_dsa_test.cu

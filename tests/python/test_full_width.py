@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import spotweld
+from helpers import HAS_WGMMA
 from models import QUANTS, calls_by_block, error, fake_quantized, make_llm, make_tokens, make_wan
 
 pytestmark = pytest.mark.usefixtures("_no_grad")
@@ -128,5 +129,7 @@ def test_latents_of_a_pipeline(sizes, experts, where):
         for block in calls:
             assert block["modulated_layernorm"] == 3 * block["qk_norm_rope"] > 0
             assert block["scaled_mm"] == (0 if quant is None else 10 * block["qk_norm_rope"])
+            own_attention = where == "cuda" and HAS_WGMMA
+            assert block["dense_attention"] == 2 * own_attention * block["qk_norm_rope"]
     check(errors)
     assert max(errors["group"], errors["row"]) < 0.05

@@ -13,7 +13,7 @@ from torch.compiler import is_compiling
 from torch.nn import Parameter, functional
 
 from spotweld import _native
-from spotweld._dispatch import is_distributed
+from spotweld._dispatch import constant_when_compiled, is_distributed
 from spotweld._quantized import Quantized
 from spotweld._scheme import Scheme
 from spotweld.activation import gelu
@@ -33,12 +33,9 @@ _HALVES = (torch.bfloat16, torch.float16)
 _cuda_backend = _native.export("cuda_backend")
 
 
+@constant_when_compiled
 def _is_tuned(gpu: int) -> bool:
     return bool(_cuda_backend(gpu) == "tuned")
-
-
-# All that `torch.compiler.assume_constant_result` does, besides importing the whole compiler.
-vars(_is_tuned)["_dynamo_marked_constant"] = True
 
 
 def is_tuned_for(x: Tensor) -> bool:

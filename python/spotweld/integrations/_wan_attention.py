@@ -1,14 +1,19 @@
-"""Wan's attention processor, with QK norm and RoPE in one launch. The attention is diffusers'."""
+"""Wan's attention processor, with QK norm and RoPE in one launch."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from diffusers.models.attention_dispatch import dispatch_attention_fn
+from diffusers.models.attention_dispatch import (
+    AttentionBackendName,
+    _AttentionBackendRegistry,
+    dispatch_attention_fn,
+)
 from diffusers.models.transformers import transformer_wan as stock
 from torch import Tensor
 
 from spotweld._dispatch import is_distributed
 from spotweld._scheme import Scheme
+from spotweld.integrations._attention import attend, suits_kernel
 from spotweld.integrations._linears import Activations, input_scheme, shared_input
 from spotweld.integrations._modules import is_direct, is_observed
 from spotweld.nn import RMSNorm
@@ -53,10 +58,17 @@ class WanAttnProcessor(stock.WanAttnProcessor):  # type: ignore[misc]
         return attn.to_out[1](attn.to_out[0](from_columns(attended, v)))
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, parallel_config: Any) -> Any:
+        is_plain = mask is None and parallel_config is None and self._has_default_backend()
+        if is_plain and suits_kernel(q, k, v):
+            return attend(q, k, v).flatten(2)
         attended = dispatch_attention_fn(
             q, k, v, mask, backend=self._attention_backend, parallel_config=parallel_config
         )
         return attended.flatten(2).type_as(q)
+
+    def _has_default_backend(self) -> bool:
+        active, _ = _AttentionBackendRegistry.get_active_backend()
+        return self._attention_backend is None and active is AttentionBackendName.NATIVE
 
 
 def query_scheme(attn: Any, attends_to_itself: bool) -> Scheme | None:

@@ -1,0 +1,51 @@
+"""Hopper's attention with no mask, for heads of 128, in place of PyTorch's default."""
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from spotweld import _dispatch, _native, _outputs
+
+_WIDTH = 128
+_PACK = 8
+"""Values in 16 bytes."""
+
+_dense_attention = _dispatch.define("dense_attention", ["q", "k", "v", "out!"], required=4)
+_has_kernel = _native.export("has_dense_attention")
+
+
+@_dispatch.constant_when_compiled
+def _is_offered(gpu: int) -> bool:
+    """A program that has limited or replaced PyTorch's attention gets what it asked for."""
+    cuda = torch.backends.cuda
+    switches = (cuda.cudnn_sdp_enabled, cuda.flash_sdp_enabled, cuda.mem_efficient_sdp_enabled)
+    function = torch.nn.functional.scaled_dot_product_attention
+    is_stock = function is torch._C._nn.scaled_dot_product_attention
+    return is_stock and all(is_on() for is_on in switches) and bool(_has_kernel(gpu))
+
+
+def suits_kernel(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Whether `attend` does what PyTorch's attention would. All are `[B, tokens, heads, D]`."""
+    if not q.is_cuda or q.dtype not in (torch.bfloat16, torch.float16):
+        return False
+    if not q.dtype == k.dtype == v.dtype or k.shape != v.shape or k.shape[1] == 0:
+        return False
+    if (k.shape[0], k.shape[2], k.shape[3], q.shape[3]) != (q.shape[0], q.shape[2], _WIDTH, _WIDTH):
+        return False
+    if torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") != q.dtype:
+        return False
+    return all(_is_packed(x) for x in (q, k, v)) and _is_offered(q.device.index)
+
+
+def _is_packed(x: Tensor) -> bool:
+    if not is_compiling() and (type(x) is not Tensor or x.data_ptr() % (2 * _PACK)):
+        return False
+    sequence, token, head, column = x.stride()
+    is_aligned = sequence % _PACK == 0 and token % _PACK == 0
+    return is_aligned and column == 1 and head == _WIDTH and token >= x.shape[2] * _WIDTH
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    out = _outputs.empty_like("dense_attention", q, "q")
+    _dense_attention((q, k, v, out), (), False)
+    return out

@@ -1,0 +1,225 @@
+// out = softmax(q @ k^T / sqrt(128)) @ v on Hopper, with no mask.
+//
+// A persistent block takes job after job, each 128 queries of a head. Two consumer warpgroups hold
+// 64 of them each in registers, and take turns at the tensor cores: while one multiplies a tile's
+// weights by its values and scores the next tile, the other makes weights of its scores. Weights
+// are rounded to the operands' dtype, and all else is FP32 until the output.
+//
+// A long call runs at the power limit, where the time goes by the energy. So neither queries nor
+// weights are read from shared memory, and the softmax is a lazy one.
+#include <algorithm>
+#include <cmath>
+
+#include "attention/lazy_softmax.cuh"
+#include "attention/tile_ring.cuh"
+#include "gemm/hopper_pipeline.cuh"
+#include "gpu/launch.cuh"
+
+namespace spotweld::attention {
+namespace {
+
+using namespace gpu;
+
+constexpr int kThreads = kConsumerWarps * kWarpSize + kWarpgroupThreads;
+constexpr int kRingBytes = TileRing::kSlots * TileRing::kSlotBytes;
+constexpr int kStagedBoxBytes = kMmaRows * kLineBytes;
+constexpr int kSharedBytes = kRingBytes + kConsumerWarps * kBoxes * kStagedBoxBytes;
+constexpr int kBoxSteps = kLineBytes / kWgmmaDepthBytes;
+
+struct Params {
+  TensorMap q, k, v, out;
+  int keys;
+  unsigned jobs, jobs_of_a_head;
+  float scale;
+
+  struct Job {
+    int head, query;
+  };
+
+  __device__ Job job(unsigned number) const {
+    return {static_cast<int>(number / jobs_of_a_head),
+            static_cast<int>(number % jobs_of_a_head * kTileTokens)};
+  }
+
+  /// The tiles go backwards, so that only the first can hang over the end.
+  __device__ int first_tile() const { return (keys - 1) / kTileTokens * kTileTokens; }
+};
+
+[[maybe_unused]] __device__ __forceinline__ void produce(const Params& p, TileRing& ring) {
+  if (elected()) p.q.warm(), p.k.warm(), p.v.warm();
+  wait_for_predecessor();
+  for (unsigned number = blockIdx.x; number < p.jobs; number += gridDim.x) {
+    const auto [head, query] = p.job(number);
+    ring.load(p.q, query, head);
+#pragma unroll 1
+    for (int key = p.first_tile(); key >= 0; key -= kTileTokens) {
+      ring.load(p.k, key, head);
+      ring.load(p.v, key, head);
+    }
+  }
+}
+
+/// One thread of a consumer warpgroup.
+template <class T>
+class Consumer {
+ public:
+  __device__ Consumer(const Params& p, TileRing& ring, unsigned warp, unsigned staging)
+      : p_(p), ring_(ring), warp_(warp), staging_(staging + warp * kBoxes * kStagedBoxBytes) {}
+
+  __device__ __forceinline__ void run() {
+    wait_for_predecessor();
+    release_successor();
+    if (warp_ >= 4) other_turn().arrive();
+    for (unsigned number = blockIdx.x; number < p_.jobs; number += gridDim.x) {
+      const Sums result = attend();
+      write(p_.job(number), result);
+    }
+    if (warp_ < 4) my_turn().arrive_and_wait();
+    wait_for_box_stores<0>();
+  }
+
+ private:
+  using Scores = Floats<kTileTokens / 2>;
+  using Sums = Floats<kHeadWidth / 2>;
+  using Softmax = LazySoftmax<T, kTileTokens / 2>;
+  using Queries = Strip<kBoxes * kBoxSteps>;
+  using Weights = typename Softmax::Weights;
+
+  __device__ __forceinline__ Sums attend() {
+    const Queries queries = take_queries();
+    Scores scores;
+    Sums sums = {};
+    const auto score = [&](unsigned tile) {
+#pragma unroll
+      for (int i = 0; i < queries.size(); ++i) {
+        const unsigned offset = i / kBoxSteps * kBoxBytes + i % kBoxSteps * kWgmmaDepthBytes;
+        wgmma<T, kTileTokens>(scores.lane, queries[i], SharedOperand::at(tile) + offset, i > 0);
+      }
+    };
+    Weights weights;
+    const auto mix = [&](unsigned tile) {
+#pragma unroll
+      for (int i = 0; i < weights.size(); ++i) {
+        wgmma<T, kHeadWidth>(sums.lane, weights[i], TransposedOperand::at(tile, kBoxBytes).step(i),
+                             1);
+      }
+    };
+
+    Softmax softmax(p_.scale);
+    take_turn(score);
+    settle(scores.lane);
+    weights = softmax.start(without_overhang(scores));
+#pragma unroll 1
+    for (int key = p_.first_tile(); key > 0; key -= kTileTokens) {
+      settle(sums.lane);
+      take_turn(mix, score);
+      settle(scores.lane), settle(sums.lane);
+      weights = softmax.add(scores, sums);
+    }
+    settle(sums.lane);
+    take_turn(mix);
+    settle(sums.lane);
+    return softmax.finish(sums);
+  }
+
+  __device__ __forceinline__ Queries take_queries() {
+    const unsigned slot = ring_.acquire();
+    const unsigned rows = ring_.address_of(slot) + warp_ * kMmaRows * kLineBytes;
+    Queries queries;
+#pragma unroll
+    for (int i = 0; i < queries.size(); ++i) {
+      queries[i] =
+          load_matrices(strip_address<kBoxSteps>(rows + i / kBoxSteps * kBoxBytes, i % kBoxSteps));
+    }
+    __syncwarp();
+    ring_.release(slot);
+    return queries;
+  }
+
+  /// Calls each `multiply(tile)` with the ring's next one, and blocks until the products are there.
+  template <class... Multiply>
+  __device__ __forceinline__ void take_turn(Multiply... multiply) {
+    const unsigned slots[] = {(void(multiply), ring_.acquire())...};
+    my_turn().arrive_and_wait();
+    begin_wgmmas();
+    const unsigned* slot = slots;
+    (multiply(ring_.address_of(*slot++)), ...);
+    commit_wgmmas();
+    other_turn().arrive();
+    wait_for_wgmmas<0>();
+    for (const unsigned spent : slots) ring_.release(spent);
+  }
+
+  /// The keys past the end have come as zeros.
+  __device__ __forceinline__ Scores without_overhang(const Scores& scores) const {
+    const int end = p_.keys - p_.first_tile() - 2 * static_cast<int>(this_lane() % 4);
+    return Scores::from([&](int i) { return i / 4 * 8 + i % 2 < end ? scores[i] : -kInfinity; });
+  }
+
+  __device__ __forceinline__ void write(const Params::Job& job, const Sums& result) const {
+    wait_for_box_stores<0>();
+    __syncwarp();
+#pragma unroll
+    for (int box = 0; box < kBoxes; ++box) {
+      store_strip(staging_ + box * kStagedBoxBytes,
+                  narrow_strip<T>(result.template part<kBoxColumns / 2>(box)));
+    }
+    publish_to_engine();
+    __syncwarp();
+    if (!elected()) return;
+#pragma unroll
+    for (int box = 0; box < kBoxes; ++box) {
+      p_.out.store(staging_ + box * kStagedBoxBytes, job.query + warp_ * kMmaRows,
+                   job.head * kHeadWidth + box * kBoxColumns);
+    }
+    commit_box_stores();
+  }
+
+  __device__ WarpsBarrier my_turn() const { return {1 + warp_ / 4, 2 * kWarpgroupThreads}; }
+  __device__ WarpsBarrier other_turn() const { return {2 - warp_ / 4, 2 * kWarpgroupThreads}; }
+
+  const Params& p_;
+  TileRing& ring_;
+  unsigned warp_;
+  unsigned staging_;
+};
+
+template <class T>
+__global__ void __launch_bounds__(kThreads, 1) dense_kernel(const __grid_constant__ Params p) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  extern __shared__ __align__(1024) std::byte memory[];
+  __shared__ TileRing::Barriers barriers;
+  TileRing ring(barriers, memory);
+  const unsigned warp = pinned(this_warp());
+  if (warp >= kConsumerWarps) {
+    give_up_registers<40>();
+    if (warp == kConsumerWarps) produce(p, ring);
+  } else {
+    claim_registers<232>();
+    Consumer<T>(p, ring, warp, shared_address(memory) + kRingBytes).run();
+  }
+#endif
+}
+
+}  // namespace
+
+void dense_hopper(const DenseParams& p, const Queue& queue) {
+  const auto map = [&](const Matrix& matrix, int tokens, int box_rows) {
+    return gemm::tensor_map(matrix, tokens, p.heads * kHeadWidth, {box_rows, kBoxColumns});
+  };
+  const unsigned jobs_of_a_head = ceil_div(p.queries, kTileTokens);
+  const Params params{map(p.q, p.queries, kTileTokens),
+                      map(p.k, p.keys, kTileTokens),
+                      map(p.v, p.keys, kTileTokens),
+                      map(p.out, p.queries, kMmaRows),
+                      p.keys,
+                      p.heads * jobs_of_a_head,
+                      jobs_of_a_head,
+                      static_cast<float>(kLog2E / std::sqrt(kHeadWidth))};
+  const unsigned blocks = std::min<unsigned>(params.jobs, queue.multiprocessors());
+  with_half_dtype(p.q.first.dtype, [&]<class T> {
+    launch(dense_kernel<T>, {blocks, kThreads, kSharedBytes, kSharedBytes}, queue, params);
+  });
+}
+
+}  // namespace spotweld::attention

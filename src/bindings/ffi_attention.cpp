@@ -1,0 +1,21 @@
+#include "attention/dense.hpp"
+#include "bindings/ffi.hpp"
+#include "gpu/queue.hpp"
+
+namespace spotweld::ffi {
+namespace {
+
+void dense_attention(Tensor q, Tensor k, Tensor v, Tensor out) {
+  const Call call("dense_attention");
+  const TensorView queries = call.view("q", q);
+  spotweld::dense_attention(queries, call.view("k", k), call.view("v", v), call.view("out", out),
+                            stream_of(q));
+}
+
+bool has_dense_attention(int index) { return gpu::Queue(Device::cuda(index), {}).has_wgmma(); }
+
+}  // namespace
+}  // namespace spotweld::ffi
+
+SPOTWELD_FFI_EXPORT(dense_attention)
+SPOTWELD_FFI_EXPORT(has_dense_attention)
