@@ -85,6 +85,8 @@ if(SPOTWELD_WITH_CUDA)
   target_sources(spotweld_objects PRIVATE
     src/activation/activation_streaming.cu
     src/attention/dense_hopper.cu
+    src/dsa/attention_hopper.cu
+    src/dsa/attention_merge.cu
     src/dsa/attention_mma.cu
     src/dsa/attention_scalar.cu
     src/dsa/index_scores_warps.cu

@@ -48,15 +48,26 @@ void plan(const TensorView& q, std::int64_t tokens, std::int64_t keys, Scratch& 
          p.out.aligned_to(kPackBytes) && p.entries.rows.aligned_to(kPackBytes);
 }
 
+/// The count of tokens has no say in the kernel, so that a token's bits do not depend on it.
+void attend_on_gpu([[maybe_unused]] const AttentionParams& p,
+                   [[maybe_unused]] const gpu::Queue& queue) {
+  if constexpr (gpu::kBuilt) {
+    if (!suits_mma(p)) return sparse_attention_scalar(p, queue);
+    const bool fills_wgmma = queue.has_wgmma() && p.heads > 32;
+    (fills_wgmma ? sparse_attention_hopper : sparse_attention_mma)(p, queue);
+    if (p.split.parts > 1) merge_parts(p, queue);
+  }
+}
+
 }  // namespace
 
 KeySplit KeySplit::of(std::int64_t tokens, std::int64_t heads, std::int64_t keys) {
-  constexpr std::int64_t kMinKeys = 4 * kTileKeys, kBlockHeads = 32;
+  constexpr std::int64_t kBlockHeads = 32;
   const std::int64_t wanted = ceil_div(kEnoughBlocks, tokens * ceil_div(heads, kBlockHeads));
   const std::int64_t each =
       tokens <= kMaxSkinnyRows
-          ? kMinKeys
-          : std::clamp<std::int64_t>(round_up(ceil_div(keys, wanted), kTileKeys), kMinKeys,
+          ? kTileKeys
+          : std::clamp<std::int64_t>(round_up(ceil_div(keys, wanted), kTileKeys), kTileKeys,
                                      kMaxKeys);
   return {static_cast<int>(each), std::max<std::int64_t>(ceil_div(keys, each), 1)};
 }
@@ -90,7 +101,7 @@ std::int64_t sparse_attention_scratch_bytes(const TensorView& q, const TensorVie
 
 void sparse_attention(const TensorView& q, const LatentCache& cache, const TensorView& indices,
                       const Tokens& tokens, float scale, const TensorView& out,
-                      const TensorView& scratch, Stream stream) {
+                      const TensorView& scratch, const Lookahead& ahead, Stream stream) {
   Check check(kOperator);
   check.input("q", q, Check::Access::kReadOrReplace).floating();
   const Argument lists = check.input("indices", indices).dtype({DType::kInt32, DType::kInt64});
@@ -111,15 +122,20 @@ void sparse_attention(const TensorView& q, const LatentCache& cache, const Tenso
   p.heads = q.shape[1];
   p.keys = indices.shape[1];
   p.scale = scale;
+  p.ahead = ahead;
   Scratch memory(q.device, scratch.data);
   plan(q, q.shape[0], p.keys, memory, p);
   if (q.numel() == 0) return;
   if (q.device.is_cpu()) {
     return simd::dispatch([&]<simd::Isa kIsa> { sparse_attention_cpu<kIsa>(p); });
   }
-  const gpu::Queue queue(q.device, stream);
-  if constexpr (gpu::kBuilt)
-    (suits_mma(p) ? sparse_attention_mma : sparse_attention_scalar)(p, queue);
+  attend_on_gpu(p, gpu::Queue(q.device, stream));
+}
+
+void sparse_attention(const TensorView& q, const LatentCache& cache, const TensorView& indices,
+                      const Tokens& tokens, float scale, const TensorView& out,
+                      const TensorView& scratch, Stream stream) {
+  sparse_attention(q, cache, indices, tokens, scale, out, scratch, {}, stream);
 }
 
 }  // namespace spotweld::dsa

@@ -1,11 +1,18 @@
 #pragma once
 
+#include "dsa/lookahead.hpp"
 #include "dsa/paged_cache.hpp"
+#include "spotweld/dsa_block.hpp"
 
 namespace spotweld::dsa {
 
 /// check_cache(), for one that sparse_attention can read.
 PagedCache check_attended_cache(Check& check, const LatentCache& cache, std::int64_t width,
                                 Check::Access access);
+
+/// As the public one, which looks ahead at nothing.
+void sparse_attention(const TensorView& q, const LatentCache& cache, const TensorView& indices,
+                      const Tokens& tokens, float scale, const TensorView& out,
+                      const TensorView& scratch, const Lookahead& ahead, Stream stream);
 
 }  // namespace spotweld::dsa

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "dsa/lookahead.hpp"
 #include "dsa/paged_cache.hpp"
 #include "dsa/paging.hpp"
 #include "gpu/queue.hpp"
@@ -12,10 +13,10 @@ namespace spotweld::dsa {
 
 inline constexpr int kMaxLatentWidth = 1024;
 
-/// How the tensor-core kernel divides a token's keys among blocks.
+/// How the tensor-core kernels divide a token's keys among blocks.
 struct KeySplit {
-  static constexpr int kTileKeys = 32;
-  static constexpr int kMaxKeys = 72 * kTileKeys;
+  static constexpr int kTileKeys = 128;
+  static constexpr int kMaxKeys = 17 * kTileKeys;  ///< 2048 and a tail.
 
   int keys = 0;  ///< Of each part, in whole tiles.
   std::int64_t parts = 1;
@@ -40,6 +41,7 @@ struct AttentionParams {
   std::int64_t heads = 0, keys = 0;
   float scale = 1;
   KeySplit split;
+  Lookahead ahead;
   /// With several parts: each one's result in float16, [T, heads, parts, D], and for each of those
   /// its largest score and its mass.
   void *partial_outputs = nullptr, *partial_masses = nullptr;
@@ -50,7 +52,10 @@ struct AttentionParams {
   }
 
   SPOTWELD_INLINE Key key(std::int64_t t, const Token& token, std::int64_t number) const {
-    const std::int64_t position = indices[t].index_at(number);
+    return key_at(token, indices[t].index_at(number));
+  }
+
+  SPOTWELD_INLINE Key key_at(const Token& token, std::int64_t position) const {
     if (position < 0 || position >= token.length) return {{}, -kInfinity};
     const Row entry = entries.find(token, static_cast<std::uint32_t>(position));
     return {entry, entry ? 0 : from_bits(kNanBits)};
@@ -60,13 +65,17 @@ struct AttentionParams {
 template <simd::Isa>
 void sparse_attention_cpu(const AttentionParams& p);
 
-/// Sixteen-bit queries of a width that the tensor-core kernel takes.
+/// Sixteen-bit queries of a width that the tensor-core kernels take.
 constexpr bool suits_tensor_cores(DType dtype, std::int64_t width) {
   return dtype != DType::kFloat32 && width <= 512 && width % 16 == 0;
 }
 
-/// It also needs rows that are aligned, and entries that have no scales of their own.
+/// Those also need rows that are aligned, and entries that have no scales of their own. If there
+/// are several parts, merge_parts() comes after them.
 void sparse_attention_mma(const AttentionParams& p, const gpu::Queue& queue);
+void sparse_attention_hopper(const AttentionParams& p, const gpu::Queue& queue);
+void merge_parts(const AttentionParams& p, const gpu::Queue& queue);
+
 void sparse_attention_scalar(const AttentionParams& p, const gpu::Queue& queue);
 
 }  // namespace spotweld::dsa

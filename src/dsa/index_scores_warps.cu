@@ -147,12 +147,12 @@ __device__ void score_by_lanes(const Params& p, std::int64_t t, const Token& tok
 template <class T>
 __global__ void __launch_bounds__(kWarps* kWarpSize, kBlocksEach)
     index_scores_kernel(const __grid_constant__ Params p) {
-  release_successor();
   const std::int64_t task = std::int64_t{blockIdx.x} * kWarps + this_warp();
   const std::int64_t t = task % p.tokens.count;
   const auto begin = static_cast<std::uint32_t>(task / p.tokens.count * p.run_pools);
   const std::uint32_t end = min(begin + p.run_pools, p.columns);
   wait_for_predecessor();
+  release_successor();  // Not sooner, as a layer's next matmul does not wait.
   if (task >= p.tasks) return;
   const Token token = p.tokens[t];
   const std::uint32_t scored = max(min(p.scored(token), end), begin);

@@ -1,7 +1,8 @@
 // The DSA block: twelve launches for each chunk of tokens, or eleven if the keys are not split.
 //
-// With few tokens the indexer's kernels only wait for memory, so two of them each run beside the
-// matmul after it, which does not need its result.
+// With few tokens the time goes by reading the weights, so memory is kept busy while the small
+// kernels between the matmuls run. Where the next matmul does not need their results, it runs
+// beside them. Where it does, they look ahead at a weight.
 #include <algorithm>
 #include <cmath>
 #include <string>
@@ -19,6 +20,9 @@ namespace spotweld::dsa {
 namespace {
 
 constexpr std::string_view kOperator = "dsa.Layer";
+
+/// What an H100 reads during the query norm, and the most that its L2 keeps through the attention.
+constexpr std::int64_t kNormLookaheadBytes = 6 << 20, kAttentionLookaheadBytes = 25 << 20;
 
 /// Deals out the columns of a matrix from left to right.
 class Columns {
@@ -69,36 +73,38 @@ struct Chunk {
     linear(x, weights.in_proj, {}, work.projected, stream);
     Columns projected(work.projected);
     prepare(projected.take(sizes.rank));
-    latent_write({projected.take(sizes.latent)}, weights.kv_norm, cache.latents, work.slots,
-                 weights.eps, stream);
-    const TensorView key = projected.take(sizes.index_width);
+    const TensorView kv = projected.take(sizes.latent), key = projected.take(sizes.index_width);
     index_write(key, projected.take(sizes.index_width), weights.key, cache.index, tokens, stream);
+    latent_write({kv}, weights.kv_norm, cache.latents, work.slots, weights.eps, stream);
 
-    project_queries();
+    project(work.q_latent, weights.q_proj, work.queries, {.overlaps_predecessor = true});
     Columns queries(work.queries);
     const TensorView q = queries.take(sizes.heads, sizes.query_width);
     select(queries.take(sizes.index_heads, sizes.index_width), projected.take(sizes.index_heads));
 
-    beside_the_last_launch(stack_of_heads(q, weights.key_up, work.absorbed));
+    LinearStack absorb = stack_of_heads(q, weights.key_up, work.absorbed);
+    absorb.overlaps_predecessor = work.scores.numel() > 0;  // Or index_scores had no launch.
+    linear(absorb, x.device, stream);
     sparse_attention(work.absorbed, cache.latents, work.indices, tokens,
-                     inverse_sqrt(sizes.query_width), work.absorbed, work.partials, stream);
+                     inverse_sqrt(sizes.query_width), work.absorbed, work.partials,
+                     ahead(weights.out_proj, kAttentionLookaheadBytes), stream);
     head_linear(work.absorbed, weights.value_up, work.values, stream);
-    linear(with_joined_rows(work.values), weights.out_proj, {}, out, stream);
+    project(with_joined_rows(work.values), weights.out_proj, out, {.spares_l2 = true});
   }
 
-  void beside_the_last_launch(LinearStack stack) const {
-    stack.overlaps_predecessor = true;
-    linear(stack, weights.in_proj.device, stream);
+  bool is_step() const { return work.slots.shape[0] <= kMaxSkinnyRows; }
+
+  Lookahead ahead(const TensorView& weight, std::int64_t bytes) const {
+    return is_step() ? Lookahead::of(weight, bytes) : Lookahead();
   }
 
-  void project_queries() const {
-    const TensorView &x = work.q_latent, &out = work.queries;
-    if (x.shape[0] > kMaxSkinnyRows) return linear(x, weights.q_proj, {}, out, stream);
-    LinearStack one;
-    one.first = {
-        {x.shape[0], out.shape[1], x.shape[1]}, matrix_of(x), matrix_of(weights.q_proj), {}};
-    one.first.epilogue.out = matrix_of(out);
-    beside_the_last_launch(one);
+  /// As `linear`, and in a step with the `options` of a stack.
+  void project(const TensorView& x, const TensorView& weight, const TensorView& out,
+               LinearStack options) const {
+    if (!is_step()) return linear(x, weight, {}, out, stream);
+    options.first = {{x.shape[0], out.shape[1], x.shape[1]}, matrix_of(x), matrix_of(weight), {}};
+    options.first.epilogue.out = matrix_of(out);
+    if (out.numel() > 0) linear(options, x.device, stream);
   }
 
   void prepare(const TensorView& q_latent) const {
@@ -111,7 +117,8 @@ struct Chunk {
                           .width = sizes.rank,
                           .pages = shape[0],
                           .page_size = Divider(shape[1]),
-                          .eps = weights.eps};
+                          .eps = weights.eps,
+                          .ahead = ahead(weights.q_proj, kNormLookaheadBytes)};
     const Device device = q_latent.device;
     if (device.is_cpu()) return simd::dispatch([&]<simd::Isa kIsa> { prepare_cpu<kIsa>(p); });
     const gpu::Queue queue(device, stream);
@@ -124,8 +131,7 @@ struct Chunk {
     index_scores(q, head_weights, cache.index.pools, selection.pool_size, tokens,
                  inverse_sqrt(sizes.index_heads * sizes.index_width), work.scores,
                  {.fills = false, .unread = kept}, stream);
-    select_tokens(work.scores, tokens.positions, selection, work.indices, Successor::kOverlaps,
-                  stream);
+    select_tokens(work.scores, tokens.positions, selection, work.indices, stream);
   }
 };
 

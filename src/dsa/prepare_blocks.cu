@@ -1,6 +1,7 @@
 // A block has a token. Its last warp finds the slot, which takes two trips to memory, while the
 // others normalize.
 #include "dsa/prepare_params.hpp"
+#include "dsa/scouts.cuh"
 #include "gpu/barrier.cuh"
 #include "gpu/launch.cuh"
 #include "gpu/warp.cuh"
@@ -24,7 +25,9 @@ __global__ void __launch_bounds__(kThreads + kWarpSize)
   for (int i = threadIdx.x * 32; t == 0 && i < width; i += blockDim.x * 32) {
     prefetch_l2(weight + i * p.weight.step);
   }
+  if (t == 0 && this_warp() == kWarps) prefetch_l2(p.tokens.positions.data);
   wait_for_predecessor();
+  if (t >= p.tokens.count) return scout(p.ahead, p.tokens.count);
   if (this_warp() == kWarps) {
     if (this_lane() == 0) p.slots[t] = p.slot_of(t);
     return;
@@ -47,7 +50,8 @@ __global__ void __launch_bounds__(kThreads + kWarpSize)
 }  // namespace
 
 void prepare_cuda(const PrepareParams& p, const Queue& queue) {
-  launch(prepare_kernel, {.grid = dim3(p.tokens.count), .block = kThreads + kWarpSize}, queue, p);
+  const unsigned blocks = with_scouts(p.tokens.count, p.ahead, queue);
+  launch(prepare_kernel, {.grid = blocks, .block = kThreads + kWarpSize}, queue, p);
 }
 
 }  // namespace spotweld::dsa

@@ -6,6 +6,7 @@
 
 #include "core/elements.hpp"
 #include "core/inverse_root.hpp"
+#include "dsa/lookahead.hpp"
 #include "dsa/paging.hpp"
 #include "gpu/queue.hpp"
 #include "simd/isa.hpp"
@@ -21,6 +22,7 @@ struct PrepareParams {
   std::int64_t pages = 0;
   Divider page_size;
   float eps = 0;
+  Lookahead ahead;
 
   /// Negative for a token that is not to be written.
   SPOTWELD_INLINE std::int64_t slot_of(std::int64_t t) const {

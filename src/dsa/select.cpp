@@ -24,8 +24,7 @@ void check_selection(const Check& check, const Selection& selection) {
 }
 
 void select_tokens(const TensorView& scores, const TensorView& positions,
-                   const Selection& selection, const TensorView& out, Successor successor,
-                   Stream stream) {
+                   const Selection& selection, const TensorView& out, Stream stream) {
   Check check("select_tokens");
   require_rank(check.input("scores", scores).dtype({DType::kFloat32}), scores, 2, "[T, pools]");
   const std::int64_t tokens = scores.shape[0];
@@ -41,23 +40,18 @@ void select_tokens(const TensorView& scores, const TensorView& positions,
                        .out = matrix_of(out),
                        .positions = first_row(positions),
                        .tokens = tokens,
+                       .columns = static_cast<std::uint32_t>(limit / selection.pool_size),
                        .limit = limit,
                        .pool_size = Divider(selection.pool_size),
                        .k = static_cast<std::uint32_t>(selection.top_k / selection.pool_size),
                        .width = static_cast<std::uint32_t>(selection.width()),
-                       .tail = selection.tail,
-                       .successor = successor};
+                       .tail = selection.tail};
   if (tokens == 0) return;
   if (out.device.is_cpu()) {
     return simd::dispatch([&]<simd::Isa kIsa> { select_tokens_cpu<kIsa>(p); });
   }
   const gpu::Queue queue(out.device, stream);
   if constexpr (gpu::kBuilt) select_tokens_cuda(p, queue);
-}
-
-void select_tokens(const TensorView& scores, const TensorView& positions,
-                   const Selection& selection, const TensorView& out, Stream stream) {
-  select_tokens(scores, positions, selection, out, Successor::kWaits, stream);
 }
 
 }  // namespace spotweld::dsa

@@ -5,6 +5,7 @@
 // in order. The time goes by the instructions that a multiprocessor issues, so its warps are few,
 // and scores become ordered keys once, and stay in registers if they fit.
 #include "dsa/select_params.hpp"
+#include "gpu/floats.cuh"
 #include "gpu/launch.cuh"
 #include "gpu/selection.cuh"
 
@@ -13,12 +14,14 @@ namespace {
 
 using namespace gpu;
 
-constexpr int kMaxThreads = 512;
+constexpr int kThreads = 256, kMaxThreads = 512;
 constexpr int kBatch = 4;
 constexpr int kHeldBatches = 16;
 constexpr int kMaxListed = 2048;
 static_assert(kWarpSize * kWarpSize * kHeldBatches * kBatch <= 1 << 16);
 constexpr std::uint32_t kNoKey = 0;  ///< Below that of -inf.
+
+__device__ std::uint32_t key_of(float score) { return ordered_key(Candidates::ranked(score)); }
 
 /// A token has at most 32 warps.
 __device__ unsigned warp_in_cluster() { return blockIdx.y * warps_in_block() + this_warp(); }
@@ -41,7 +44,7 @@ class Run {
       float scores[kBatch];
       fetch(batch, scores);
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) visit(pool_at(batch, i), key_of(batch, i, scores[i]));
+      for (int i = 0; i < kBatch; ++i) visit(pool_at(batch, i), key_at(batch, i, scores[i]));
     }
   }
 
@@ -59,8 +62,8 @@ class Run {
     }
   }
 
-  __device__ std::uint32_t key_of(int batch, int i, float score) const {
-    return pool_at(batch, i) < row_.pools ? ordered_key(Candidates::ranked(score)) : kNoKey;
+  __device__ std::uint32_t key_at(int batch, int i, float score) const {
+    return pool_at(batch, i) < row_.pools ? key_of(score) : kNoKey;
   }
 
  private:
@@ -77,7 +80,7 @@ class HeldRun : Run {
     for_each_batch([&](int batch) { fetch(batch, scores[batch]); });
     for_each_batch([&](int batch) {
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) keys_[batch][i] = key_of(batch, i, scores[batch][i]);
+      for (int i = 0; i < kBatch; ++i) keys_[batch][i] = key_at(batch, i, scores[batch][i]);
     });
   }
 
@@ -100,6 +103,42 @@ class HeldRun : Run {
   }
 
   std::uint32_t keys_[kHeldBatches][kBatch];
+};
+
+/// The only batch of a short row. Its loads need not wait for the token's position.
+class ShortRun {
+ public:
+  /// Comes before wait_for_predecessor().
+  __device__ __forceinline__ explicit ShortRun(const Row& scores) {
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      places_[i] = static_cast<float*>(computed_now(scores.as<float>() + pool_at(i) * scores.step));
+    }
+  }
+
+  __device__ __forceinline__ void fetch(std::uint32_t columns) {
+    scores_ = scores_.from([&](int i) { return pool_at(i) < columns ? __ldcg(places_[i]) : 0; });
+  }
+
+  __device__ __forceinline__ void end_at(std::uint32_t pools) {
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) keys_[i] = pool_at(i) < pools ? key_of(scores_[i]) : kNoKey;
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void for_each(Visit visit) const {
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) visit(pool_at(i), keys_[i]);
+  }
+
+ private:
+  __device__ static std::uint32_t pool_at(int i) {
+    return (this_warp() * kBatch + i) * kWarpSize + this_lane();
+  }
+
+  const float* places_[kBatch];
+  Floats<kBatch> scores_;
+  std::uint32_t keys_[kBatch];
 };
 
 /// The whole cluster calls this with a value for each warp. Lane `i` gets warp i's, or else
@@ -133,8 +172,7 @@ struct Ranks {
 
 /// Calls `put(rank, pool)` for the best k of more pools. Returns those that were the warp's.
 template <class Keys, class Put>
-__device__ __forceinline__ Ranks choose_best(const Candidates& row, std::uint32_t k, Put put) {
-  const Keys run(row);
+__device__ __forceinline__ Ranks choose_best(const Keys& run, std::uint32_t k, Put put) {
   const std::uint32_t floor =
       ordered_key(finish_search(start_search(run, k), [&](float, auto count) {
         run.for_each([&](std::uint32_t, std::uint32_t key) { count(key); });
@@ -166,33 +204,70 @@ __device__ __forceinline__ Ranks choose_best(const Candidates& row, std::uint32_
   return {first_rank, rank};
 }
 
-__global__ void __launch_bounds__(kMaxThreads)
-    select_kernel(const __grid_constant__ SelectParams p) {
-  __shared__ std::uint16_t list[kMaxListed];
-  if (p.successor == Successor::kWaits) release_successor();
-  wait_for_predecessor();
-  if (p.successor == Successor::kOverlaps) release_successor();
-  const Candidates row = p[blockIdx.x];
+/// For keys in registers, and a k of at most kMaxListed. Only some lanes keep a pool at a time, so
+/// a warp gathers its own and then writes whole lines.
+template <class Keys>
+__device__ __forceinline__ void put_best(const SelectParams& p, const Candidates& row,
+                                         const Keys& run) {
+  __shared__ std::uint16_t memory[kMaxListed];
+  auto& list = pinned_shared(memory);
+  const auto [begin, end] = choose_best(run, p.k, [&](auto rank, auto pool) { list[rank] = pool; });
+  __syncwarp();
+  constexpr int kInFlight = 5;
+  const std::uint32_t limit = end * row.pool_size;
+#pragma unroll 1
+  for (std::uint32_t first = begin * row.pool_size + this_lane(); first < limit;
+       first += kInFlight * kWarpSize) {
+    std::uint32_t positions[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const auto [rank, member] = p.pool_size(min(first + i * kWarpSize, limit - 1));
+      positions[i] = list[rank] * row.pool_size + member;
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i * kWarpSize < limit) row.put(first + i * kWarpSize, positions[i]);
+    }
+  }
+}
+
+/// Writes the places that need no search. Those are all of them, unless this returns true.
+__device__ __forceinline__ bool put_the_certain(const SelectParams& p, const Candidates& row) {
   const std::uint32_t chosen = min(row.pools, p.k), listed = chosen * row.pool_size;
   const bool takes_all = row.pools == chosen;
+#pragma unroll 1
   for (std::uint32_t place = (takes_all ? 0 : listed) + blockIdx.y * blockDim.x + threadIdx.x;
        place < p.width; place += gridDim.y * blockDim.x) {
     row.put(place, place < listed ? place : row.after(chosen, place));
   }
-  if (takes_all) return;
+  return !takes_all;
+}
 
-  if (Run(row).batches() > kHeldBatches || chosen > kMaxListed) {
-    choose_best<Run>(row, chosen, [&](auto rank, auto pool) { row.put_pool(rank, pool); });
+/// Its time is the latency of each instruction in turn, so it has as few as it can.
+__global__ void __launch_bounds__(kThreads)
+    select_short_kernel(const __grid_constant__ SelectParams p) {
+  __builtin_assume(blockDim.x == kThreads && gridDim.y == 1 && blockIdx.y == 0);
+  ShortRun run(p.scores[blockIdx.x]);
+  release_successor();
+  wait_for_predecessor();
+  run.fetch(p.columns);
+  const Candidates row = p[blockIdx.x];
+  if (!put_the_certain(p, row)) return;
+  run.end_at(row.pools);
+  put_best(p, row, run);
+}
+
+__global__ void __launch_bounds__(kMaxThreads)
+    select_kernel(const __grid_constant__ SelectParams p) {
+  release_successor();
+  wait_for_predecessor();
+  const Candidates row = p[blockIdx.x];
+  if (!put_the_certain(p, row)) return;
+
+  if (Run(row).batches() > kHeldBatches || p.k > kMaxListed) {
+    choose_best(Run(row), p.k, [&](auto rank, auto pool) { row.put_pool(rank, pool); });
   } else {
-    const auto [begin, end] =
-        choose_best<HeldRun>(row, chosen, [&](auto rank, auto pool) { list[rank] = pool; });
-    __syncwarp();
-#pragma unroll 4
-    for (std::uint32_t place = begin * row.pool_size + this_lane(); place < end * row.pool_size;
-         place += kWarpSize) {
-      const auto [rank, member] = p.pool_size(place);
-      row.put(place, list[rank] * row.pool_size + member);
-    }
+    put_best(p, row, HeldRun(row));
   }
   if (gridDim.y > 1) sync_cluster();  // The others may still be reading this block's counts.
 }
@@ -201,11 +276,14 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 void select_tokens_cuda(const SelectParams& p, const Queue& queue) {
   constexpr int kClusterBlocks = 4;
-  const std::int64_t pools = p.limit / p.pool_size.divisor();
+  const std::int64_t pools = p.columns;
+  if (pools <= kBatch * kThreads) {
+    return launch(select_short_kernel, {.grid = dim3(p.tokens), .block = kThreads}, queue, p);
+  }
   const bool has_room = queue.cluster_blocks() >= kClusterBlocks &&
                         p.tokens * kClusterBlocks <= queue.multiprocessors();
   const int blocks = pools > 4096 && has_room ? kClusterBlocks : 1;
-  const int threads = pools > 8192 && blocks == 1 ? kMaxThreads : kMaxThreads / 2;
+  const int threads = pools > 8192 && blocks == 1 ? kMaxThreads : kThreads;
   launch(select_kernel, {.grid = dim3(p.tokens, blocks), .block = dim3(threads)}, queue, p);
 }
 

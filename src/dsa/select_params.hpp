@@ -51,12 +51,12 @@ struct SelectParams {
   Matrix scores, out;
   Row positions;
   std::int64_t tokens = 0;
+  std::uint32_t columns = 0;
   std::int64_t limit = 0;  ///< The first position that has more pools than there are scores.
   Divider pool_size;
   std::uint32_t k = 0;  ///< In pools.
   std::uint32_t width = 0;
   bool tail = false;
-  Successor successor = Successor::kWaits;
 
   SPOTWELD_INLINE Candidates operator[](std::int64_t token) const {
     const std::int64_t position = positions.index_at(token);

@@ -77,9 +77,11 @@ struct LinearStack {
   LinearParams first = {};
   int count = 1;
   std::int64_t x_bytes = 0, weight_bytes = 0, out_bytes = 0;
-  /// They may run beside the launch before them. That one must touch none of their output, write
-  /// none of their operands, and call release_successor() only after wait_for_predecessor().
+  /// They may run beside the launches before them, back to one that calls release_successor() only
+  /// after wait_for_predecessor(). Those must touch none of their output, and write no operand.
   bool overlaps_predecessor = false;
+  /// L2 may have much of their weights already, which a long prefetch would evict.
+  bool spares_l2 = false;
 
   SPOTWELD_INLINE LinearParams operator[](int index) const {
     LinearParams one{

@@ -87,10 +87,12 @@ void linear_skinny(const LinearStack& stack, const Queue& queue) {
       plan_skinny(stack.count * p.shape.n, p.shape.k, size_of(p.dtype()), queue.multiprocessors());
   const bool aligned = p.x.aligned_to(kPackBytes) && p.weight.aligned_to(kPackBytes) &&
                        stack.x_bytes % kPackBytes == 0 && stack.weight_bytes % kPackBytes == 0;
+  Streaming streaming(plan, row_bytes, aligned);
+  if (stack.spares_l2) streaming.prefetched_bytes = 4096;
   with_half_dtype(p.dtype(), [&]<class T> {
     launch(skinny_kernel<T, kGroups, LinearStack>,
            skinny_launch(plan, dim3(ceil_div(p.shape.n, kRows), 1, stack.count)), queue,
-           {stack, {plan, row_bytes, aligned}});
+           {stack, streaming});
   });
 }
 

@@ -39,6 +39,7 @@ struct Slice {
 struct Streaming {
   std::int64_t packed_bytes;  ///< Whole spans that need no test, or none if a row is misaligned.
   int prefetched_rows;
+  int prefetched_bytes = 32768;  ///< Of each. More would be evicted before their turn.
 
   Streaming(const SkinnyPlan& plan, std::int64_t row_bytes, bool aligned)
       : packed_bytes(aligned ? row_bytes / kSpanBytes * kSpanBytes : 0),
@@ -56,9 +57,8 @@ struct Streaming {
   template <class Layout>
   __device__ __forceinline__ void prefetch_row(const Layout& matrix, std::int64_t row,
                                                std::int64_t rows) const {
-    constexpr std::int64_t kMaxBytes = 32768;  // More would be evicted before their turn.
     if (row >= rows || packed_bytes == 0) return;
-    gpu::prefetch_l2(matrix[row].data, min(packed_bytes, kMaxBytes));
+    gpu::prefetch_l2(matrix[row].data, min(packed_bytes, std::int64_t{prefetched_bytes}));
   }
 };
 

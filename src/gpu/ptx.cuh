@@ -60,6 +60,11 @@ __device__ __forceinline__ void prefetch_l2([[maybe_unused]] const void* address
 #endif
 }
 
+/// Lets L2 drop an aligned line of 128 bytes without writing it back. Its bytes become undefined.
+__device__ __forceinline__ void discard_l2(const void* line) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
+}
+
 /// A pack that is read once, so it takes no room in L1. L2 fetches all of its line, and does
 /// not hold on to it.
 __device__ __forceinline__ uint4 load_streamed(const void* address) {

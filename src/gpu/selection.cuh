@@ -13,29 +13,41 @@ namespace spotweld::gpu {
 template <class Sweep>
 __device__ __forceinline__ float finish_search(KthSearch search, Sweep sweep) {
   constexpr unsigned kBins = KthSearch::kBins;
-  constexpr int kEach = kBins / kWarpSize;
-  __shared__ std::uint32_t in_block[kBins];
-  __shared__ alignas(16) std::uint32_t in_cluster[kWarpSize][kEach];
+  // A round clears the next one's counts while others may still read the last one's.
+  constexpr int kTurns = 3, kTotals = kTurns;
+  // Values outside the range count in a bin that nobody reads, which is faster than a branch.
+  __shared__ alignas(16) std::uint32_t memory[kTurns + 1][kBins + 4];
+  auto& histograms = pinned_shared(memory);
+  const auto for_each_bin = [](auto run) {
+#pragma unroll 1
+    for (unsigned bin = threadIdx.x; bin < kBins; bin += blockDim.x) run(bin);
+  };
 
-  while (!search.done()) {
-    for (unsigned bin = threadIdx.x; bin < kBins; bin += blockDim.x) in_block[bin] = 0;
-    __syncthreads();
-    sweep(search.floor(), [&](auto value) {
-      if (const unsigned bin = search.bin_of(value); bin < kBins) atomicAdd(&in_block[bin], 1);
-    });
+  for_each_bin([&](unsigned bin) { histograms[0][bin] = 0; });
+  __syncthreads();
+  for (unsigned turn = 0; !search.done();) {
+    std::uint32_t* counts = histograms[turn];
+    turn = turn + 1 == kTurns ? 0 : turn + 1;
+    sweep(search.floor(), [&](auto value) { atomicAdd(counts + search.bin_of(value), 1); });
+    for_each_bin([&](unsigned bin) { histograms[turn][bin] = 0; });
     sync_cluster();
-    for (unsigned bin = threadIdx.x; bin < kBins; bin += blockDim.x) {
-      in_cluster[bin / kEach][bin % kEach] = sum_over_blocks(in_block[bin]);
+    if (gridDim.y > 1) {
+      for_each_bin([&](unsigned bin) { histograms[kTotals][bin] = sum_over_blocks(counts[bin]); });
+      __syncthreads();
+      counts = histograms[kTotals];
     }
-    sync_cluster();
 
-    const auto [bin, within] = warp_land(in_cluster[this_lane()], search.rank());
+    const uint4* packs = reinterpret_cast<const uint4*>(counts) + 2 * this_lane();
+    const uint4 a = packs[0], b = packs[1];
+    const std::uint32_t mine[kBins / kWarpSize] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
+    const auto [bin, within] = warp_land(mine, search.rank());
     if (bin < kBins) {
-      search.landed_in(bin, within, in_cluster[bin / kEach][bin % kEach]);
+      search.landed_in(bin, within, counts[bin]);
     } else {
       search.landed_below(within);
     }
   }
+  if (gridDim.y > 1) sync_cluster();  // The others may still be reading this block's counts.
   return search.floor();
 }
 

@@ -138,10 +138,11 @@ TEST_P(Gpu, DsaBlockAttendsOnTensorCoresIn16HeadBlocks) {
   expect_attention({"more parts than the merge has in flight", kF16, 2, {3, 16, 2400}});
 }
 
-TEST_P(Gpu, DsaBlockAttendsOnTensorCoresIn32HeadBlocks) {
+TEST_P(Gpu, DsaBlockAttendsOnTensorCoresInWideBlocks) {
   expect_attention({"one part", kF16, 48, {50, 48, 70}});
   expect_attention({"three parts", kBF16, 16, {50, 512, 259}});
-  expect_attention({"a list that takes more than 48 KiB", kBF16, 256, {17, 16, 800}});
+  expect_attention({"several parts to a block, of several tiles", kF16, 20, {65, 16, 2100}});
+  expect_attention({"a list that takes more than 48 KiB", kBF16, 256, {17, 16, 900}});
 }
 
 TEST_P(Gpu, DsaBlockAttendsWithoutTensorCores) {
@@ -188,8 +189,8 @@ TEST_P(Gpu, DsaBlockLayerTakesALongCallInChunks) {
 }
 
 TEST_P(Gpu, DsaBlockGivesUpTo16TokensTheBitsTheyGetAlone) {
-  // Together they take blocks of 32 heads, and alone of 16.
-  for (const Problem& p : {attention_problem(one_long(16, 259), kBF16, {50, 32, 259}),
+  // Together they take blocks of more heads than alone.
+  for (const Problem& p : {attention_problem(one_long(16, 600), kBF16, {50, 32, 600}),
                            layer_problem(long_drafts(), kSplitLayer)}) {
     expect_same_bytes(one_by_one(p), on_gpu(p));
   }
@@ -218,6 +219,9 @@ TEST_P(Gpu, DsaBlockGivesLostTokensNanAndStoresNothingOfThem) {
       },
       [](const Batch& b) {
         return attention_problem(b, kF16, {3, 32, 140});
+      },
+      [](const Batch& b) {
+        return attention_problem(b, kF16, {33, 32, 140});
       },
       [](const Batch& b) {
         return attention_problem(b, kF32, {3, 32, 40});
@@ -257,8 +261,10 @@ TEST_P(Gpu, DsaBlockReadsNothingBeforeThePredecessorHasFinished) {
   for (const Problem& p : {write_problem(batch, kBF16, 16, 4), scores_problem(batch, kBF16, 3, 16),
                            scores_problem(batch, kF32, 3, 16),
                            select_problem(small_integers(kF32, {2, 50}, 1), {199, 5}, {8, 4, true}),
+                           select_problem(small_integers(kF32, {1, 1100}, 1), {4399}, {8, 4, true}),
                            attention_problem(one_long(3, 40), kBF16, {3, 32, 40}),
                            attention_problem(one_long(3, 140), kBF16, {3, 32, 140}),
+                           attention_problem(one_long(3, 140), kBF16, {33, 32, 140}),
                            attention_problem(one_long(3, 40), kF32, {3, 32, 40}),
                            head_linear_problem(kBF16, kBF16, {2, 3, 16, 256}),
                            head_linear_problem(kBF16, kBF16, {17, 3, 16, 64}),

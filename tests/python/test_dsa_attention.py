@@ -17,6 +17,8 @@ from spotweld.dsa import head_linear, latent_write, sparse_attention
 
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=short_name)
 half_dtypes = pytest.mark.parametrize("dtype", DTYPES[:2], ids=short_name)
+either_kernel = pytest.mark.parametrize("heads", [24, 40])
+"""Hopper has a kernel of its own for more than 32 heads."""
 
 
 def attend_and_check(arguments):
@@ -51,12 +53,15 @@ def test_attention(tokens, heads, width, keys, layout, dtype, device):
     ("tokens", "heads", "width", "keys"),
     [
         pytest.param(1, 64, 512, 2051, id="16 heads to a block, 17 parts"),
-        pytest.param(16, 64, 512, 2051, id="32 heads, 17 parts"),
+        pytest.param(2, 64, 512, 2081, id="32 heads to a block"),
+        pytest.param(16, 64, 512, 2051, id="the most heads to a block, and several parts"),
         pytest.param(16, 24, 256, 4700, id="24 of 32 heads, 37 parts"),
+        pytest.param(9, 100, 208, 1000, id="more heads than a block has, and a ragged width"),
         pytest.param(17, 64, 512, 2051, id="longer parts"),
-        pytest.param(130, 64, 512, 300, id="32 heads, one part"),
-        pytest.param(130, 40, 48, 2304, id="32 heads, the longest part"),
-        pytest.param(260, 8, 48, 2305, id="16 heads, the longest part and one key"),
+        pytest.param(130, 64, 512, 300, id="one part"),
+        pytest.param(130, 40, 48, 2176, id="the longest part"),
+        pytest.param(260, 8, 48, 2177, id="the longest part and one key"),
+        pytest.param(16, 33, 16, 6000, id="spans of unequal length"),
     ],
 )
 def test_each_split_of_heads_and_keys(tokens, heads, width, keys, dtype, gpu):
@@ -73,18 +78,20 @@ def test_attention_at_the_real_size(default_device):
 
 @every_dtype
 @pytest.mark.parametrize("keys", [100, 1100])
-def test_a_token_has_the_same_bits_among_up_to_16(keys, dtype, device):
-    heads, width = (64, 512) if device.type == "cuda" else (9, 48)
+@pytest.mark.parametrize("heads", [32, 64])
+def test_a_token_has_the_same_bits_among_up_to_16(heads, keys, dtype, device):
+    width = 512 if device.type == "cuda" else 48
     arguments = attention_call(device, 16, heads, width, keys, dtype=dtype)
     together = sparse_attention(**arguments)
-    for rows in torch.arange(16, device=device).tensor_split([1, 2, 5]):
+    for rows in torch.arange(16, device=device).tensor_split([1, 3, 6, 10]):
         assert_same_bits(sparse_attention(**rows_of(arguments, rows)), together[rows])
 
 
 @every_dtype
 @pytest.mark.parametrize("keys", [100, 300])
-def test_skipped_keys(keys, dtype, device):
-    arguments = with_int64(attention_call(device, 8, width=64, keys=keys, dtype=dtype))
+@either_kernel
+def test_skipped_keys(heads, keys, dtype, device):
+    arguments = with_int64(attention_call(device, 8, heads, width=64, keys=keys, dtype=dtype))
     indices = arguments["indices"]
     indices[0, :-1], indices[0, -1] = -1, 5
     indices[1] = arguments["positions"][1] + 1
@@ -96,18 +103,20 @@ def test_skipped_keys(keys, dtype, device):
 
 @pytest.mark.parametrize("keys", [100, 300])
 @pytest.mark.parametrize(("size", "scale"), [(2.0**60, 2.0**-63), (2.0**-60, 2.0**57), (300, -1)])
-def test_queries_and_scores_beyond_float16(size, scale, keys, device):
-    arguments = attention_call(device, width=64, keys=keys)
+@either_kernel
+def test_queries_and_scores_beyond_float16(heads, size, scale, keys, device):
+    arguments = attention_call(device, heads=heads, width=64, keys=keys)
     attend_and_check(arguments | {"q": arguments["q"] * size, "scale": scale})
 
 
 @every_dtype
 @pytest.mark.parametrize("keys", [1, 200])
-def test_every_code_comes_through_exactly(keys, dtype, device):
+@either_kernel
+def test_every_code_comes_through_exactly(heads, keys, dtype, device):
     codes = torch.arange(256, dtype=torch.uint8, device=device)
     codes[127] = codes[255] = 0
     zeros = torch.zeros(1, keys, dtype=torch.int32, device=device)
-    q = torch.zeros(1, 2, 256, dtype=dtype, device=device)
+    q = torch.zeros(1, heads, 256, dtype=dtype, device=device)
     zeros[:, 1:] = -1
     result = sparse_attention(q, codes[None, None], zeros, zeros[:, :1], zeros[:, 0], scale=1.0)
     assert torch.equal(result, codes.view(torch.float8_e4m3fn).to(dtype).expand_as(q))
@@ -115,8 +124,9 @@ def test_every_code_comes_through_exactly(keys, dtype, device):
 
 @every_dtype
 @pytest.mark.parametrize("keys", [100, 300])
-def test_nan_stays_in_its_head_or_token(keys, dtype, device):
-    arguments = attention_call(device, 3, 24, 128, keys, dtype=dtype)
+@either_kernel
+def test_nan_stays_in_its_head_or_token(heads, keys, dtype, device):
+    arguments = attention_call(device, 3, heads, 128, keys, dtype=dtype)
     arguments["indices"][2, -1] = 1
     expected = sparse_attention(**arguments)
     arguments["q"][0, 9, 70] = torch.nan
@@ -148,8 +158,9 @@ def test_attending_to_two_slots_among_nan_bytes(layout, device):
 
 @every_dtype
 @pytest.mark.parametrize("keys", [100, 300])
-def test_attention_in_place(keys, dtype, device):
-    arguments = attention_call(device, heads=24, width=64, keys=keys, dtype=dtype)
+@either_kernel
+def test_attention_in_place(heads, keys, dtype, device):
+    arguments = attention_call(device, heads=heads, width=64, keys=keys, dtype=dtype)
     expected = sparse_attention(**arguments)
     assert sparse_attention(**arguments, out=arguments["q"]) is arguments["q"]
     assert_same_bits(arguments["q"], expected)
