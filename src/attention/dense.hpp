@@ -5,11 +5,14 @@
 
 namespace spotweld {
 
+/// It needs Hopper, a build for sm_90a and the tuned path.
+bool has_dense_attention(Device device);
+
 /// out = softmax(q @ k^T / sqrt(128)) @ v, for each head of each sequence.
 ///
 /// `q` and `out` are [B, S, heads, 128], and `k` and `v` [B, keys, heads, 128] with at least one
 /// key. All are float16 or all bfloat16, with each token's heads contiguous and 16-byte aligned.
-/// It needs a GPU whose Queue has_wgmma().
+/// Scores must be below 2^28 in magnitude.
 void dense_attention(const TensorView& q, const TensorView& k, const TensorView& v,
                      const TensorView& out, Stream stream);
 

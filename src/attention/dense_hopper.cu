@@ -86,7 +86,8 @@ class Consumer {
   using Weights = typename Softmax::Weights;
 
   __device__ __forceinline__ Sums attend() {
-    const Queries queries = take_queries();
+    const unsigned query_slot = ring_.acquire();
+    const Queries queries = load_queries(query_slot);
     Scores scores;
     Sums sums = {};
     const auto score = [&](unsigned tile) {
@@ -107,6 +108,7 @@ class Consumer {
 
     Softmax softmax(p_.scale);
     take_turn(score);
+    ring_.release(query_slot);  // Only their use shows that the queries have arrived.
     settle(scores.lane);
     weights = softmax.start(without_overhang(scores));
 #pragma unroll 1
@@ -122,8 +124,7 @@ class Consumer {
     return softmax.finish(sums);
   }
 
-  __device__ __forceinline__ Queries take_queries() {
-    const unsigned slot = ring_.acquire();
+  __device__ __forceinline__ Queries load_queries(unsigned slot) const {
     const unsigned rows = ring_.address_of(slot) + warp_ * kMmaRows * kLineBytes;
     Queries queries;
 #pragma unroll
@@ -131,8 +132,6 @@ class Consumer {
       queries[i] =
           load_matrices(strip_address<kBoxSteps>(rows + i / kBoxSteps * kBoxBytes, i % kBoxSteps));
     }
-    __syncwarp();
-    ring_.release(slot);
     return queries;
   }
 

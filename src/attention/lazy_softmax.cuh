@@ -4,6 +4,8 @@
 // fit their dtype, so it does not follow every new maximum. It starts at that of the first tile and
 // is raised only when a tile's weights come out too large. That spares most tiles the search for
 // their maximum and the rescaling of the sums, a third of their instructions.
+//
+// The price is that the largest weight is rounded like the others, and is not exactly 1.
 #pragma once
 
 #include "gpu/strip.cuh"

@@ -1,6 +1,5 @@
 #include "attention/dense.hpp"
 #include "bindings/ffi.hpp"
-#include "gpu/queue.hpp"
 
 namespace spotweld::ffi {
 namespace {
@@ -12,7 +11,7 @@ void dense_attention(Tensor q, Tensor k, Tensor v, Tensor out) {
                             stream_of(q));
 }
 
-bool has_dense_attention(int index) { return gpu::Queue(Device::cuda(index), {}).has_wgmma(); }
+bool has_dense_attention(int index) { return spotweld::has_dense_attention(Device::cuda(index)); }
 
 }  // namespace
 }  // namespace spotweld::ffi

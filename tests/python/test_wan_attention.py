@@ -8,7 +8,9 @@ import diffusers
 import pytest
 import torch
 import torch.nn.functional as F
+from diffusers.models.attention_dispatch import _AttentionBackendRegistry
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 
 import spotweld
 from helpers import (
@@ -23,6 +25,7 @@ from helpers import (
 )
 from models import LAYERS, error, make_wan, make_wan_inputs, run_and_count
 from spotweld import _native
+from spotweld.integrations import _wan_attention
 from spotweld.integrations._attention import attend, suits_kernel
 
 pytestmark = pytest.mark.usefixtures("_no_grad")
@@ -145,7 +148,7 @@ def test_what_the_kernel_cannot_take(change, message, default_device):
 
 def test_it_needs_hopper(device):
     q, k, v = operands(1, 4, 6, 2, device=device)
-    if device.type == "cuda" and _native.export("has_dense_attention")(0):
+    if device.type == "cuda" and _native.export("has_dense_attention")(0):  # Also asks the path.
         attend_and_check(q, k, v)
     else:
         assert not suits_kernel(q, k, v)
@@ -183,6 +186,14 @@ def backend_of_model(model):
     yield
 
 
+ALL_BUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class PassingMode(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return function(*args, **(kwargs or {}))
+
+
 def replaced_function(_):
     stock = F.scaled_dot_product_attention
     return mock.patch.object(F, "scaled_dot_product_attention", lambda **named: stock(**named))
@@ -197,7 +208,10 @@ def replaced_function(_):
         pytest.param(backend_of_model, 0, id="the model's"),
         pytest.param(lambda _: diffusers.attention_backend("_native_math"), 0, id="diffusers'"),
         pytest.param(lambda _: sdpa_kernel(SDPBackend.MATH), 0, id="PyTorch's"),
+        pytest.param(lambda _: sdpa_kernel(ALL_BUT_CUDNN), 0, id="all but one"),
         pytest.param(replaced_function, 0, id="a patch"),
+        pytest.param(lambda _: PassingMode(), 0, id="a function mode"),
+        pytest.param(lambda _: torch.device("cuda"), 2, id="a default device"),
     ],
 )
 def test_a_chosen_attention_is_kept(choice, count):
@@ -207,6 +221,46 @@ def test_a_chosen_attention_is_kept(choice, count):
         actual, calls = kernel_calls(model, inputs)
     assert calls == [count] * LAYERS
     assert error(actual, expected) < 0.02
+
+
+@on_hopper
+def test_autocast_to_another_dtype_is_left_to_pytorch():
+    with torch.autocast("cuda", torch.float16):
+        assert not suits_kernel(*operands(1, 4, 6, 2))
+        assert suits_kernel(*operands(1, 4, 6, 2, torch.float16))
+
+
+@pytest.mark.parametrize(
+    ("choice", "expected"),
+    [
+        (None, ["ours", "ours"]),
+        ("mask", ["diffusers'", "diffusers'"]),
+        ("backend", ["diffusers'", "diffusers'"]),
+        ("registered", ["diffusers'", "diffusers'"]),
+        ("parallel", ["diffusers'", "ours"]),  # The text's tokens are not split over ranks.
+    ],
+)
+def test_what_a_processor_leaves_to_diffusers(choice, expected, monkeypatch):
+    """On any machine, with stand-ins for both attentions."""
+    taken = []
+
+    def stand_in(name):
+        return lambda q, *_, **__: (taken.append(name), q)[1]
+
+    monkeypatch.setattr(_wan_attention, "suits_kernel", lambda *_: True)
+    monkeypatch.setattr(_wan_attention, "attend", stand_in("ours"))
+    monkeypatch.setattr(_wan_attention, "dispatch_attention_fn", stand_in("diffusers'"))
+    model, x = spotweld.accelerate(make_wan()), torch.randn(1, 9, 96)
+    if choice == "backend":
+        model.set_attention_backend("native")
+    if choice == "registered":
+        native = diffusers.AttentionBackendName.NATIVE
+        monkeypatch.setitem(_AttentionBackendRegistry._backends, native, stand_in("the user's"))
+    mask = torch.ones(1, 1, 1, 9, dtype=torch.bool) if choice == "mask" else None
+    for attention, context in ((model.blocks[0].attn1, None), (model.blocks[0].attn2, x)):
+        attention.processor._parallel_config = object() if choice == "parallel" else None
+        attention(x, context, mask)
+    assert taken == expected
 
 
 @on_hopper
@@ -222,10 +276,12 @@ def test_a_mask_is_kept():
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_it_compiles(backend):
     model, inputs = wide_model()
+    inputs["timestep"] = inputs["timestep"][:, 0]
+    shorter = inputs | {"hidden_states": inputs["hidden_states"][:, :, :2]}
     expected = spotweld.accelerate(model)(**inputs).sample
     torch.compiler.reset()
     model.compile_repeated_blocks(fullgraph=True, dynamic=True, backend=backend)
-    model(**inputs)
+    model(**shorter)
     with torch.profiler.profile() as profile:
         actual = model(**inputs).sample
     assert (

@@ -1,8 +1,12 @@
 """Hopper's attention with no mask, for heads of 128, in place of PyTorch's default."""
 
+from typing import Any
+
 import torch
+import torch.nn.attention
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.utils._device import DeviceContext
 
 from spotweld import _dispatch, _native, _outputs
 
@@ -16,17 +20,28 @@ _has_kernel = _native.export("has_dense_attention")
 
 @_dispatch.constant_when_compiled
 def _is_offered(gpu: int) -> bool:
+    return _is_pytorchs_default() and bool(_has_kernel(gpu))
+
+
+def _is_pytorchs_default() -> bool:
     """A program that has limited or replaced PyTorch's attention gets what it asked for."""
-    cuda = torch.backends.cuda
+    cuda: Any = torch.backends.cuda
     switches = (cuda.cudnn_sdp_enabled, cuda.flash_sdp_enabled, cuda.mem_efficient_sdp_enabled)
+    other_flash = getattr(torch.nn.attention, "current_flash_attention_impl", lambda: None)()
     function = torch.nn.functional.scaled_dot_product_attention
-    is_stock = function is torch._C._nn.scaled_dot_product_attention
-    return is_stock and all(is_on() for is_on in switches) and bool(_has_kernel(gpu))
+    is_stock = function is torch._C._nn.scaled_dot_product_attention and other_flash is None
+    return is_stock and all(is_on() for is_on in switches)
+
+
+def _may_be_intercepted() -> bool:
+    """Context parallelism may be such a mode. The compiler hides them from a constant function."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return any(type(mode) is not DeviceContext for mode in modes)
 
 
 def suits_kernel(q: Tensor, k: Tensor, v: Tensor) -> bool:
     """Whether `attend` does what PyTorch's attention would. All are `[B, tokens, heads, D]`."""
-    if not q.is_cuda or q.dtype not in (torch.bfloat16, torch.float16):
+    if not q.is_cuda or q.dtype not in (torch.bfloat16, torch.float16) or _may_be_intercepted():
         return False
     if not q.dtype == k.dtype == v.dtype or k.shape != v.shape or k.shape[1] == 0:
         return False

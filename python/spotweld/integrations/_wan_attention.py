@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from diffusers.models.attention_dispatch import (
-    AttentionBackendName,
     _AttentionBackendRegistry,
+    _native_attention,
     dispatch_attention_fn,
 )
 from diffusers.models.transformers import transformer_wan as stock
@@ -67,8 +67,8 @@ class WanAttnProcessor(stock.WanAttnProcessor):  # type: ignore[misc]
         return attended.flatten(2).type_as(q)
 
     def _has_default_backend(self) -> bool:
-        active, _ = _AttentionBackendRegistry.get_active_backend()
-        return self._attention_backend is None and active is AttentionBackendName.NATIVE
+        _, active = _AttentionBackendRegistry.get_active_backend()
+        return self._attention_backend is None and active is _native_attention
 
 
 def query_scheme(attn: Any, attends_to_itself: bool) -> Scheme | None:
