@@ -17,8 +17,9 @@ inline void check(cudaError_t status) {
   throw DeviceError(std::string("spotweld: CUDA error: ") + cudaGetErrorString(status));
 }
 
-/// Dynamic shared memory that a block can have on every GPU, beside 8 KB of static.
-inline constexpr int kMaxSharedBytes = 91 * 1024;
+/// The shared memory that a block can have on every GPU, and the most of it that is static.
+inline constexpr int kPortableSharedBytes = 99 * 1024, kMaxStaticBytes = 11 * 1024;
+inline constexpr int kMaxSharedBytes = kPortableSharedBytes - kMaxStaticBytes;
 
 struct LaunchShape {
   dim3 grid;  ///< The blocks along y are one cluster.
@@ -28,8 +29,18 @@ struct LaunchShape {
   int max_shared_bytes = kMaxSharedBytes;
 };
 
+/// Throws for a kernel that some GPUs would refuse, so that the tests find it on any.
+template <class Kernel>
+void require_portable(Kernel kernel, const LaunchShape& shape) {
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel));
+  if (attributes.sharedSizeBytes + shape.max_shared_bytes > kPortableSharedBytes) {
+    throw DeviceError("spotweld: a portable kernel asks for more than 99 KB of shared memory");
+  }
+}
+
 /// On the tuned path the kernel may start while the one before it in the stream still runs, so it
-/// must call wait_for_predecessor() before its first load or store.
+/// must call wait_for_predecessor() before it touches what an earlier one may.
 template <class Params>
 void launch(void (*kernel)(Params), const LaunchShape& shape, const Queue& queue,
             const Params& params) {
@@ -38,7 +49,8 @@ void launch(void (*kernel)(Params), const LaunchShape& shape, const Queue& queue
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
   }
   // 48 KB are allowed unasked, and a kernel's static shared memory counts toward them.
-  if (shape.shared_bytes >= 40 * 1024) {
+  if (shape.shared_bytes > 48 * 1024 - kMaxStaticBytes) {
+    if (queue.path() == Path::kPortable) require_portable(kernel, shape);
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                shape.max_shared_bytes));
   }
