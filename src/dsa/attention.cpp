@@ -12,8 +12,8 @@ namespace spotweld::dsa {
 namespace {
 
 constexpr std::string_view kOperator = "sparse_attention";
-/// Keys are split until there are about so many blocks.
-constexpr std::int64_t kEnoughBlocks = 256;
+/// Keys are split until there are about so many parts, counting each 32 heads apart.
+constexpr std::int64_t kEnoughParts = 256;
 
 void check_shapes(const TensorView& q, const TensorView& indices) {
   require_rank({kOperator, "q", &q}, q, 3, "[T, heads, D]");
@@ -48,7 +48,7 @@ void plan(const TensorView& q, std::int64_t tokens, std::int64_t keys, Scratch& 
          p.out.aligned_to(kPackBytes) && p.entries.rows.aligned_to(kPackBytes);
 }
 
-/// The count of tokens has no say in the kernel, so that a token's bits do not depend on it.
+/// The count of tokens has no say in the choice, so that a token's bits do not depend on it.
 void attend_on_gpu([[maybe_unused]] const AttentionParams& p,
                    [[maybe_unused]] const gpu::Queue& queue) {
   if constexpr (gpu::kBuilt) {
@@ -62,8 +62,7 @@ void attend_on_gpu([[maybe_unused]] const AttentionParams& p,
 }  // namespace
 
 KeySplit KeySplit::of(std::int64_t tokens, std::int64_t heads, std::int64_t keys) {
-  constexpr std::int64_t kBlockHeads = 32;
-  const std::int64_t wanted = ceil_div(kEnoughBlocks, tokens * ceil_div(heads, kBlockHeads));
+  const std::int64_t wanted = ceil_div(kEnoughParts, tokens * ceil_div(heads, 32));
   const std::int64_t each =
       tokens <= kMaxSkinnyRows
           ? kTileKeys
@@ -93,7 +92,7 @@ std::int64_t sparse_attention_scratch_bytes(const TensorView& q, const TensorVie
   };
   // Fewer tokens have more parts each, and may need more in all.
   std::int64_t most = bytes_for(q.shape[0]);
-  for (std::int64_t fewer = kMaxSkinnyRows; fewer < std::min(q.shape[0], kEnoughBlocks); ++fewer) {
+  for (std::int64_t fewer = kMaxSkinnyRows; fewer < std::min(q.shape[0], kEnoughParts); ++fewer) {
     most = std::max(most, bytes_for(fewer));
   }
   return most;

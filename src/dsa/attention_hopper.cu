@@ -22,8 +22,8 @@ using namespace gpu;
 constexpr int kHeads = kWgmmaRows;
 constexpr int kGroups = 2;
 constexpr int kTileKeys = KeySplit::kTileKeys, kGroupKeys = kTileKeys / kGroups;
-constexpr int kChunks = 8, kGroupChunks = kChunks / kGroups;
-constexpr int kLineBytes = 2 * kChunkColumns, kLineSteps = kLineBytes / kWgmmaDepthBytes;
+constexpr int kChunks = 8;
+constexpr int kLineBytes = 2 * kChunkColumns;
 static_assert(kTileKeys == kWarps * kMmaRows && kGroupKeys == kChunkColumns);
 
 /// Boxes of swizzled() lines.
@@ -38,6 +38,11 @@ struct Exchange {
   float factors[kHeads], peaks[kGroups][kHeads], masses[kGroups][kHeads];
 };
 
+constexpr int kMaxBytes = sizeof(Operands) + KeySplit::kMaxKeys * sizeof(std::byte*);
+// The static memory is padded to the operands' alignment.
+static_assert(kMaxBytes + round_up(sizeof(Exchange), 1024) <= 227 * 1024);
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
 /// One thread. Lane 4 g + j of a warpgroup's warp w has heads 16 w + g and 16 w + g + 8.
 class Attender {
  public:
@@ -88,6 +93,8 @@ class Attender {
   }
 
  private:
+  static constexpr int kGroupChunks = kChunks / kGroups;
+  static constexpr int kLineSteps = kLineBytes / kWgmmaDepthBytes;
   using Scores = Floats<kGroupKeys / 2>;
   using Sums = ChunkSums<kGroupChunks>;
 
@@ -140,11 +147,8 @@ class Attender {
       commit_wgmmas();
     }
     fetch(first_of_tile + kTileKeys, 0);
-    const auto listed = [&](int key) {
-      return __ballot_sync(kWholeWarp, span_.entry(key + this_lane()) != nullptr) >>
-             this_lane() % 4 * 2;
-    };
-    const unsigned masks[] = {listed(first), listed(first + kWarpSize)};
+    const unsigned masks[] = {span_.listed(first) >> this_lane() % 4 * 2,
+                              span_.listed(first + kWarpSize) >> this_lane() % 4 * 2};
     const Floats<2> factors = {exchange_.factors[head(0)], exchange_.factors[head(1)]};
     wait_for_wgmmas<0>();
     settle(dots.lane);
@@ -219,6 +223,7 @@ class Attender {
   unsigned warp_;
   uint4 codes_[kChunks][2];  ///< Lane 4 g + j has the warp's keys g and g + 8.
 };
+#endif
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, 1)
@@ -246,7 +251,6 @@ __global__ void __launch_bounds__(kThreads, 1)
 }  // namespace
 
 void sparse_attention_hopper(const AttentionParams& p, const Queue& queue) {
-  constexpr int kMaxListBytes = KeySplit::kMaxKeys * sizeof(std::byte*);
   // While the GPU has room for them, blocks with fewer heads start and finish sooner.
   const auto has_room = [&](int heads) {
     return p.tokens.count * ceil_div(p.heads, heads) * p.split.parts + kMaxScouts <=
@@ -256,7 +260,7 @@ void sparse_attention_hopper(const AttentionParams& p, const Queue& queue) {
   while (block_heads > kMmaRows && has_room(block_heads / 2)) block_heads /= 2;
   const auto params = SpanParams::of(p, block_heads, queue.multiprocessors());
   const LaunchShape shape{with_scouts(params.blocks(), p.ahead, queue), kThreads,
-                          sizeof(Operands) + params.list_bytes(), sizeof(Operands) + kMaxListBytes};
+                          sizeof(Operands) + params.list_bytes(), kMaxBytes};
   with_half_dtype(p.q.first.dtype,
                   [&]<class T> { launch(attention_kernel<T>, shape, queue, params); });
 }

@@ -1,5 +1,5 @@
 // Adds the parts of sparse_attention in order. A block has one head of a token, and a thread 8 of
-// its columns.
+// its columns. Each lane of a warp weighs one part for them all.
 #include "dsa/attention_span.cuh"
 #include "gpu/launch.cuh"
 
@@ -22,44 +22,53 @@ __device__ __forceinline__ void discard(const uint4* first, const uint4* end) {
 }
 
 template <class T>
-__global__ void merge_kernel(const __grid_constant__ AttentionParams p) {
+__global__ void __launch_bounds__(2 * kWarpSize, 8)
+    merge_kernel(const __grid_constant__ AttentionParams p) {
   constexpr int kInFlight = 17;
-  const int packs = p.cache.width / 8, parts = p.split.parts;
+  const unsigned packs = p.cache.width / 8, pack = min(threadIdx.x, packs - 1);
+  const int parts = p.split.parts;
   const std::int64_t first = std::int64_t{blockIdx.x} * parts;
-  const auto* masses = static_cast<const float2*>(p.partial_masses) + first;
+  const auto* totals = static_cast<const float2*>(p.partial_masses) + first;
   const auto* outputs = static_cast<const uint4*>(p.partial_outputs) + first * packs;
-  const uint4* mine = outputs + Span::place_of_partial(threadIdx.x, packs);
+  const uint4* mine = outputs + Span::place_of_partial(pack, packs);
   const Row out = p.out[RowIndex{blockIdx.x % p.heads, blockIdx.x / p.heads, 0}];
   release_successor();
   wait_for_predecessor();
 
   Floats<8> sum = {};
   auto [peak, mass] = PartTotal();
-#pragma unroll 1
-  for (int part = 0; part < parts; part += kInFlight) {
-    float2 totals[kInFlight];
-    uint4 results[kInFlight];
-    float raised = peak;
+  float2 total;
+  uint4 results[kInFlight];
+  const auto fetch = [&](int part) {
+    const unsigned count = min(parts - part, kInFlight);
+    total = this_lane() < count ? totals[part + this_lane()] : float2{peak, 0};
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      totals[i] = part + i < parts ? masses[part + i] : float2{peak, 0};
-      results[i] = part + i < parts ? mine[(part + i) * packs] : uint4{};
+    for (unsigned i = 0; i < kInFlight; ++i) {
+      results[i] = mine[std::uint64_t{part + min(i, count - 1)} * packs];
     }
-#pragma unroll
-    for (const float2& total : totals) raised = fmaxf(raised, total.x);
-    const float kept = exp2_approx(peak - raised);
+  };
+  // From within the loop's body, the assembler would put most of the loads off until their use.
+  fetch(0);
+#pragma unroll 1
+  for (int next = kInFlight;; next += kInFlight) {
+    const auto larger = [](float a, float b) { return fmaxf(a, b); };
+    const float raised = larger(peak, lane_reduce(total.x, kWarpSize, larger));
+    const float kept = exp2_approx(peak - raised),
+                weights = total.y * exp2_approx(total.x - raised);
     peak = raised, mass *= kept, sum = sum * sum.all(kept);
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const float weight = totals[i].y * exp2_approx(totals[i].x - peak);
-      mass += weight;
+      const float weight = __shfl_sync(kWholeWarp, weights, i);
       // A part with no mass has stored nothing.
-      const Pack<__half> result{totals[i].y == 0 ? uint4{} : results[i]};
+      const Pack<__half> result{weight == 0 ? uint4{} : results[i]};
       sum = fma(result.widen(), sum.all(weight), sum);
+      mass += weight;
     }
+    if (next >= parts) break;
+    fetch(next);
   }
   const float factor = mass == 0 ? 0 : p.cache.load_scale() / mass;
-  out.as<uint4>()[threadIdx.x] = Pack<T>::narrow(sum * sum.all(factor)).bits;
+  if (threadIdx.x < packs) out.as<uint4>()[pack] = Pack<T>::narrow(sum * sum.all(factor)).bits;
   discard(outputs, outputs + std::int64_t{parts} * packs);
 }
 
@@ -67,7 +76,9 @@ __global__ void merge_kernel(const __grid_constant__ AttentionParams p) {
 
 void merge_parts(const AttentionParams& p, const Queue& queue) {
   with_half_dtype(p.q.first.dtype, [&]<class T> {
-    launch(merge_kernel<T>, {dim3(p.tokens.count * p.heads), dim3(p.cache.width / 8)}, queue, p);
+    launch(merge_kernel<T>,
+           {dim3(p.tokens.count * p.heads), dim3(round_up(p.cache.width / 8, kWarpSize))}, queue,
+           p);
   });
 }
 

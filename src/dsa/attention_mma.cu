@@ -30,12 +30,11 @@ class RunningSoftmax {
  public:
   __device__ static unsigned head() { return threadIdx.x / 8; }
 
-  /// Turns the scores of the tile from key `first` on into weights.
+  /// Turns a tile's scores into weights. `listed` has a bit for each key that counts.
   template <int kHeads>
-  __device__ __forceinline__ void add(Exchange<kHeads>& exchange, const Span& span, int first) {
+  __device__ __forceinline__ void add(Exchange<kHeads>& exchange, unsigned listed) {
     const int key = threadIdx.x % 8 * 4;
-    auto scores =
-        Floats<4>::from([&](int i) { return span.entry(first + key + i) ? 0 : -kInfinity; });
+    auto scores = Floats<4>::from([&](int i) { return listed >> key >> i & 1 ? 0 : -kInfinity; });
 #pragma unroll
     for (int warp = 0; warp < kWarps; ++warp) {
       const auto* share = reinterpret_cast<const uint4*>(&exchange.scores[warp][head()][key]);
@@ -148,8 +147,9 @@ __global__ void __launch_bounds__(kThreads, 3 - kTiles)
     for (int i = 0; i < kTiles; ++i) {
       tiles[i].score(latents, exchange.scores[this_warp()] + i * kMmaRows);
     }
+    const unsigned listed = span.listed(first);
     __syncthreads();
-    if (has_head) softmax.add(exchange, span, first);
+    if (has_head) softmax.add(exchange, listed);
 #pragma unroll
     for (Halves& group : latents) {
 #pragma unroll

@@ -160,15 +160,15 @@ class Span {
     int end = 0;
 #pragma unroll 1
     for (int base = threadIdx.x; base < count; base += kInFlight * kThreads) {
-      std::int64_t listed[kInFlight];
+      std::int64_t named[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         const int number = base + i * kThreads;
-        listed[i] = number < count ? positions.index_at(first + number) : -1;
+        named[i] = number < count ? positions.index_at(first + number) : -1;
       }
       Key keys[kInFlight];
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) keys[i] = p_.key_at(token, listed[i]);
+      for (int i = 0; i < kInFlight; ++i) keys[i] = p_.key_at(token, named[i]);
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         const int number = base + i * kThreads;
@@ -199,6 +199,11 @@ class Span {
 
   /// Null for a key that is skipped.
   __device__ const std::byte* entry(int key) const { return key < keys_ ? entries_[key] : nullptr; }
+
+  /// A bit for each of the 32 keys from `first` on that is not. The whole warp calls this together.
+  __device__ __forceinline__ unsigned listed(int first) const {
+    return __ballot_sync(gpu::kWholeWarp, entry(first + gpu::this_lane()) != nullptr);
+  }
 
   /// Starts the load of the lane's codes of a chunk. What does not exist is zeros.
   __device__ __forceinline__ uint4 fetch(const std::byte* entry, int chunk) const {

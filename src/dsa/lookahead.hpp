@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "core/views.hpp"
+#include "spotweld/tensor.hpp"
 
 namespace spotweld::dsa {
 
@@ -17,7 +17,7 @@ struct Lookahead {
 
   /// At most `bytes` of a matrix, and none unless it is contiguous and aligned.
   static Lookahead of(const TensorView& weight, std::int64_t bytes) {
-    if (weight.strides[1] != 1 || !rows_adjoin(weight) ||
+    if (weight.strides[1] != 1 || weight.strides[0] != weight.shape[1] ||
         reinterpret_cast<std::uintptr_t>(weight.data) % 16 != 0) {
       return {};
     }

@@ -116,6 +116,7 @@ class ShortRun {
     }
   }
 
+  /// Those past the token's pools may never have been written, and end_at() drops them.
   __device__ __forceinline__ void fetch(std::uint32_t columns) {
     scores_ = scores_.from([&](int i) { return pool_at(i) < columns ? __ldcg(places_[i]) : 0; });
   }

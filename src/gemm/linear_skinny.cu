@@ -88,7 +88,8 @@ void linear_skinny(const LinearStack& stack, const Queue& queue) {
   const bool aligned = p.x.aligned_to(kPackBytes) && p.weight.aligned_to(kPackBytes) &&
                        stack.x_bytes % kPackBytes == 0 && stack.weight_bytes % kPackBytes == 0;
   Streaming streaming(plan, row_bytes, aligned);
-  if (stack.spares_l2) streaming.prefetched_bytes = 4096;
+  constexpr int kSparingBytes = 4096;  // Enough to cover the launch. None costs a step 2 us.
+  if (stack.spares_l2) streaming.prefetched_bytes = kSparingBytes;
   with_half_dtype(p.dtype(), [&]<class T> {
     launch(skinny_kernel<T, kGroups, LinearStack>,
            skinny_launch(plan, dim3(ceil_div(p.shape.n, kRows), 1, stack.count)), queue,

@@ -165,7 +165,10 @@ TEST_P(Gpu, DsaBlockMultipliesEachHeadExactly) {
 }
 
 /// Its keys are split in two parts.
-constexpr LayerShape kSplitLayer = {.rank = 600, .latent = 128, .selection = {160, 4, true}};
+constexpr LayerShape kSplitLayer = {
+    .rank = 600, .latent = 128, .value_width = 32, .selection = {160, 4, true}};
+/// The same for Hopper's own attention. Both have an out_proj that is large enough to get scouts.
+constexpr LayerShape kWideLayer = {.latent = 32, .heads = 33, .selection = {160, 4, true}};
 Batch long_drafts() { return Batch(2, 13, 16).add(1, 201, 4).add(0, -1).add(0, 130, 2); }
 
 void expect_layer(const Batch& batch, const LayerShape& shape, int offset = 0) {
@@ -179,6 +182,7 @@ TEST_P(Gpu, DsaBlockLayerFollowsItsFormulas) {
   }
   expect_layer(decoding({47, -1, 2, 20}), {.dtype = kF16, .selection = {8, 2, false}}, 1);
   expect_layer(long_drafts(), kSplitLayer);
+  expect_layer(long_drafts(), kWideLayer);
 }
 
 TEST_P(Gpu, DsaBlockLayerTakesALongCallInChunks) {
@@ -190,8 +194,9 @@ TEST_P(Gpu, DsaBlockLayerTakesALongCallInChunks) {
 
 TEST_P(Gpu, DsaBlockGivesUpTo16TokensTheBitsTheyGetAlone) {
   // Together they take blocks of more heads than alone.
-  for (const Problem& p : {attention_problem(one_long(16, 600), kBF16, {50, 32, 600}),
-                           layer_problem(long_drafts(), kSplitLayer)}) {
+  for (const Problem& p :
+       {attention_problem(one_long(16, 600), kBF16, {50, 32, 600}),
+        layer_problem(long_drafts(), kSplitLayer), layer_problem(long_drafts(), kWideLayer)}) {
     expect_same_bytes(one_by_one(p), on_gpu(p));
   }
 }
@@ -258,18 +263,19 @@ TEST_P(Gpu, DsaBlockGivesLostTokensNanAndStoresNothingOfThem) {
 TEST_P(Gpu, DsaBlockReadsNothingBeforeThePredecessorHasFinished) {
   const Batch batch = mixed_batch();
   int number = 0;
-  for (const Problem& p : {write_problem(batch, kBF16, 16, 4), scores_problem(batch, kBF16, 3, 16),
-                           scores_problem(batch, kF32, 3, 16),
-                           select_problem(small_integers(kF32, {2, 50}, 1), {199, 5}, {8, 4, true}),
-                           select_problem(small_integers(kF32, {1, 1100}, 1), {4399}, {8, 4, true}),
-                           attention_problem(one_long(3, 40), kBF16, {3, 32, 40}),
-                           attention_problem(one_long(3, 140), kBF16, {3, 32, 140}),
-                           attention_problem(one_long(3, 140), kBF16, {33, 32, 140}),
-                           attention_problem(one_long(3, 40), kF32, {3, 32, 40}),
-                           head_linear_problem(kBF16, kBF16, {2, 3, 16, 256}),
-                           head_linear_problem(kBF16, kBF16, {17, 3, 16, 64}),
-                           head_linear_problem(kF32, kF32, {2, 3, 16, 64}),
-                           layer_problem(decoding({47, -1, 2, 20}), {})}) {
+  for (const Problem& p :
+       {write_problem(batch, kBF16, 16, 4), scores_problem(batch, kBF16, 3, 16),
+        scores_problem(batch, kF32, 3, 16),
+        select_problem(small_integers(kF32, {2, 50}, 1), {199, 5}, {8, 4, true}),
+        select_problem(small_integers(kF32, {1, 1100}, 1), {4399}, {8, 4, true}),
+        attention_problem(one_long(3, 40), kBF16, {3, 32, 40}),
+        attention_problem(one_long(3, 140), kBF16, {3, 32, 140}),
+        attention_problem(one_long(3, 140), kBF16, {33, 32, 140}),
+        attention_problem(one_long(3, 40), kF32, {3, 32, 40}),
+        head_linear_problem(kBF16, kBF16, {2, 3, 16, 256}),
+        head_linear_problem(kBF16, kBF16, {17, 3, 16, 64}),
+        head_linear_problem(kF32, kF32, {2, 3, 16, 64}),
+        layer_problem(decoding({47, -1, 2, 20}), {}), layer_problem(long_drafts(), kWideLayer)}) {
     SCOPED_TRACE(Message() << "case " << number++);
     const Tensors expected = on_gpu(p);  // This also loads the kernels.
     // The outputs come late too, which would undo anything that was written early.
