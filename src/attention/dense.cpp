@@ -73,15 +73,13 @@ void dense_attention(const TensorView& q, const TensorView& k, const TensorView&
   if (!has_dense_attention(q.device)) queries.fail("device", "a Hopper GPU", to_string(q.device));
 
   const gpu::Queue queue(q.device, stream);
-  for (std::int64_t i = 0; i < q.shape[0] && q.numel() > 0; ++i) {
-    const attention::DenseParams p{all_q[i],
-                                   all_k[i],
-                                   all_v[i],
-                                   all_out[i],
-                                   static_cast<int>(q.shape[1]),
-                                   static_cast<int>(k.shape[1]),
-                                   static_cast<int>(q.shape[2])};
-    if constexpr (gpu::kBuilt) attention::dense_hopper(p, queue);
+  if constexpr (gpu::kBuilt) {
+    for (std::int64_t i = 0; i < q.shape[0] && q.numel() > 0; ++i) {
+      attention::dense_hopper(
+          {all_q[i], all_k[i], all_v[i], all_out[i], static_cast<int>(q.shape[1]),
+           static_cast<int>(k.shape[1]), static_cast<int>(q.shape[2])},
+          queue);
+    }
   }
 }
 
