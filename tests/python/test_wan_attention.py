@@ -277,16 +277,16 @@ def test_a_mask_is_kept():
 def test_it_compiles(backend):
     model, inputs = wide_model()
     inputs["timestep"] = inputs["timestep"][:, 0]
-    shorter = inputs | {"hidden_states": inputs["hidden_states"][:, :, :2]}
+    # The compiler takes equal sizes for one, so no other is 5.
+    longer = inputs | {"hidden_states": torch.randn(2, 16, 5, 8, 6, device="cuda").bfloat16()}
     expected = spotweld.accelerate(model)(**inputs).sample
     torch.compiler.reset()
     model.compile_repeated_blocks(fullgraph=True, dynamic=True, backend=backend)
-    model(**shorter)
+    model(**longer)
     with torch.profiler.profile() as profile:
         actual = model(**inputs).sample
-    assert (
-        sum(event.name == "spotweld::dense_attention" for event in profile.events()) == 2 * LAYERS
-    )
+    names = [event.name for event in profile.events()]
+    assert names.count("spotweld::dense_attention") == 2 * LAYERS  # A new trace would add more.
     assert error(actual, expected) < 0.01
 
 
