@@ -156,22 +156,9 @@ class Consumer {
   }
 
   __device__ __forceinline__ void write(const Params::Job& job, const Sums& result) const {
-    wait_for_box_stores<0>();
-    __syncwarp();
-#pragma unroll
-    for (int box = 0; box < kBoxes; ++box) {
-      store_strip(staging_ + box * kStagedBoxBytes,
-                  narrow_strip<T>(result.template part<kBoxColumns / 2>(box)));
-    }
-    publish_to_engine();
-    __syncwarp();
-    if (!elected()) return;
-#pragma unroll
-    for (int box = 0; box < kBoxes; ++box) {
-      p_.out.store(staging_ + box * kStagedBoxBytes, job.query + warp_ * kMmaRows,
-                   job.head * kHeadWidth + box * kBoxColumns);
-    }
-    commit_box_stores();
+    write_strips<kBoxes, kBoxColumns>(
+        p_.out, staging_, job.query + warp_ * kMmaRows, job.head * kHeadWidth,
+        [&](int box) { return narrow_strip<T>(result.template part<kBoxColumns / 2>(box)); });
   }
 
   __device__ WarpsBarrier my_turn() const { return {1 + warp_ / 4, 2 * kWarpgroupThreads}; }

@@ -100,21 +100,9 @@ class BoxWriter {
   __device__ __forceinline__ void write_at_once(const TileOrigin<kTile>& origin,
                                                 const TileSums<kTile>& sums) const {
     constexpr int kWidth = output_box(kTile, true).columns, kBoxes = kTile.columns / kWidth;
-    constexpr int kBytes = gpu::kMmaRows * kWidth * 2;
-    gpu::wait_for_box_stores<0>();
-    __syncwarp();
-#pragma unroll
-    for (int box = 0; box < kBoxes; ++box) {
-      gpu::store_strip(staging_ + box * kBytes, narrow(sums.template part<kWidth / 2>(box)));
-    }
-    gpu::publish_to_engine();
-    __syncwarp();
-    if (!gpu::elected()) return;
-#pragma unroll
-    for (int box = 0; box < kBoxes; ++box) {
-      map_.store(staging_ + box * kBytes, origin.row, origin.column + box * kWidth);
-    }
-    gpu::commit_box_stores();
+    gpu::write_strips<kBoxes, kWidth>(map_, staging_, origin.row, origin.column, [&](int box) {
+      return narrow(sums.template part<kWidth / 2>(box));
+    });
   }
 
   __device__ __forceinline__ Values mapped(const TileOrigin<kTile>& at, const Values& y) const {

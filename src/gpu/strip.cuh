@@ -8,6 +8,7 @@
 
 #include "gpu/convert.cuh"
 #include "gpu/mma.cuh"
+#include "gpu/tma.cuh"
 #include "gpu/warp.cuh"
 
 namespace spotweld::gpu {
@@ -65,6 +66,25 @@ template <std::size_t kPacks>
 __device__ __forceinline__ void store_strip(unsigned box, const Strip<kPacks>& strip) {
 #pragma unroll
   for (int i = 0; i < kPacks; ++i) store_matrices(strip_address<kPacks>(box, i), strip[i]);
+}
+
+/// The warp stages `strip_of(box)` for each of some boxes side by side, and has the copy engine
+/// write them. It first waits for the engine to be done with what `staging` held.
+template <int kBoxes, int kWidth, class StripOf>
+__device__ __forceinline__ void write_strips(const TensorMap& map, unsigned staging, int row,
+                                             int column, StripOf strip_of) {
+  constexpr int kBytes = kMmaRows * kWidth * 2;
+  wait_for_box_stores<0>();
+  __syncwarp();
+#pragma unroll
+  for (int box = 0; box < kBoxes; ++box) store_strip(staging + box * kBytes, strip_of(box));
+  publish_to_engine();
+  __syncwarp();
+  if (!elected()) return;
+#pragma unroll
+  for (int box = 0; box < kBoxes; ++box)
+    map.store(staging + box * kBytes, row, column + box * kWidth);
+  commit_box_stores();
 }
 
 }  // namespace spotweld::gpu
