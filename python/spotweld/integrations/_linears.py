@@ -7,19 +7,18 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Self
 
-import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.nn import Parameter, functional
 
-from spotweld import _native
-from spotweld._dispatch import constant_when_compiled, is_distributed
+from spotweld._dispatch import is_distributed
 from spotweld._quantized import Quantized
 from spotweld._scheme import Scheme
 from spotweld.activation import gelu
 from spotweld.gemm import linear, scaled_mm
 from spotweld.integrations._merged import can_merge, merge, merged
 from spotweld.integrations._modules import is_direct, is_observed
+from spotweld.integrations._speed import suits_kernel
 from spotweld.nn import QuantizedLinear, _distributed
 from spotweld.quant import quantize
 
@@ -27,33 +26,6 @@ Activations = Tensor | Quantized
 
 GELU_FORMS = {"gelu": "none", "gelu_tanh": "tanh"}
 """From an epilogue's name to `approximate`."""
-
-_SKINNY_ROWS = 16
-_HALVES = (torch.bfloat16, torch.float16)
-_cuda_backend = _native.export("cuda_backend")
-
-
-@constant_when_compiled
-def _is_tuned(gpu: int) -> bool:
-    return bool(_cuda_backend(gpu) == "tuned")
-
-
-def is_tuned_for(x: Tensor) -> bool:
-    """Whether it is a 16-bit tensor on a GPU that has the tuned back end."""
-    return x.is_cuda and x.dtype in _HALVES and _is_tuned(x.device.index)
-
-
-def _suits_kernel(x: Tensor, weight: Tensor) -> bool:
-    """Whether `linear` does what `F.linear` would, and is at least as fast."""
-    # Of the subclasses, only the pending result of a collective is known to be an ordinary tensor.
-    if type(x) is not Tensor and not is_compiling() and not hasattr(x, "trigger_wait"):
-        return False
-    if x.dtype != weight.dtype or x.device != weight.device or weight.stride(1) != 1:
-        return False
-    takes = x.dtype in _HALVES if x.is_cuda else x.is_cpu and x.dtype != torch.float64
-    if not takes or torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu"):
-        return False
-    return is_tuned_for(x) or x.numel() <= _SKINNY_ROWS * weight.shape[1]
 
 
 def _multiply(
@@ -63,7 +35,7 @@ def _multiply(
     activation: str | None = None,
     residual: Tensor | None = None,
 ) -> Tensor:
-    if _suits_kernel(x, weight) and (residual is None or residual.dtype == x.dtype):
+    if suits_kernel(x, weight) and (residual is None or residual.dtype == x.dtype):
         return linear(x, weight, bias, activation=activation, residual=residual)
     y = functional.linear(x, weight, bias)
     if activation is not None:

@@ -25,13 +25,13 @@ from spotweld.integrations._linears import (
     Activations,
     MergedReader,
     input_scheme,
-    is_tuned_for,
     project,
     project_merged,
     shared_input,
 )
 from spotweld.integrations._modules import Family, derive, is_direct
 from spotweld.integrations._norms import add_and_normalize, normalize
+from spotweld.integrations._speed import is_tuned_for
 from spotweld.nn._distributed import columns, from_columns, local
 from spotweld.nn._norms import RowNorm, readable
 from spotweld.norm import add_rmsnorm, rmsnorm
