@@ -70,6 +70,7 @@ class WideMatmuls(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
+@pytest.mark.models
 @pytest.mark.parametrize("prompt", ["The capital of France is", "def fibonacci(n):"])
 def test_greedy_text_in_fp32_is_the_stock_text(name, prompt):
     model, count = load(name, torch.float32), 32

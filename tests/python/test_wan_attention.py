@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from diffusers.models.attention_dispatch import _AttentionBackendRegistry
+from diffusers.models.transformers import transformer_wan
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
@@ -237,6 +238,7 @@ def test_autocast_to_another_dtype_is_left_to_pytorch():
         ("mask", ["diffusers'", "diffusers'"]),
         ("backend", ["diffusers'", "diffusers'"]),
         ("registered", ["diffusers'", "diffusers'"]),
+        ("patched", ["diffusers'", "diffusers'"]),
         ("parallel", ["diffusers'", "ours"]),  # The text's tokens are not split over ranks.
     ],
 )
@@ -249,7 +251,11 @@ def test_what_a_processor_leaves_to_diffusers(choice, expected, monkeypatch):
 
     monkeypatch.setattr(_wan_attention, "suits_kernel", lambda *_: True)
     monkeypatch.setattr(_wan_attention, "attend", stand_in("ours"))
-    monkeypatch.setattr(_wan_attention, "dispatch_attention_fn", stand_in("diffusers'"))
+    monkeypatch.setattr(
+        transformer_wan, "dispatch_attention_fn", dispatch := stand_in("diffusers'")
+    )
+    if choice != "patched":
+        monkeypatch.setattr(_wan_attention, "_STOCK_DISPATCH", dispatch)
     model, x = spotweld.accelerate(make_wan()), torch.randn(1, 9, 96)
     if choice == "backend":
         model.set_attention_backend("native")

@@ -3,7 +3,7 @@
 from torch import nn
 from transformers import activations
 
-from spotweld.integrations._modules import is_observed
+from spotweld.integrations._modules import is_direct
 
 _NAMES = {
     nn.SiLU: "silu",
@@ -17,4 +17,4 @@ _NAMES = {
 def fusable_name(activation: nn.Module) -> str | None:
     """Its name as an epilogue, or None if the module has to be called."""
     name = _NAMES.get(type(activation))
-    return None if name is None or is_observed(activation) else name
+    return name if name is not None and is_direct(activation, nn.Module) else None

@@ -18,10 +18,12 @@ from spotweld.integrations._linears import (
     project,
 )
 from spotweld.integrations._modules import Family, is_direct, is_idle
-from spotweld.integrations._norms import add_and_normalize, normalize
-from spotweld.nn import LayerNorm, QuantizedLinear
+from spotweld.integrations._norms import LayerNorm, add_and_normalize, normalize
+from spotweld.integrations._replacing import replaces, stock_parameters
+from spotweld.nn import QuantizedLinear
 
 
+@replaces(pytorch_utils.Conv1D)
 class Conv1D(PlainLinear, pytorch_utils.Conv1D):  # type: ignore[misc]
     """Its weight is `[in, out]`, and lies in memory as the transpose that the kernels stream."""
 
@@ -42,6 +44,7 @@ class GPT2Attention(Reader, modeling_gpt2.GPT2Attention):  # type: ignore[misc]
         return (self.q_attn if self.is_cross_attention else self.c_attn,)
 
 
+@replaces(modeling_gpt2.GPT2MLP)
 class GPT2MLP(Reader, modeling_gpt2.GPT2MLP):  # type: ignore[misc]
     act: nn.Module
     c_fc: nn.Module
@@ -63,6 +66,7 @@ class GPT2MLP(Reader, modeling_gpt2.GPT2MLP):  # type: ignore[misc]
         return y if residual is None else residual + y
 
 
+@replaces(modeling_gpt2.GPT2Block)
 class GPT2Block(modeling_gpt2.GPT2Block):  # type: ignore[misc]
     def forward(
         self,
@@ -74,7 +78,8 @@ class GPT2Block(modeling_gpt2.GPT2Block):  # type: ignore[misc]
         use_cache: bool | None = False,
         **kwargs: Any,
     ) -> Any:
-        options = {"past_key_values": past_key_values, "attention_mask": attention_mask}
+        cache_keyword = stock_parameters(GPT2Block)[1]
+        options = {cache_keyword: past_key_values, "attention_mask": attention_mask}
         if encoder_hidden_states is not None:  # The stock block, on the accelerated modules.
             options |= {"encoder_attention_mask": encoder_attention_mask, "use_cache": use_cache}
             return super().forward(

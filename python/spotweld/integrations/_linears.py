@@ -17,7 +17,8 @@ from spotweld._scheme import Scheme
 from spotweld.activation import gelu
 from spotweld.gemm import linear, scaled_mm
 from spotweld.integrations._merged import can_merge, merge, merged
-from spotweld.integrations._modules import is_direct, is_observed
+from spotweld.integrations._modules import is_direct
+from spotweld.integrations._replacing import replaces
 from spotweld.integrations._speed import suits_kernel
 from spotweld.nn import QuantizedLinear, _distributed
 from spotweld.quant import quantize
@@ -66,6 +67,7 @@ class PlainLinear(nn.Module):
         return _multiply_any(input, weight, self.bias)
 
 
+@replaces(nn.Linear)
 class Linear(PlainLinear, nn.Linear):
     pass
 
@@ -154,7 +156,7 @@ class Reader(nn.Module):
 
 def offered_scheme(module: Any, x: Tensor) -> Scheme | None:
     """What the norm of `x` before a `Reader` may quantize its output to, if anything."""
-    if not isinstance(module, Reader) or is_observed(module) or is_distributed(x):
+    if not is_direct(module, Reader) or is_distributed(x):
         return None
     return input_scheme(*module.readers())
 

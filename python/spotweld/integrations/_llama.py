@@ -10,8 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.integrations import sdpa_attention
 from transformers.models.llama import modeling_llama
 from transformers.models.mistral import modeling_mistral
 from transformers.models.qwen2 import modeling_qwen2
@@ -20,6 +19,7 @@ from transformers.models.qwen3 import modeling_qwen3
 from spotweld._dispatch import is_distributed
 from spotweld.activation import geglu, swiglu
 from spotweld.integrations._activations import fusable_name
+from spotweld.integrations._known import known_function
 from spotweld.integrations._linears import (
     GELU_FORMS,
     Activations,
@@ -29,13 +29,17 @@ from spotweld.integrations._linears import (
     project_merged,
     shared_input,
 )
-from spotweld.integrations._modules import Family, derive, is_direct
+from spotweld.integrations._modules import Family, is_direct
 from spotweld.integrations._norms import add_and_normalize, normalize
+from spotweld.integrations._replacing import derive, stock_parameters
 from spotweld.integrations._speed import is_tuned_for
 from spotweld.nn._distributed import columns, from_columns, local
 from spotweld.nn._norms import RowNorm, readable
 from spotweld.norm import add_rmsnorm, rmsnorm
 from spotweld.rope import apply_rotary_pos_emb, qk_norm_rope
+
+_SDPA = known_function(sdpa_attention, "sdpa_attention_forward")
+_UNUSED_BY_SDPA = ("position_ids", "use_cache", "output_hidden_states")
 
 
 class _Norm(RowNorm):
@@ -76,6 +80,7 @@ class _MLP(MergedReader):
 
 
 class _Attention(MergedReader):
+    _stock_module: Any
     config: Any
     head_dim: int
     layer_idx: int
@@ -101,7 +106,9 @@ class _Attention(MergedReader):
         tokens = q.shape[:2]
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         if past_key_values is not None:
-            k, v = past_key_values.update(k, v, self.layer_idx)
+            # The release that renamed the argument also began to hand the cache the other keywords.
+            extra = {"kwargs": kwargs} if stock_parameters(type(self))[3] == "cache" else {}
+            k, v = past_key_values.update(k, v, self.layer_idx, **extra)
         attended, weights = self._attend(q, k, v, attention_mask, kwargs)
         return self.o_proj(from_columns(attended.reshape(*tokens, -1), projected)), weights
 
@@ -139,11 +146,12 @@ class _Attention(MergedReader):
         self, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]
     ) -> tuple[Tensor, Tensor | None]:
         """The attention that the model is configured with."""
-        attend = ALL_ATTENTION_FUNCTIONS.get_interface(
-            self.config._attn_implementation, modeling_llama.eager_attention_forward
+        modeling = self._stock_module
+        attend = modeling.ALL_ATTENTION_FUNCTIONS.get_interface(
+            self.config._attn_implementation, modeling.eager_attention_forward
         )
         dropout = self.attention_dropout if self.training else 0.0
-        if attend is sdpa_attention_forward and q.shape[2] == 1 and _is_shared_by_heads(mask):
+        if attend is _SDPA and q.shape[2] == 1 and _is_shared_by_heads(mask) and _is_plain(options):
             return _decode(q, k, v, mask, dropout_p=dropout, scale=self.scaling), None
         result: tuple[Tensor, Tensor | None] = attend(
             self, q, k, v, mask, dropout=dropout, scaling=self.scaling, **self._window(), **options
@@ -165,6 +173,14 @@ def _decode(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, **options: Any) -> Te
 
 def _is_shared_by_heads(mask: Any) -> bool:
     return mask is not None and mask.dim() == 4 and mask.shape[1] == 1
+
+
+def _is_plain(options: dict[str, Any]) -> bool:
+    """Whether none of them asks anything of the attention, as a bias or a paged cache does."""
+    for name, value in options.items():
+        if name not in _UNUSED_BY_SDPA and value is not None and value is not False:
+            return False
+    return True
 
 
 class _MistralAttention(_Attention):
@@ -209,9 +225,9 @@ class _Block(nn.Module):
             hidden_states=normalize(self.input_layernorm, hidden_states, attention),
             attention_mask=attention_mask,
             position_ids=position_ids,
-            past_key_values=past_key_values,
             use_cache=use_cache,
             position_embeddings=position_embeddings,
+            **{stock_parameters(type(self))[3]: past_key_values},
             **kwargs,
         )[0]
         x, n = add_and_normalize(self.post_attention_layernorm, attended, hidden_states, mlp)
@@ -231,8 +247,12 @@ def _merge_projections(block: _Block) -> None:
 
 def _family(name: str, modeling: Any, attention: type) -> Family:
     def derived(**mixins: type) -> dict[type, type]:
-        stock = {getattr(modeling, name + part): mixin for part, mixin in mixins.items()}
-        return {kind: derive(mixin, kind, globals()) for kind, mixin in stock.items()}
+        """A patch may have put anything in a class's place."""
+        return {
+            stock: derive(name + part, mixin, stock, modeling, globals())
+            for part, mixin in mixins.items()
+            if isinstance(stock := getattr(modeling, name + part), type)
+        }
 
     return Family(
         name,

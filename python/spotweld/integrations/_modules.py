@@ -13,6 +13,8 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
+from spotweld.integrations._known import objection_to
+
 
 @dataclass(frozen=True)
 class Family:
@@ -43,19 +45,25 @@ def is_observed(module: nn.Module) -> bool:
         or module._forward_pre_hooks
         or _global_forward_hooks
         or _global_forward_pre_hooks
-        or is_wrapped(module)
+        or ("forward" in module.__dict__ and is_wrapped(module))
     )
+
+
+def has_hub_kernels(module: Any) -> bool:
+    """Whether `kernelize` has replaced a helper function, such as RoPE, for this module."""
+    helpers = module.__dict__.get("_kernel_funcs")
+    return helpers is not None and any(map(is_wrapped, helpers.values()))
 
 
 def is_direct(module: Any, kind: Any) -> bool:
     """Whether a fusion may do the module's work in its stead, or hand it a quantized input."""
-    return isinstance(module, kind) and not is_observed(module)
+    if not isinstance(module, kind) or is_observed(module):
+        return False
+    return objection_to(type(module)) is None
 
 
 def is_idle(dropout: Any) -> bool:
-    if type(dropout) is not nn.Dropout or is_observed(dropout):
-        return False
-    return not dropout.training or dropout.p == 0
+    return is_direct(dropout, nn.Dropout) and (not dropout.training or dropout.p == 0)
 
 
 def _inner_forwards(module: nn.Module) -> Iterator[Callable[[Any], None]]:
@@ -94,13 +102,3 @@ def swap_class(module: nn.Module, replacement: type) -> None:
     module.__class__ = replacement
     for setter in setters:
         setter(type(module).forward.__get__(module))
-
-
-def derive(mixin: type, stock: type, namespace: dict[str, Any]) -> type:
-    """A subclass of both, in the module whose globals are `namespace`, where pickle finds it.
-
-    It has the stock class's name, by which libraries find the blocks to compile or keep whole.
-    """
-    derived = type(stock.__name__, (mixin, stock), {"__module__": namespace["__name__"]})
-    namespace[stock.__name__] = derived
-    return derived

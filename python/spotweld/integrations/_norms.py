@@ -1,12 +1,24 @@
-"""The norms of an LLM's block, fused with the residual add before them and the quantizer after."""
+"""A block's norms, fused with the residual add before them and the quantizer after."""
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
+import spotweld.nn
 from spotweld.integrations._linears import Activations, offered_scheme
 from spotweld.integrations._modules import is_direct
+from spotweld.integrations._replacing import replaces
 from spotweld.nn._norms import RowNorm
+
+
+@replaces(nn.LayerNorm)
+class LayerNorm(spotweld.nn.LayerNorm):
+    pass
+
+
+@replaces(nn.RMSNorm)
+class RMSNorm(spotweld.nn.RMSNorm):
+    pass
 
 
 def normalize(norm: Any, x: Tensor, reader: Any) -> Activations:

@@ -11,6 +11,7 @@ from torch import nn
 
 from spotweld._scheme import PRESETS, Scheme
 from spotweld.integrations import _fp8
+from spotweld.integrations._known import home_of, objection_to
 from spotweld.integrations._linears import Linear, PlainLinear
 from spotweld.integrations._modules import Family, keeps_stock_forward, swap_class
 from spotweld.nn import QuantizedLinear
@@ -98,11 +99,13 @@ class Plan:
         self._steps.append(partial(_align, layer))
         if _fp8.is_from_checkpoint(layer):
             self._steps.append(_fp8.plan_adoption(name, layer, above))
+            _require_known(name, layer)
             self._counts["FP8 linears adopted"] += 1
         elif self._scheme is None or any(matches(name, pattern) for pattern in self._skip):
             self._add_swap(family, layer)
         else:
             self._steps.append(_fp8.plan_quantization(name, layer, above, self._scheme))
+            _require_known(name, layer)
             self._counts[f"linears quantized to {PRESETS[self._scheme]}"] += 1
         self._seen.add(layer)
 
@@ -113,13 +116,26 @@ class Plan:
         replacement = {nn.Linear: Linear, **family.blocks, **family.parts}.get(type(module))
         if replacement is None:
             return
-        self._steps += [partial(_align, module), partial(swap_class, module, replacement)]
-        if keeps_stock_forward(module):
-            self._counts["modules left on stock code under a forward wrapper"] += 1
-        elif issubclass(replacement, RowNorm):
+        self._steps.append(partial(_align, module))
+        if keeps_stock_forward(module) or objection_to(type(module)) is not None:
+            self._counts["modules left on code that is wrapped, patched or unknown"] += 1
+            return
+        self._steps.append(partial(swap_class, module, replacement))
+        if issubclass(replacement, RowNorm):
             self._counts["norms replaced"] += 1
         elif issubclass(replacement, PlainLinear):
             self._counts["linears replaced"] += 1
+
+
+def _require_known(name: str, layer: nn.Module) -> None:
+    """A `QuantizedLinear` computes a linear layer, whatever the layer's own code did."""
+    if home_of(type(layer).forward) == "transformers.integrations.finegrained_fp8":
+        return  # The checkpoint's format says what it computes.
+    if (objection := objection_to(type(layer))) is not None:
+        raise ValueError(
+            f"accelerate: {name} must be a plain linear layer to become FP8, but {objection}. "
+            "Put the layer in skip."
+        )
 
 
 def _align(module: nn.Module) -> None:

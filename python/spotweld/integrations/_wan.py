@@ -17,18 +17,22 @@ from diffusers.models.transformers import transformer_wan as stock
 from torch import Tensor, nn
 
 from spotweld._scheme import Scheme
+from spotweld.integrations._known import objection_to
 from spotweld.integrations._linears import Activations, input_scheme, project
 from spotweld.integrations._modules import Family, is_direct, is_idle, is_observed
+from spotweld.integrations._norms import RMSNorm
+from spotweld.integrations._replacing import replaces
 from spotweld.integrations._wan_attention import WanAttnProcessor, query_scheme
-from spotweld.nn import QuantizedLinear, RMSNorm
+from spotweld.nn import QuantizedLinear
 from spotweld.nn._distributed import whole
 from spotweld.nn._norms import readable
 from spotweld.norm import gated_residual, modulated_layernorm
 
 
+@replaces(attention.FeedForward)
 class FeedForward(attention.FeedForward):  # type: ignore[misc]
     def forward(self, hidden_states: Activations, *args: Any, **kwargs: Any) -> Any:
-        if not self._is_stock():
+        if args or kwargs or not self._is_stock():
             return super().forward(hidden_states, *args, **kwargs)
         up, _, down = self.net
         activation = "gelu_tanh" if up.approximate == "tanh" else "gelu"
@@ -43,9 +47,10 @@ class FeedForward(attention.FeedForward):  # type: ignore[misc]
         net = self.net
         if len(net) != 3 or type(net[0]) is not activations.GELU:
             return False
-        return not is_observed(net[0]) and is_idle(net[1])
+        return is_direct(net[0], nn.Module) and is_idle(net[1])
 
 
+@replaces(stock.WanTimeTextImageEmbedding)
 class WanTimeTextImageEmbedding(stock.WanTimeTextImageEmbedding):  # type: ignore[misc]
     """Embeds each distinct timestep once. Wan 2.2 5B has one for each token, of at most two values.
 
@@ -77,6 +82,7 @@ class WanTimeTextImageEmbedding(stock.WanTimeTextImageEmbedding):  # type: ignor
         return not any(is_observed(module) for module in self.modules() if module is not self)
 
 
+@replaces(stock.WanTransformerBlock)
 class WanTransformerBlock(stock.WanTransformerBlock):  # type: ignore[misc]
     """Named as the stock class is, because diffusers finds blocks to compile or offload by name."""
 
@@ -132,8 +138,8 @@ class WanTransformerBlock(stock.WanTransformerBlock):  # type: ignore[misc]
 
 
 _UNFUSED_WARNING = (
-    "spotweld: a Wan block's norm was replaced, hooked or wrapped, as sequential CPU offload does. "
-    "The fused norms would bypass that, so for its norms the block runs diffusers' own code."
+    "spotweld: a Wan block's norm was replaced, patched, hooked or wrapped, as sequential CPU "
+    "offload does. The fused norms would bypass that, so the block runs diffusers' own code."
 )
 
 # diffusers' caches look blocks up by their exact class.
@@ -144,15 +150,16 @@ TransformerBlockRegistry.register(
 
 def _has_stock_norms(block: Any) -> bool:
     """Whether the kernels do all that calling the block's norm modules would."""
-    if is_observed(block.norm1) or is_observed(block.norm2) or is_observed(block.norm3):
-        return False
-    plain = all(type(n) is FP32LayerNorm and n.weight is None for n in (block.norm1, block.norm3))
-    return plain and type(block.norm2) in (FP32LayerNorm, nn.Identity)
+    plain = all(
+        is_direct(n, FP32LayerNorm) and n.weight is None for n in (block.norm1, block.norm3)
+    )
+    return plain and is_direct(block.norm2, (FP32LayerNorm, nn.Identity))
 
 
 def _adapt_attentions(block: WanTransformerBlock) -> None:
     for module in (block.attn1, block.attn2):
-        if type(getattr(module, "processor", None)) is stock.WanAttnProcessor:
+        kind = type(getattr(module, "processor", None))
+        if kind is WanAttnProcessor.__base__ and objection_to(kind, "__call__") is None:
             module.processor = copy.copy(module.processor)  # It may serve other models too.
             module.processor.__class__ = WanAttnProcessor
         if any(isinstance(layer, QuantizedLinear) for layer in module.modules()):

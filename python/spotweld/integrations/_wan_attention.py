@@ -3,19 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
-from diffusers.models.attention_dispatch import (
-    _AttentionBackendRegistry,
-    _native_attention,
-    dispatch_attention_fn,
-)
+from diffusers.models import attention_dispatch
+from diffusers.models.attention_dispatch import _AttentionBackendRegistry, _native_attention
 from diffusers.models.transformers import transformer_wan as stock
 from torch import Tensor
 
 from spotweld._dispatch import is_distributed
 from spotweld._scheme import Scheme
 from spotweld.integrations._attention import attend, suits_kernel
+from spotweld.integrations._known import home_of, objection_to
 from spotweld.integrations._linears import Activations, input_scheme, shared_input
-from spotweld.integrations._modules import is_direct, is_observed
+from spotweld.integrations._modules import is_direct
+from spotweld.integrations._replacing import replaces
 from spotweld.nn import RMSNorm
 from spotweld.nn._distributed import across_columns, columns, from_columns, local, whole
 from spotweld.nn._norms import readable
@@ -23,7 +22,11 @@ from spotweld.rope import apply_rotary_pos_emb, qk_norm_rope
 
 _TEXT_TOKENS = 512  # An image-to-video model's context is an image's tokens, and then these.
 
+_dispatch = attention_dispatch.dispatch_attention_fn
+_STOCK_DISPATCH = _dispatch if home_of(_dispatch) == attention_dispatch.__name__ else None
 
+
+@replaces(stock.WanAttnProcessor, "__call__")
 class WanAttnProcessor(stock.WanAttnProcessor):  # type: ignore[misc]
     def __call__(
         self,
@@ -61,21 +64,29 @@ class WanAttnProcessor(stock.WanAttnProcessor):  # type: ignore[misc]
         is_plain = mask is None and parallel_config is None and self._has_default_backend()
         if is_plain and suits_kernel(q, k, v):
             return attend(q, k, v).flatten(2)
-        attended = dispatch_attention_fn(
-            q, k, v, mask, backend=self._attention_backend, parallel_config=parallel_config
+        attended = stock.dispatch_attention_fn(
+            q,
+            k,
+            v,
+            attn_mask=mask,
+            dropout_p=0.0,
+            is_causal=False,
+            backend=self._attention_backend,
+            parallel_config=parallel_config,
         )
         return attended.flatten(2).type_as(q)
 
     def _has_default_backend(self) -> bool:
         _, active = _AttentionBackendRegistry.get_active_backend()
-        return self._attention_backend is None and active is _native_attention
+        is_native = self._attention_backend is None and active is _native_attention
+        return is_native and stock.dispatch_attention_fn is _STOCK_DISPATCH
 
 
 def query_scheme(attn: Any, attends_to_itself: bool) -> Scheme | None:
     """What the norm before an attention module may quantize its output to, if anything."""
-    if type(attn) is not stock.WanAttention or is_observed(attn):
+    if not is_direct(attn, stock.WanAttention) or type(attn.processor) is not WanAttnProcessor:
         return None
-    if type(attn.processor) is not WanAttnProcessor:
+    if objection_to(WanAttnProcessor, "__call__") is not None:
         return None
     return input_scheme(*(_own_readers(attn) if attends_to_itself else (attn.to_q,)))
 
