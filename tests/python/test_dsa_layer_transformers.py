@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+from transformers.models.glm5_next import modeling_glm5_next as glm
 
 from dsa_calls import BF16, glm_attention, layer_call, rows_of, slots_of
 from helpers import DTYPES, short_name
 from spotweld import dsa, reference
 
+pytestmark = pytest.mark.models
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=short_name)
 
 FP32_ERROR = 2.0**-17
@@ -27,6 +29,13 @@ def as_sets(indices):
     return flags.scatter_(1, indices.long() + 1, True)[:, 1:]
 
 
+def mask_of(x):
+    """Of one sequence with no padding. From transformers 5.26 on, it counts the tokens so far."""
+    if hasattr(glm, "create_compression_mask"):
+        return torch.arange(len(x) + 1, device=x.device)[None]
+    return torch.ones(1, len(x), dtype=torch.bool, device=x.device)
+
+
 class Comparison:
     """Runs transformers on one sequence of a call that the layer has made."""
 
@@ -44,7 +53,7 @@ class Comparison:
             attention.kv_a_layernorm.register_forward_hook(self.round_latents),
             attention.indexer.register_forward_hook(self.keep_selection, with_kwargs=True),
         ]
-        self.mask = torch.ones(1, len(self.x), dtype=torch.bool, device=self.x.device)
+        self.mask = mask_of(self.x)
         self.expected = attention(self.x[None], self.mask)[0][0]
         for hook in hooks:
             hook.remove()
@@ -83,7 +92,7 @@ class Comparison:
         ranked = self.scores.sort(descending=True).values
         size = ranked.nan_to_num(neginf=torch.nan).square().nanmean(-1).sqrt()
         if ranked.shape[1] <= k:
-            return self.mask[0]
+            return torch.ones_like(size, dtype=torch.bool)
         chooses = ranked[:, k] > -torch.inf
         clear = ~chooses | (ranked[:, k - 1] - ranked[:, k] > 4 * self.error * size)
         assert clear[chooses].sum() >= chooses.sum() * (0.9 if self.error == FP32_ERROR else 0.25)
