@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(spotweld VERSION 0.3.0 LANGUAGES CXX)
+project(spotweld VERSION 0.4.0 LANGUAGES CXX)
 
 set(SPOTWELD_CUDA AUTO CACHE STRING "Build the CUDA back end: AUTO (if nvcc is found), ON or OFF")
 set(SPOTWELD_CUDA_ARCHS "" CACHE STRING "Such as \"80 90a 80-ptx\"; empty means this machine's GPUs")
@@ -61,7 +61,9 @@ add_library(spotweld_objects OBJECT
   src/rope/rope.cpp
   src/rope/rope_tables.cpp
   src/sampling/sampling.cpp
+  src/simd/fork.cpp
   src/simd/isa.cpp
+  src/simd/threads.cpp
   src/softmax/softmax.cpp)
 target_link_libraries(spotweld_objects PUBLIC spotweld_internal)
 
@@ -138,8 +140,9 @@ target_link_libraries(spotweld PRIVATE spotweld_objects)
 target_compile_features(spotweld PUBLIC cxx_std_20)
 target_include_directories(spotweld PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
-# The soname is that of the oldest release whose programs this one runs, so additions leave it be.
-set_target_properties(spotweld PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0.2)
+# Releases of one major version only add to the C and C++ interfaces, so they share a soname.
+set_target_properties(spotweld PROPERTIES
+  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 spotweld_limit_exports(spotweld)
 if(SPOTWELD_WITH_CUDA)
   include(cmake/DetailHeaders.cmake)

@@ -14,6 +14,10 @@ function(spotweld_add_cpu_kernels target)
     # Neither math flag changes a result; they let loops with selects and square roots vectorize.
     target_compile_options(spotweld_cpu_${isa} PRIVATE
       -fno-trapping-math -fno-math-errno ${${isa}_flags})
+    if(NOT SPOTWELD_SANITIZE)
+      # A call must fit a stack of 128 KB, with room for its caller. ASan's frames are larger.
+      target_compile_options(spotweld_cpu_${isa} PRIVATE -Wframe-larger-than=81920)
+    endif()
     target_sources(${target} INTERFACE $<TARGET_OBJECTS:spotweld_cpu_${isa}>)
   endforeach()
 endfunction()

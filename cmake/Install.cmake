@@ -3,7 +3,7 @@ include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/spotweld)
-write_basic_package_version_file(spotweld-config-version.cmake COMPATIBILITY AnyNewerVersion)
+write_basic_package_version_file(spotweld-config-version.cmake COMPATIBILITY SameMajorVersion)
 
 # A Python build leaves it out of the wheel, and installs it only for `--component library`.
 set(component COMPONENT library)

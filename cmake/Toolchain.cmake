@@ -26,7 +26,7 @@ endif()
 add_library(spotweld_internal INTERFACE)
 target_include_directories(spotweld_internal INTERFACE
   ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(spotweld_internal INTERFACE OpenMP::OpenMP_CXX)
+target_link_libraries(spotweld_internal INTERFACE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 target_link_options(spotweld_internal INTERFACE LINKER:--exclude-libs,ALL,-Bsymbolic-functions)
 
 # Contraction is off so that only the multiply-adds written in the source are fused.

@@ -2,7 +2,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(spotweld_examples LANGUAGES C)
 
-find_package(spotweld 0.3 REQUIRED)
+find_package(spotweld 0.4 REQUIRED)
 foreach(example dsa_step lm_head)
   add_executable(${example} ${example}.c)
   set_target_properties(${example} PROPERTIES C_STANDARD 11 C_EXTENSIONS OFF)

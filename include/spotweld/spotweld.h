@@ -4,13 +4,12 @@
  * once. One that is refused has written nothing. Structs are in host memory, and are read only
  * during the call. A pointer may be null only where it is called optional.
  *
- * Later releases only add to these headers. Of the structs, SpotweldDsaKernels and
- * SpotweldBuildInfo may grow at the end, and the others never change: a new option is a new enum
- * value or flag, which an older library refuses, or comes with a new function.
+ * Later releases of one major version only add to these headers. Of the structs, SpotweldDsaKernels
+ * and SpotweldBuildInfo may grow at the end, and the others never change: a new option is a new
+ * enum value or flag, which an older library refuses, or comes with a new function.
  *
- * A product on the CPU takes up to 150 KB of the calling thread's stack. With
- * SPOTWELD_CHECK_INDICES=1 in the environment, a call on a GPU does synchronize, to refuse a bad
- * index as the CPU would. */
+ * With SPOTWELD_CHECK_INDICES=1 in the environment, a call on a GPU does synchronize, to refuse a
+ * bad index as the CPU would. */
 #ifndef SPOTWELD_SPOTWELD_H
 #define SPOTWELD_SPOTWELD_H
 

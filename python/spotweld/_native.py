@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 import tvm_ffi
 
 import spotweld
@@ -19,7 +20,9 @@ def _find_library() -> Path:
     raise ImportError(f"spotweld is not built: {_FILE_NAME} is missing. Run `pip install .`.")
 
 
+# It links libgomp and libtvm_ffi, and gets the copies that the imports above have loaded.
 _MODULE = tvm_ffi.load_module(str(_find_library()))
+tvm_ffi.register_global_func("spotweld.get_num_threads", torch.get_num_threads, override=True)
 
 
 def export(name: str) -> Callable[..., Any]:

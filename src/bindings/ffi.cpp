@@ -1,5 +1,6 @@
 #include "bindings/ffi.hpp"
 
+#include <omp.h>
 #include <tvm/ffi/dtype.h>
 #include <tvm/ffi/extra/c_env_api.h>
 
@@ -37,9 +38,22 @@ DType dtype_of(const Argument& argument, DLDataType dlpack, std::string_view exp
   argument.fail("dtype", expected, std::string(tvm::ffi::DLDataTypeToString(dlpack)));
 }
 
+/// OpenMP gives each new thread its default count, and PyTorch corrects that on the thread's first
+/// parallel loop. So does this, as an operator may come before any of those.
+void adopt_pytorch_thread_count() {
+  thread_local bool adopted = false;
+  if (adopted) return;
+  const auto count = tvm::ffi::Function::GetGlobalRequired("spotweld.get_num_threads");
+  omp_set_num_threads(count().cast<int>());
+  adopted = true;
+}
+
 Device device_of(const Argument& argument, DLDevice dlpack) {
   if (dlpack.device_type == kDLCUDA) return Device::cuda(dlpack.device_id);
-  if (dlpack.device_type == kDLCPU || dlpack.device_type == kDLCUDAHost) return Device::cpu();
+  if (dlpack.device_type == kDLCPU || dlpack.device_type == kDLCUDAHost) {
+    adopt_pytorch_thread_count();
+    return Device::cpu();
+  }
   argument.fail("device", "cpu or cuda", "DLPack device " + std::to_string(dlpack.device_type));
 }
 

@@ -8,6 +8,7 @@
 #pragma once
 
 #include <cstdint>
+#include <new>
 
 #include "gemm/gemm_params.hpp"
 #include "simd/access.hpp"
@@ -40,7 +41,7 @@ struct PlainOperand {
   };
 };
 
-/// One task's part of the product. It takes 144 KB of the stack.
+/// One task's part of the product. At 144 KB, it lives in the thread's workspace.
 class ProductBlock {
  public:
   static constexpr int kMaxRows = 128;
@@ -148,6 +149,9 @@ class ProductBlock {
   alignas(Floats) float x_[kPaddedRows][kSlice];
 };
 
+static_assert(sizeof(ProductBlock) <= kWorkspaceBytes &&
+              alignof(ProductBlock) <= kWorkspaceAlignment);
+
 /// Calls `run(block)` for every block of the product, from any thread. They are `width` columns
 /// wide, which is a multiple of kLanes.
 template <class Operand, class Run>
@@ -157,8 +161,9 @@ void for_each_product_block(GemmShape shape, const Operand& x, const Operand& we
   const auto height = static_cast<int>(ceil_div(shape.m, down));
   const std::int64_t tasks = down * ceil_div(shape.n, width);
   for_each_task(tasks, (shape.m + shape.n) * shape.k + shape.m * shape.n, [&](std::int64_t task) {
-    run(ProductBlock(x, span_at(task % down * height, height, shape.m), weight,
-                     span_at(task / down * width, width, shape.n), shape.k));
+    const Span rows = span_at(task % down * height, height, shape.m);
+    const Span columns = span_at(task / down * width, width, shape.n);
+    run(*new (thread_workspace()) ProductBlock(x, rows, weight, columns, shape.k));
   });
 }
 

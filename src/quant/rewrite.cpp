@@ -1,17 +1,21 @@
 #include "quant/rewrite.hpp"
 
+#include "simd/threads.hpp"
+
 namespace spotweld {
 namespace {
 
 template <class Rewrite>
-void rewrite_cpu(const Rewrite rewrite) {
-  constexpr std::int64_t kParallelElements = 1 << 17;
-  const RowGrid& grid = rewrite.grid;
-#pragma omp parallel for firstprivate(rewrite) if (grid.rows * grid.width >= kParallelElements)
-  for (std::int64_t row = 0; row < grid.rows; ++row) {
-    const RowIndex index = grid.locate(row);
-    for (std::int64_t column = 0; column < rewrite.grid.width; ++column) rewrite(index, column);
-  }
+void rewrite_cpu(const Rewrite& shared) {
+  // An element takes about a quarter of the time that it does in other operators.
+  const std::int64_t cost = shared.grid.rows * shared.grid.width / 4;
+  simd::for_each_range(shared.grid.rows, cost, [&](std::int64_t begin, std::int64_t end) {
+    const Rewrite rewrite = shared;  // The compiler knows that no store changes a local copy.
+    for (std::int64_t row = begin; row < end; ++row) {
+      const RowIndex index = rewrite.grid.locate(row);
+      for (std::int64_t column = 0; column < rewrite.grid.width; ++column) rewrite(index, column);
+    }
+  });
 }
 
 template <class Rewrite>

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/check.hpp"
+#include "simd/threads.hpp"
 #include "spotweld/rope.hpp"
 
 namespace spotweld {
@@ -56,6 +57,16 @@ struct Scaler {
   }
 };
 
+void rope_tables_cpu(const TableParams& p) {
+  constexpr std::int64_t kCostOfPair = 32;  // A power, a sine and a cosine in FP64.
+  const std::int64_t cost = p.positions * p.pairs * kCostOfPair;
+  simd::for_each_range(p.positions, cost, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t position = begin; position < end; ++position) {
+      for (std::int64_t pair = 0; pair < p.pairs; ++pair) p.write(position, pair);
+    }
+  });
+}
+
 }  // namespace
 
 void precompute_rope_embeddings(double base, const RopeScaling& scaling, const TensorView& cos,
@@ -70,13 +81,7 @@ void precompute_rope_embeddings(double base, const RopeScaling& scaling, const T
   std::visit(Scaler{check, p.frequencies, p.pairs}, scaling);
   if (cos.numel() == 0) return;
 
-  if (cos.device.is_cpu()) {
-#pragma omp parallel for schedule(static)
-    for (std::int64_t position = 0; position < p.positions; ++position) {
-      for (std::int64_t pair = 0; pair < p.pairs; ++pair) p.write(position, pair);
-    }
-    return;
-  }
+  if (cos.device.is_cpu()) return rope_tables_cpu(p);
   const gpu::Queue queue(cos.device, stream);
   if constexpr (gpu::kBuilt) rope_tables_cuda(p, queue);
 }

@@ -1,19 +1,12 @@
 #pragma once
 
-#include <omp.h>
-
 #include <cstdint>
 
 #include "core/rows.hpp"
+#include "simd/threads.hpp"
 
 namespace spotweld::simd {
 inline namespace SPOTWELD_ISA {
-
-/// Below this many elements, waking the threads costs more than they save.
-inline constexpr std::int64_t kParallelElements = 32768;
-
-/// How many threads share the tasks. No result may depend on it.
-SPOTWELD_INLINE int thread_count() { return omp_get_max_threads(); }
 
 /// Neighbouring rows or columns.
 struct Span {
@@ -28,11 +21,12 @@ SPOTWELD_INLINE Span span_at(std::int64_t first, int most, std::int64_t end) {
   return {first, end - first < most ? static_cast<int>(end - first) : most};
 }
 
-/// Calls `run(task)` for every task below `tasks`, on OpenMP's threads. `run` must not throw.
+/// Calls `run(task)` for every task below `tasks`, from any thread.
 template <class Run>
 void for_each_task(std::int64_t tasks, std::int64_t total_elements, Run run) {
-#pragma omp parallel for schedule(static) if (tasks > 1 && total_elements >= kParallelElements)
-  for (std::int64_t task = 0; task < tasks; ++task) run(task);
+  for_each_range(tasks, total_elements, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t task = begin; task < end; ++task) run(task);
+  });
 }
 
 /// Calls `run(index)` for every row. A row is never split, so its result does not depend on how

@@ -6,6 +6,7 @@ endif()
 include(GoogleTest)
 
 add_executable(spotweld_tests
+  abi_test.cpp
   capi_arguments_test.cpp
   capi_dsa_block_test.cpp
   capi_operators_test.cpp
@@ -40,6 +41,13 @@ if(SPOTWELD_WITH_CUDA)
 endif()
 target_link_libraries(spotweld_tests PRIVATE spotweld_objects GTest::gtest_main)
 gtest_discover_tests(spotweld_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
+
+# musl gives a thread this much. ASan's frames are several times as large.
+if(NOT SPOTWELD_SANITIZE)
+  add_test(NAME Cpu.RunsOnStacksOf128KB
+    COMMAND sh -c "ulimit -s 128 && exec \"$0\" '--gtest_filter=-Cuda*'" $<TARGET_FILE:spotweld_tests>)
+  set_tests_properties(Cpu.RunsOnStacksOf128KB PROPERTIES ENVIRONMENT OMP_STACKSIZE=128K)
+endif()
 
 # The example sees only the public headers and the shared library, as a user's program does.
 add_executable(spotweld_example ${PROJECT_SOURCE_DIR}/examples/layernorm.cpp)
@@ -77,7 +85,10 @@ function(add_exports_test name target)
     -DNM=${CMAKE_NM} -DOBJDUMP=${CMAKE_OBJDUMP} -DLIBRARY=$<TARGET_FILE:${target}> ${ARGN}
     -P ${CMAKE_CURRENT_SOURCE_DIR}/check_exports.cmake)
 endfunction()
-add_exports_test(Library spotweld -DEXPECTED=spotweld_rmsnorm -DSONAME=libspotweld.so.0.2)
+add_exports_test(Library spotweld -DEXPECTED=spotweld_rmsnorm
+  -DSONAME=libspotweld.so.${PROJECT_VERSION_MAJOR})
+add_test(NAME Library.KeepsTheFunctionsOfItsMajorVersion COMMAND ${CMAKE_COMMAND}
+  -DNM=${CMAKE_NM} -DLIBRARY=$<TARGET_FILE:spotweld> -P ${CMAKE_CURRENT_SOURCE_DIR}/check_abi.cmake)
 if(SPOTWELD_PYTHON)
   add_exports_test(PythonModule spotweld_ffi -DEXPECTED=__tvm_ffi_rmsnorm)
 endif()

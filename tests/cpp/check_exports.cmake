@@ -21,7 +21,7 @@ if(NOT needed OR needed MATCHES " lib(torch|c10|python|cu|nv)")
   message(FATAL_ERROR "${LIBRARY} must need no PyTorch, Python or CUDA library: ${needed}")
 endif()
 
-# Programs that were linked against any release so far ask the loader for this name.
+# Programs that were linked against any release of this major version ask the loader for this name.
 if(SONAME AND NOT headers MATCHES "SONAME +${SONAME}\n")
-  message(FATAL_ERROR "The soname of ${LIBRARY} must stay ${SONAME}.")
+  message(FATAL_ERROR "The soname of ${LIBRARY} must be ${SONAME}.")
 endif()

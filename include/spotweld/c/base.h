@@ -50,7 +50,7 @@ typedef struct CUstream_st* SpotweldStream;
 
 /** The library owns it, and later releases add members only at the end. */
 typedef struct SpotweldBuildInfo {
-  const char* version; /**< Such as "0.3.0". */
+  const char* version; /**< Such as "0.4.0". */
   const char* compiler;
   const char* cuda_version; /**< "" in a CPU-only build. */
   const char* cuda_archs;   /**< Space-separated, such as "80 90a". */
