@@ -13,7 +13,12 @@ BUILD_INPUTS := $(CPP_FILES) CMakeLists.txt tests/cpp/CMakeLists.txt pyproject.t
 
 # What check-install tries: a wheel, by default a new one, on pairs of an interpreter and a PyTorch.
 WHEEL ?=
-STACKS ?= python3.11:2.11 python3.12:2.10
+STACKS ?= python3.11:oldest python3.13:newest
+
+# Wheels are built against the oldest TVM FFI that is supported, so pyproject.toml pins that.
+OLDEST_FFI := $(shell grep -o 'apache-tvm-ffi==[0-9.]*' pyproject.toml)
+NEWEST := transformers diffusers peft
+PYTEST := -m pytest -q -n auto --maxprocesses 8
 
 # pip and build unpack the sources in a new temporary folder each time. With the build tree inside
 # it, and paths made relative, ccache sees the same commands.
@@ -24,8 +29,16 @@ RELEASE_ENV := SPOTWELD_CUDA=$(or $(SPOTWELD_CUDA),ON) \
 # $(call need,COMMAND THAT MUST SUCCEED,WHAT IS MISSING,DEBIAN PACKAGE)
 need = @$(1) >/dev/null 2>&1 || { echo "Spotweld needs $(2). On Debian or Ubuntu: sudo apt install $(3)" >&2; exit 1; }
 
-.PHONY: demo test test-cpp test-python build bench lint format sanitize sanitize-gpu dist \
-	check-install clean tools FORCE
+# $(call overlay,FOLDER,PACKAGES): a new environment that has the packages, and the rest from .venv.
+define overlay
+$(BIN)/python -m venv --clear --without-pip $(1)
+$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+	> "$$($(1)/bin/python -c 'import site; print(site.getsitepackages()[0])')/venv.pth"
+$(1)/bin/python -m pip install --quiet --disable-pip-version-check --upgrade $(2)
+endef
+
+.PHONY: demo test test-cpp test-python test-oldest test-newest build bench lint format sanitize \
+	sanitize-gpu dist check-install clean tools FORCE
 
 demo: build
 	$(BIN)/python examples/wan_block.py
@@ -38,7 +51,18 @@ test-cpp: build
 	ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure
 
 test-python: build
-	OMP_NUM_THREADS=2 $(BIN)/pytest -q -n auto --maxprocesses 8
+	OMP_NUM_THREADS=2 $(BIN)/python $(PYTEST)
+
+test-oldest: build
+	$(call overlay,build/oldest,$(OLDEST_FFI))
+	build/oldest/bin/python scripts/smoke_test.py
+	OMP_NUM_THREADS=2 build/oldest/bin/python $(PYTEST) tests/python/test_docs.py \
+		tests/python/test_promises_errors.py -k 'not baseline and not avx512'
+
+test-newest: build
+	$(call overlay,build/newest,$(NEWEST))
+	@build/newest/bin/python -m pip freeze | grep $(NEWEST:%=-e ^%==)
+	OMP_NUM_THREADS=2 build/newest/bin/python $(PYTEST) -m models
 
 bench: build
 	$(BIN)/spotweld bench
@@ -67,15 +91,19 @@ sanitize: tools
 	ctest --test-dir build/sanitize --parallel $(JOBS) --output-on-failure
 
 sanitize-gpu: test-cpp
-	for tool in memcheck racecheck; do \
+	for tool in memcheck racecheck initcheck; do \
 		compute-sanitizer --tool $$tool --error-exitcode 1 --report-api-errors no \
 			$(BUILD)/tests/cpp/spotweld_tests --gtest_filter='Cuda/*' || exit; \
 	done
 
-# The wheel is built from the sdist, so a file that the sdist lacks fails the build.
+# The wheel is built from the sdist, so a file that the sdist lacks fails the build. auditwheel
+# gives it the oldest tag that fits, and must not bundle what PyTorch and TVM FFI bring.
 dist: build/packager/.installed
 	rm -f dist/spotweld-*
 	$(RELEASE_ENV) build/packager/bin/python -m build
+	PATH="$(CURDIR)/build/packager/bin:$$PATH" auditwheel repair --wheel-dir dist \
+		--exclude libgomp.so.1 --exclude libtvm_ffi.so dist/spotweld-*-linux_*.whl
+	rm dist/spotweld-*-linux_*.whl
 
 # A missing interpreter is reported before the long build, not after it.
 check-install: tools
@@ -100,9 +128,9 @@ tools:
 	touch $@
 
 # Apart from .venv, as packaging needs no PyTorch.
-build/packager/.installed: | tools
+build/packager/.installed: Makefile | tools
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet build==1.6.1
+	$(@D)/bin/pip install --quiet auditwheel==6.8.2 build==1.6.1 patchelf==0.19.3.0
 	touch $@
 
 # Changes only when the settings do, so that a change of them rebuilds.

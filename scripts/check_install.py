@@ -1,4 +1,4 @@
-"""Installs Spotweld in each way that a user might, and runs the README's first example.
+"""Installs Spotweld in each way that a user might, and tries it with each TVM FFI.
 
 Every install goes into a new environment outside the checkout. PyTorch takes gigabytes, so it is
 installed once for each version, and the new environments see it through a .pth file.
@@ -12,6 +12,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import tomllib
 import zipfile
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -29,7 +30,7 @@ class CheckError(Exception):
 
 
 class Stack(NamedTuple):
-    """An interpreter and a version of PyTorch."""
+    """An interpreter and a version of PyTorch, which may be "newest"."""
 
     python: str
     torch: str
@@ -46,9 +47,15 @@ def run(
     return result
 
 
+def oldest(package: str) -> str:
+    """The lowest version that pyproject.toml allows."""
+    needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    return next(found[1] for need in needs if (found := re.match(rf"{package}>=([\d.]+)", need)))
+
+
 def parse_stack(text: str) -> Stack:
     python, _, torch = text.rpartition(":")
-    if not python or not re.fullmatch(r"\d+(\.\d+)+", torch):
+    if not python or not re.fullmatch(r"\d+(\.\d+)+|oldest|newest", torch):
         raise argparse.ArgumentTypeError(f"expected a pair such as python3.12:2.10, got {text!r}")
     try:
         found = run(python, "-c", "import ensurepip, sys; print(sys.executable)")
@@ -57,7 +64,7 @@ def parse_stack(text: str) -> Stack:
             f"{python} is missing, or has no venv module. Put it on PATH, or give its path, as in "
             f"`make check-install STACKS='/path/to/python:{torch}'`"
         ) from None
-    return Stack(found.stdout.strip(), torch)
+    return Stack(found.stdout.strip(), oldest("torch") if torch == "oldest" else torch)
 
 
 def first_example() -> str:
@@ -67,11 +74,13 @@ def first_example() -> str:
     return block[1]
 
 
-def check_links(wheel: Path) -> None:
+def check_wheel(wheel: Path) -> None:
+    if "-manylinux_" not in wheel.name:
+        raise CheckError(f"{wheel} is not a manylinux wheel")
     with zipfile.ZipFile(wheel) as archive, tempfile.TemporaryDirectory() as folder:
         files = [archive.extract(name, folder) for name in archive.namelist() if ".so" in name]
-        if not files:
-            raise CheckError(f"{wheel} holds no native library")
+        if len(files) != 1:
+            raise CheckError(f"{wheel} must hold one native library, got {len(files)}")
         dynamic = run("readelf", "--dynamic", *files).stdout
     needed = re.findall(r"\(NEEDED\).*\[(.+)\]", dynamic)
     if unexpected := [name for name in needed if not ALLOWED_LIBRARY.match(name)]:
@@ -87,9 +96,10 @@ def install_torch(stack: Stack, folder: Path) -> Path:
     """Returns the folder from which PyTorch can be imported."""
     tag = run(stack.python, "-c", "import sys; print(sys.implementation.cache_tag)").stdout.strip()
     home = folder / f"{tag}-torch-{stack.torch}"
-    print(f"Installing PyTorch {stack.torch} for {stack.python}")
+    print(f"Installing PyTorch ({stack.torch}) for {stack.python}")
     run(stack.python, "-m", "venv", home)
-    run(home / "bin/pip", "install", "--no-compile", f"torch=={stack.torch}.*")
+    wanted = "torch" if stack.torch == "newest" else f"torch=={stack.torch}.*"
+    run(home / "bin/pip", "install", "--no-compile", "--upgrade", wanted)
     return site_packages(home / "bin/python")
 
 
@@ -112,30 +122,45 @@ def without_nvcc(folder: Path) -> dict[str, str]:
     }
 
 
+def version_of(package: str, python: Path) -> str:
+    program = f"from importlib.metadata import version; print(version({package!r}))"
+    return run(python, "-c", program).stdout.strip()
+
+
+def try_out(home: Path, env: Mapping[str, str]) -> dict[str, str]:
+    """Runs the example and the smoke test in an environment. Returns what `spotweld info` says."""
+    python = home / "bin/python"
+    if warnings := run(python, "-c", first_example(), cwd=home, env=env).stderr:
+        raise CheckError(f"The example ran, but warned:\n{warnings}")
+    run(python, ROOT / "scripts/smoke_test.py", cwd=home, env=env)
+    lines = run(home / "bin/spotweld", "info", cwd=home, env=env).stdout.splitlines()
+    info = {key: value.strip() for key, _, value in (line.partition(" ") for line in lines)}
+    ffi = version_of("apache-tvm-ffi", python)
+    print(f"  ok: Python {info['python']}, PyTorch {info['torch']}, TVM FFI {ffi}, {info['build']}")
+    return info
+
+
 def check(
     title: str, source: str, stack: Stack, torch: Path, env: Mapping[str, str] = os.environ
 ) -> dict[str, str]:
-    """Installs `source` and runs the example. Returns what `spotweld info` says."""
+    """Installs `source`, and tries it with the newest TVM FFI and then with the oldest."""
     print(f"Installing {title}")
     with tempfile.TemporaryDirectory() as name:
         home = Path(name)
         python = home / "bin/python"
         run(stack.python, "-m", "venv", home)
         (site_packages(python) / "torch.pth").write_text(f"{torch}\n")
+        before = version_of("torch", python)
         run(python, "-m", "pip", "install", source, cwd=home, env=env)
-        (home / "example.py").write_text(first_example())
-        if warnings := run(python, "example.py", cwd=home, env=env).stderr:
-            raise CheckError(f"The example ran, but warned:\n{warnings}")
-        lines = run(home / "bin/spotweld", "info", cwd=home, env=env).stdout.splitlines()
-    info = {key: value.strip() for key, _, value in (line.partition(" ") for line in lines)}
-    if not info["torch"].startswith(stack.torch):
-        raise CheckError(f"The install replaced PyTorch {stack.torch} with {info['torch']}")
-    print(f"  ok: Python {info['python']}, PyTorch {info['torch']}, {info['build']}")
-    return info
+        if (after := version_of("torch", python)) != before:
+            raise CheckError(f"The install replaced PyTorch {before} with {after}")
+        try_out(home, env)
+        run(python, "-m", "pip", "install", f"apache-tvm-ffi=={oldest('apache-tvm-ffi')}")
+        return try_out(home, env)
 
 
 def check_all(wheel: Path, stacks: Sequence[Stack], torch_folder: Path) -> None:
-    check_links(wheel)
+    check_wheel(wheel)
     for stack in stacks:
         torch = install_torch(stack, torch_folder)
         check("the wheel", str(wheel), stack, torch)
