@@ -21,6 +21,7 @@ block()
     string(REGEX REPLACE "${own_include}" "#include \"spotweld/detail/\\1\"" text "${text}")
     string(REPLACE "spotweld/detail/spotweld/" "spotweld/" text "${text}")
     string(REPLACE "SPOTWELD_WITH_CUDA" "true" text "${text}")
+    string(REPLACE "SPOTWELD_VERSION" "\"${PROJECT_VERSION}\"" text "${text}")
     file(CONFIGURE OUTPUT ${SPOTWELD_GENERATED_INCLUDE}/spotweld/detail/${header}
       CONTENT "@text@" @ONLY)
   endwhile()

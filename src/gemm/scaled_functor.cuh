@@ -9,6 +9,7 @@
 #include "gemm/scaled_portable.cuh"
 #include "gemm/scaled_skinny.cuh"
 #include "gpu/probe.cuh"
+#include "info/version.hpp"
 
 namespace spotweld::gemm {
 
@@ -16,6 +17,7 @@ template <class Functor>
 void scaled_mm_with(const Functor& functor, const QuantizedView& a, const QuantizedView& b,
                     const Epilogue& epilogue, const TensorView& out, Stream stream) {
   static_assert(std::is_trivially_copyable_v<Functor>, "the functor is copied to the GPU");
+  require_library_version("scaled_mm_with", SPOTWELD_VERSION);
   const std::optional<ScaledParams> p = describe_scaled_mm_with(a, b, epilogue, out);
   if (!p) return;
   gpu::Queue queue(out.device, stream);

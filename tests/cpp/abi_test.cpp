@@ -1,9 +1,17 @@
-// Programs have these sizes compiled in, so only a new major version may change one.
-// abi_symbols.txt does the same for the functions.
+#include <gtest/gtest.h>
+
+#include "info/version.hpp"
 #include "spotweld/spotweld.hpp"
 
 namespace spotweld {
 
+TEST(Abi, PrivateHeadersRefuseAnotherRelease) {
+  EXPECT_NO_THROW(require_library_version("scaled_mm_with", build_info().version));
+  EXPECT_THROW(require_library_version("scaled_mm_with", "0.3.0"), std::runtime_error);
+}
+
+// Programs have these sizes compiled in, so only a new major version may change one.
+// abi_symbols.txt does the same for the functions.
 static_assert(sizeof(Device) == 8);
 static_assert(sizeof(Dims) == 136);
 static_assert(sizeof(TensorView) == 296);

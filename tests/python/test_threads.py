@@ -14,14 +14,14 @@ from pathlib import Path
 import torch
 
 # Large enough that every operator goes parallel.
-SHAPE = (72, 1024)
+SHAPE = (36, 1024)
 
 
 def run_alone(program, **environment):
     command = [sys.executable, "-c", f"import test_threads; test_threads.{program.__name__}()"]
     paths = os.pathsep.join([str(Path(__file__).parent), *sys.path])
-    environment = os.environ | {"OMP_NUM_THREADS": "3", "PYTHONPATH": paths} | environment
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    environment |= {"OMP_WAIT_POLICY": "passive", "PYTHONPATH": paths}
+    result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 
 
@@ -118,6 +118,7 @@ def test_a_forked_child_may_be_the_first_to_import_the_package():
 
 
 def call_on_a_small_stack():
+    torch.set_num_threads(3)
     call_all = every_operator()
     expected = call_all()
     threading.stack_size(128 * 1024)
