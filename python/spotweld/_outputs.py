@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, TypedDict
 
 import torch
-from torch import Tensor
+from torch import Tensor, strided
 
 from spotweld._dispatch import Tensors, define, require_tensor
 from spotweld._quantized import Quantized
@@ -39,7 +39,7 @@ class Scales(TypedDict, total=False):
 
 def empty_like(operator: str, x: Tensor, name: str = "x") -> Tensor:
     """Contiguous. The usual case avoids keywords, which PyTorch is slow to parse."""
-    if type(x) is Tensor and x.is_contiguous():
+    if type(x) is Tensor and x.layout is strided and x.is_contiguous():
         return torch.empty_like(x)
     return torch.empty_like(
         require_tensor(operator, name, x), memory_format=torch.contiguous_format

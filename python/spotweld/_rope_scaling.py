@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from spotweld._dispatch import is_number
+
 _OPERATOR = "precompute_rope_embeddings"
 _CONTEXT = "original_max_position_embeddings"
 
@@ -35,7 +37,7 @@ class Scaling(NamedTuple):
     attention_factor: float = -1.0
 
 
-def read_scaling(scaling: Mapping[str, Any] | None, base: float) -> Scaling:
+def read_scaling(scaling: Mapping[str, Any] | None) -> Scaling:
     if scaling is None:
         return Scaling()
     if not isinstance(scaling, Mapping):
@@ -47,10 +49,6 @@ def read_scaling(scaling: Mapping[str, Any] | None, base: float) -> Scaling:
     }
     kind = given.get("rope_type", given.get("type"))
     _check_keys(given, kind)
-    if given.get("rope_theta", base) != base:
-        raise ValueError(
-            f"{_OPERATOR}: base must be the scaling's rope_theta, {given['rope_theta']}, got {base}"
-        )
     if kind == "llama3":
         turns = given["low_freq_factor"], given["high_freq_factor"]
         return Scaling(1, given["factor"], given[_CONTEXT], *turns)
@@ -61,12 +59,21 @@ def read_scaling(scaling: Mapping[str, Any] | None, base: float) -> Scaling:
     return Scaling(0, given.get("factor", 1.0))
 
 
+def read_base(scaling: Mapping[str, Any] | None, base: float | None) -> float:
+    theta: float | None = None if scaling is None else scaling.get("rope_theta")
+    if base is None:
+        return 10000.0 if theta is None else theta
+    if theta is not None and theta != base:
+        raise ValueError(f"{_OPERATOR}: base must be the scaling's rope_theta, {theta}, got {base}")
+    return base
+
+
 def rotary_width(scaling: Mapping[str, Any] | None, head_dim: int) -> int:
     """The columns of a head that are rotated."""
     share = None if scaling is None else scaling.get("partial_rotary_factor")
     if share is None:
         return head_dim
-    if not isinstance(share, int | float) or not 0 <= share <= 1:
+    if not is_number(share) or not 0 <= share <= 1:
         raise ValueError(
             f"{_OPERATOR}: scaling partial_rotary_factor must be from 0 to 1, got {share!r}"
         )
@@ -82,7 +89,7 @@ def _check_keys(given: dict[str, Any], kind: object) -> None:
     for key in [*required, *given]:
         if key not in known:
             raise ValueError(f"{_OPERATOR}: scaling keys must be among {known}, got {key!r}")
-        if key not in _COMMON_KEYS and not isinstance(given.get(key), int | float):
+        if key not in _COMMON_KEYS and not is_number(given.get(key)):
             raise ValueError(f"{_OPERATOR}: scaling {key} must be a number, got {given.get(key)!r}")
 
 

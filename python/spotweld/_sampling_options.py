@@ -3,13 +3,16 @@
 Each option crosses as a pair: a tensor or None, and the number that stands in for None.
 """
 
-from numbers import Integral, Real
+import ctypes
+from numbers import Integral
 from typing import Any
 
 import torch
-from torch import Generator, SymFloat, SymInt, Tensor
+from torch import Generator, SymInt, Tensor
+from torch.compiler import is_compiling
 
-from spotweld._dispatch import require_tensor
+from spotweld._compiled import define_opaque
+from spotweld._dispatch import constant_when_compiled, from_numpy, is_number, require_tensor
 
 _INT64_MAX = 2**63 - 1
 
@@ -19,8 +22,8 @@ def real(operator: str, name: str, value: object) -> tuple[Tensor | None, float]
         return None, value
     if isinstance(value, Tensor):
         return value, 0.0
-    if isinstance(value, (Real, SymFloat, SymInt)):
-        return None, torch.sym_float(value)
+    if is_number(value):
+        return None, from_numpy(value)
     raise ValueError(f"{operator}: {name} must be a number or a tensor, got {type(value).__name__}")
 
 
@@ -29,6 +32,7 @@ def integer(operator: str, name: str, value: object) -> tuple[Tensor | None, int
     if type(value) is not int:
         if isinstance(value, Tensor):
             return (value.view(torch.int64) if value.dtype == torch.uint64 else value), 0
+        value = from_numpy(value)
         if not isinstance(value, (Integral, SymInt)):
             kind = type(value).__name__
             raise ValueError(f"{operator}: {name} must be an integer or a tensor, got {kind}")
@@ -46,9 +50,38 @@ def fresh_seed(operator: str, logits: Tensor, generator: Generator | None) -> Te
     ):
         actual = generator.device if isinstance(generator, Generator) else type(generator).__name__
         raise ValueError(f"{operator}: generator must be a Generator on {device}, got {actual}")
-    source: dict[str, Any] = {} if generator is None else {"generator": generator}
     # Two floats have 48 random bits or more. On an H100, `randint` takes 0.5 µs longer.
-    return torch.rand(2, dtype=torch.float32, device=device, **source).view(torch.int64)[0]
+    if generator is not None and is_compiling():
+        floats = torch.empty(2, dtype=torch.float32, device=device)
+        torch.ops.spotweld.fill_from_generator(floats, _keep_generator(id(generator)))
+    else:
+        source: dict[str, Any] = {} if generator is None else {"generator": generator}
+        floats = torch.rand(2, dtype=torch.float32, device=device, **source)
+    return floats.view(torch.int64)[0]
+
+
+# The compiler puts no generator into a graph, and hands none to a function that it runs while
+# tracing. It does guard on an object's `id`, so the graph holds that and looks the generator up.
+_COMPILED_GENERATORS: dict[int, Generator] = {}
+
+
+@constant_when_compiled
+def _keep_generator(address: int) -> int:
+    """Runs once, while the frame that is being compiled holds the generator."""
+    _COMPILED_GENERATORS[address] = ctypes.cast(address, ctypes.py_object).value
+    return address
+
+
+def _fill_from_generator(out: Tensor, address: int) -> None:
+    out.uniform_(generator=_COMPILED_GENERATORS[address])
+
+
+define_opaque(
+    "fill_from_generator",
+    ["Tensor(a!) out", "int address"],
+    _fill_from_generator,
+    torch.Tag.cudagraph_unsafe,
+)
 
 
 def key(
@@ -61,8 +94,13 @@ def key(
         return (fresh_seed(operator, logits, generator), 0), (None, 0)
     if generator is not None:
         raise ValueError(f"{operator}: generator must be None with a seed, got {generator}")
-    offsets = (None, 0) if offset is None else integer(operator, "offset", offset)
-    return integer(operator, "seed", seed), offsets
+    seeds = integer(operator, "seed", seed)
+    if offset is None:
+        raise ValueError(
+            f"{operator}: offset must be given with a seed, got None. The same pair draws the same "
+            "token, so pass the number of the step, or use a seeded generator= in place of both."
+        )
+    return seeds, integer(operator, "offset", offset)
 
 
 def one_per_row(operator: str, logits: Tensor, dtype: torch.dtype) -> Tensor:

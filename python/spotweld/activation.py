@@ -136,7 +136,7 @@ def _form(operator: str, approximate: str) -> int:
 def _half(operator: str, x: Tensor, dim: int) -> list[int]:
     """The shape of a half. The compiler goes on with it before the native code has checked `x`."""
     shape = list(_dispatch.require_tensor(operator, "x", x).shape)
-    _dispatch.require_integer(operator, "dim", dim)
+    dim = _dispatch.require_integer(operator, "dim", dim)
     rank = len(shape)
     if rank == 0:
         raise ValueError(f"{operator}: x rank must be at least 1, got 0")

@@ -264,7 +264,11 @@ def _factors(
 
 def _empty_product(x: Tensor, weight: Tensor, dtype: torch.dtype | None) -> Tensor:
     """The compiler goes on with its shape before the native code has checked the operands."""
-    if not (isinstance(x, Tensor) and isinstance(weight, Tensor)):
+    if (
+        not (isinstance(x, Tensor) and isinstance(weight, Tensor))
+        or x.is_nested
+        or weight.is_nested
+    ):
         _dispatch.require_tensors("linear", x=x, weight=weight)
     shape, weight_shape = list(x.shape), weight.shape
     if not shape:

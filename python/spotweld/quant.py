@@ -68,7 +68,7 @@ def dequantize(
         if dtype not in (torch.float32, torch.float16, torch.bfloat16):
             raise ValueError(f"dequantize: dtype must be float32, float16 or bfloat16, got {dtype}")
         values = torch.empty(q.shape, dtype=dtype, device=q.device)
-    elif isinstance(values, Tensor) and values.shape != q.shape:
+    elif _dispatch.require_tensor("dequantize", "out", values).shape != q.shape:
         raise ValueError(f"dequantize: out shape must be {list(q.shape)}, got {list(values.shape)}")
     _dequantize((q.data, q.scale, q.global_scale, values), (text,), out is not None)
     return values

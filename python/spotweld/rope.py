@@ -41,7 +41,7 @@ _qk_norm_rope = _dispatch.define(
 def precompute_rope_embeddings(
     seq_len: int,
     head_dim: int,
-    base: float = 10000.0,
+    base: float | None = None,
     *,
     device: torch.device | str | int | None = None,
     scaling: Mapping[str, Any] | None = None,
@@ -52,22 +52,25 @@ def precompute_rope_embeddings(
     Args:
         head_dim: The columns of a head that are rotated. It must be even. A
             `partial_rotary_factor` in `scaling` multiplies it.
-        base: Pair `i` at position `s` has the angle `s * base ** (-2 * i / head_dim)`.
+        base: Pair `i` at position `s` has the angle `s * base ** (-2 * i / head_dim)`. By default
+            the `rope_theta` in `scaling`, or else 10000.
         device: By default that of `out`, or else the current GPU, or else the CPU.
         scaling: A transformers config's `rope_parameters` or `rope_scaling`, with a `rope_type` of
             "default", "linear", "llama3" or "yarn".
         out: `(cos, sin)` to write. Either may be None.
     """
     operator = "precompute_rope_embeddings"
-    _dispatch.require_integer(operator, "seq_len", seq_len)
-    _dispatch.require_integer(operator, "head_dim", head_dim)
-    if seq_len < 0:
-        raise ValueError(f"{operator}: seq_len must be at least 0, got {seq_len}")
-    scalars = (base, *_rope_scaling.read_scaling(scaling, base))
+    seq_len = _dispatch.require_integer(operator, "seq_len", seq_len)
+    head_dim = _dispatch.require_integer(operator, "head_dim", head_dim)
+    for name, size in (("seq_len", seq_len), ("head_dim", head_dim)):
+        if not 0 <= size < 2**31:
+            raise ValueError(f"{operator}: {name} must be at least 0 and below 2^31, got {size}")
+    stretch = _rope_scaling.read_scaling(scaling)
+    scalars = (_rope_scaling.read_base(scaling, base), *stretch)
     width = _rope_scaling.rotary_width(scaling, head_dim)
-    if width < 0 or width % 2 != 0:
+    if width % 2 != 0:
         name = "head_dim" if width == head_dim else "head_dim * partial_rotary_factor"
-        raise ValueError(f"{operator}: {name} must be even and not negative, got {width}")
+        raise ValueError(f"{operator}: {name} must be even, got {width}")
     shape = [seq_len, width // 2]
     buffers = _outputs.pair(operator, out, "(cos, sin)")
     for name, buffer in zip(("cos", "sin"), buffers, strict=True):
@@ -104,8 +107,9 @@ def apply_rotary_pos_emb(
         cos, sin: `[rows, R / 2]` or `[B, rows, R / 2]`, in the dtype of `q` or float32, with any
             strides. A head's columns from `R` on are copied.
         position_ids: The table row of each token: `[S]`, `[1, S]` or `[B, S]`, as int32 or int64.
-            By default, token `s` has row `s`. One outside the table raises on the CPU. On a GPU it
-            makes its token's `R` columns NaN, or raises if `SPOTWELD_CHECK_INDICES=1`.
+            By default, token `s` has row `s`. One outside the table raises `ValueError`. On a GPU
+            it makes its token's `R` columns NaN, and the error comes from `spotweld.check()` or a
+            later call.
         interleaved: Pair `i` is columns `(2 i, 2 i + 1)` and not `(i, i + R / 2)`.
         inplace: The same as `out=(q, k)`.
         out: `(q_out, k_out)`. Either may be None, or its own input.

@@ -12,8 +12,8 @@ __all__ = ["SampleInfo", "sample", "sample_with_info", "top_k_sampling", "top_p_
 
 _OPTIONS = ["logits", "temperature", "top_k", "top_p", "min_p", "seed", "offset"]
 _CONSTANTS = [
-    *("float all_temperature", "SymInt all_top_k", "float all_top_p", "float all_min_p"),
-    *("SymInt all_seed", "SymInt all_offset"),
+    *("float all_temperature", "int all_top_k", "float all_top_p", "float all_min_p"),
+    *("int all_seed", "int all_offset"),
 ]
 _NATIVE = {
     "sample": _dispatch.define("sample", [*_OPTIONS, "out!"], _CONSTANTS),
@@ -24,7 +24,7 @@ _NATIVE = {
 _top_k_sampling = _dispatch.define(
     "top_k_sampling",
     ["logits", "k", "temperature", "seed", "out!"],
-    ["SymInt all_k", "float all_temperature"],
+    ["int all_k", "float all_temperature"],
 )
 _top_p_sampling = _dispatch.define(
     "top_p_sampling",
@@ -76,8 +76,7 @@ def sample(
     """Draws a token id from each row of `logits`, as int64.
 
     Each option is a number, or a tensor on the same device with no dimensions or with an element
-    for each row. They apply in the order below, and keep or drop equal logits together. A row
-    gets id 0 if it has a NaN, is all -inf, or has an option out of range in a tensor.
+    for each row. They apply in the order below, and keep or drop equal logits together.
 
     Args:
         logits: `[..., vocabulary]`, as float32, float16 or bfloat16.
@@ -88,8 +87,13 @@ def sample(
         min_p: Keeps a token that is at least this many times as likely as the likeliest.
         seed: Replaces PyTorch's generator. With one for each row, a row's token does not depend on
             the rest of the batch or on its place there.
-        offset: With `seed`. The same pair draws the same token, so advance it by 1 each step.
+        offset: Required with `seed`. The same pair draws the same token, so advance it by 1 each
+            step. While a CUDA graph is captured, one of the two must be a tensor.
         generator: Where to get a seed, if not from the device's default generator.
+
+    Raises:
+        ValueError: A row has a NaN, is all -inf, or has an option out of range in a tensor. On a
+            GPU that row gets id 0, and `spotweld.check()` or a later call raises the error.
     """
     ids = one_per_row("sample", logits, torch.int64) if out is None else out
     filters = (temperature, top_k, top_p, min_p)
@@ -109,7 +113,10 @@ def sample_with_info(
     generator: Generator | None = None,
     out: tuple[Tensor | None, Tensor | None, Tensor | None] | None = None,
 ) -> SampleInfo:
-    """`sample`, with each token's log-probability and whether its row could be drawn from."""
+    """`sample`, with each token's log-probability and whether its row could be drawn from.
+
+    A row that could not raises nothing, so read `valid`.
+    """
     operator = "sample_with_info"
     given = (None, None, None) if out is None else out
     if not isinstance(given, tuple | list) or len(given) != 3:

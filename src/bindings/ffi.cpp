@@ -35,6 +35,9 @@ DType dtype_of(const Argument& argument, DLDataType dlpack, std::string_view exp
   for (const KnownDType& known : kKnownDTypes) {
     if (known.dlpack == dlpack) return known.dtype;
   }
+  if (dlpack.code == kDLComplex) {  // TVM FFI has no name for these.
+    argument.fail("dtype", expected, "complex" + std::to_string(dlpack.bits));
+  }
   argument.fail("dtype", expected, std::string(tvm::ffi::DLDataTypeToString(dlpack)));
 }
 

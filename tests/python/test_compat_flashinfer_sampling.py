@@ -120,19 +120,17 @@ def test_errors(arguments, message):
         flashinfer.top_k_top_p_sampling_from_probs(*arguments)
 
 
-@pytest.mark.parametrize("half", ["seed", "offset"])
-def test_half_a_key_leaves_the_draw_to_the_generator(half, default_device):
-    logits = torch.zeros(64, 1000, device=default_device)
-    torch.manual_seed(1)
-    expected = [flashinfer.sampling_from_logits(logits) for _ in range(2)]
-    torch.manual_seed(1)
-    for ids in expected:
-        assert torch.equal(flashinfer.sampling_from_logits(logits, **{half: 42}), ids)
-    assert not torch.equal(*expected)
+@pytest.mark.parametrize(("given", "missing"), [("seed", "offset"), ("offset", "seed")])
+def test_half_a_key_is_refused(given, missing):
+    with pytest.raises(ValueError, match=f"^sampling_from_logits: {missing} must be given with"):
+        flashinfer.sampling_from_logits(torch.zeros(2, 9), **{given: 42})
 
 
-def test_float64_options(default_device):
-    probs, p = torch.rand(9, 99, device=default_device), torch.rand(9, device=default_device)
-    for sampler in (flashinfer.top_p_sampling_from_probs, flashinfer.min_p_sampling_from_probs):
-        expected = sampler(probs, p, seed=1, offset=2)
-        assert torch.equal(sampler(probs, p.double(), seed=1, offset=2), expected)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.int64, torch.int16, torch.bool], ids=str)
+@pytest.mark.parametrize("name", ["top_k", "top_p", "min_p"])
+def test_a_filter_s_tensor_may_have_any_real_dtype(name, dtype, default_device):
+    sampler = getattr(flashinfer, f"{name}_sampling_from_probs")
+    probs, key = torch.rand(9, 99, device=default_device), {"seed": 1, "offset": 2}
+    values = torch.arange(9, dtype=torch.int32, device=default_device) % 2
+    expected = sampler(probs, values if name == "top_k" else values.float(), **key)
+    assert torch.equal(sampler(probs, values.to(dtype), **key), expected)

@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 from helpers import assert_same_bits, raw
 from operators import OPERATORS, blank_like, clone, map_inputs, results, tensor_names
@@ -22,7 +23,8 @@ def assert_refused(op, arguments, buffers, subject):
     pattern = rf"^{op.function.__name__}: {subject}.* must be .+, got .+"
     with pytest.raises(ValueError, match=pattern):
         op(arguments, buffers)
-    assert_same_bits(buffers, before)
+    if buffers is not None:
+        assert_same_bits(buffers, before)
 
 
 def good_call(op, device):
@@ -89,6 +91,40 @@ def test_wrong_shape(op, default_device):
             assert_refused(op, bad, buffers, f"{subject} shape")
         for bad in with_each_output(buffers, change):
             assert_refused(op, arguments, bad, f"{OUT} shape")
+
+
+UNUSUAL = {
+    "complex": lambda tensor: raw(tensor).to(torch.complex64),
+    "conjugated": lambda tensor: raw(tensor).to(torch.complex64).conj(),
+    "sparse": lambda tensor: tensor.to_sparse(),
+    "compressed": lambda tensor: torch.ones(2, 96, dtype=tensor.dtype).to_sparse_csr(),
+    "nested": lambda tensor: torch.nested.nested_tensor([tensor, tensor]),
+    "jagged": lambda tensor: torch.nested.nested_tensor([tensor, tensor], layout=torch.jagged),
+}
+
+
+@every_operator
+@pytest.mark.parametrize("change", UNUSUAL.values(), ids=UNUSUAL)
+@pytest.mark.filterwarnings("ignore:.*(beta state|prototype stage|invariant checks)")
+def test_a_complex_sparse_or_nested_tensor(op, change):
+    arguments, buffers = good_call(op, "cpu")
+    for name, value in arguments.items():
+        if isinstance(value, torch.Tensor):
+            assert_refused(op, arguments | {name: change(value)}, None, name)
+    if isinstance(buffers, torch.Tensor):
+        with pytest.raises(ValueError, match=f"^{op.function.__name__}: out .*must be"):
+            op(arguments, change(buffers))
+
+
+@every_operator
+def test_a_forward_mode_gradient_is_not_dropped(op):
+    arguments = op.make(SHAPE, torch.float32, "cpu")
+    with forward_ad.dual_level():
+        for name, value in arguments.items():
+            if isinstance(value, torch.Tensor) and value.is_floating_point():
+                dual = forward_ad.make_dual(value, torch.ones_like(value))
+                with pytest.raises(ValueError, match="must be free of forward-mode gradients"):
+                    op(arguments | {name: dual})
 
 
 @every_operator

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from helpers import assert_same_bits, launches_of, raw
 from operators import OPERATORS, QUANTIZED_MATMULS, blank_like, clone, map_inputs, results
-from spotweld import FP8_GROUP, FP8_ROW, FP8_TENSOR, MXFP8, NVFP4, Quantized
+from spotweld import FP8_GROUP, FP8_ROW, FP8_TENSOR, MXFP8, NVFP4, Quantized, gelu, quantize
 
 EVERY = OPERATORS + QUANTIZED_MATMULS
 every_operator = pytest.mark.parametrize("op", EVERY, ids=repr)
@@ -52,6 +52,36 @@ def test_inputs_are_not_written(op, device):
     assert_same_bits(tensors_of(arguments), before)
 
 
+@every_operator
+def test_results_share_no_memory_with_the_inputs(op):
+    arguments = op.make(SHAPE, torch.bfloat16, "cpu")
+    tensors = [*tensors_of(arguments), *written(op(arguments))]
+    assert len({tensor.untyped_storage().data_ptr() for tensor in tensors}) == len(tensors)
+
+
+def lazily_negated(tensor):
+    """The same values, in memory that holds their opposites."""
+    if tensor.dtype != torch.float32:
+        return tensor
+    return torch.complex(torch.zeros_like(tensor), -tensor).conj().imag
+
+
+@every_operator
+def test_lazily_negated_inputs(op, default_device):
+    arguments = op.make(SHAPE, torch.float32, default_device)
+    negated = pytree.tree_map_only(torch.Tensor, lazily_negated, arguments)
+    assert_same_bits(written(op(negated)), written(op(arguments)))
+
+
+@pytest.mark.parametrize("compile_it", [False, True], ids=["eager", "compiled"])
+def test_a_lazily_negated_view_is_read_but_not_written(compile_it, default_device):
+    x = torch.randn(3, 8, device=default_device)
+    function = compiled(gelu) if compile_it else gelu
+    assert_same_bits(function(lazily_negated(x)), gelu(x))
+    with pytest.raises((ValueError, RuntimeError), match="gelu: out must be writable, got a laz"):
+        function(x, out=lazily_negated(x))
+
+
 @in_place_operators
 @pytest.mark.parametrize("width", [96, 3072, 4097, 40000])
 def test_in_place(op, width, device):
@@ -80,6 +110,19 @@ def test_compiles_with_out(op, default_device):
         buffers.scale = raw(buffers.scale)  # Inductor's C++ back end cannot write an E8M0 input.
     compiled(op.function)(**arguments, **op.into(buffers))
     assert_same_bits([*map(raw, written(buffers))], [*map(raw, written(expected))])
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_compiles_with_outputs_cut_from_one_byte_buffer(mode, default_device):
+    def both(x, buffer):
+        data, scale = buffer[:256].view(2, 128), buffer[256:].view(torch.float32).view(2, 1)
+        quantize(x, FP8_ROW, out=Quantized(data, scale, FP8_ROW))
+        return buffer
+
+    x = torch.randn(2, 128, device=default_device)
+    blank = torch.zeros(264, dtype=torch.uint8, device=default_device)
+    with mode():
+        assert_same_bits(compiled(both)(x, blank.clone()), both(x, blank.clone()))
 
 
 @in_place_operators
@@ -152,6 +195,18 @@ def test_views_as_out_beside_an_input_that_requires_grad(op, default_device):
     with pytest.raises(ValueError, match="leaf that requires grad"):
         call([parameter[0], parameter[1]])
     assert not parameter.any()
+
+
+@pytest.mark.parametrize("compile_it", [False, True], ids=["eager", "compiled"])
+def test_backward_through_a_buffer_raises_once_a_slice_of_it_is_written(compile_it):
+    def total(x, buffer):
+        gelu(x, out=buffer[0])
+        return buffer.sum() + x.sum()
+
+    function = compiled(total, backend="aot_eager") if compile_it else total
+    loss = function(torch.ones(4, requires_grad=True), torch.zeros(2, 4))
+    with pytest.raises(RuntimeError, match="inference only"):
+        loss.backward()
 
 
 @in_place_operators

@@ -223,7 +223,9 @@ def test_more_than_two_billion_elements():
         lambda rows: spotweld.rmsnorm(x[rows], x[0]),
         lambda rows: spotweld.softmax(x[rows], -1, x[0]),
         lambda rows: spotweld.gelu(x[rows]),
-        lambda rows: spotweld.sample(x[rows], top_p=0.9, seed=x[rows, 0].view(torch.int16).int()),
+        lambda rows: spotweld.sample(
+            x[rows], top_p=0.9, seed=x[rows, 0].view(torch.int16).int(), offset=0
+        ),
         lambda rows: spotweld.swiglu(x[rows]),
         lambda rows: spotweld.apply_rotary_pos_emb(
             heads[rows], heads[rows, :1], table[rows], table[rows]

@@ -46,7 +46,7 @@ def test_tables_are_those_of_transformers(scaling):
     parameters = scaling | {"rope_theta": 5e5}
     config = LlamaConfig(head_dim=128, max_position_embeddings=131072, rope_parameters=parameters)
     theirs = LlamaRotaryEmbedding(config)(torch.zeros(1), torch.arange(300)[None])
-    ours = precompute_rope_embeddings(300, 128, 5e5, scaling=config.rope_parameters, device="cpu")
+    ours = precompute_rope_embeddings(300, 128, scaling=config.rope_parameters, device="cpu")
     for table, doubled in zip(ours, theirs, strict=True):
         torch.testing.assert_close(table, doubled[0].chunk(2, -1)[0], rtol=1e-5, atol=1e-4)
     torch.testing.assert_close(ours[1][1], theirs[1][0, 1].chunk(2)[0], rtol=1e-5, atol=0)
@@ -72,6 +72,8 @@ def test_tables_into_buffers_under_the_compiler_and_empty(default_device):
     [
         ({"head_dim": 7}, "head_dim must be even"),
         ({"seq_len": -1}, "seq_len must be at least 0"),
+        ({"seq_len": 2**40}, r"seq_len must be at least 0 and below 2\^31"),
+        ({"head_dim": 2**70}, r"head_dim must be at least 0 and below 2\^31"),
         ({"seq_len": 2.5}, "seq_len must be an integer"),
         ({"base": 0}, "base must be finite and above 1"),
         ({"base": "large"}, "base must be a number"),
@@ -91,7 +93,10 @@ def test_tables_into_buffers_under_the_compiler_and_empty(default_device):
         ({"scaling": YARN | {"mrope_section": 1}}, "scaling keys must be .*, got 'mrope_section'"),
         ({"scaling": YARN | {"factor": 0}}, "scaling factor must be finite and above 0"),
         ({"scaling": YARN | {"attention_factor": -2}}, "scaling attention_factor must be at least"),
-        ({"scaling": YARN | {"rope_theta": 1e6}}, "base must be the scaling's rope_theta"),
+        (
+            {"base": 1e4, "scaling": YARN | {"rope_theta": 1e6}},
+            "base must be the scaling's rope_theta",
+        ),
         (
             {"scaling": LLAMA3 | {"high_freq_factor": 0.5}},
             "scaling high_freq_factor - low_freq_factor must be",

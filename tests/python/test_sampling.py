@@ -28,7 +28,7 @@ FILTERS = [
 
 
 def draw_many(row, count, **filters):
-    return spotweld.sample(row.expand(count, -1), seed=1, **filters)
+    return spotweld.sample(row.expand(count, -1), seed=1, offset=0, **filters)
 
 
 def support(row, count=2000, **filters):
@@ -115,15 +115,24 @@ def test_the_widest_rows(width, default_device):
     logits = 3 * torch.randn(4, width, device=default_device)
     filters = {"top_k": torch.tensor([0, 0, 40, 100_000], device=default_device)}
     filters["top_p"] = torch.tensor([1, 0.9, 0.9, 0.9], device=default_device)
-    assert assert_exact_draws(spotweld.sample(logits, seed=5, **filters), logits, 5, **filters) > 0
+    assert (
+        assert_exact_draws(
+            spotweld.sample(logits, seed=5, offset=0, **filters), logits, 5, **filters
+        )
+        > 0
+    )
 
 
 def test_the_largest_vocabulary(default_device):
     logits = torch.zeros(2**24, dtype=torch.bfloat16, device=default_device)
     logits[[3, 2**23, 2**24 - 1]] = 1
     logits = logits.expand(24, -1)
-    assert spotweld.sample(logits, top_k=2, seed=0).unique().tolist() == [3, 2**23, 2**24 - 1]
-    assert 0.3 < spotweld.sample(logits, seed=0).double().mean() / 2**24 < 0.7
+    assert spotweld.sample(logits, top_k=2, seed=0, offset=0).unique().tolist() == [
+        3,
+        2**23,
+        2**24 - 1,
+    ]
+    assert 0.3 < spotweld.sample(logits, seed=0, offset=0).double().mean() / 2**24 < 0.7
 
 
 @pytest.mark.parametrize("width", [32000, 50257, 151936, 400_000])
@@ -216,12 +225,14 @@ def test_rows_that_cannot_be_drawn_from(filters, device):
     clean = torch.randn(7, 32000, device=device)
     logits = clean.clone()
     logits[1], logits[2], logits[3, 777], logits[5, 31999] = NAN, -INF, INF, -NAN
-    ids, logprob, valid = spotweld.sample_with_info(logits, seed=3, **filters)
+    ids, logprob, valid = spotweld.sample_with_info(logits, seed=3, offset=0, **filters)
     assert valid.tolist() == [True, False, False, True, True, False, True]
     assert ids[[1, 2, 3, 5]].tolist() == [0, 0, 777, 0]
     assert torch.equal(logprob.isnan(), ~valid)
     assert logprob[3] == 0
-    assert torch.equal(ids[[0, 4, 6]], spotweld.sample(clean, seed=3, **filters)[[0, 4, 6]])
+    assert torch.equal(
+        ids[[0, 4, 6]], spotweld.sample(clean, seed=3, offset=0, **filters)[[0, 4, 6]]
+    )
 
 
 def test_infinite_logits_share_all_the_mass(device):

@@ -43,6 +43,20 @@ def test_compiled_calls_draw_afresh(draw, default_device):
     assert len(torch.cat([twice(logits), twice(logits)]).unique(dim=0)) == 4
 
 
+@every_sampler
+def test_compiled_calls_follow_their_generator(draw, default_device):
+    def twice(logits, generator):
+        return torch.stack([draw(logits, generator=generator) for _ in range(2)])
+
+    torch.compiler.reset()
+    function = torch.compile(twice, fullgraph=True, backend="aot_eager")
+    logits = torch.zeros(16, 1000, device=default_device)
+    for seed in (1, 2):
+        ours, twin = (torch.Generator(default_device).manual_seed(seed) for _ in range(2))
+        for _ in range(2):
+            assert torch.equal(function(logits, ours), twice(logits, twin))
+
+
 def test_a_compiled_call_takes_new_numbers(default_device):
     torch.compiler.reset()
     function = torch.compile(spotweld.sample, fullgraph=True, dynamic=True)
@@ -71,9 +85,12 @@ def test_a_replayed_graph_draws_afresh(draw, gpu):
 def test_a_row_s_seed_goes_with_it(device):
     logits = 0.1 * torch.randn(4, 32000, device=device)
     seeds, order = torch.tensor([[1, 2, 3, 4], [2, 0, 3, 1]], device=device)
-    ids = spotweld.sample(logits, seed=seeds)
-    assert torch.equal(spotweld.sample(logits[order], seed=seeds[order]), ids[order])
-    assert len(spotweld.sample(logits[0].expand(9, -1), seed=seeds[0].expand(9)).unique()) == 1
+    ids = spotweld.sample(logits, seed=seeds, offset=0)
+    assert torch.equal(spotweld.sample(logits[order], seed=seeds[order], offset=0), ids[order])
+    assert (
+        len(spotweld.sample(logits[0].expand(9, -1), seed=seeds[0].expand(9), offset=0).unique())
+        == 1
+    )
 
 
 @pytest.mark.parametrize("seed", [0, 2**63 + 5, -3, np.int64(8)])
@@ -131,8 +148,8 @@ def test_an_option_out_of_range(name, bad, device):
     with pytest.raises(ValueError, match=f"^sample: {name} must be .*, got {bad}"):
         spotweld.sample(logits, **{name: bad})
     option = torch.tensor([0.5, bad, 0.5], device=device)
-    ids, _, valid = spotweld.sample_with_info(logits, seed=1, **{name: option})
-    expected = spotweld.sample(logits, seed=1, **{name: 0.5})
+    ids, _, valid = spotweld.sample_with_info(logits, seed=1, offset=0, **{name: option})
+    expected = spotweld.sample(logits, seed=1, offset=0, **{name: 0.5})
     assert valid.tolist() == [True, False, True]
     assert torch.equal(ids, expected * valid)
 
@@ -145,6 +162,8 @@ def test_an_option_out_of_range(name, bad, device):
         (lambda x: spotweld.sample(x, top_k=2.5), "top_k must be an integer or a tensor"),
         (lambda x: spotweld.sample(x, top_p=None), "top_p must be a number or a tensor"),
         (lambda x: spotweld.sample(x, seed=2**64), "seed must be within 64 bits"),
+        (lambda x: spotweld.sample(x, seed=1), "offset must be given with a seed.* the step"),
+        (lambda x: spotweld.sample_with_info(x, seed=x[:, 0].long()), "offset must be given"),
         (lambda x: spotweld.sample(x, offset=1), "seed must be given with an offset"),
         (lambda x: spotweld.sample(x, seed=1, generator=torch.Generator()), "generator must be No"),
         (

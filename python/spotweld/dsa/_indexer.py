@@ -118,7 +118,8 @@ def select_tokens(
     Args:
         scores: `[T, pools]`, as float32. Only those that a token sees are read.
         positions: `[T]`, as int32 or int64. A negative one selects nothing. One that sees more
-            pools than there are scores raises on the CPU, and selects nothing on a GPU.
+            pools than there are scores raises `ValueError`. On a GPU it selects nothing, and the
+            error comes from `spotweld.check()` or a later call.
         top_k: In tokens, and a multiple of `pool_size`.
         tail: Also selects the tokens after the last complete pool.
 
@@ -128,8 +129,8 @@ def select_tokens(
     operator = "select_tokens"
     if out is None:
         tokens = shape_of(operator, "scores", scores, "[T, pools]")[0]
-        _dispatch.require_integer(operator, "top_k", top_k)
-        _dispatch.require_integer(operator, "pool_size", pool_size)
+        top_k = _dispatch.require_integer(operator, "top_k", top_k)
+        pool_size = _dispatch.require_integer(operator, "pool_size", pool_size)
         fits = 0 < pool_size <= top_k <= 2**30  # Otherwise the native code says what is wrong.
         width = top_k + (pool_size - 1 if tail else 0) if fits else 0
         indices = scores.new_empty((tokens, width), dtype=torch.int32)

@@ -41,8 +41,8 @@ def latent_write(
             of an entry picks its layout. For `D = 512` that is 512 for the latent alone, 576 with
             RoPE codes, or 656 with a scale for each 128 values and RoPE in bfloat16.
         slots: `[...]`, as int32 or int64: `page * page_size + offset`. A negative one writes
-            nothing. One past the cache raises on the CPU. On a GPU it writes nothing, or raises if
-            `SPOTWELD_CHECK_INDICES=1`.
+            nothing. One past the cache raises `ValueError`. On a GPU it writes nothing, and the
+            error comes from `spotweld.check()` or a later call.
         scale: A value is its code times this. A number's FP32 reciprocal multiplies the values, and
             a one-element float32 tensor divides them. Entries with their own scales need 1.
         rope: `[..., 64]`, in the dtype of `kv`. Without it, an entry's RoPE part is zeroed.
@@ -69,7 +69,8 @@ def latent_gather(
 
     Args:
         slots: Of any shape, as int32 or int64. A negative one gives zeros. One past the cache
-            raises on the CPU. On a GPU it gives NaN, or raises if `SPOTWELD_CHECK_INDICES=1`.
+            raises `ValueError`. On a GPU it gives NaN, and the error comes from `spotweld.check()`
+            or a later call.
         width: That of the latents, `D`.
         with_rope: Puts an entry's 64 RoPE values after its latent.
         dtype: Float32, float16 or bfloat16. By default that of `out`, or else bfloat16.
@@ -79,9 +80,15 @@ def latent_gather(
     """
     operator = "latent_gather"
     _dispatch.require_tensor(operator, "slots", slots)
-    _dispatch.require_integer(operator, "width", width)
+    width = _dispatch.require_integer(operator, "width", width)
     if width < 0:
         raise ValueError(f"{operator}: width must be at least 0, got {width}")
+    # The result is allocated before the native code can compare the two.
+    entry = _dispatch.require_tensor(operator, "cache", cache).shape[-1:]
+    if entry and width > entry[0]:
+        raise ValueError(
+            f"{operator}: width must be at most the cache entry size, {entry[0]}, got {width}"
+        )
     if dtype not in (None, torch.float32, torch.float16, torch.bfloat16):
         raise ValueError(f"{operator}: dtype must be float32, float16 or bfloat16, got {dtype}")
     shape = [*slots.shape, width + ROPE_WIDTH if with_rope else width]

@@ -25,14 +25,17 @@ _Integer = int | Tensor
 _Real = float | Tensor
 _Samples = Tensor | tuple[Tensor, Tensor]
 
+_INTEGERS = (torch.int64, torch.int32)
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
 _native = _dispatch.define(
     "flashinfer_sampling",
     ["input", "indices", "top_k", "top_p", "min_p", "seed", "offset", "out!", "valid!"],
     [
-        *("SymInt all_top_k", "float all_top_p", "float all_min_p"),
+        *("int all_top_k", "float all_top_p", "float all_min_p"),
         *(
-            "SymInt all_seed",
-            "SymInt all_offset",
+            "int all_seed",
+            "int all_offset",
             "str operator",
             "bool probabilities",
             "bool joint",
@@ -46,9 +49,11 @@ def _shared(value: _Integer | None) -> _Integer | None:
     return value.view(()) if isinstance(value, Tensor) and value.shape == (1,) else value
 
 
-def _narrowed(value: _Real) -> _Real:
-    """FlashInfer also takes float64 options."""
-    return value.float() if isinstance(value, Tensor) and value.dtype == torch.float64 else value
+def _cast(option: _Real, taken: tuple[torch.dtype, ...]) -> _Real:
+    """FlashInfer takes a filter's tensor in any real dtype. The kernel reads those in `taken`."""
+    if not isinstance(option, Tensor) or option.dtype in taken or option.is_complex():
+        return option
+    return option.to(taken[0])
 
 
 @dataclass
@@ -86,16 +91,13 @@ class _Call:
         else:
             ids = torch.empty_like(_dispatch.require_tensor(operator, "indices", indices))
         valid = torch.empty_like(ids, dtype=torch.bool) if return_valid else None
-        # As in FlashInfer, a seed counts only with an offset, and the two replace the generator.
-        if self.seed is None or self.offset is None:
-            randomness = key(operator, x, None, None, self.generator)
-        else:
-            randomness = key(operator, x, _shared(self.seed), _shared(self.offset), None)
+        # As in FlashInfer, a seed and an offset replace the generator.
+        generator = self.generator if self.seed is None else None
         options = (
-            integer(operator, "top_k", top_k),
-            real(operator, "top_p", _narrowed(top_p)),
-            real(operator, "min_p", _narrowed(min_p)),
-            *randomness,
+            integer(operator, "top_k", _cast(top_k, _INTEGERS)),
+            real(operator, "top_p", _cast(top_p, _FLOATS)),
+            real(operator, "min_p", _cast(min_p, _FLOATS)),
+            *key(operator, x, _shared(self.seed), _shared(self.offset), generator),
         )
         tensors, numbers = [tensor for tensor, _ in options], [number for _, number in options]
         variant = (operator, probabilities, order == "joint")
