@@ -40,7 +40,8 @@ struct ResidualSum {
   TensorView x;
   /// The shape and dtype of x.
   std::optional<TensorView> residual = {};
-  /// Broadcasts against x in all but the last dimension. The dtype of x, or float32.
+  /// Broadcasts against x in all but the last dimension. The dtype of x, or float32. Beside
+  /// [B, S, H], [B, H] is refused as ambiguous even if B equals S: pass [B, 1, H] or [1, S, H].
   std::optional<TensorView> gate = {};
   /// [H] after any leading ones. The dtype of x, or float32. Needs `gate`.
   std::optional<TensorView> gate_bias = {};

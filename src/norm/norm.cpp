@@ -10,11 +10,28 @@ namespace {
 
 using OptionalTensor = std::optional<TensorView>;
 
+/// Broadcasting lines [B, H] up with the tokens of [B, S, H], where a modulation is more often
+/// meant for each batch item. Only a shape that fits both readings could be misread in silence.
+void check_unambiguous(const Argument& argument, const Dims& rows, const Dims& x) {
+  if (rows.rank() == 1 || rows.rank() == x.rank() || rows[0] == 1 || rows[0] != x[0]) return;
+  const int missing = x.rank() - rows.rank();
+  Dims by_batch{rows[0]};
+  Dims by_token{1};
+  for (int axis = 1; axis < x.rank(); ++axis) {
+    by_batch.push_back(axis > missing ? rows[axis - missing] : 1);
+    by_token.push_back(axis >= missing ? rows[axis - missing] : 1);
+  }
+  argument.fail("shape",
+                to_string(by_batch) + " to follow the batch or " + to_string(by_token) + " not to",
+                to_string(rows) + ", which is ambiguous beside " + to_string(x));
+}
+
 /// A term such as gate + gate_bias.
 void check_biased_rows(Check& check, const TensorView& x, std::string_view name,
                        const OptionalTensor& rows, std::string_view bias_name,
                        const OptionalTensor& bias) {
-  check.input(name, rows).rows_for(x);
+  const Argument argument = check.input(name, rows).rows_for(x);
+  if (rows) check_unambiguous(argument, rows->shape, x.shape);
   check.input(bias_name, bias).vector_for(x);
   if (bias && !rows) check.fail(name, "given along with " + std::string(bias_name), "none");
 }

@@ -133,6 +133,16 @@ TEST(NormErrors, NameTheArgumentAndLeaveTheOutputAlone) {
   EXPECT_EQ(y.bytes(), HostTensor(DType::kBFloat16, {2, 8}).bytes());
 }
 
+TEST(NormErrors, AGateThatFitsBothTheBatchAndTheTokensIsAmbiguous) {
+  const HostTensor x(DType::kFloat32, {2, 2, 8});
+  const HostTensor gate(DType::kFloat32, {2, 8});
+  EXPECT_EQ(error_of([&] {
+              gated_residual({x.view(), {}, gate.view()}, x.view());
+            }),
+            "gated_residual: gate shape must be [2, 1, 8] to follow the batch or [1, 2, 8] not to, "
+            "got [2, 8], which is ambiguous beside [2, 2, 8]");
+}
+
 TEST(NormErrors, ACpuOnlyBuildSaysSo) {
   if (gpu::kBuilt) GTEST_SKIP() << "this build has CUDA";
   const HostTensor host(DType::kFloat32, {8});

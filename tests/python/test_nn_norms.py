@@ -84,6 +84,33 @@ def test_add_and_normalize_takes_the_sum_before_it_is_rounded(kind, options, def
     assert_rounded_once(y, expected, 2.0**-20 * expected.abs().max())
 
 
+def doubled_by_a_subclass(norm):
+    class Doubled(type(norm)):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    norm.__class__ = Doubled
+
+
+CHANGES = {
+    "hook": lambda norm: norm.register_forward_hook(lambda module, inputs, y: 2 * y),
+    "pre-hook": lambda norm: norm.register_forward_pre_hook(lambda module, inputs: inputs[0].abs()),
+    "wrapper": lambda norm: setattr(norm, "forward", lambda x: 2 * type(norm).forward(norm, x)),
+    "subclass": doubled_by_a_subclass,
+}
+
+
+@KINDS
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_add_and_normalize_runs_what_a_call_would(kind, change):
+    norm, (x, residual) = make_pair(kind)[1], torch.randn(2, 3, 200)
+    change(norm)
+    total, y = x + residual, norm(x + residual)
+    assert_same_bits(norm.add_and_normalize(x, residual), (total, y))
+    q = spotweld.quantize(y, spotweld.FP8_ROW)
+    assert_same_bits(norm.add_and_normalize(x, residual, quant=spotweld.FP8_ROW), (total, q))
+
+
 @KINDS
 def test_it_compiles_whole(kind):
     norm, x = make_pair(kind)[1], torch.randn(3, 200)

@@ -32,7 +32,9 @@ def test_any_mix_of_terms(device, leading, width, dtype, plain, data):
 
     def broadcast_shape():
         sizes = [data.draw(st.sampled_from([size, 1])) for size in leading]
-        return (*sizes[data.draw(st.integers(0, len(sizes))) :], width)
+        last = sizes[data.draw(st.integers(0, len(sizes))) :]
+        is_ambiguous = last[:1] == leading[:1] != [1]
+        return (*(sizes if is_ambiguous else last), width)
 
     arguments = {"x": tensor((*leading, width), [dtype])}
     if data.draw(st.booleans()):
@@ -84,12 +86,47 @@ def test_the_statistics_see_the_unrounded_sum(device):
     assert (y != modulated_layernorm(r)[1]).float().mean() > 0.05
 
 
-def test_with_nothing_to_add_the_sum_is_x(device):
+@pytest.mark.parametrize("quant", [None, MXFP8], ids=["plain", "mxfp8"])
+def test_with_nothing_to_add_the_sum_is_a_copy_of_x(quant, device):
     x = torch.randn(3, 64, device=device)
-    assert modulated_layernorm(x)[0] is x
-    copy = torch.empty_like(x)
-    assert_same_bits(modulated_layernorm(x, out=(copy, None))[0], x)
+    copy = modulated_layernorm(x, quant=quant)[0]
+    assert copy.data_ptr() != x.data_ptr()
+    assert_same_bits(copy, x)
     assert_same_bits(modulated_layernorm(x, out=(None, x))[0], copy)
+
+
+def test_x_as_its_own_sum_is_not_written(device):
+    x = torch.randn(1, 64, device=device).expand(3, 64)  # It would be refused as an output.
+    r, y = modulated_layernorm(x, out=(x, None))
+    assert r is x
+    assert x._version == 0
+    assert_same_bits(y, modulated_layernorm(x)[1])
+
+
+@pytest.mark.parametrize("term", ["gate", "scale", "shift"])
+def test_a_modulation_that_fits_both_the_batch_and_the_tokens_is_refused(term):
+    x, rows = torch.randn(3, 3, 8), torch.randn(3, 8)
+    terms = dict.fromkeys(["gate", "scale", "shift"], rows[:, None]) | {term: rows}
+    calls = [
+        lambda: modulated_layernorm(x, **terms),
+        lambda: gate_scale_shift(x, x, **terms),
+        *[lambda: spotweld.gated_residual(x, x, rows)] * (term == "gate"),
+    ]
+    message = rf"{term} shape must be \[3, 1, 8\] .* or \[1, 3, 8\] .*, got \[3, 8\], .* ambiguous"
+    for call in calls:
+        with pytest.raises(ValueError, match=message):
+            call()
+    with pytest.raises(ValueError, match=r"\[3, 1, 5, 8\] .* or \[1, 3, 5, 8\] .* ambiguous"):
+        modulated_layernorm(torch.ones(3, 3, 5, 8), **{term: torch.ones(3, 5, 8)})
+
+
+@pytest.mark.parametrize(
+    ("shape", "rows"), [((2, 3, 8), (3, 8)), ((1, 1, 8), (1, 8)), ((8, 8, 8), (8,))], ids=str
+)
+def test_a_modulation_with_one_reading_broadcasts(shape, rows):
+    x, scale = torch.randn(shape), torch.randn(rows)
+    expected = modulated_layernorm(x, scale=scale.expand(shape))
+    assert_same_bits(modulated_layernorm(x, scale=scale), expected)
 
 
 def test_an_overflowing_variance_gives_nan(device):

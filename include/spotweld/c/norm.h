@@ -31,7 +31,8 @@ SpotweldStatus spotweld_add_layernorm(const SpotweldTensor* x, const SpotweldTen
                                       float eps, const SpotweldTensor* residual_out,
                                       const SpotweldOutput* out, SpotweldStream stream);
 
-/** r = residual + x * (gate + gate_bias) * input_scale, in FP32. All but x are optional. */
+/** r = residual + x * (gate + gate_bias) * input_scale, in FP32. All but x are optional.
+ * Beside [B, S, H], a gate of [B, H] is refused as ambiguous even if B equals S. */
 typedef struct SpotweldResidualSum {
   const SpotweldTensor* x;
   const SpotweldTensor* residual;    /**< Like x. */

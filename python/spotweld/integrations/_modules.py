@@ -11,9 +11,9 @@ from types import CellType
 from typing import Any
 
 from torch import nn
-from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from spotweld.integrations._known import objection_to
+from spotweld.nn._hooks import is_observed, is_wrapped
 
 
 @dataclass(frozen=True)
@@ -30,23 +30,6 @@ class Family:
     """The names of what else is replaced, in the modules above the blocks."""
     finish: Callable[[Any], None] = field(default=lambda block: None)
     """The last step for each block."""
-
-
-def is_wrapped(module: nn.Module) -> bool:
-    """Whether the instance has a `forward` of its own. Removing a wrapper leaves the class's."""
-    forward = module.__dict__.get("forward")
-    return forward is not None and getattr(forward, "__func__", None) is not type(module).forward
-
-
-def is_observed(module: nn.Module) -> bool:
-    """Whether a call of the module would run anything but its class's `forward`."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or _global_forward_hooks
-        or _global_forward_pre_hooks
-        or ("forward" in module.__dict__ and is_wrapped(module))
-    )
 
 
 def has_hub_kernels(module: Any) -> bool:

@@ -19,12 +19,13 @@ from torch import Tensor, nn
 from spotweld._scheme import Scheme
 from spotweld.integrations._known import objection_to
 from spotweld.integrations._linears import Activations, input_scheme, project
-from spotweld.integrations._modules import Family, is_direct, is_idle, is_observed
+from spotweld.integrations._modules import Family, is_direct, is_idle
 from spotweld.integrations._norms import RMSNorm
 from spotweld.integrations._replacing import replaces
 from spotweld.integrations._wan_attention import WanAttnProcessor, query_scheme
 from spotweld.nn import QuantizedLinear
 from spotweld.nn._distributed import whole
+from spotweld.nn._hooks import is_observed
 from spotweld.nn._norms import readable
 from spotweld.norm import gated_residual, modulated_layernorm
 
@@ -110,7 +111,9 @@ class WanTransformerBlock(stock.WanTransformerBlock):  # type: ignore[misc]
 
         n: Activations
         quant: Any = query_scheme(self.attn1, attends_to_itself=True)
-        _, n = modulated_layernorm(x, eps=self.norm1.eps, quant=quant, **modulation(0, 1))
+        x, n = modulated_layernorm(
+            x, eps=self.norm1.eps, quant=quant, out=(x, None), **modulation(0, 1)
+        )
         attended = whole(self.attn1(n, None, None, rotary_emb)).to(x.dtype)
 
         if isinstance(self.norm2, nn.Identity):

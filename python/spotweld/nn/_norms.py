@@ -9,7 +9,9 @@ from torch import Tensor
 from spotweld._dispatch import is_distributed, require_tensor
 from spotweld._scheme import Scheme
 from spotweld.nn._distributed import on_rows, whole
+from spotweld.nn._hooks import is_observed
 from spotweld.norm import add_layernorm, add_rmsnorm, layernorm, rmsnorm
+from spotweld.quant import quantize
 
 
 def readable(tensor: Any, x: Tensor) -> Any:
@@ -33,10 +35,16 @@ class RowNorm(torch.nn.Module):
     def add_and_normalize(
         self, x: Tensor, residual: Tensor, *, quant: Scheme | None = None
     ) -> tuple[Tensor, Any]:
-        """`x + residual` and its norm, in one launch. The module's hooks do not run."""
+        """`x + residual` and its norm, in one launch.
+
+        A module with a hook or another `forward` is called on the sum, so that those run too.
+        """
         total: Tensor
-        if is_distributed(x) or is_distributed(residual):
-            name = type(self).__name__
+        name = type(self).__name__
+        if is_observed(self) or type(self).forward is not RowNorm.forward:
+            total = require_tensor(name, "x", x) + require_tensor(name, "residual", residual)
+            y = self(total) if quant is None else quantize(self(total), quant)
+        elif is_distributed(x) or is_distributed(residual):
             total, y = on_rows(name, self.add_and_normalize, x, residual, quant=quant)
         else:
             total, y = self._after_add(x, residual, *self._arguments(x), quant=quant)

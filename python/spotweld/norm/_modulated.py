@@ -2,7 +2,7 @@
 
 from typing import Any, TypedDict, Unpack, overload
 
-from torch import Tensor, empty_like
+from torch import Tensor, empty_like, strided
 
 from spotweld import _dispatch, _outputs
 from spotweld._dispatch import Tensors
@@ -90,7 +90,8 @@ def modulated_layernorm(
         x: `[..., H]`, as float32, float16 or bfloat16.
         residual: The shape and dtype of `x`.
         gate, scale, shift: Broadcast against `x` in all but the last dimension, as `[B, 1, H]`
-            does. The dtype of `x`, or float32.
+            does. The dtype of `x`, or float32. Beside `[B, S, H]`, `[B, H]` is refused as
+            ambiguous even if B equals S.
         weight, bias, gate_bias, scale_bias, shift_bias: `[H]`, after any leading ones. The dtype
             of `x`, or float32. Each of the last three needs the term that it is added to.
         input_scale: One float32 on the device of `x`.
@@ -100,18 +101,18 @@ def modulated_layernorm(
         out: `(residual_out, y)`. Either may be None, and either may be `x` or `residual`.
 
     Returns:
-        `(r, y)`, each rounded once to the dtype of `x`. With nothing to add or multiply, no
-        `residual_out` to write and `x` not being replaced, `r` is `x` itself and not a copy.
+        `(r, y)`, each rounded once to the dtype of `x`. With nothing to add or multiply, `r` is a
+        copy of `x`. If you need none, pass `out=(x, None)`: `r` is then `x`, which is not written.
     """
     r, y = _outputs.pair("modulated_layernorm", out, "(residual_out, y)")
     terms = (x, residual, gate, gate_bias, input_scale)
     modulation = (weight, bias, scale, scale_bias, shift, shift_bias)
-    wants_sum = y is x or not (residual is None and gate is None and input_scale is None)
-    plain = quant is None and quant_scale is None and quant_global_scale is None
-    if wants_sum and plain and out is None:
+    if out is None and quant is None and quant_scale is None and quant_global_scale is None:
         return norm_into_new(x, terms + modulation, eps)
     quantization = (quant, quant_scale, quant_global_scale)
-    return norm_into(x, terms + modulation, eps, quantization, wants_sum, r, y)
+    if r is x and y is not x and residual is None and gate is None and input_scale is None:
+        return norm_into(x, terms + modulation, eps, quantization, False, None, y)
+    return norm_into(x, terms + modulation, eps, quantization, True, r, y)
 
 
 def norm_into(
@@ -135,7 +136,7 @@ def norm_into(
 
 def norm_into_new(x: Tensor, inputs: Tensors, eps: float) -> tuple[Tensor, Tensor]:
     """The usual call, with two new plain outputs, by the shortest way."""
-    usual = type(x) is Tensor and x.is_contiguous()
+    usual = type(x) is Tensor and x.layout is strided and x.is_contiguous()
     r = empty_like(x) if usual else _outputs.empty_like("modulated_layernorm", x)
     y = empty_like(r)
     _modulated_layernorm((*inputs, r, None, None, y, None, None), (PLAIN, eps), False)
