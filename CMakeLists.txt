@@ -56,6 +56,7 @@ add_library(spotweld_objects OBJECT
   src/quant/encoded.cpp
   src/quant/fnuz.cpp
   src/quant/fp8_blocks.cpp
+  src/quant/global_scale.cpp
   src/quant/quant.cpp
   src/quant/rewrite.cpp
   src/rope/rope.cpp

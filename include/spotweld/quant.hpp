@@ -44,10 +44,11 @@ struct QuantizedView {
   TensorView data;
   /// Of scale_shape(), as `scheme.scale_dtype`, or as kUInt8 if that is one byte. FP8 scales have
   /// any strides, and a tensor's only one any rank. The others are contiguous in their last five
-  /// dimensions.
+  /// dimensions. An input may also have those unswizzled, as [..., rows, blocks] with any strides.
   TensorView scale;
   Scheme scheme;
-  /// NVFP4 only: one float32 on the data's device, 1 if absent. Operators only read it.
+  /// NVFP4 only: one float32 on the data's device, which operators only read. An output needs
+  /// one, such as that of derive_global_scale(). For an input, none means 1.
   std::optional<TensorView> global_scale = {};
 };
 
@@ -72,6 +73,11 @@ SPOTWELD_API Dims data_shape(const Dims& shape, const Scheme& scheme);
 /// scale. Otherwise it is [..., ceil(rows / 128), ceil(blocks in a row / 4), 32, 4, 4].
 SPOTWELD_API Dims scale_shape(const Dims& shape, const Scheme& scheme);
 
+/// Writes the NVFP4 global scale that suits `x` to `out`, which is one float32. It is 2688 over the
+/// largest finite magnitude in `x`, and at most 2^118, which is also that of zeros.
+SPOTWELD_API void derive_global_scale(const TensorView& x, const TensorView& out,
+                                      Stream stream = nullptr);
+
 /// Quantizes `x` (float32, float16 or bfloat16) in blocks of its last two dimensions. Those at the
 /// edges may be partial. The padding of MXFP8 and NVFP4 scales is zeroed.
 SPOTWELD_API void quantize(const TensorView& x, const QuantizedOutput& out,
@@ -81,8 +87,10 @@ SPOTWELD_API void quantize(const TensorView& x, const QuantizedOutput& out,
 SPOTWELD_API void dequantize(const QuantizedView& q, const TensorView& out,
                              Stream stream = nullptr);
 
-/// Writes the values of an FP8 tensor of E4M3 codes to `out`, whose scheme differs only in having
-/// E4M3FNUZ. The codes of -0 and NaN change and the scales double. `out` may be the same memory.
+/// Writes the values of an FP8 tensor of E4M3 codes to `out`, whose scheme differs in having
+/// E4M3FNUZ, and float32 scales in place of float16 ones. The codes of -0 and NaN change and the
+/// scales double. A scale too large to double stays, and its codes double. Each part of `out` may
+/// be the same memory as that of `q`, if its elements have the same size.
 SPOTWELD_API void to_e4m3fnuz(const QuantizedView& q, const QuantizedView& out,
                               Stream stream = nullptr);
 

@@ -44,6 +44,13 @@ SpotweldStatus spotweld_output_scratch_bytes(const SpotweldShape* shape, Spotwel
   });
 }
 
+SpotweldStatus spotweld_derive_global_scale(const SpotweldTensor* x, const SpotweldTensor* out,
+                                            SpotweldStream stream) {
+  return calling("derive_global_scale", [&](Call call) {
+    derive_global_scale(call.view("x", x), call.view("out", out), stream);
+  });
+}
+
 SpotweldStatus spotweld_quantize(const SpotweldTensor* x, const SpotweldOutput* out,
                                  SpotweldStream stream) {
   return calling("quantize", [&](Call call) {

@@ -1,4 +1,5 @@
 #include "bindings/ffi.hpp"
+#include "quant/global_scale.hpp"
 #include "quant/max_rules.hpp"
 
 namespace spotweld::ffi {
@@ -13,6 +14,16 @@ void quantize(Tensor x, OptionalTensor static_scale, OptionalTensor global_scale
       call.quantized_output({static_scale, global_scale, out, out_scale, {}, scheme},
                             kOwnScaleNames),
       stream_of(x));
+}
+
+void quantize_nvfp4(Tensor x, Tensor global_scale, Tensor out, Tensor out_scale) {
+  const Call call("quantize");
+  const TensorView input = call.view("x", x);
+  quantize_deriving_global_scale(input,
+                                 {call.view("out.data", out, kQuantizedPart),
+                                  call.view("out.scale", out_scale, kQuantizedPart), kNvfp4,
+                                  call.view("out.global_scale", global_scale, "float32")},
+                                 stream_of(x));
 }
 
 void dequantize(Tensor data, Tensor scale, OptionalTensor global_scale, Tensor out,
@@ -61,6 +72,7 @@ void convert_e4m3fn_to_e4m3fnuz(Tensor input, Tensor out) {
 }  // namespace spotweld::ffi
 
 SPOTWELD_FFI_EXPORT(quantize)
+SPOTWELD_FFI_EXPORT(quantize_nvfp4)
 SPOTWELD_FFI_EXPORT(dequantize)
 SPOTWELD_FFI_EXPORT(to_e4m3fnuz)
 SPOTWELD_FFI_EXPORT(zero_scale_global_kernel)

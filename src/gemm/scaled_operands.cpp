@@ -8,8 +8,6 @@
 namespace spotweld {
 namespace {
 
-bool is_tiled(const Scheme& scheme) { return scheme == kMxfp8 || scheme == kNvfp4; }
-
 Divider block_size(std::int64_t size) {
   return Divider(size == 0 ? kWholeAxis : std::min(size, kWholeAxis));
 }
@@ -57,7 +55,7 @@ void check_blocks(const Check& check, const Scheme& a, const Scheme& b) {
 }  // namespace
 
 bool ScaledOperand::keeps_matrices() const {
-  return is_tiled(view.scheme) || (view.scheme.block_rows != 1 && !has_one_scale(view.scheme));
+  return is_swizzled(view) || (view.scheme.block_rows != 1 && !has_one_scale(view.scheme));
 }
 
 ScaledMatrix ScaledOperand::matrix(const EncodedRows& rows, const Matrix& codes,
@@ -67,7 +65,7 @@ ScaledMatrix ScaledOperand::matrix(const EncodedRows& rows, const Matrix& codes,
                       .scales = scales,
                       .block_rows = block_size(scheme.block_rows),
                       .block_columns = block_size(scheme.block_columns),
-                      .tiled = is_tiled(scheme),
+                      .tiled = is_swizzled(view),
                       .tiles = rows.tiles,
                       .global_scale = rows.global_scale};
   result.codes.first.dtype = scheme.dtype;

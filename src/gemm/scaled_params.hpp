@@ -22,7 +22,7 @@ struct ScaledMatrix {
   Matrix codes;   ///< Of bytes. Its dtype is the scheme's.
   Matrix scales;  ///< A row for each row of blocks, or the start of the tiles. Also the scheme's.
   Divider block_rows, block_columns;
-  bool tiled = false;  ///< MXFP8 and NVFP4.
+  bool tiled = false;  ///< Swizzled MXFP8 and NVFP4.
   ScaleTiles tiles = {};
   const float* global_scale = nullptr;
   std::int64_t expert_code_bytes = 0, expert_scale_bytes = 0;
@@ -52,7 +52,7 @@ struct ScaledMatrix {
     return dtype() == DType::kFloat4E2M1x2 ? decode_e2m1(code) : decode_fp8(dtype(), code);
   }
 
-  /// The two halves of scale(), unless `tiled`. A kernel can do other work between them.
+  /// The two halves of scale(), for FP8 schemes. A kernel can do other work between them.
   SPOTWELD_INLINE std::uint32_t scale_code(const Row& row, std::uint32_t column) const {
     return ScaleType{row.dtype}.load(row, block_columns(column).quotient);
   }
@@ -62,10 +62,10 @@ struct ScaledMatrix {
 
   /// What the code at a column is to be multiplied by, from scales_of().
   SPOTWELD_INLINE float scale(const Row& row, std::uint32_t column) const {
-    if (!tiled) return scale_of(scale_code(row, column));
-    const std::uint32_t block = block_columns(column).quotient;
+    if (!tiled && row.dtype != DType::kFloat8E4M3) return scale_of(scale_code(row, column));
+    const std::int64_t block = block_columns(column).quotient;
     const std::uint32_t code =
-        row.as<std::uint8_t>()[ScaleTiles::block_offset<std::int64_t>(block)];
+        row.as<std::uint8_t>()[tiled ? ScaleTiles::block_offset(block) : block * row.step];
     if (row.dtype == DType::kFloat8E8M0) return decode_e8m0(code);
     return global_scale ? decode_e4m3(code) / *global_scale : decode_e4m3(code);
   }

@@ -21,16 +21,16 @@ struct StreamingParams {
 };
 
 /// MXFP8 and NVFP4.
-template <class T, template <class> class Where, class Format>
+template <class T, template <class> class Where, class Format, bool kSwizzled = true>
 class BlockScaledRow {
  public:
   using Codes = PackCodes<T, Format::kCodeBits>;
 
   __device__ BlockScaledRow(const EncodedRows& in, const auto& index)
-      : scales_(in.scales_of(in.scale, index)), global_scale_(in.load_global_scale()) {}
+      : scales_(in, index), global_scale_(in.load_global_scale()) {}
 
   __device__ std::uint32_t load_scale(const Where<T>& where) const {
-    return scales_[ScaleTiles::block_offset(where.column / Format::kBlock)];
+    return scales_[where.column / Format::kBlock];
   }
 
   __device__ Values<T> decode(const Where<T>&, Codes::Word codes, std::uint32_t scale) const {
@@ -39,7 +39,7 @@ class BlockScaledRow {
   }
 
  private:
-  const std::uint8_t* scales_;
+  BlockScales<kSwizzled> scales_;
   float global_scale_;
 };
 
@@ -111,10 +111,13 @@ __global__ __launch_bounds__(Segments::kMaxThreads) void dequantize_kernel(
 
 template <class T, template <class> class Where>
 auto kernel_for(Encoding encoding) {
-  if (encoding == Encoding::kFp8) return dequantize_kernel<T, Where, Fp8Row<T, Where>>;
-  return encoding == Encoding::kNvfp4
-             ? dequantize_kernel<T, Where, BlockScaledRow<T, Where, Nvfp4>>
-             : dequantize_kernel<T, Where, BlockScaledRow<T, Where, Mxfp8>>;
+  switch (encoding) {
+    case Encoding::kMxfp8: return dequantize_kernel<T, Where, BlockScaledRow<T, Where, Mxfp8>>;
+    case Encoding::kNvfp4: return dequantize_kernel<T, Where, BlockScaledRow<T, Where, Nvfp4>>;
+    case Encoding::kUnswizzledNvfp4:
+      return dequantize_kernel<T, Where, BlockScaledRow<T, Where, Nvfp4, false>>;
+    default: return dequantize_kernel<T, Where, Fp8Row<T, Where>>;
+  }
 }
 
 }  // namespace

@@ -82,8 +82,8 @@ void check_quantized_output(Check& check, const QuantizedOutput& out, const Tens
 }
 
 /// What EncodedRows::scale has. For tiles that is [..., 1, 1], to broadcast over a matrix's rows.
-TensorView scale_rows(const TensorView& scale, const Scheme& scheme) {
-  if (is_fp8(scheme)) return fp8_scale_rows(scale, scheme);
+TensorView scale_rows(const TensorView& scale, const QuantizedView& of) {
+  if (!is_swizzled(of)) return fp8_scale_rows(scale, of.scheme);
   TensorView starts{scale.data, DType::kUInt8, scale.device, {}, {}};
   for (int axis = 0; axis < scale.rank() - kTileRank + 2; ++axis) {
     starts.shape.push_back(axis < scale.rank() - kTileRank ? scale.shape[axis] : 1);
@@ -120,12 +120,17 @@ Dims scale_shape(const Dims& shape, const Scheme& scheme) {
   return result;
 }
 
+bool is_swizzled(const QuantizedView& q) {
+  return !is_fp8(q.scheme) && q.scale.rank() != q.data.rank();
+}
+
 void check_operand(Check& check, const OperandNames& names, const QuantizedView& q,
                    const Dims& shape) {
   const Argument data = check.input(names.data, q.data);
   check_scheme(check, q, shape, names.global_scale);
   check_data(data, q, shape);
-  check_scale(check.input(names.scale, q.scale), q.scale, q.scheme, shape);
+  const Argument scale = check.input(names.scale, q.scale);
+  (is_swizzled(q) ? check_scale : check_fp8_scale)(scale, q.scale, q.scheme, shape);
 }
 
 void check_quantized_input(Check& check, const QuantizedView& q, const Dims& shape) {
@@ -163,18 +168,20 @@ void write_scales_of_nothing(const Output& out, const Dims& shape, Stream stream
 }
 
 void bind(RowSpace& space, EncodedRows& slot, const QuantizedView& tensor, const Dims& shape) {
-  if (is_fp8(tensor.scheme)) {
+  if (is_swizzled(tensor)) {
+    slot.encoding = tensor.scheme == kNvfp4 ? Encoding::kNvfp4 : Encoding::kMxfp8;
+    slot.tiles = tiles_of(shape, tensor.scheme);
+    space.keep_matrix_rows();
+  } else if (tensor.scheme.dtype == kNvfp4.dtype) {
+    slot.encoding = Encoding::kUnswizzledNvfp4;
+  } else {
     slot.encoding = Encoding::kFp8;
     slot.fp8 = Fp8Blocks(tensor.scheme, shape);
     if (slot.fp8.rows > 1) space.keep_matrix_rows();
-  } else {
-    slot.encoding = tensor.scheme == kNvfp4 ? Encoding::kNvfp4 : Encoding::kMxfp8;
-    slot.tiles = tiles_of(shape, tensor.scheme);
-    slot.global_scale = scalar_address(tensor.global_scale);
-    space.keep_matrix_rows();
   }
+  slot.global_scale = scalar_address(tensor.global_scale);
   space.bind(slot.data, tensor.data);
-  space.bind(slot.scale, scale_rows(tensor.scale, tensor.scheme));
+  space.bind(slot.scale, scale_rows(tensor.scale, tensor));
 }
 
 void bind(RowSpace& space, EncodedRows& slot, const Output& out, const Dims& shape) {
@@ -182,7 +189,7 @@ void bind(RowSpace& space, EncodedRows& slot, const Output& out, const Dims& sha
   const auto& quantized = std::get<QuantizedOutput>(out);
   bind(space, slot, quantized.tensor, shape);
   if (const auto& given = quantized.static_scale) {
-    space.bind(slot.static_scale, scale_rows(*given, quantized.tensor.scheme));
+    space.bind(slot.static_scale, scale_rows(*given, quantized.tensor));
   }
 }
 

@@ -13,13 +13,14 @@
 
 namespace spotweld {
 
-enum class Encoding : std::uint8_t { kPlain, kMxfp8, kNvfp4, kFp8 };
+/// Only an input is ever unswizzled. Unswizzled MXFP8 is kFp8.
+enum class Encoding : std::uint8_t { kPlain, kMxfp8, kNvfp4, kFp8, kUnswizzledNvfp4 };
 
 struct EncodedRows {
   Encoding encoding = Encoding::kPlain;
   Rows data;  ///< Rows of bytes, unless plain.
   /// For MXFP8 and NVFP4, the start of each row's matrix of scales, which grid axis 0 runs down.
-  /// For FP8, see Fp8Blocks::scales_of.
+  /// If unswizzled, the row's own scales. For FP8, see Fp8Blocks::scales_of.
   Rows scale;
   Rows static_scale;
   ScaleTiles tiles = {};

@@ -25,7 +25,15 @@ void to_e4m3fnuz(const QuantizedView& q, const QuantizedView& out, Stream stream
   }
   Scheme converted = q.scheme;
   converted.dtype = DType::kFloat8E4M3Fnuz;
-  if (out.scheme != converted) check.fail("out.scheme", "q's, with float8_e4m3fnuz", "another");
+  // No float16 scale and E4M3FNUZ code reach the largest values of a float16 scale and E4M3.
+  const bool widens = q.scheme.scale_dtype == DType::kFloat16;
+  if (widens) converted.scale_dtype = DType::kFloat32;
+  if (out.scheme != converted) {
+    check.fail(
+        "out.scheme",
+        widens ? "q's, with float8_e4m3fnuz and float32 scales" : "q's, with float8_e4m3fnuz",
+        "another");
+  }
   if (q.global_scale || out.global_scale) check.fail("global_scale", "absent", "a tensor");
 
   const TensorView codes = as_bytes({kName, "q.data", &q.data}, q.data, q.scheme.dtype);
@@ -37,8 +45,7 @@ void to_e4m3fnuz(const QuantizedView& q, const QuantizedView& out, Stream stream
                   codes.shape);
 
   rewrite_codes(codes, mended, stream);
-  rewrite_scales(fp8_scale_rows(q.scale, q.scheme), 2, {q.scheme.scale_dtype},
-                 fp8_scale_rows(out.scale, converted), stream);
+  double_values(q, {mended, out.scale, converted}, stream);
 }
 
 void codes_to_e4m3fnuz(const TensorView& codes, const TensorView& out, Stream stream) {

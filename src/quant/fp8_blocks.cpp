@@ -23,16 +23,23 @@ float largest_scale(DType dtype, bool power_of_two) {
   return 0x1p127F;
 }
 
+float least_scale(const Scheme& scheme, bool power_of_two) {
+  constexpr float kPowerOfTwoFloor = 1e-10F, kLeastFloat16 = 0x1p-24F;
+  const float floor =
+      power_of_two && scheme.scale_floor == 0 ? kPowerOfTwoFloor : scheme.scale_floor;
+  // amax_floor is there to keep a scale from 0, and float16 would round it to that.
+  const bool underflows = scheme.scale_dtype == DType::kFloat16 && scheme.amax_floor > 0;
+  return underflows ? std::max(floor, kLeastFloat16) : floor;
+}
+
 ScaleRule rule_of(const Scheme& scheme) {
-  constexpr float kPowerOfTwoFloor = 1e-10F;
   const bool power_of_two = scheme.power_of_two || scheme.scale_dtype == DType::kFloat8E8M0;
   return {.type = {scheme.scale_dtype},
           .power_of_two = power_of_two,
           .largest_code = largest_code(scheme.dtype),
           .upper_bound = scheme.upper_bound,
           .amax_floor = scheme.amax_floor,
-          .scale_floor =
-              power_of_two && scheme.scale_floor == 0 ? kPowerOfTwoFloor : scheme.scale_floor,
+          .scale_floor = least_scale(scheme, power_of_two),
           .scale_ceiling = largest_scale(scheme.scale_dtype, power_of_two)};
 }
 
@@ -85,7 +92,7 @@ Dims fp8_scale_shape(const Dims& shape, const Scheme& scheme) {
 void check_fp8_scale(const Argument& argument, const TensorView& scale, const Scheme& scheme,
                      const Dims& shape) {
   if (!has_one_scale(scheme) || scale.numel() != 1) argument.shape(fp8_scale_shape(shape, scheme));
-  const bool bytes = scheme.scale_dtype == DType::kFloat8E8M0;
+  const bool bytes = size_of(scheme.scale_dtype) == 1;
   argument.dtype({scheme.scale_dtype, bytes ? DType::kUInt8 : scheme.scale_dtype});
 }
 

@@ -15,6 +15,9 @@ struct OperandNames {
   std::string_view global_scale;
 };
 
+/// Whether the scales of an input lie in ScaleTiles, which have more dimensions than the data.
+bool is_swizzled(const QuantizedView& q);
+
 /// Validates a quantized input of logical shape `shape`.
 void check_operand(Check& check, const OperandNames& names, const QuantizedView& q,
                    const Dims& shape);

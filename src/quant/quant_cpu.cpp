@@ -1,4 +1,5 @@
 #include "quant/fp8_cpu.hpp"
+#include "quant/global_scale.hpp"
 #include "quant/quant_params.hpp"
 #include "quant/store_cpu.hpp"
 #include "simd/parallel.hpp"
@@ -26,6 +27,36 @@ void for_each_fp8_segment(const QuantParams& p, std::int64_t columns, decltype(w
 }
 
 template <class T>
+float largest_finite_magnitude(const Row& x, std::int64_t begin, std::int64_t end) {
+  // Magnitudes order as their bits do, and an integer maximum vectorizes.
+  std::uint32_t largest = 0;
+  for_each_stretch(begin, end, false, [&](Columns columns) {
+    const Floats loaded = load_as<T>(x, columns);
+    float values[kLanes];
+    __builtin_memcpy(values, &loaded, sizeof values);
+#pragma omp simd reduction(max : largest)
+    for (const float value : values) {
+      const std::uint32_t bits = bits_of(GlobalScale::magnitude_of(value));
+      largest = bits > largest ? bits : largest;
+    }
+  });
+  return from_bits(largest);
+}
+
+template <class T>
+void lower_global_scale(const QuantParams& p) {
+  for_each_segment(p.grid, kSegmentColumns, [&](const RowIndex& index, auto begin, auto end) {
+    auto* scale = p.encoded.scale.first.as<std::uint32_t>();
+    const std::uint32_t bits =
+        bits_of(GlobalScale::of(largest_finite_magnitude<T>(p.plain[index], begin, end)));
+    std::uint32_t seen = __atomic_load_n(scale, __ATOMIC_RELAXED);
+    while (seen > bits && !__atomic_compare_exchange_n(scale, &seen, bits, true, __ATOMIC_RELAXED,
+                                                       __ATOMIC_RELAXED)) {
+    }
+  });
+}
+
+template <class T>
 void dequantize_fp8(const QuantParams& p) {
   for_each_segment(p.grid, kSegmentColumns, [&](const RowIndex& index, auto begin, auto end) {
     Floats values[kSegmentColumns / kLanes + 1];
@@ -36,11 +67,11 @@ void dequantize_fp8(const QuantParams& p) {
   });
 }
 
-template <class T, class Format>
+template <class T, class Format, bool kSwizzled = true>
 void dequantize_row(const QuantParams& p, const RowIndex& index) {
   const Row data = p.encoded.data[index];
   const Row out = p.plain[index];
-  const std::uint8_t* scales = p.encoded.scales_of(p.encoded.scale, index);
+  const BlockScales<kSwizzled> scales(p.encoded, index);
   const float global_scale = p.encoded.load_global_scale();
 
   for_each_stretch(p.grid.width, [&](Columns columns) {
@@ -51,8 +82,8 @@ void dequantize_row(const QuantParams& p, const RowIndex& index) {
     }
     float values[kLanes] = {};
     for (int first = 0; first < columns.count; first += Format::kBlock) {
-      const std::int64_t at = ScaleTiles::block_offset((columns.first + first) / Format::kBlock);
-      const typename Format::Decoder decode(scales[at], global_scale);
+      const std::int64_t block = (columns.first + first) / Format::kBlock;
+      const typename Format::Decoder decode(scales[block], global_scale);
 #pragma omp simd
       for (int i = 0; i < Format::kBlock; ++i) values[first + i] = decode(codes[first + i]);
     }
@@ -79,12 +110,20 @@ void raise_scales_cpu<kThisIsa>(const QuantParams& p) {
 }
 
 template <>
+void lower_global_scale_cpu<kThisIsa>(const QuantParams& p) {
+  with_dtype(p.plain.first.dtype, [&]<class T> { lower_global_scale<T>(p); });
+}
+
+template <>
 void dequantize_cpu<kThisIsa>(const QuantParams& p) {
   with_dtype(p.plain.first.dtype, [&]<class T> {
     if (p.encoded.encoding == Encoding::kFp8) return dequantize_fp8<T>(p);
     for_each_row(p.grid, [&](const RowIndex& index) {
-      if (p.encoded.encoding == Encoding::kNvfp4) return dequantize_row<T, Nvfp4>(p, index);
-      dequantize_row<T, Mxfp8>(p, index);
+      switch (p.encoded.encoding) {
+        case Encoding::kNvfp4: return dequantize_row<T, Nvfp4>(p, index);
+        case Encoding::kUnswizzledNvfp4: return dequantize_row<T, Nvfp4, false>(p, index);
+        default: return dequantize_row<T, Mxfp8>(p, index);
+      }
     });
   });
 }

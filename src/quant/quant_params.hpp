@@ -17,6 +17,26 @@ struct QuantParams {
   EncodedRows encoded;
 };
 
+/// The one-byte scales of a row of MXFP8 or NVFP4, by block.
+template <bool kSwizzled>
+class BlockScales {
+ public:
+  template <class Index>
+  SPOTWELD_INLINE BlockScales(const EncodedRows& in, const Index& index)
+      : first_(kSwizzled ? in.scales_of(in.scale, index)
+                         : in.scale[index].template as<std::uint8_t>()),
+        step_(in.scale.first.step) {}
+
+  template <class Int>
+  SPOTWELD_INLINE std::uint32_t operator[](Int block) const {
+    return kSwizzled ? first_[ScaleTiles::block_offset(block)] : first_[block * step_];
+  }
+
+ private:
+  const std::uint8_t* first_;
+  std::int64_t step_;
+};
+
 /// For scales that are static, or that each lie in one row.
 template <simd::Isa>
 void quantize_cpu(const QuantParams& p);
@@ -30,6 +50,12 @@ bool quantize_tiles_cuda(const QuantParams& p, const gpu::Queue& queue);
 template <simd::Isa>
 void raise_scales_cpu(const QuantParams& p);
 void raise_scales_cuda(const QuantParams& p, const gpu::Queue& queue);
+
+/// Lowers the one float32 of `encoded.scale` to the GlobalScale of the values in this grid, if that
+/// is smaller.
+template <simd::Isa>
+void lower_global_scale_cpu(const QuantParams& p);
+void lower_global_scale_cuda(const QuantParams& p, const gpu::Queue& queue);
 
 template <simd::Isa>
 void dequantize_cpu(const QuantParams& p);

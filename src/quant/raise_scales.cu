@@ -1,8 +1,10 @@
-// Finds dynamic FP8 scales whose blocks no one team can hold, by atomic maxima into the output.
+// Finds scales whose values no one team can hold, by atomics on the output: maxima for dynamic FP8
+// scales, and minima for NVFP4's global scale.
 #include <algorithm>
 #include <cstdint>
 
 #include "gpu/segments.cuh"
+#include "quant/global_scale.hpp"
 #include "quant/quant_params.hpp"
 #include "quant/store.cuh"
 
@@ -65,18 +67,42 @@ __device__ __forceinline__ void raise(ScaleType type, const Row& scales, std::in
   type.at(scales, block, [&](auto* scale) { raise(scale, code); });
 }
 
+/// What one_scale_kernel does for the FP8 scale of a whole tensor.
+struct RaiseTensorScale {
+  template <class T>
+  __device__ __forceinline__ static float largest_in(const Pack<T>& pack) {
+    return pack.largest_magnitude();
+  }
+
+  __device__ __forceinline__ static void report(const EncodedRows& out, float amax) {
+    raise(out.fp8.rule.type, out.scale.first, 0, out.fp8.rule.code_for(amax));
+  }
+};
+
+/// And for NVFP4's global scale.
+struct LowerGlobalScale {
+  template <class T>
+  __device__ __forceinline__ static float largest_in(const Pack<T>& pack) {
+    const Values<T> values = pack.widen();
+    return Values<T>::from([&](int i) { return GlobalScale::magnitude_of(values[i]); }).largest();
+  }
+
+  __device__ __forceinline__ static void report(const EncodedRows& out, float amax) {
+    atomicMin(out.scale.first.as<unsigned>(), bits_of(GlobalScale::of(amax)));
+  }
+};
+
 /// Few blocks, which each report once: an address takes only one atomic every few nanoseconds.
-template <class T, template <class> class Where>
-__global__ __launch_bounds__(Segments::kMaxThreads) void raise_one_scale_kernel(
+template <class T, template <class> class Where, class Rule>
+__global__ __launch_bounds__(Segments::kMaxThreads) void one_scale_kernel(
     const __grid_constant__ RaiseParams params) {
   __shared__ unsigned by_warp[Segments::kMaxThreads / kWarpSize];
-  const EncodedRows& out = params.quant.encoded;
   release_successor();
   wait_for_predecessor();
   float amax = 0;
   // A WholePack past the end has the row's first columns, which do no harm.
   for_each_segment<T, Where>(params, [&](const auto&, const auto&, const auto& packs) {
-    for (const Pack<T>& pack : packs) amax = fmaxf(amax, pack.largest_magnitude());
+    for (const Pack<T>& pack : packs) amax = fmaxf(amax, Rule::largest_in(pack));
   });
   const unsigned thread = threadIdx.y * blockDim.x + threadIdx.x;
   const unsigned in_warp = __reduce_max_sync(kWholeWarp, __float_as_uint(amax));
@@ -86,7 +112,7 @@ __global__ __launch_bounds__(Segments::kMaxThreads) void raise_one_scale_kernel(
   for (unsigned warp = 0; warp < blockDim.x * blockDim.y / kWarpSize; ++warp) {
     amax = fmaxf(amax, __uint_as_float(by_warp[warp]));
   }
-  raise(out.fp8.rule.type, out.scale.first, 0, out.fp8.rule.code_for(amax));
+  Rule::report(params.quant.encoded, amax);
 }
 
 template <class T, template <class> class Where>
@@ -118,24 +144,43 @@ __global__ __launch_bounds__(Segments::kMaxThreads) void raise_scales_kernel(
   });
 }
 
+RaiseParams params_for(const QuantParams& p) {
+  const Segments segments(packs_in(p.grid.width, p.plain.first.dtype), kRaisingPacks);
+  return {p, segments, segments.shape(p.grid.rows).grid.x};
+}
+
+bool reads_whole_packs(const QuantParams& p) {
+  return takes_whole_packs(p.grid, p.plain.first.dtype) && takes_whole_packs(p.plain) &&
+         p.encoded.scale.compact();
+}
+
+template <class Rule>
+void launch_for_one_scale(const QuantParams& p, const Queue& queue) {
+  constexpr unsigned kBlocksEach = 8;  // For each multiprocessor.
+  const RaiseParams params = params_for(p);
+  LaunchShape shape = params.segments.shape(p.grid.rows);
+  shape.grid.x = std::min(shape.grid.x, kBlocksEach * queue.multiprocessors());
+  with_dtype(p.plain.first.dtype, [&]<class T> {
+    launch(reads_whole_packs(p) ? one_scale_kernel<T, WholePack, Rule>
+                                : one_scale_kernel<T, AnyPack, Rule>,
+           shape, queue, params);
+  });
+}
+
 }  // namespace
 
 void raise_scales_cuda(const QuantParams& p, const Queue& queue) {
-  constexpr unsigned kBlocksEach = 8;  // For each multiprocessor.
-  const DType dtype = p.plain.first.dtype;
-  const Segments segments(packs_in(p.grid.width, dtype), kRaisingPacks);
-  const bool whole =
-      takes_whole_packs(p.grid, dtype) && takes_whole_packs(p.plain) && p.encoded.scale.compact();
-  LaunchShape shape = segments.shape(p.grid.rows);
-  const RaiseParams params{p, segments, shape.grid.x};
-  with_dtype(dtype, [&]<class T> {
-    auto kernel = whole ? raise_scales_kernel<T, WholePack> : raise_scales_kernel<T, AnyPack>;
-    if (p.encoded.fp8.whole_tensor) {
-      kernel = whole ? raise_one_scale_kernel<T, WholePack> : raise_one_scale_kernel<T, AnyPack>;
-      shape.grid.x = std::min(shape.grid.x, kBlocksEach * queue.multiprocessors());
-    }
-    launch(kernel, shape, queue, params);
+  if (p.encoded.fp8.whole_tensor) return launch_for_one_scale<RaiseTensorScale>(p, queue);
+  const RaiseParams params = params_for(p);
+  with_dtype(p.plain.first.dtype, [&]<class T> {
+    launch(
+        reads_whole_packs(p) ? raise_scales_kernel<T, WholePack> : raise_scales_kernel<T, AnyPack>,
+        params.segments.shape(p.grid.rows), queue, params);
   });
+}
+
+void lower_global_scale_cuda(const QuantParams& p, const Queue& queue) {
+  launch_for_one_scale<LowerGlobalScale>(p, queue);
 }
 
 }  // namespace spotweld

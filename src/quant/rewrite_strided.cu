@@ -46,6 +46,10 @@ void launch_over(const Rewrite& rewrite, const Queue& queue) {
 
 void rewrite_cuda(const ScaleRewrite& rewrite, const Queue& queue) { launch_over(rewrite, queue); }
 
+void rewrite_cuda(const ScaleDoubling& rewrite, const Queue& queue) { launch_over(rewrite, queue); }
+
+void rewrite_cuda(const CodeDoubling& rewrite, const Queue& queue) { launch_over(rewrite, queue); }
+
 void rewrite_cuda(const CodeRewrite& rewrite, const Queue& queue) {
   if (rewrite.grid.width % kPackBytes != 0 || !rewrite.from.aligned_to(kPackBytes) ||
       !rewrite.to.aligned_to(kPackBytes)) {

@@ -123,6 +123,7 @@ inline bool takes_whole_packs(const EncodedRows& out, DType dtype) {
   switch (out.encoding) {
     case Encoding::kFp8:
     case Encoding::kMxfp8: return out.data.aligned_to(pack_size);
+    case Encoding::kUnswizzledNvfp4:
     case Encoding::kNvfp4: return out.data.aligned_to(pack_size / 2);
     default: return out.data.aligned_to(kPackBytes);
   }

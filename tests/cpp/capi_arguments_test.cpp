@@ -204,14 +204,15 @@ void expect_zeros_refused(SpotweldStatus (*function)(Arguments...)) {
 TEST_F(CArguments, EveryFunctionRefusesNulls) {
   const auto each = [](auto... functions) { (expect_zeros_refused(functions), ...); };
   each(spotweld_backend_name, spotweld_tensor_bytes, spotweld_data_shape, spotweld_scale_shape,
-       spotweld_output_scratch_bytes, spotweld_quantize, spotweld_dequantize, spotweld_to_e4m3fnuz,
-       spotweld_rmsnorm, spotweld_layernorm, spotweld_add_rmsnorm, spotweld_add_layernorm,
-       spotweld_modulated_layernorm, spotweld_gated_residual, spotweld_gelu, spotweld_swiglu,
-       spotweld_geglu, spotweld_softmax, spotweld_precompute_rope_embeddings,
-       spotweld_apply_rotary_pos_emb, spotweld_qk_norm_rope, spotweld_sample,
-       spotweld_sample_with_info, spotweld_top_k_sampling, spotweld_top_p_sampling, spotweld_linear,
-       spotweld_scaled_mm, spotweld_scaled_mm_quantized, spotweld_scaled_mm_scratch_bytes,
-       spotweld_grouped_scaled_mm, spotweld_latent_write, spotweld_latent_gather);
+       spotweld_output_scratch_bytes, spotweld_derive_global_scale, spotweld_quantize,
+       spotweld_dequantize, spotweld_to_e4m3fnuz, spotweld_rmsnorm, spotweld_layernorm,
+       spotweld_add_rmsnorm, spotweld_add_layernorm, spotweld_modulated_layernorm,
+       spotweld_gated_residual, spotweld_gelu, spotweld_swiglu, spotweld_geglu, spotweld_softmax,
+       spotweld_precompute_rope_embeddings, spotweld_apply_rotary_pos_emb, spotweld_qk_norm_rope,
+       spotweld_sample, spotweld_sample_with_info, spotweld_top_k_sampling, spotweld_top_p_sampling,
+       spotweld_linear, spotweld_scaled_mm, spotweld_scaled_mm_quantized,
+       spotweld_scaled_mm_scratch_bytes, spotweld_grouped_scaled_mm, spotweld_latent_write,
+       spotweld_latent_gather);
 }
 
 }  // namespace

@@ -43,7 +43,9 @@ class CTwin : public ::testing::Test {
   std::pair<QuantizedView, QuantizedView> output(const Dims& shape, const Scheme& scheme) {
     const Twins& data = output(data_shape(shape, scheme), scheme.dtype);
     const Twins& scale = output(scale_shape(shape, scheme), scheme.scale_dtype);
-    return {{data.c.view(), scale.c.view(), scheme}, {data.cpp.view(), scale.cpp.view(), scheme}};
+    const auto global = scheme == kNvfp4 ? std::optional(reals({1}, {3})) : std::nullopt;
+    return {{data.c.view(), scale.c.view(), scheme, global},
+            {data.cpp.view(), scale.cpp.view(), scheme, global}};
   }
 
   void TearDown() override {
@@ -204,8 +206,7 @@ TEST_F(CTwin, Quantizers) {
   // The floors show only in a block of zeros, which the last row is.
   std::fill_n(static_cast<std::uint16_t*>(x.data) + 512, 256, 0);
   for (const auto& [scheme, c_scheme] : kSchemePairs) {
-    auto [c_q, q] = output(rows, scheme);
-    if (scheme == kNvfp4) c_q.global_scale = q.global_scale = reals({1}, {3});
+    const auto [c_q, q] = output(rows, scheme);
     quantize(x, {q});
     expect_ok(spotweld_quantize(c(x), c.out(c_q, c_scheme), nullptr));
     const Twins& back = output(rows, kF32);
@@ -225,6 +226,13 @@ TEST_F(CTwin, Quantizers) {
     gelu(x, GeluForm::kExact, QuantizedOutput{fused, {}, scratch});
     expect_ok(spotweld_gelu(c(x), SPOTWELD_GELU_EXACT, out, nullptr));
   }
+}
+
+TEST_F(CTwin, GlobalScale) {
+  const auto x = input(rows);
+  const Twins& out = output({1}, kF32);
+  derive_global_scale(x, out.cpp.view());
+  expect_ok(spotweld_derive_global_scale(c(x), c(out.c), nullptr));
 }
 
 TEST_F(CTwin, Fnuz) {

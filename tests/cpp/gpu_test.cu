@@ -166,6 +166,32 @@ TEST_P(Gpu, DitKernelsStayInsideTheirBuffersAtAnyAlignment) {
   }
 }
 
+TEST_P(Gpu, Nvfp4ScalesAreReadAndDerivedAsOnTheCpu) {
+  for (const int width : {1, 136, 3072, 20001}) {
+    for (const int offset : {0, 3}) {
+      SCOPED_TRACE(::testing::Message() << width << " " << offset);
+      const Dims shape{2, 3, width};
+      const HostTensor x = HostTensor::random(DType::kBFloat16, shape, 1),
+                       y(DType::kFloat32, shape);
+      const HostQuantized host(shape, kNvfp4);
+      derive_global_scale(x.view(), host.global_scale.view());
+      quantize(x.view(), {host.view()});
+      HostTensor unswizzled(DType::kUInt8, {2, 3, (width + 15) / 16});
+      auto* codes = static_cast<std::uint8_t*>(unswizzled.view().data);
+      for (std::size_t i = 0; i < unswizzled.bytes().size(); ++i) codes[i] = 0x30 + i % 23;
+      dequantize({host.data.view(), unswizzled.view(), kNvfp4, host.global_scale.view()}, y.view());
+
+      const DeviceTensor input(x, offset), data(host.data, offset), scale(unswizzled, offset);
+      const DeviceTensor global_scale(HostTensor(DType::kFloat32, {1}));
+      const DeviceTensor out(HostTensor(DType::kFloat32, shape), offset);
+      derive_global_scale(input.view(), global_scale.view());
+      dequantize({data.view(), scale.view(), kNvfp4, global_scale.view()}, out.view());
+      EXPECT_EQ(global_scale.bytes(), host.global_scale.bytes());
+      EXPECT_EQ(out.bytes(), y.bytes());
+    }
+  }
+}
+
 TEST_P(Gpu, Fp8HasTheBytesOfTheCpuAndStaysInsideItsBuffers) {
   const auto check_scheme = [](const Problem& p, const HostTensor& y, const Scheme& scheme,
                                int offset) {
@@ -255,19 +281,21 @@ TEST_P(Gpu, TheSamplerStaysInsideItsBuffersAtAnyAlignment) {
 }
 
 TEST_P(Gpu, NothingIsReadBeforeThePredecessorHasFinished) {
-  std::vector<Operator> operators = {[](const Problem& p) { p.norm(p.y.view()); },
-                                     [](const Problem& p) { p.norm(QuantizedOutput{p.nvfp4()}); },
-                                     [](const Problem& p) { quantize(p.in(0), {p.nvfp4()}); },
-                                     [](const Problem& p) { dequantize(p.nvfp4(), p.y.view()); },
-                                     [](const Problem& p) { dequantize(p.fp8(), p.y.view()); },
-                                     [](const Problem& p) { quantize(p.in(0), {p.fp8()}); },
-                                     [](const Problem& p) { quantize(p.in(0), {p.fp8_tensor()}); },
-                                     [](const Problem& p) {
-                                       quantize(p.in(0), {p.fp8_tensor(), p.in(10)});
-                                     },
-                                     [](const Problem& p) {
-                                       p.norm(QuantizedOutput{p.fp8_tensor(), p.in(10)});
-                                     }};
+  std::vector<Operator> operators = {
+      [](const Problem& p) { p.norm(p.y.view()); },
+      [](const Problem& p) { p.norm(QuantizedOutput{p.nvfp4()}); },
+      [](const Problem& p) { quantize(p.in(0), {p.nvfp4()}); },
+      [](const Problem& p) { dequantize(p.nvfp4(), p.y.view()); },
+      [](const Problem& p) { dequantize(p.fp8(), p.y.view()); },
+      [](const Problem& p) { derive_global_scale(p.in(0), p.fp8_tensor().scale); },
+      [](const Problem& p) { quantize(p.in(0), {p.fp8()}); },
+      [](const Problem& p) { quantize(p.in(0), {p.fp8_tensor()}); },
+      [](const Problem& p) {
+        quantize(p.in(0), {p.fp8_tensor(), p.in(10)});
+      },
+      [](const Problem& p) {
+        p.norm(QuantizedOutput{p.fp8_tensor(), p.in(10)});
+      }};
   operators.insert(operators.end(), std::begin(kCoreOperators), std::end(kCoreOperators));
   for (const int offset : {0, 1}) {
     for (const auto& run : operators) {

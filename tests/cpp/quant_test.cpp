@@ -46,6 +46,13 @@ TEST_P(Quant, DecodedValuesQuantizeToTheSameValues) {
   }
 }
 
+TEST_P(Quant, TheGlobalScaleComesFromTheLargestFiniteMagnitude) {
+  const auto x = HostTensor::of<float>(DType::kFloat32, {2, 2}, {1, NAN, -21, INFINITY});
+  const HostTensor global_scale(DType::kFloat32, {1});
+  derive_global_scale(x.view(), global_scale.view());
+  EXPECT_EQ(global_scale[0], 128);
+}
+
 TEST(ScaleTiles, PlacesAScale) {
   const ScaleTiles tiles{.rows = 200, .blocks = 192};
   EXPECT_EQ(tiles.row_offset(161) + ScaleTiles::block_offset(5), 25109);

@@ -83,11 +83,15 @@ struct HostQuantized {
         data(format.dtype, data_shape(shape, format)),
         scale(format.scale_dtype, scale_shape(shape, format)) {}
 
-  QuantizedView view() const { return {data.view(), scale.view(), scheme}; }
+  QuantizedView view() const {
+    if (scheme == kNvfp4) return {data.view(), scale.view(), scheme, global_scale.view()};
+    return {data.view(), scale.view(), scheme};
+  }
 
   Scheme scheme;
   HostTensor data;
   HostTensor scale;
+  HostTensor global_scale = HostTensor::of<float>(DType::kFloat32, {1}, {1});
 };
 
 /// Runs a test once for each build of the CPU kernels that this processor can run.

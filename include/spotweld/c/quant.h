@@ -38,10 +38,13 @@ typedef struct SpotweldScheme {
 
 /** A quantized [..., rows, width] tensor. A value is data * scale / global_scale. */
 typedef struct SpotweldQuantized {
-  SpotweldTensor data;  /**< Of spotweld_data_shape, as scheme.dtype or uint8. */
-  SpotweldTensor scale; /**< Of spotweld_scale_shape, as scheme.scale_dtype. */
+  SpotweldTensor data; /**< Of spotweld_data_shape, as scheme.dtype or uint8. */
+  /** Of spotweld_scale_shape, as scheme.scale_dtype. An MXFP8 or NVFP4 input may also have them
+   * unswizzled, as [..., rows, blocks]. */
+  SpotweldTensor scale;
   SpotweldScheme scheme;
-  const SpotweldTensor* global_scale; /**< Optional, and for NVFP4 only: one float32. */
+  /** For NVFP4 only: one float32. An output needs one. For an input, null means 1. */
+  const SpotweldTensor* global_scale;
 } SpotweldQuantized;
 
 /** Where an operator puts a result. Give `plain` alone, or `quantized` with any of the rest. A
@@ -67,6 +70,10 @@ SpotweldStatus spotweld_scale_shape(const SpotweldShape* shape, const SpotweldSc
 SpotweldStatus spotweld_output_scratch_bytes(const SpotweldShape* shape, SpotweldDType dtype,
                                              const SpotweldOutput* out, size_t* bytes);
 
+/** Writes the NVFP4 global scale that suits x to `out`, which is one float32. */
+SpotweldStatus spotweld_derive_global_scale(const SpotweldTensor* x, const SpotweldTensor* out,
+                                            SpotweldStream stream);
+
 /** Quantizes x into `out->quantized`, in blocks of its last two dimensions. It needs no scratch. */
 SpotweldStatus spotweld_quantize(const SpotweldTensor* x, const SpotweldOutput* out,
                                  SpotweldStream stream);
@@ -75,8 +82,9 @@ SpotweldStatus spotweld_quantize(const SpotweldTensor* x, const SpotweldOutput* 
 SpotweldStatus spotweld_dequantize(const SpotweldQuantized* q, const SpotweldTensor* out,
                                    SpotweldStream stream);
 
-/** Writes the values of a tensor of E4M3 codes to `out`, whose scheme differs only in having
- * E4M3FNUZ. `out` may be the same memory. */
+/** Writes the values of a tensor of E4M3 codes to `out`, whose scheme differs in having E4M3FNUZ,
+ * and float32 scales in place of float16 ones. Each part of `out` may be the same memory as that of
+ * q, if its elements have the same size. */
 SpotweldStatus spotweld_to_e4m3fnuz(const SpotweldQuantized* q, const SpotweldQuantized* out,
                                     SpotweldStream stream);
 
