@@ -6,6 +6,7 @@ from typing import Any, TypedDict
 import torch
 from torch import Tensor, strided
 
+from spotweld._checkpoint_scales import is_usual, reshaped
 from spotweld._dispatch import Tensors, define, require_tensor
 from spotweld._quantized import Quantized
 from spotweld._scales import require_scale
@@ -86,7 +87,9 @@ def quantized_result(
         require_scale(operator, "out.scale", out.scale, scheme, shape, x.device)
     if static_scale is not None:
         require_scale(operator, names[1], static_scale, scheme, shape, x.device)
-    if global_scale is None:
+        if not (scheme._swizzled or is_usual(static_scale, scheme, len(shape))):
+            static_scale = reshaped(static_scale, scheme, shape)
+    if global_scale is None and out.global_scale is not out._derived_scale:
         global_scale = out.global_scale
     return out, (static_scale, global_scale, out.data, out.scale), text
 
@@ -116,4 +119,4 @@ def result(
 def finish(result: Tensor | Quantized, arguments: Tensors) -> None:
     """Has a quantized result refer to its global scale, once the launch has accepted that."""
     if isinstance(result, Quantized):
-        result.global_scale = arguments[1]
+        result.global_scale, result._derived_scale = arguments[1], None

@@ -1,36 +1,43 @@
 """A quantized tensor: its codes, its scales and their scheme."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from copy import deepcopy
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from spotweld import _checkpoint_scales
 from spotweld._dispatch import require_tensor
-from spotweld._scales import empty_scale, layout_of
-from spotweld._scheme import FLOAT_SCALE_DTYPES, PRESETS, Scheme, scheme_text, values_per_byte
+from spotweld._scales import empty_scale, layout_of, new_strides
+from spotweld._scheme import PRESETS, Scheme, scheme_text, values_per_byte
 
 
 class Quantized:
     """A quantized `[..., rows, width]` tensor, whose values are `data * scale / global_scale`.
 
     The parts are wrapped without a copy, and checked by the operator that uses them. It is a
-    pytree, and `torch.save` and `torch.load` take it.
+    pytree, and `pickle`, `torch.save` and `torch.load` take it.
 
     Args:
         data: The codes, as `scheme.dtype`, uint8 or int32 words.
-        scale: As `scheme.scale_dtype`, or uint8 if that is one byte. For FP8 it is
-            `[..., blocks down, blocks across]` with any strides, or one element for a whole tensor.
-            Otherwise it is `[..., ceil(rows / 128), ceil(blocks / 4), 32, 4, 4]`.
-        scheme: If its scales are float32, bfloat16 or float16, `scale` may be any of those, and
-            the tensor's scheme is then one that says so.
-        global_scale: For NVFP4, one float32. None means 1.
+        scale: `[..., blocks down, blocks across]` with any strides, or one element for a whole
+            tensor. For FP8, scales by channel may also be `[..., N]` or `[..., 1, N]`, and a stack
+            may have one for each matrix. For MXFP8 and NVFP4 they may be swizzled, as
+            `[..., ceil(rows / 128), ceil(blocks / 4), 32, 4, 4]`. One-byte scales may be uint8.
+        scheme: An FP8 one takes scales of any of the scale dtypes, with uint8 as E8M0. The tensor's
+            scheme then has their dtype, and their block if there is one for each matrix.
+        global_scale: For NVFP4, one float32, which divides. None means 1. ModelOpt's
+            `weight_scale_2` multiplies, so give its reciprocal.
         width: The logical width. Only an odd NVFP4 width needs it, as its last byte is half full.
     """
 
     __module__ = "spotweld.quant"
+
+    # The global scale that `quantize` derived. While it is still `global_scale`, it suits only the
+    # present values, and a write of others must not use it.
+    _derived_scale: Tensor | None = None
 
     def __init__(
         self,
@@ -44,17 +51,19 @@ class Quantized:
         require_tensor("Quantized", "data", data)
         require_tensor("Quantized", "scale", scale)
         scheme_text("Quantized", "scheme", scheme)
-        if data.dim() == 0:
+        if (rank := data.ndim) == 0:
             raise ValueError("Quantized: data rank must be at least 1, got 0")
-        if scale.dtype != scheme.scale_dtype and (
-            scale.dtype in FLOAT_SCALE_DTYPES and scheme.scale_dtype in FLOAT_SCALE_DTYPES
-        ):
-            scheme = replace(scheme, scale_dtype=scale.dtype)
         self.data = data
         self.scale = scale
         self.scheme = scheme
         self.global_scale = global_scale
         self._spare_nibble = False
+        if not scheme._swizzled:
+            if scale.dtype != scheme.scale_dtype:
+                self.scheme = _checkpoint_scales.with_scale_dtype(scheme, scale.dtype)
+            if not _checkpoint_scales.is_usual(scale, scheme, rank):
+                self.scheme = _checkpoint_scales.by_expert(scale, self.scheme, self.shape)
+                self.scale = _checkpoint_scales.reshaped(scale, self.scheme, self.shape)
         if width is not None and width != (full := self.shape[-1]):
             if values_per_byte(scheme) == 1 or width != full - 1 or width < 0:
                 raise ValueError(f"Quantized: width must be that of data, {full}, got {width}")
@@ -66,9 +75,11 @@ class Quantized:
         scheme_text("Quantized.empty", "scheme", scheme)
         if len(shape) == 0:
             raise ValueError("Quantized.empty: shape rank must be at least 1, got 0")
-        row_bytes = (shape[-1] + values_per_byte(scheme) - 1) // values_per_byte(scheme)
+        per_byte = values_per_byte(scheme)
+        row_bytes = (shape[-1] + per_byte - 1) // per_byte
         data = torch.empty((*shape[:-1], row_bytes), dtype=scheme.dtype, device=device)
-        return cls(data, empty_scale(shape, scheme, device), scheme, width=shape[-1])
+        width = shape[-1] if shape[-1] % per_byte else None
+        return cls(data, empty_scale(shape, scheme, data), scheme, width=width)
 
     @property
     def shape(self) -> torch.Size:
@@ -84,40 +95,70 @@ class Quantized:
     @property
     def scale_layout(self) -> str:
         """One of "swizzled" (MXFP8 and NVFP4), "tma", "row_major", "column_major" and "strided"."""
-        return layout_of(self.scale, self.scheme)
+        return layout_of(self.scale, self.scheme, self.data)
 
     def to(self, device: torch.device | str) -> "Quantized":
-        """The same values on another device."""
+        """The same values on another device, where FP8 scales get the layout of new ones."""
         if not isinstance(device, torch.device | str):
             raise ValueError(f"Quantized.to: device must be a device, got {device}")
         parts, context = _flatten(self)
         q = _unflatten([part.to(device) for part in parts], context)
-        if q.scale_layout != self.scale_layout != "strided":  # The padding was dropped.
-            q.scale = q.scale.new_empty_strided(q.scale.shape, self.scale.stride()).copy_(q.scale)
+        if q.scale is not self.scale and not q.scheme._swizzled and q.scale.ndim > 1:
+            strides = new_strides(q.scale.shape, q.scheme, q.scale.is_cuda)
+            if list(q.scale.stride()) != strides:
+                q.scale = q.scale.new_empty_strided(q.scale.shape, strides).copy_(q.scale)
         return q
 
     def __repr__(self) -> str:
         name = PRESETS.get(self.scheme, self.scheme)
         return f"Quantized(shape={list(self.shape)}, scheme={name}, device='{self.device}')"
 
+    def __copy__(self) -> "Quantized":
+        return _unflatten(*_flatten(self))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Quantized":
+        parts, context = _flatten(self)
+        return _unflatten([deepcopy(part, memo) for part in parts], context)
+
     def __getstate__(self) -> dict[str, Any]:
-        parts = {"data": self.data, "scale": self.scale, "global_scale": self.global_scale}
-        return {"version": 1, "scheme": self.scheme, "width": self.shape[-1], **parts}
+        """One-byte parts go as uint8, because `pickle.loads` cannot read FP8 or FP4 tensors."""
+        parts = {"data": self.data, "scale": self.scale}
+        dtypes = {name: part.dtype for name, part in parts.items() if part.itemsize == 1}
+        return {
+            "version": 2,
+            "scheme": self.scheme,
+            "width": self.shape[-1],
+            "global_scale": self.global_scale,
+            "derived": _has_derived_scale(self),
+            "dtypes": dtypes,
+            **parts,
+            **{name: parts[name].view(torch.uint8) for name in dtypes},
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         arguments = dict(state)
-        if (version := arguments.pop("version")) != 1:
-            raise ValueError(f"Quantized: format version must be 1, got {version}; update spotweld")
+        if (version := arguments.pop("version")) not in (1, 2):
+            raise ValueError(
+                f"Quantized: format version must be 1 or 2, got {version}; update spotweld"
+            )
+        for name, dtype in arguments.pop("dtypes", {}).items():
+            arguments[name] = arguments[name].view(dtype)
+        if arguments.pop("derived", False):
+            self._derived_scale = arguments["global_scale"]
         Quantized.__init__(self, **arguments)
 
 
 _PART_NAMES = ("data", "scale", "global_scale")
-_Context = tuple[Scheme, bool]
+_Context = tuple[Scheme, bool, bool]
+
+
+def _has_derived_scale(q: Quantized) -> bool:
+    return q._derived_scale is not None and q._derived_scale is q.global_scale
 
 
 def _flatten(q: Quantized) -> tuple[list[Any], _Context]:
     parts = [q.data, q.scale] if q.global_scale is None else [q.data, q.scale, q.global_scale]
-    return parts, (q.scheme, q._spare_nibble)
+    return parts, (q.scheme, q._spare_nibble, _has_derived_scale(q))
 
 
 def _flatten_with_keys(q: Quantized) -> tuple[list[tuple[Any, Any]], _Context]:
@@ -129,7 +170,8 @@ def _unflatten(parts: Iterable[Any], context: _Context) -> Quantized:
     q = Quantized.__new__(Quantized)  # A pytree's leaves need not be tensors.
     q.data, q.scale, *rest = parts
     q.global_scale = rest[0] if rest else None
-    q.scheme, q._spare_nibble = context
+    q.scheme, q._spare_nibble, derived = context
+    q._derived_scale = q.global_scale if derived else None
     return q
 
 

@@ -45,23 +45,30 @@ def _strides(sizes: Sequence[int], scheme: Scheme, layout: str) -> list[int]:
     return strides
 
 
-def empty_scale(shape: Sequence[int], scheme: Scheme, device: torch.device | str) -> Tensor:
+def new_strides(sizes: Sequence[int], scheme: Scheme, on_gpu: bool) -> list[int]:
+    """Those of new FP8 scales. Unless the scheme has a layout they are contiguous, as files need,
+    except for groups on a GPU: its matmul loads one group's scales for many rows at once."""
+    rows, columns = scheme.block
+    usual = "tma" if columns == 0 or (rows == 1 and on_gpu) else "row_major"
+    return _strides(sizes, scheme, scheme.scale_layout or usual)
+
+
+def empty_scale(shape: Sequence[int], scheme: Scheme, data: Tensor) -> Tensor:
+    """On the device of `data`."""
     if not scheme._swizzled:
         sizes = fp8_scale_shape(shape, scheme)
-        strides = _strides(sizes, scheme, scheme.scale_layout or "tma")
-        return torch.empty_strided(sizes, strides, dtype=scheme.scale_dtype, device=device)
+        strides = new_strides(sizes, scheme, data.is_cuda)
+        return data.new_empty_strided(sizes, strides, dtype=scheme.scale_dtype)
     rows = shape[-2] if len(shape) > 1 else 1
     tile_columns = _TILE_BLOCKS * scheme.block[1]
     down = (rows + _TILE_ROWS - 1) // _TILE_ROWS
     across = (shape[-1] + tile_columns - 1) // tile_columns
-    return torch.empty(
-        (*shape[:-2], down, across, 32, 4, 4), dtype=scheme.scale_dtype, device=device
-    )
+    return data.new_empty((*shape[:-2], down, across, 32, 4, 4), dtype=scheme.scale_dtype)
 
 
-def layout_of(scale: Tensor, scheme: Scheme) -> str:
+def layout_of(scale: Tensor, scheme: Scheme, data: Tensor) -> str:
     """The scheme's own layout comes first, as the same strides can be those of several."""
-    if scheme._swizzled:
+    if scheme._swizzled and scale.ndim != data.ndim:
         return "swizzled"
     scale = torch.atleast_1d(scale)
     for layout in (scheme.scale_layout or "tma", *SCALE_LAYOUTS):

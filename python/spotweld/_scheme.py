@@ -1,9 +1,10 @@
 """Quantization schemes, and the text in which the native code takes one."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from math import inf
 from numbers import Integral, Real
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import torch
 
@@ -46,8 +47,8 @@ class Scheme:
         power_of_two: Rounds dynamic scales up to one. float8_e8m0fnu scales always are.
         scale_floor: For powers of two, 0 stands for 1e-10.
         reciprocal: Codes come from `x * (1 / scale)` and not `x / scale`.
-        scale_layout: The strides of new scales: "row_major", "column_major", or "tma", which is
-            the default for FP8 and what matmuls read fastest.
+        scale_layout: The strides of new scales: "row_major", "column_major" or "tma". With None
+            they are contiguous, except that groups on a GPU get "tma", which suits its matmuls.
     """
 
     __module__ = "spotweld.quant"  # Pickles name the public module.
@@ -68,13 +69,16 @@ class Scheme:
 
     def __post_init__(self) -> None:
         # NumPy's numbers become Python's, as `torch.load` would refuse them.
-        block = tuple([int(size) if isinstance(size, Integral) else size for size in self.block])
-        object.__setattr__(self, "block", block)
+        object.__setattr__(self, "block", _as_block(self.block))
         for name in ("upper_bound", "amax_floor", "scale_floor"):
-            if isinstance(number := getattr(self, name), Real):
-                object.__setattr__(self, name, float(number))
+            object.__setattr__(self, name, _as_float(name, getattr(self, name)))
         for name in ("power_of_two", "reciprocal"):
-            object.__setattr__(self, name, bool(getattr(self, name)))
+            object.__setattr__(self, name, _as_bool(name, getattr(self, name)))
+        for name in ("dtype", "scale_dtype"):
+            if not isinstance(dtype := getattr(self, name), torch.dtype):
+                _refuse(name, "a torch.dtype", dtype)
+        if not (self.scale_layout is None or isinstance(self.scale_layout, str)):
+            _refuse("scale_layout", "None or a string", self.scale_layout)
         rule = (self.power_of_two, self.upper_bound, self.amax_floor, self.scale_floor)
         usual = (*rule, self.reciprocal, self.scale_layout) == (False, inf, 1e-10, 0, False, None)
         swizzled = usual and (self.dtype, self.block, self.scale_dtype) in _SWIZZLED
@@ -89,19 +93,42 @@ class Scheme:
         return Scheme, tuple(getattr(self, field.name) for field in named)
 
 
+def _refuse(name: str, wanted: str, got: object) -> NoReturn:
+    raise ValueError(f"Scheme: {name} must be {wanted}, got {got!r}")
+
+
+def _as_block(block: Any) -> tuple[int, int]:
+    is_list = isinstance(block, (tuple, Sequence)) or getattr(block, "ndim", None) == 1
+    sizes = list(block) if is_list else []
+    if len(sizes) != 2 or not all(isinstance(size, (int, Integral)) for size in sizes):
+        _refuse("block", "two integers, (rows, columns)", block)
+    return int(sizes[0]), int(sizes[1])
+
+
+def _as_float(name: str, number: object) -> float:
+    if not isinstance(number, (float, Real)):
+        _refuse(name, "a number", number)
+    return float(number)
+
+
+def _as_bool(name: str, flag: object) -> bool:
+    if getattr(flag, "ndim", 0) != 0 or flag not in (False, True):
+        _refuse(name, "True or False", flag)
+    return bool(flag)
+
+
 def _fault(scheme: Scheme) -> tuple[str, str] | None:
     """The first field that is wrong for FP8, and what it must be."""
     if scheme.dtype not in FP8_DTYPES:
         return "dtype", "float8_e4m3fn, float8_e4m3fnuz or float8_e5m2"
-    sizes = [size for size in scheme.block if isinstance(size, int) and 0 <= size < 2**63]
-    if not len(scheme.block) == len(sizes) == 2:
+    if min(scheme.block) < 0 or max(scheme.block) >= 2**63:
         return "block", "two integers of at least 0"
     if scheme.scale_dtype not in SCALE_DTYPES:
         return "scale_dtype", "float32, bfloat16, float16 or float8_e8m0fnu"
-    if not (isinstance(scheme.upper_bound, float) and scheme.upper_bound > 0):
+    if not scheme.upper_bound > 0:
         return "upper_bound", "a number above 0"
     for name, floor in (("amax_floor", scheme.amax_floor), ("scale_floor", scheme.scale_floor)):
-        if not (isinstance(floor, float) and 0 <= floor <= _LARGEST_FLOAT):
+        if not 0 <= floor <= _LARGEST_FLOAT:
             return name, "a finite number of at least 0"
     if scheme.scale_layout not in (None, *SCALE_LAYOUTS):
         return "scale_layout", "'tma', 'row_major' or 'column_major'"

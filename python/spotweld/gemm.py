@@ -137,7 +137,8 @@ def scaled_mm(
         quant: Quantizes the result, to exactly the bytes of `quantize(y, quant)`. Dynamic E4M3 or
             E5M2 blocks of 1 x 128, such as `FP8_GROUP`, come out of the matmul's own kernel. Any
             other scheme takes a temporary `y` and a second pass.
-        quant_scale, quant_global_scale: `quantize`'s `scale` and `global_scale`.
+        quant_scale, quant_global_scale: `quantize`'s `scale` and `global_scale`. NVFP4 needs the
+            second.
         out_dtype: Float32, float16 or bfloat16. With `quant`, it is the dtype of that `y`.
         out: Where to write. A plain one's dtype is used, and it may be `residual`.
     """

@@ -46,8 +46,9 @@ def quantize(
         scheme: `FP8_TENSOR`, `FP8_ROW`, `FP8_GROUP`, `FP8_BLOCK`, `MXFP8`, `NVFP4`, or your own.
         scale: Static scales, to use instead of deriving them from `x`, with the shape and dtype of
             `Quantized.scale`. The result holds a copy. Values past their range saturate.
-        global_scale: For NVFP4, one float32 on the device of `x`, normally `2688 / x.abs().max()`.
-            The result refers to it. Defaults to that of `out`, or else to 1.
+        global_scale: For NVFP4, one float32 on the device of `x`, which the result refers to. It
+            defaults to one that `out` was given. Otherwise it is derived, as 2688 over the largest
+            finite magnitude in `x`. A static `scale` needs the one that it was made with.
         out: Where to write; see `Quantized.empty`.
     """
     q, arguments, text = _outputs.quantized_result(
@@ -77,19 +78,23 @@ def dequantize(
 def to_e4m3fnuz(q: Quantized, *, out: Quantized | None = None) -> Quantized:
     """The same values with float8_e4m3fnuz codes, the FP8 of AMD's MI300.
 
-    A code is worth half as much there, so the scales double. -0 becomes 0, and NaN stays NaN.
-    A float16 scale of 32768 or more overflows.
+    A code is worth half as much there, so the scales double, and float16 ones become float32 to
+    have room for that. -0 becomes 0, and NaN stays NaN.
 
     Args:
         q: An FP8 tensor with float8_e4m3fn codes.
-        out: Where to write. Its parts may be views of those of `q`.
+        out: Where to write. Its parts may be views of those of `q`, but for float16 scales.
     """
     text = _checked("to_e4m3fnuz", "q", q)
     if q.scheme._swizzled or q.scheme.dtype != torch.float8_e4m3fn:
         raise ValueError(f"to_e4m3fnuz: q must be FP8 with float8_e4m3fn codes, got {q}")
+    if q.global_scale is not None:
+        raise ValueError("to_e4m3fnuz: q.global_scale must be absent for FP8, got a tensor")
     converted = out
     if converted is None:
         scheme = replace(q.scheme, dtype=torch.float8_e4m3fnuz)
+        if scheme.scale_dtype == torch.float16:
+            scheme = replace(scheme, scale_dtype=torch.float32)
         converted = Quantized.empty(q.shape, scheme, q.device)
     texts = (text, _checked("to_e4m3fnuz", "out", converted))
     codes, mended = (

@@ -173,8 +173,16 @@ def quantizer(name, scheme, **forms):
     return Operator(f"quantize_{name}", spotweld.quantize, make, check, spans_rows=spans_rows)
 
 
+def global_scale_for(scheme, device):
+    return torch.tensor([37.0], device=device) if scheme == NVFP4 else None
+
+
+def quant_options(scheme, device):
+    return {"quant": scheme, "quant_global_scale": global_scale_for(scheme, device)}
+
+
 def random_quantized(shape, scheme, device):
-    global_scale = torch.tensor([37.0], device=device) if scheme == NVFP4 else None
+    global_scale = global_scale_for(scheme, device)
     return reference.quantize(torch.randn(shape, device=device), scheme, global_scale=global_scale)
 
 

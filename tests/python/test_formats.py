@@ -34,7 +34,8 @@ def encode(values, scheme, device):
     """The codes of `values` under a scale of 1."""
     one = torch.ones(1, -(-len(values) // scheme.block[1])).to(scheme.scale_dtype)
     scale = reference.swizzle_scales(one).to(device)
-    return raw(spotweld.quantize(values.to(device), scheme, scale=scale).data).cpu()
+    g = torch.ones(1, device=device) if scheme == NVFP4 else None
+    return raw(spotweld.quantize(values.to(device), scheme, scale=scale, global_scale=g).data).cpu()
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=short_name)
@@ -95,7 +96,8 @@ def test_decoding_every_code_under_every_scale(scheme, dtype, device):
 
 @pytest.mark.parametrize("dtype", HALVES, ids=short_name)
 @pytest.mark.parametrize(
-    ("scheme", "global_scale"), [(MXFP8, None), (NVFP4, None), (NVFP4, 0.013), (NVFP4, 517.0)]
+    ("scheme", "global_scale"),
+    [(MXFP8, None), (NVFP4, None), (NVFP4, 1.0), (NVFP4, 0.013), (NVFP4, 517.0)],
 )
 def test_every_block_maximum(scheme, global_scale, dtype, device):
     fractions = torch.linspace(-1, 1, scheme.block[1])

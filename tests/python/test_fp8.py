@@ -229,7 +229,9 @@ def test_to_e4m3fnuz_keeps_every_value(scheme, scale_dtype, device):
     raw(q.data)[0, 0] = torch.arange(256)
     expected = dequantize(q)
     converted = to_e4m3fnuz(q)
-    assert converted.scheme == replace(q.scheme, dtype=FNUZ)
+    widened = scale_dtype == torch.float16
+    kept = replace(q.scheme, dtype=FNUZ)
+    assert converted.scheme == (replace(kept, scale_dtype=torch.float32) if widened else kept)
     assert torch.equal(scale_values(converted), 2 * scale_values(q))
     mended = [0x80 if byte & 0x7F == 0x7F else 0 if byte == 0x80 else byte for byte in range(256)]
     assert raw(converted.data)[0, 0].tolist() == mended
@@ -238,8 +240,38 @@ def test_to_e4m3fnuz_keeps_every_value(scheme, scale_dtype, device):
         assert_same_bits(to_e4m3fnuz(q, out=blank_like(converted, layout)), converted)
     words = Quantized(q.data.view(torch.int32), q.scale, q.scheme)
     assert_same_bits(to_e4m3fnuz(words), converted)
-    in_place = Quantized(q.data.view(FNUZ), q.scale, converted.scheme)
+    in_place = Quantized(q.data.view(FNUZ), q.scale.float() if widened else q.scale, kept)
     assert_same_bits(to_e4m3fnuz(q, out=in_place), converted)
+
+
+@every_preset
+@every_scale
+def test_to_e4m3fnuz_keeps_the_values_under_the_largest_scales(scheme, scale_dtype, device):
+    q = quantize(varied((2, 130, 300)), replace(scheme, scale_dtype=scale_dtype))
+    raw(q.data).copy_(torch.randint(256, q.shape))
+    largest = torch.tensor(torch.finfo(scale_dtype).max).to(scale_dtype)
+    raw(q.scale).view(-1)[::3] = raw(largest)
+    q = q.to(device)
+    expected = dequantize(q)
+    scale = q.scale.float() if scale_dtype == torch.float16 else q.scale
+    in_place = Quantized(q.data.view(FNUZ), scale, replace(scheme, dtype=FNUZ))
+    for out in (None, in_place):
+        values = dequantize(to_e4m3fnuz(q, out=out))
+        torch.testing.assert_close(values, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_to_e4m3fnuz_writes_no_float16_scales():
+    q = quantize(varied((2, 256)), replace(FP8_ROW, scale_dtype=torch.float16))
+    in_place = Quantized(q.data.view(FNUZ), q.scale, replace(q.scheme, dtype=FNUZ))
+    with pytest.raises(ValueError, match=r"out\.scheme must be .* and float32 scales"):
+        to_e4m3fnuz(q, out=in_place)
+
+
+@pytest.mark.parametrize("power_of_two", [False, True])
+def test_a_float16_scale_does_not_round_to_zero(power_of_two, device):
+    x = 1e-6 * torch.randn(4, 256, device=device)
+    scheme = replace(FP8_GROUP, scale_dtype=torch.float16, power_of_two=power_of_two)
+    assert (dequantize(quantize(x, scheme)) - x).norm() < 0.04 * x.norm()
 
 
 def test_to_e4m3fnuz_compiles(default_device):

@@ -29,12 +29,16 @@ from spotweld import (
 @pytest.mark.parametrize(
     ("scheme", "shape", "strides"),
     [
-        (FP8_GROUP, (2, 130, 3), (130, 1, 260)),
-        (replace(FP8_GROUP, scale_dtype=torch.bfloat16), (2, 130, 3), (130, 1, 264)),
+        (replace(FP8_GROUP, scale_layout="tma"), (2, 130, 3), (130, 1, 260)),
+        (
+            replace(FP8_GROUP, scale_dtype=torch.bfloat16, scale_layout="tma"),
+            (2, 130, 3),
+            (130, 1, 264),
+        ),
         (replace(FP8_GROUP, scale_layout="row_major"), (2, 130, 3), (390, 3, 1)),
         (replace(FP8_GROUP, scale_layout="column_major"), (2, 130, 3), (390, 1, 130)),
         (replace(MXFP8, scale_layout="row_major"), (2, 130, 10), (1300, 10, 1)),
-        (FP8_BLOCK, (2, 2, 3), (8, 4, 1)),
+        (replace(FP8_BLOCK, scale_layout="tma"), (2, 2, 3), (8, 4, 1)),
         (FP8_ROW, (2, 130, 1), (130, 1, 260)),
         (FP8_TENSOR, (1, 1, 1), (1, 1, 1)),
     ],
@@ -44,6 +48,18 @@ def test_layouts(scheme, shape, strides, default_device):
     assert (q.scale.shape, q.scale.stride()) == (shape, strides)
     assert q.to("meta").scale.stride() == q.to("cpu").scale.stride() == strides
     assert q.scale_layout == (scheme.scale_layout or "tma")
+
+
+def test_new_scales_are_contiguous_but_for_groups_on_a_gpu(default_device):
+    x = torch.randn(2, 130, 300)
+    for scheme in (FP8_TENSOR, FP8_ROW, FP8_GROUP, FP8_BLOCK):
+        made, moved = quantize(x.to(default_device), scheme), quantize(x, scheme).to(default_device)
+        assert made.scale.stride() == moved.scale.stride()
+        assert made.to("cpu").scale.is_contiguous()
+        if scheme == FP8_GROUP and default_device.type == "cuda":
+            assert made.scale.stride() == (130, 1, 260)
+        else:
+            assert made.scale.is_contiguous()
 
 
 def test_the_layout_of_wrapped_scales_comes_from_their_strides():
@@ -158,10 +174,10 @@ def test_repr():
         torch.ones(3, 2),
         torch.ones(1),
         torch.ones(2, 3, dtype=torch.float64),
-        torch.ones(2, 3, dtype=torch.uint8),
+        torch.ones(2, 3, dtype=torch.int8),
         torch.ones(2, 3, device="meta"),
     ],
-    ids=["transposed", "one", "float64", "uint8", "meta"],
+    ids=["transposed", "one", "float64", "int8", "meta"],
 )
 def test_a_wrong_scale_is_told_its_shape(scale, default_device):
     x = torch.ones(2, 300, device=default_device)
@@ -196,8 +212,6 @@ X = torch.ones(2, 64)
     [
         ("dtype", torch.float16),
         ("block", (1, -1)),
-        ("block", (1,)),
-        ("block", (1, 2.5)),
         ("scale_dtype", torch.float64),
         ("upper_bound", 0),
         ("upper_bound", torch.nan),
@@ -212,6 +226,26 @@ def test_a_wrong_field_is_named(field, value):
 
 
 @pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        *[("block", value) for value in (128, None, "ab", (1,), (1, 2.5), {1, 2}, np.int64(1))],
+        *[("dtype", value) for value in ("float8_e4m3fn", [], None)],
+        ("scale_dtype", np.float32),
+        ("power_of_two", "no"),
+        ("reciprocal", np.ones(2)),
+        ("upper_bound", None),
+        ("amax_floor", "1e-4"),
+        ("scale_floor", torch.ones(2)),
+        ("scale_layout", ["tma"]),
+    ],
+    ids=str,
+)
+def test_a_field_of_the_wrong_type_is_named_at_once(field, value):
+    with pytest.raises(ValueError, match=rf"^Scheme: {field} must be .*, got"):
+        replace(FP8_GROUP, **{field: value})
+
+
+@pytest.mark.parametrize(
     ("call", "message"),
     [
         (lambda: quantize(X, "fp8"), "scheme must be a Scheme"),
@@ -222,6 +256,10 @@ def test_a_wrong_field_is_named(field, value):
         (lambda: to_e4m3fnuz(quantize(X, MXFP8)), "q must be FP8 with float8_e4m3fn codes"),
         (lambda: to_e4m3fnuz(to_e4m3fnuz(quantize(X, FP8_ROW))), "q must be FP8 with"),
         (lambda: to_e4m3fnuz(quantize(X, FP8_ROW), out=quantize(X, FP8_ROW)), "out.scheme must"),
+        (
+            lambda: to_e4m3fnuz(Quantized(X.to(FP8_ROW.dtype), X[:, :1], FP8_ROW, X[0, 0])),
+            "q.global_scale must be absent",
+        ),
         (lambda: to_e4m3fnuz(X), "q must be a Quantized"),
     ],
 )

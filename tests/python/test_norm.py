@@ -256,9 +256,11 @@ class TestFlashInferInterface:
             r, y = function(*arguments, global_scaling_factor=g, sf_out=torch.empty(0))
             q = spotweld.reference.quantize(y, scheme, global_scale=g if scheme == NVFP4 else None)
             expected = (r, q.data.view(torch.int32))
-            assert_same_bits(function(*arguments, global_scaling_factor=g, **flags), expected)
+            sf_out = torch.empty_like(raw(q.scale))
+            result = function(*arguments, global_scaling_factor=g, **flags, sf_out=sf_out)
+            assert_same_bits(result, expected)
 
-            buffers = {"sf_out": torch.full_like(raw(q.scale), 0xFF), "norm_out": expected[1] * 0}
+            buffers = {"sf_out": sf_out.fill_(0xFF), "norm_out": expected[1] * 0}
             result = function(*arguments, global_scaling_factor=g, **flags, **buffers)
             assert result[1] is buffers["norm_out"]
             assert_same_bits((*result, buffers["sf_out"]), (*expected, raw(q.scale)))
@@ -304,11 +306,20 @@ class TestFlashInferInterface:
                 {"use_mxfp8": True, "sf_out": torch.empty(512, dtype=torch.uint8)},
                 r"sf_out shape must be \[1, 1, 1, 32, 4, 4\], got \[512\]",
             ),
+            (
+                {"use_mxfp8": True, "sf_out": None},
+                r"sf_out must be a uint8 buffer of shape \[1, 1, 1, 32, 4, 4\], got None",
+            ),
+            (
+                {"use_nvfp4": True, "global_scaling_factor": torch.ones(1), "sf_out": None},
+                "sf_out must be a uint8 buffer",
+            ),
             ({"use_mxfp8": True, "input": torch.ones(2, 6)}, "input shape must be a multiple of 4"),
         ],
     )
     def test_errors(self, options, message):
         x, vector = torch.ones(1, 2, 64).bfloat16(), torch.ones(64)
         arguments = {"input": x, "residual": x, "gate": x, "gamma": vector, "beta": vector}
+        arguments["sf_out"] = torch.empty(1, 1, 1, 32, 4, 4, dtype=torch.uint8)
         with pytest.raises(ValueError, match=f"^{gamma_beta.__name__}: {message}"):
             gamma_beta(**arguments | options)

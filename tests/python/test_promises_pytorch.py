@@ -9,7 +9,15 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from helpers import assert_same_bits, launches_of, raw
-from operators import OPERATORS, QUANTIZED_MATMULS, blank_like, clone, map_inputs, results
+from operators import (
+    OPERATORS,
+    QUANTIZED_MATMULS,
+    blank_like,
+    clone,
+    map_inputs,
+    quant_options,
+    results,
+)
 from spotweld import FP8_GROUP, FP8_ROW, FP8_TENSOR, MXFP8, NVFP4, Quantized, gelu, quantize
 
 EVERY = OPERATORS + QUANTIZED_MATMULS
@@ -143,7 +151,9 @@ def test_compiles_in_place(op, default_device):
     ids=["mxfp8", "nvfp4", "fp8_group", "fp8_tensor"],
 )
 def test_compiles_with_quant(op, scheme, default_device):
-    arguments = {**op.make(SHAPE, torch.bfloat16, default_device), "quant": scheme}
+    arguments = op.make(SHAPE, torch.bfloat16, default_device) | quant_options(
+        scheme, default_device
+    )
     assert_same_bits(compiled(op.function, dynamic=True)(**arguments), op(arguments))
 
 
@@ -337,7 +347,10 @@ def test_one_launch_and_no_memory_but_the_outputs(op, shape, gpu):
 @pytest.mark.parametrize("op", [op for op in OPERATORS if op.takes_quant], ids=repr)
 def test_fused_quantization_is_one_launch(op, gpu):
     static = {"quant": FP8_TENSOR, "quant_scale": torch.ones(1, device=gpu)}
-    options = [static, *({"quant": scheme} for scheme in (FP8_ROW, FP8_GROUP, MXFP8, NVFP4))]
+    options = [
+        static,
+        *(quant_options(scheme, gpu) for scheme in (FP8_ROW, FP8_GROUP, MXFP8, NVFP4)),
+    ]
     inputs = [op.make(shape, torch.bfloat16, gpu) for shape in [(129, 3072), (3, 77), (2, 70000)]]
     calls = [arguments | option for arguments in inputs for option in options]
     assert len(launches_of(lambda: [op(call) for call in calls])) == len(calls)

@@ -12,6 +12,7 @@ from operators import (
     OPERATORS,
     blank_like,
     map_inputs,
+    quant_options,
     results,
     rows_of,
     take_rows,
@@ -205,8 +206,9 @@ def test_more_than_two_billion_elements():
     x = torch.randn(175000, 12288, dtype=torch.float16, device="cuda")
     terms = {"gate": x[:1], "scale": x[1:2], "shift": x[2:3]}
     for quant in (None, NVFP4, MXFP8, FP8_ROW, FP8_GROUP):
-        whole = spotweld.modulated_layernorm(x, residual=x, quant=quant, **terms)
-        alone = spotweld.modulated_layernorm(x[-1:], residual=x[-1:], quant=quant, **terms)
+        terms |= quant_options(quant, x.device)
+        whole = spotweld.modulated_layernorm(x, residual=x, **terms)
+        alone = spotweld.modulated_layernorm(x[-1:], residual=x[-1:], **terms)
         assert_same_bits([t[-1:] for t in rows_of(whole)], rows_of(alone))
         del whole
     whole = spotweld.dequantize(spotweld.quantize(x, MXFP8), x.dtype)

@@ -15,9 +15,15 @@ every_scheme = pytest.mark.parametrize("scheme", [MXFP8, NVFP4], ids=["mxfp8", "
 
 
 def block(values, scheme, device, dtype=torch.bfloat16, **options):
-    """The codes, scale byte and decoded values of one block."""
+    """The codes, scale byte and decoded values of one block. The global scale defaults to 1."""
+    if scheme == NVFP4:
+        options.setdefault("global_scale", torch.ones(1, device=device))
     q = quantize(torch.tensor(values, dtype=dtype, device=device), scheme, **options)
     return raw(q.data).tolist(), int(raw(q.scale).flatten()[0]), dequantize(q).cpu()
+
+
+def scales_of(q):
+    return {"scale": q.scale, "global_scale": q.global_scale}
 
 
 def test_known_nvfp4_block(device):
@@ -57,10 +63,10 @@ def test_nan_shows_in_its_mxfp8_code_and_its_nvfp4_scale(device):
 @every_scheme
 def test_a_static_scale_does_not_hide_nan(scheme, device):
     x = torch.randn(3, 64, device=device)
-    static = quantize(x, scheme).scale
+    static = scales_of(quantize(x, scheme))
     x[1, 25] = torch.nan
-    q = quantize(x, scheme, scale=static)
-    assert_same_bits(q, reference.quantize(x, scheme, scale=static))
+    q = quantize(x, scheme, **static)
+    assert_same_bits(q, reference.quantize(x, scheme, **static))
     assert dequantize(q)[1, 25].isnan()
     assert dequantize(q).isnan().sum() == (16 if scheme == NVFP4 else 1)
 
@@ -96,10 +102,10 @@ def test_scale_layout_and_zeroed_padding(scheme, width, rows, device):
 @every_scheme
 def test_a_static_scale_is_used_and_copied(scheme, device):
     x = torch.randn(2, 130, 100, device=device)
-    static = quantize(x / 8, scheme).scale
-    q = quantize(x, scheme, scale=static)
-    assert_same_bits(q, reference.quantize(x, scheme, scale=static))
-    assert q.scale.data_ptr() != static.data_ptr()
+    static = scales_of(quantize(x / 8, scheme))
+    q = quantize(x, scheme, **static)
+    assert_same_bits(q, reference.quantize(x, scheme, **static))
+    assert q.scale.data_ptr() != static["scale"].data_ptr()
     assert dequantize(q).abs().max() < x.abs().max() / 2  # The rest saturated.
 
 
@@ -138,7 +144,7 @@ def test_a_scheme_is_its_fields():
 
 
 X = torch.ones(2, 64)
-Q = quantize(X, NVFP4)
+Q = quantize(X, NVFP4, global_scale=torch.ones(1))
 
 
 @pytest.mark.parametrize(
@@ -149,9 +155,15 @@ Q = quantize(X, NVFP4)
         (lambda: quantize(X, NVFP4, global_scale=2.0), "global_scale must be a tensor, got float"),
         (lambda: quantize(X, MXFP8, out=Q), "out.scheme must be"),
         (lambda: quantize(X[:, :63], NVFP4, out=Q), r"out shape must be \[2, 63\], got \[2, 64\]"),
-        (lambda: quantize(X, NVFP4, scale=X[0]), "scale dtype must be float8_e4m3fn or uint8"),
-        (lambda: quantize(X, NVFP4, scale=Q.scale[0]), r"scale shape must be \[1, 1, 32, 4, 4\]"),
-        (lambda: quantize(X, NVFP4, scale=Q.scale.mT), "scale strides must be contiguous"),
+        (
+            lambda: quantize(X, NVFP4, scale=X[0], out=Q),
+            "scale dtype must be float8_e4m3fn or uint8",
+        ),
+        (
+            lambda: quantize(X, NVFP4, scale=Q.scale[0], out=Q),
+            r"scale shape must be \[1, 1, 32, 4, 4\]",
+        ),
+        (lambda: quantize(X, NVFP4, scale=Q.scale.mT, out=Q), "scale strides must be contiguous"),
         (lambda: quantize(X[0, 0], NVFP4), "x rank must be at least 1"),
         (lambda: dequantize(Q, torch.int8), "dtype must be float32, float16 or bfloat16"),
         (lambda: dequantize(Quantized(Q.data, Q.scale[0], NVFP4)), "q.scale shape must be"),

@@ -16,11 +16,15 @@ _WIDTH = 3072
 
 def _quantize(rows: int, scheme: Scheme, device: torch.device) -> Result:
     def make() -> dict[str, Any]:
-        return {"x": torch.randn(rows, _WIDTH, dtype=torch.bfloat16, device=device)}
+        x = torch.randn(rows, _WIDTH, dtype=torch.bfloat16, device=device)
+        # A given global scale keeps NVFP4 to one launch, like MXFP8.
+        return (
+            {"x": x, "global_scale": torch.ones(1, device=device)} if scheme == NVFP4 else {"x": x}
+        )
 
     def verify(function: Callable[..., Any], inputs: dict[str, Any]) -> Any:
         output = function(**inputs)
-        expected = reference.quantize(inputs["x"][-128:], scheme).data
+        expected = reference.quantize(**inputs | {"x": inputs["x"][-128:]}, scheme=scheme).data
         assert torch.equal(output.data[-128:].view(torch.uint8), expected.view(torch.uint8))
         return output
 

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from spotweld._dispatch import Tensors, require_tensor, require_tensors
 from spotweld._quantized import Quantized
-from spotweld._scales import empty_scale
 from spotweld._scheme import MXFP8, NVFP4, values_per_byte
 from spotweld.norm._modulated import norm_into, norm_into_new
 
@@ -43,7 +42,7 @@ def fused_dit_gate_residual_layernorm_gamma_beta(
         input_global_scaling_factor: One float32 that multiplies `input`.
         residual_out, norm_out: Buffers to write and return. Each may be `input` or `residual`.
         sf_out: A uint8 buffer for the block scales, in the layout of `Quantized.scale`. They are
-            not returned, so pass it to decode the result. Ignored for an unquantized norm.
+            not returned, so a quantized norm requires it. Any other ignores it.
 
     Returns:
         `(residual_out, norm_out)`.
@@ -197,7 +196,8 @@ def _packed(
     if words.shape != shape:
         raise ValueError(f"dit: out shape must be {list(shape)}, got {list(words.shape)}")
     if scale is None:
-        scale = empty_scale(x.shape, scheme, x.device)
+        tiles = list(Quantized.empty(x.shape, scheme, "meta").scale.shape)
+        raise ValueError(f"dit: out.scale must be a uint8 buffer of shape {tiles}, got None")
     require_tensor("dit", "out.scale", scale)
     return Quantized(words, scale, scheme, global_scale if use_nvfp4 else None)
 

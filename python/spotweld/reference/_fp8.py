@@ -59,6 +59,7 @@ def _scales(amax: Tensor, scheme: Scheme) -> Tensor:
         scales = ((scales.view(torch.int32) + 2**23 - 1) >> 23 << 23).view(torch.float32)
     if scheme.scale_dtype == torch.float16:
         ceiling = 32768 if power_of_two else 65504
+        scales = scales.clamp(min=2.0**-24 if scheme.amax_floor else 0)
     scales = scales.clamp(max=ceiling).masked_fill(amax.isinf(), torch.inf)
     if exponents:
         return (scales.view(torch.int32) >> 23).to(torch.uint8).view(scheme.scale_dtype)

@@ -22,6 +22,8 @@ def unswizzle_scales(q: Quantized) -> Tensor:
     """The scales of `q` as `[..., rows, blocks]`, in `q.scheme.scale_dtype`. FP8 has no swizzle."""
     if not q.scheme._swizzled:
         return q.scale
+    if q.scale_layout != "swizzled":
+        return q.scale.view(q.scheme.scale_dtype)
     codes = q.scale.view(torch.uint8).transpose(-4, -2).flatten(-5, -3).flatten(-2)
     blocks = -(-q.shape[-1] // q.scheme.block[1])
     codes = codes[..., : q.shape[-2], :blocks] if len(q.shape) > 1 else codes[0, :blocks]

@@ -1,7 +1,7 @@
 """The FP8 functions of Modular MAX's `fp8_quantization`, with its scale rules and layouts.
 
 As there, the caller allocates every output and the functions return nothing. Tensors stand in for
-MAX's loaders, and their shapes for its counts. docs/fp8.md lists the differences.
+MAX's loaders, and their shapes for its counts. docs/migration.md lists the differences.
 """
 
 from spotweld.compat.max._gemm import (

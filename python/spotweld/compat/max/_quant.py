@@ -1,6 +1,7 @@
 """MAX's quantizers, with its scale rules and layouts."""
 
 from math import inf
+from numbers import Real
 
 import torch
 from torch import Tensor
@@ -124,7 +125,7 @@ def _grouped_scheme(
         raise ValueError(f"{operator}: input rank must be {rank}, got {input.dim()}")
     if group_size < 1 and group_size != -1:
         raise ValueError(f"{operator}: group_size must be -1 or at least 1, got {group_size}")
-    if not (isinstance(scale_ub, int | float) and scale_ub > 0):
+    if not (isinstance(scale_ub, (int, float, Real)) and scale_ub > 0):
         raise ValueError(f"{operator}: scale_ub must be a number above 0, got {scale_ub}")
     _require_fp8(operator, "out dtype", out.dtype)
     if out.shape != input.shape:
