@@ -197,7 +197,7 @@ def test_bad_layer_calls(default_device):
 
 def test_weights_that_do_not_fit_together(default_device):
     layer = small_layer(default_device)
-    arguments, weights = layer_call(layer), layer.state_dict()
+    arguments, weights = layer_call(layer), dict(layer.named_parameters())
 
     def run(cache, **changes):
         dsa.Layer(**changes)(**arguments | {"cache": cache})
@@ -219,6 +219,7 @@ def test_weights_that_do_not_fit_together(default_device):
         ({"eps": -1.0}, "eps"),
         ({"key_eps": torch.nan}, "(key_)?eps"),
         ({"cache_scale": 0.0}, "(cache_)?scale"),
+        ({"settings": torch.ones(3)}, "settings"),
     ]
     assert_refused(run, weights | {"cache": arguments["cache"]}, cases, name=r"dsa[._][Ll]ayer")
 

@@ -7,7 +7,9 @@ from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
 
@@ -30,7 +32,7 @@ def test_a_cast_changes_only_the_matrices(default_device):
     layer = dsa.Layer.from_transformers(glm_attention())
     before = clone(layer.state_dict())
     assert layer.to(default_device, BF16) is layer
-    for name, weight in layer.state_dict().items():
+    for name, weight in layer.named_parameters():
         assert weight.device == default_device
         assert_same_bits(weight, before[name].bfloat16() if name in MATRICES else before[name])
     assert_same_bits(torch.nn.Sequential(layer).half().cpu()[0].ape, before["ape"])
@@ -78,7 +80,8 @@ def test_a_stored_layer_and_cache_keep_their_meaning(device):
     path = Path(__file__).parent / "data" / "dsa_layer_v1.pt"
     stored = moved(torch.load(path, weights_only=True), device)
     layer = dsa.Layer(**stored["state_dict"], **stored["options"])
-    assert list(layer.state_dict()) == list(stored["state_dict"])
+    assert list(layer.state_dict()) == [*stored["state_dict"], "settings"]
+    layer.load_state_dict(stored["state_dict"], strict=True)
     x, cache, table = stored["x"], stored["cache"], stored["block_table"]
     positions = torch.arange(30, device=device)
     seq_ids = torch.zeros_like(positions)
@@ -88,6 +91,86 @@ def test_a_stored_layer_and_cache_keep_their_meaning(device):
     torch.testing.assert_close(fresh, cache, rtol=0, atol=2.0**-17)
     y = layer(x[27:], cache, table, positions[27:], seq_ids[27:])
     torch.testing.assert_close(y, stored["y"], rtol=0, atol=2.0**-17)
+
+
+SETTINGS = {"eps": 0.3, "key_eps": np.float32(0.5), "top_k": 8, "tail": False, "cache_scale": 0.037}
+
+
+def through_safetensors(tensors, device):
+    return moved(safetensors.torch.load(safetensors.torch.save(tensors)), device)
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_a_state_dict_carries_each_setting(name, default_device):
+    usual = small_layer(default_device)
+    layer = dsa.Layer(**usual.state_dict(), **{name: np.array(SETTINGS[name]).item()})
+    arguments = layer_call(layer)
+    expected, before = layer(**clone(arguments)), usual(**clone(arguments))
+    assert not torch.equal(expected, before)
+    original = clone(usual.state_dict())
+    setattr(layer, name, SETTINGS[name])
+    state = through_safetensors(layer.state_dict(), default_device)
+    usual.load_state_dict(state)
+    for loaded in (usual, dsa.Layer(**state)):
+        assert_same_bits(loaded(**clone(arguments)), expected)
+    usual.load_state_dict(original)
+    assert_same_bits(usual(**clone(arguments)), before)
+
+
+COPIES = {
+    "deepcopy": copy.deepcopy,
+    "saved": lambda cache: stored_and_loaded(cache, weights_only=True),
+    "pytree": clone,
+    "replaced keys": lambda cache: cache._replace(keys=cache.keys.clone()),
+    "safetensors": lambda cache: dsa.Cache(
+        **through_safetensors(cache._asdict(), cache.keys.device)
+    ),
+}
+
+
+@pytest.mark.parametrize("duplicate", COPIES.values(), ids=COPIES)
+def test_a_cache_is_read_only_with_the_scale_that_wrote_it(duplicate, default_device):
+    layer = small_layer(default_device)
+    layer.cache_scale = 0.037
+    arguments = decoding_call(layer, (45, 4))
+    copied = arguments | {"cache": duplicate(arguments["cache"])}
+    assert len(copied["cache"]) == 3
+    assert_same_bits(layer(**copied), layer(**arguments))
+    layer.cache_scale = 1.0
+    with pytest.raises(ValueError, match=r"must be the one that wrote the cache, 0.037, got 1.0"):
+        layer(**copied)
+
+
+def test_a_compiled_layer_notes_its_scale_in_the_cache():
+    layer = small_layer("cpu")
+    layer.cache_scale = 0.5
+    arguments = layer_call(layer)
+    expected = layer(**clone(arguments))
+    assert_same_bits(
+        torch.compile(layer, fullgraph=True, backend="aot_eager")(**arguments), expected
+    )
+    assert arguments["cache"].scale == 0.5
+
+
+def test_settings_that_a_graph_would_not_see_are_refused(gpu):
+    layer = small_layer(gpu)
+    arguments, before = decoding_call(layer, (45, 4)), clone(layer.state_dict())
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        layer(**arguments)
+    state = small_layer(gpu, index_topk=8).state_dict()
+    with pytest.raises(RuntimeError, match="as it is in a CUDA graph of the layer"):
+        layer.load_state_dict(state)
+    assert_same_bits(layer.state_dict(), before)
+    layer.load_state_dict(state, assign=True)
+    assert layer.top_k == 8
+
+
+@pytest.mark.parametrize("change", [lambda t: t[0], lambda t: t[None]], ids=["lower", "higher"])
+def test_a_weight_of_the_wrong_rank_is_named(change):
+    weights = dict(small_layer("cpu").named_parameters())
+    for name, weight in weights.items():
+        with pytest.raises(ValueError, match=f"{name} shape must be of rank {weight.dim()}, got"):
+            dsa.Layer(**weights | {name: change(weight)})
 
 
 def check_rank(rank, path):
@@ -108,6 +191,9 @@ def check_rank(rank, path):
         assert_same_bits(sharded["cache"], arguments["cache"])
         out = column_major(torch.zeros_like(y))
         assert_same_bits(copy.deepcopy(shard)(**sharded, out=out), y)
+        assert_same_bits(dsa.Layer(**shard.state_dict(), group=shard.group)(**sharded), y)
+        with pytest.raises(ValueError, match=f"got the heads of rank {rank} of 2"):
+            dsa.Layer(**shard.state_dict())
         with pytest.raises(ValueError, match="num_attention_heads must be a multiple of the 2"):
             dsa.Layer.from_transformers(glm_attention(3), group=dist.group.WORLD)
     finally:

@@ -2,17 +2,21 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from spotweld import _dispatch, _outputs
+from spotweld import _dispatch, _outputs, _settings
+from spotweld._settings import BakedSettings, note_capture
 from spotweld.dsa import _transformers
+from spotweld.dsa._cache import Cache
 
 _VECTORS = ("q_norm", "kv_norm", "key_norm_weight", "key_norm_bias", "ape")
 _WEIGHTS = ("in_proj", *_VECTORS, "q_proj", "key_up", "value_up", "out_proj")
+_RANKS = dict(zip(_WEIGHTS, (2, 1, 1, 1, 1, 2, 2, 3, 3, 2), strict=True))
+_DEFAULTS = {"eps": 1e-5, "key_eps": 1e-6, "top_k": 2048, "tail": True, "cache_scale": 1.0}
 _run = _dispatch.define(
     "dsa_layer",
     ["x", "latents!", "keys!", "pools!", "block_table", "positions", *_WEIGHTS, "seq_ids", "out!"],
@@ -22,21 +26,7 @@ _run = _dispatch.define(
 )
 
 
-class Cache(NamedTuple):
-    """One layer's paged memory. To copy or move a page, do so in all three."""
-
-    latents: Tensor
-    """`[pages, page_size, entry]`, as `latent_write` takes it."""
-    keys: Tensor
-    pools: Tensor
-    """With `keys`, as `index_write` takes them, in the layer's dtype."""
-
-
-Cache.__module__ = "spotweld.dsa"
-torch.serialization.add_safe_globals([Cache])
-
-
-class Layer(torch.nn.Module):
+class Layer(BakedSettings):
     """The attention block of GLM-5.3-Flash, for inference. Make one with `from_transformers`.
 
     The constructor shares the memory of its matrices, which have the layer's dtype. The rest is
@@ -56,6 +46,8 @@ class Layer(torch.nn.Module):
         top_k, tail: As for `select_tokens`.
         cache_scale: `latent_write`'s `scale`, as a number.
         group: The torch.distributed ranks that have the other heads. Outputs are summed over it.
+        settings: A state dict's. It stands for `eps`, `key_eps`, `top_k`, `tail` and `cache_scale`
+            where they are None. Without it they are 1e-5, 1e-6, 2048, True and 1.
     """
 
     __module__ = "spotweld.dsa"
@@ -63,6 +55,11 @@ class Layer(torch.nn.Module):
     in_proj: Parameter
     key_up: Parameter
     ape: Parameter
+    eps: float
+    key_eps: float
+    top_k: int
+    tail: bool
+    cache_scale: float
 
     def __init__(
         self,
@@ -77,22 +74,28 @@ class Layer(torch.nn.Module):
         key_up: Tensor,
         value_up: Tensor,
         out_proj: Tensor,
-        eps: float = 1e-5,
-        key_eps: float = 1e-6,
-        top_k: int = 2048,
-        tail: bool = True,
-        cache_scale: float = 1.0,
+        eps: float | None = None,
+        key_eps: float | None = None,
+        top_k: int | None = None,
+        tail: bool | None = None,
+        cache_scale: float | None = None,
         group: Any = None,
+        settings: Tensor | None = None,
     ) -> None:
         super().__init__()
         vectors = (q_norm, kv_norm, key_norm_weight, key_norm_bias, ape)
         weights = (in_proj, *vectors, q_proj, key_up, value_up, out_proj)
         for name, weight in zip(_WEIGHTS, weights, strict=True):
             kept = _dispatch.require_tensor("dsa.Layer", name, weight).detach()
+            if kept.dim() != (rank := _RANKS[name]):
+                raise ValueError(
+                    f"dsa.Layer: {name} shape must be of rank {rank}, got {list(kept.shape)}"
+                )
             setattr(self, name, Parameter(kept.float() if name in _VECTORS else kept, False))
-        self.eps, self.key_eps = eps, key_eps
-        self.top_k, self.tail = top_k, bool(tail)
-        self.cache_scale = cache_scale
+        stored = _DEFAULTS if settings is None else _read("settings", settings, group)
+        for name, given in zip(_DEFAULTS, (eps, key_eps, top_k, tail, cache_scale), strict=True):
+            setattr(self, name, stored[name] if given is None else given)
+        self.tail = bool(self.tail)
         self.group = group
 
     @classmethod
@@ -106,8 +109,7 @@ class Layer(torch.nn.Module):
         Raises:
             ValueError: The config has something that the layer lacks. The error names the field.
         """
-        rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
-        arguments = _transformers.arguments_of(attention, rank, ranks)
+        arguments = _transformers.arguments_of(attention, *_shard_of(group))
         return cls(**arguments, cache_scale=cache_scale, group=group)
 
     def new_cache(self, num_pages: int, page_size: int = 64) -> Cache:
@@ -157,15 +159,50 @@ class Layer(torch.nn.Module):
         """
         if not (isinstance(cache, tuple | list) and len(cache) == len(Cache._fields)):
             raise ValueError(f"dsa.Layer: cache must be a Cache, got {type(cache).__name__}")
+        written_with = getattr(cache, "scale", None)
+        if written_with is not None and written_with != self.cache_scale:
+            raise ValueError(
+                f"dsa.Layer: cache_scale must be the one that wrote the cache, {written_with}, got "
+                f"{self.cache_scale}. To write over all its pages, set cache.scale to None first."
+            )
         y = _outputs.empty_like("dsa.Layer", x) if out is None else out
         weights = [self._parameters[name] for name in _WEIGHTS]
         scalars = (self.eps, self.key_eps, self.top_k, self.tail, self.cache_scale)
         _run((x, *cache, block_table, positions, *weights, seq_ids, y), scalars, True)
+        if written_with is None and isinstance(cache, Cache):
+            cache.scale = float(self.cache_scale)
+        note_capture(y, self)
         if self.group is not None:
             total = y.contiguous()
             torch.distributed.all_reduce(total, group=self.group)
             y.copy_(total)  # It does nothing if they are the same tensor.
         return y
+
+    def _current_settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _DEFAULTS}
+
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        settings = self._current_settings() | {"shard": _shard_of(self.group)}
+        state[f"{prefix}settings"] = _settings.to_tensor(settings)
+
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
+    ) -> None:
+        """A state dict of format version 1 has no settings, and leaves the layer's as they are."""
+        key, ours = f"{prefix}settings", self._current_settings()
+        if metadata.get("assign_to_params_buffers", False):
+            self._is_captured = False
+        try:
+            loaded = _read(key, state.pop(key), self.group) if key in state else ours
+            self._require_unchanged("dsa.Layer", key, ours, loaded)
+        except ValueError as error:
+            rest[-1].append(str(error))  # The messages that load_state_dict raises together.
+            return
+        errors = len(rest[-1])
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+        if len(rest[-1]) == errors:
+            vars(self).update(loaded)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """The copy is in the same group, which cannot be copied."""
@@ -185,3 +222,21 @@ class Layer(torch.nn.Module):
 
         super()._apply(keeping_float32, recurse)  # type: ignore[no-untyped-call]
         return self
+
+
+def _shard_of(group: Any) -> tuple[int, int]:
+    """This rank, and the number of ranks."""
+    return (0, 1) if group is None else (group.rank(), group.size())
+
+
+def _read(name: str, tensor: Tensor, group: Any) -> dict[str, Any]:
+    settings = _settings.from_tensor("dsa.Layer", name, tensor)
+    stored, ours = tuple(settings.pop("shard", (0, 1))), _shard_of(group)
+    if stored not in ((0, 1), ours):
+        raise ValueError(
+            f"dsa.Layer: {name} must be those of rank {ours[0]} of {ours[1]}, as group says, got "
+            f"the heads of rank {stored[0]} of {stored[1]}"
+        )
+    if settings.keys() != _DEFAULTS.keys():
+        raise ValueError(f"dsa.Layer: {name} must hold {list(_DEFAULTS)}, got {list(settings)}")
+    return settings
