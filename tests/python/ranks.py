@@ -33,7 +33,7 @@ def mesh():
 
 
 def parallelize(module, plan):
-    """Both ranks have the same weights, and gloo could not send FP8 ones."""
+    """Both ranks have the same weights, so none is sent."""
     return parallelize_module(module, mesh(), plan, src_data_rank=None)
 
 

@@ -114,8 +114,9 @@ def test_shards_are_quantized_to_the_bytes_of_one_rank(quant):
     assert list(fp8_layers(model)) == list(single)
     for name, layer in fp8_layers(model).items():
         assert 2 * layer.weight.to_local().numel() == single[name].weight.numel()
-        codes = layer.weight.view(torch.uint8).full_tensor().view(layer.weight.dtype)
-        assert_same_bits(codes, single[name].weight)
+        codes = layer.quantized_weight.data
+        codes = codes.view(torch.uint8).full_tensor().view(codes.dtype)
+        assert_same_bits(codes, single[name].quantized_weight.data)
         assert_same_bits(layer.weight_scale_inv.full_tensor(), single[name].weight_scale_inv)
 
 
@@ -129,6 +130,17 @@ def test_a_sharded_fp8_checkpoint_is_adopted():
     assert (calls.kernels["scaled_mm"], calls.collectives["all_reduce"]) == (7 * LAYERS, 2 * LAYERS)
     exact = stock(tokens).logits
     assert error(actual, exact) < 1.1 * error(single, exact)
+
+
+@pytest.mark.parametrize("quant", [spotweld.FP8_GROUP, spotweld.FP8_ROW], ids=["group", "row"])
+@pytest.mark.parametrize("grad", [False, True], ids=["local parameters", "dtensor parameters"])
+def test_a_tp_plan_after_quantizing(quant, grad):
+    stock, tokens = make_llm("Llama", **SIZES, num_hidden_layers=1), make_tokens()
+    model = apply_tensor_parallelism(spotweld.accelerate(copy.deepcopy(stock), quant=quant), mesh())
+    model.load_state_dict(model.state_dict(), assign=True)
+    with torch.set_grad_enabled(grad):
+        actual = model(tokens).logits.detach()
+    assert_close(actual, stock, quant, lambda m: m(tokens).logits)
 
 
 def test_a_cut_block_is_refused_before_anything_changes():
@@ -221,6 +233,22 @@ def test_fp8_comes_before_fsdp():
     assert_close(model(tokens).logits, stock, None, lambda m: m(tokens).logits)
     model = fully_shard(spotweld.accelerate(copy.deepcopy(stock), quant=quant), mesh=mesh())
     assert_close(model(tokens).logits, stock, quant, lambda m: m(tokens).logits)
+
+
+def test_fsdp_takes_uneven_shards_that_cut_blocks_and_loads_them():
+    sizes, tokens = {"intermediate_size": 331, "num_hidden_layers": 1}, make_tokens()
+    model, other = (
+        spotweld.accelerate(make_llm("Llama", **sizes), quant=spotweld.FP8_GROUP) for _ in range(2)
+    )
+    expected = model(tokens).logits, other(tokens).logits
+    for m in (model, other):
+        fully_shard(m.model.layers[0], mesh=mesh())
+        fully_shard(m, mesh=mesh(), reshard_after_forward=True)
+    assert error(model(tokens).logits, expected[0]) < 1e-5
+    with pytest.raises(ValueError, match="not sharded or offloaded"):
+        model.model.layers[0].mlp.up_proj.weight.zero_()
+    model.load_state_dict(other.state_dict())
+    assert error(model.cpu()(tokens).logits, expected[1]) < 1e-5
 
 
 def test_a_sharded_model_compiles_whole():

@@ -5,7 +5,12 @@ import copy
 import pytest
 import torch
 from torch.distributed.tensor import Partial, Replicate, Shard
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
 
 import spotweld
 from helpers import assert_same_bits
@@ -125,8 +130,7 @@ def test_column_parallel(scheme, local):
     with Calls() as calls:
         y = layer(x, activation="silu")
     assert calls.kernels == {"quantize": 1, "scaled_mm": 1}
-    # The style has left a lone scale on the first rank.
-    assert calls.collectives == ({"all_gather": 1} if scheme == spotweld.FP8_TENSOR else {})
+    assert calls.collectives == {}
     assert error(gathered(y), my_half(expected, 2) if local else expected) < 1e-6
 
 
@@ -163,6 +167,35 @@ def test_a_sharded_layer_is_copied_cast_and_loaded(style):
     other.weight_scale_inv.zero_()
     other.double().float().load_state_dict(layer.state_dict())
     assert_same_bits(other(x) + 0, layer(x) + 0)  # Adding waits for the collective.
+
+
+@pytest.mark.parametrize("style", [ColwiseParallel, RowwiseParallel])
+def test_a_shard_is_sent_as_codes_and_never_taken_for_values(style):
+    layer, x = make_linear(spotweld.FP8_BLOCK), torch.randn(3, 512)
+    expected, values = layer(x), layer.weight.clone()
+    if mesh().get_rank() == 1:
+        layer.weight.zero_()
+    parallelize_module(layer, mesh(), style(input_layouts=Replicate(), output_layouts=Replicate()))
+    shards = spread(values, layer.weight.placements[0])
+    for call in (
+        lambda: layer.weight.float(),
+        lambda: layer.weight.data.copy_(shards),
+        lambda: layer.weight.to_local().mul_(2),
+        lambda: setattr(layer, "weight", torch.nn.Parameter(shards)),
+    ):
+        with pytest.raises(ValueError, match="not sharded or offloaded"):
+            call()
+    assert error(layer(x), expected) < 1e-6
+
+
+def test_values_are_broadcast_into_a_weight():
+    layer, values = make_linear(spotweld.FP8_BLOCK), torch.randn(256, 512)
+    is_trainer = mesh().get_rank() == 0
+    torch.distributed.broadcast(values if is_trainer else layer.weight.data, 0)
+    if not is_trainer:
+        assert_same_bits(layer.quantized_weight, spotweld.quantize(values, spotweld.FP8_BLOCK))
+    with pytest.raises(ValueError, match="weight must be sent by broadcast"):
+        torch.distributed.all_reduce(layer.weight)
 
 
 @pytest.mark.parametrize("style", [ColwiseParallel, RowwiseParallel])

@@ -131,7 +131,7 @@ def test_fp8_frees_the_plain_weights_and_leaves_the_rest(quant):
     parts = [*(f"self_attn.{x}_proj" for x in "qkv"), "mlp.gate_proj", "mlp.up_proj"]
     assert list(layers) == [f"model.layers.{i}.{part}" for i in (1, 2) for part in parts]
     for name, layer in layers.items():
-        held = sum(p.untyped_storage().nbytes() for p in layer.parameters())
+        held = sum(p.untyped_storage().nbytes() for p in layer.state_dict().values())
         assert held <= 0.52 * sizes[f"{name}.weight"]
     others = [p for name, p in model.named_parameters() if name.rpartition(".")[0] not in layers]
     assert {p.dtype for p in others} == {torch.bfloat16}

@@ -106,12 +106,6 @@ def test_a_checkpoint_is_a_stock_one(name, tmp_path):
     assert torch.equal(loaded(tokens).logits, expected)
 
 
-def test_a_quantized_model_is_not_saved_as_a_stock_one(tmp_path):
-    model = copy.deepcopy(spotweld.accelerate(make_llm("Llama"), quant=spotweld.FP8_GROUP))
-    with pytest.raises(ValueError, match=r"would take its FP8 codes for weights.*state_dict"):
-        model.save_pretrained(tmp_path)
-
-
 @NAMES
 @EITHER_QUANT
 def test_hidden_states_and_attentions(name, quant):
@@ -299,11 +293,10 @@ def test_lora(name, quant, when):
     assert error(actual, expected) < limit
     with model.disable_adapter():
         assert error(model(tokens).logits, without) < bound(quant)
-    if quant is None:
-        assert error(model.merge_and_unload()(tokens).logits, expected) < 1e-5
-    else:
-        with pytest.raises(RuntimeError, match=r"Float8|size of tensor"):
-            model.merge_and_unload()
+    # Merging rounds the weights again, and the adapter then sees quantized inputs too.
+    assert error(model.merge_and_unload()(tokens).logits, expected) < (
+        1e-5 if quant is None else 1.5 * limit
+    )
 
 
 @NAMES

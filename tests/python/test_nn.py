@@ -44,12 +44,9 @@ def tokens(device, rows=5, dtype=BF16):
     return torch.randn(rows, K, device=device).to(dtype)
 
 
-def weight_of(layer):
-    return Quantized(layer.weight, layer.weight_scale_inv, layer.scheme)
-
-
 def assert_same_layer(actual, expected):
-    assert (actual.scheme, actual.dtype) == (expected.scheme, expected.dtype)
+    for name in ("scheme", "input_scheme", "dtype"):
+        assert getattr(actual, name) == getattr(expected, name)
     assert_same_bits(actual.state_dict(), expected.state_dict())
     assert all(p.is_contiguous() and not p.requires_grad for p in actual.parameters())
     x = tokens(expected.weight.device)
@@ -87,20 +84,27 @@ def test_a_checkpoint_is_wrapped_or_loaded_as_it_is(scheme, given, stored, scale
     codes = torch.randn(N, K, device=device).to(E4M3)
     scale = torch.rand(given, device=device).to(scale_dtype)
     layer = QuantizedLinear.from_quantized(Quantized(codes, scale, scheme))
-    assert layer.weight.data_ptr() == codes.data_ptr()
+    assert layer.quantized_weight.data.data_ptr() == codes.data_ptr()
     assert layer.weight_scale_inv.data_ptr() == scale.data_ptr()
     assert (layer.weight_scale_inv.shape, layer.bias, layer.dtype) == (stored, None, BF16)
     x, b = tokens(device), Quantized(codes, scale.view(stored), scheme)
     assert_same_bits(layer(x), scaled_mm(quantize(x, layer.input_scheme), b))
 
     loaded = QuantizedLinear(K, N, False, device, BF16, scheme=scheme)
+    memory = loaded.weight_scale_inv.data_ptr()
     loaded.load_state_dict({"weight": codes, "weight_scale_inv": scale})
+    assert loaded.weight_scale_inv.data_ptr() == memory
+    assert_same_bits(loaded(x), layer(x))
+    loaded.load_state_dict({"weight": codes, "weight_scale_inv": scale}, assign=True)
     assert_same_layer(loaded, layer)
 
 
 def test_strided_parts_and_bytes_are_stored_as_contiguous_codes(default_device):
     layer = make(default_device, dtype=FP16)
-    codes, scale = column_major(raw(layer.weight.data)), column_major(layer.weight_scale_inv.data)
+    codes, scale = (
+        column_major(raw(layer.quantized_weight.data)),
+        column_major(layer.weight_scale_inv),
+    )
     wrapped = QuantizedLinear.from_quantized(Quantized(codes, scale, FP8_BLOCK), layer.bias)
     assert_same_layer(wrapped, layer)
     wrapped.load_state_dict({"weight": codes, "weight_scale_inv": scale}, strict=False, assign=True)
@@ -117,7 +121,7 @@ def test_takes_quantized_input_and_the_keywords_of_scaled_mm(device):
         {"activation": "gelu_tanh", "quant": FP8_GROUP},
         {"quant": FP8_TENSOR, "quant_scale": torch.tensor(0.01, device=device)},
     ]:
-        expected = scaled_mm(a, weight_of(layer), layer.bias, out_dtype=FP16, **keywords)
+        expected = scaled_mm(a, layer.quantized_weight, layer.bias, out_dtype=FP16, **keywords)
         assert_same_bits(layer(a, **keywords), expected)
     expected = layer(a, residual=residual)
     assert layer(a, residual=residual, out=residual) is residual
@@ -139,13 +143,56 @@ def test_the_output_has_the_dtype_of_a_plain_input(default_device):
 @pytest.mark.parametrize("assign", [False, True], ids=["copied", "assigned"])
 def test_round_trip_through_safetensors(scheme, assign, default_device, tmp_path):
     model = torch.nn.Sequential(make(default_device, scheme))
-    assert list(model.state_dict()) == ["0.weight", "0.weight_scale_inv", "0.bias"]
+    settings = ["0.scheme", "0.input_scheme"] if scheme == SCHEMES["exponents"] else []
+    assert list(model.state_dict()) == ["0.weight", "0.weight_scale_inv", "0.bias", *settings]
     safetensors.torch.save_file(model.state_dict(), tmp_path / "model.safetensors")
     stored = safetensors.torch.load_file(tmp_path / "model.safetensors", str(default_device))
     with torch.device("meta" if assign else default_device):
         fresh = torch.nn.Sequential(QuantizedLinear(K, N, dtype=BF16, scheme=scheme))
     fresh.load_state_dict(stored, assign=assign)
     assert_same_layer(fresh[0], model[0])
+
+
+OWN_SETTINGS = {
+    "block": {"scheme": replace(FP8_BLOCK, block=(96, 128))},  # Its scales have the usual shape.
+    "width": {"scheme": replace(FP8_BLOCK, block=(64, 32), scale_dtype=E8M0)},
+    "codes": {"scheme": replace(FP8_ROW, dtype=torch.float8_e5m2, scale_dtype=BF16)},
+    "input": {"input_scheme": replace(FP8_GROUP, power_of_two=True, upper_bound=1.5)},
+    "static": {"activation_scale": torch.tensor(0.002)},
+}
+
+
+def make_with(settings, device):
+    layer = make("cpu", settings.get("scheme", FP8_BLOCK))
+    for name in settings.keys() - {"scheme"}:
+        setattr(layer, name, settings[name])
+    return layer.to(device)
+
+
+@pytest.mark.parametrize("settings", OWN_SETTINGS.values(), ids=OWN_SETTINGS)
+@pytest.mark.parametrize("assign", [False, True], ids=["copied", "assigned"])
+def test_a_state_dict_carries_the_layers_settings(settings, assign, default_device, tmp_path):
+    layer, fresh = make_with(settings, default_device), make(default_device)
+    safetensors.torch.save_file(layer.state_dict(), tmp_path / "layer.safetensors")
+    stored = safetensors.torch.load_file(tmp_path / "layer.safetensors", str(default_device))
+    fresh.load_state_dict(stored, assign=assign)
+    x = tokens(default_device)
+    assert_same_bits(fresh(x), layer(x))
+    assert_same_bits(fresh.weight.float(), layer.weight.float())
+    assert (fresh.scheme.block, fresh.input_scheme) == (layer.scheme.block, layer.input_scheme)
+
+
+def test_a_state_dict_without_settings_leaves_the_layers_own():
+    layer, fresh = (make_with(OWN_SETTINGS["block"] | OWN_SETTINGS["input"], "cpu") for _ in "12")
+    state = {key: value for key, value in layer.state_dict().items() if "scheme" not in key}
+    fresh.load_state_dict(state, strict=True)
+    assert_same_layer(fresh, layer)
+
+
+def test_a_static_scale_quantizes_a_plain_input(default_device):
+    layer, x = make_with(OWN_SETTINGS["static"], default_device), tokens(default_device)
+    a = quantize(x, FP8_TENSOR, scale=torch.tensor(0.002, device=default_device))
+    assert_same_bits(layer.bfloat16()(x), scaled_mm(a, layer.quantized_weight, layer.bias))
 
 
 def test_loading_never_rounds_the_scales(default_device):
@@ -184,7 +231,8 @@ def test_a_stored_state_dict_opens_whole():
         }
     )
     model.load_state_dict(stored)
-    assert_same_bits({key: model.state_dict()[key] for key in stored}, stored)
+    for key, tensor in stored.items():
+        assert torch.equal(model.state_dict()[key].float(), tensor.float())
     identity = Quantized(torch.eye(132).to(E4M3), torch.ones(1), FP8_TENSOR)
     for name, height, width in [("block", 128, 128), ("channel", 1, 132), ("tensor", 3, 132)]:
         codes, scale = stored[f"{name}.weight"].float(), stored[f"{name}.weight_scale_inv"].float()
@@ -210,7 +258,7 @@ def test_a_cast_changes_only_the_bias_and_the_dtype(cast, dtype, scale_dtype):
     before = copy.deepcopy(layer)
     cast(torch.nn.Sequential(layer))
     assert_same_layer(
-        layer, QuantizedLinear.from_quantized(weight_of(before), before.bias.to(dtype))
+        layer, QuantizedLinear.from_quantized(before.quantized_weight, before.bias.to(dtype))
     )
     assert layer(quantize(tokens("cpu"), FP8_GROUP)).dtype == dtype
 
@@ -219,11 +267,12 @@ def test_a_cast_changes_only_the_bias_and_the_dtype(cast, dtype, scale_dtype):
 def test_moves(dtype, default_device):
     layer = make("cpu")
     expected = QuantizedLinear.from_quantized(
-        weight_of(copy.deepcopy(layer)).to(default_device), layer.bias.to(default_device, dtype)
+        copy.deepcopy(layer).quantized_weight.to(default_device),
+        layer.bias.to(default_device, dtype),
     )
     assert_same_layer(layer.to(default_device, dtype), expected)
     layer.to("meta", FP32)
-    kinds = [(p.device.type, p.dtype) for p in layer.parameters()]
+    kinds = [(p.device.type, p.dtype) for p in layer.state_dict().values()]
     assert kinds == [("meta", E4M3), ("meta", FP32), ("meta", FP32)]
 
 
@@ -238,7 +287,18 @@ def test_copies(scheme, default_device):
     layer = make(default_device, scheme)
     for other in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)), saved_and_loaded(layer)):
         assert_same_layer(other, layer)
-        assert other.weight.data_ptr() != layer.weight.data_ptr()
+        assert other.quantized_weight.data.data_ptr() != layer.quantized_weight.data.data_ptr()
+
+
+def test_copies_of_layers_that_share_a_weight_share_it(default_device):
+    pair = torch.nn.ModuleList([make("cpu"), make("cpu")])
+    pair[1].weight, pair[1].bias = pair[0].weight, pair[0].bias
+    pair.to(default_device, FP16)
+    for other in (copy.deepcopy(pair), pickle.loads(pickle.dumps(pair)), saved_and_loaded(pair)):
+        assert other[0].weight is other[1].weight
+        other[0].weight.normal_()
+        assert_same_layer(other[1], other[0])
+        assert not torch.equal(other[0].weight, pair[0].weight)
 
 
 def test_forward_works_with_autograd_and_backward_raises(default_device):
@@ -263,8 +323,10 @@ def test_compiles(default_device):
 
 
 @pytest.mark.parametrize("rows", [5, 200])
-def test_a_cuda_graph_sees_new_inputs_and_loaded_weights(rows, gpu):
-    layer, other, x = make(gpu), make(gpu), tokens(gpu, rows)
+@pytest.mark.parametrize("scale_dtype", [FP32, BF16], ids=short_name)
+def test_a_cuda_graph_sees_new_inputs_and_loaded_weights(rows, scale_dtype, gpu):
+    layer, x = make(gpu), tokens(gpu, rows)
+    other = make(gpu, replace(FP8_BLOCK, scale_dtype=scale_dtype))
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         y = layer(x)
@@ -272,6 +334,26 @@ def test_a_cuda_graph_sees_new_inputs_and_loaded_weights(rows, gpu):
     layer.load_state_dict(other.state_dict())
     graph.replay()
     assert_same_bits(y, other(x))
+    layer.weight.normal_()
+    graph.replay()
+    assert_same_bits(y, layer(x))
+
+
+@pytest.mark.parametrize("settings", [{}, *OWN_SETTINGS.values()], ids=["scales", *OWN_SETTINGS])
+def test_what_a_graph_would_not_see_is_not_loaded(settings, default_device):
+    layer = make(default_device, replace(FP8_BLOCK, scale_dtype=FP32 if settings else BF16))
+    before, other = copy.deepcopy(layer), make_with(settings, default_device)
+    x = tokens(default_device)
+    if default_device.type == "cuda":
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            layer(x)
+    else:
+        layer._is_captured = True
+    with pytest.raises(RuntimeError, match="as it is in a CUDA graph of the layer"):
+        layer.load_state_dict(other.state_dict())
+    assert_same_layer(layer, before)
+    layer.load_state_dict(other.state_dict(), assign=True)
+    assert_same_layer(layer, other)
 
 
 CODES, SCALE = torch.zeros(N, K, dtype=E4M3), torch.ones(2, 3)
@@ -318,6 +400,8 @@ def test_errors(call, message):
         ({"weight": CODES.bfloat16()}, "weight dtype must be torch.float8_e4m3fn"),
         ({"weight": CODES.to(torch.float8_e5m2)}, "weight dtype must be torch.float8_e4m3fn"),
         ({"weight_scale_inv": torch.ones(N, 1)}, r"weight_scale_inv shape must be \[2, 3\]"),
+        ({"weight": CODES[1:]}, r"weight shape must be \[192, 272\]"),
+        ({"scheme": torch.ones(3)}, "scheme must be the tensor that state_dict"),
         ({"weight_scale_inv": SCALE.double()}, "weight_scale_inv dtype must be"),
     ],
 )

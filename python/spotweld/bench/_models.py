@@ -47,7 +47,7 @@ def _fp8_size(lineup: Lineup) -> Result:
     """Scales and biases count."""
     modules = lineup.accelerated("FP8").model.modules()
     linears = [module for module in modules if isinstance(module, QuantizedLinear)]
-    size = sum(tensor.nbytes for linear in linears for tensor in linear.parameters())
+    size = sum(tensor.nbytes for linear in linears for tensor in linear.state_dict().values())
     in_bf16 = sum(2 * t.numel() for m in linears for t in (m.weight, m.bias) if t is not None)
     return Result({OURS: size / 1e6, "BF16": in_bf16 / 1e6}, shares_of=["BF16"])
 

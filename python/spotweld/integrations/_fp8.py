@@ -36,7 +36,7 @@ def is_from_checkpoint(layer: Any) -> bool:
 
 
 def plan_adoption(name: str, layer: Any, above: list[nn.Module]) -> Conversion:
-    """Checks that a checkpoint's layer can be taken as it is. Its inputs get dynamic scales.
+    """Checks that a checkpoint's layer can be taken as it is.
 
     `above` has the modules that hold it, down to its block.
     """
@@ -46,10 +46,16 @@ def plan_adoption(name: str, layer: Any, above: list[nn.Module]) -> Conversion:
     _require_whole_blocks(name, layer.weight, scheme)
     # The layer does not say what it computes in, but the block's norms do.
     dtype = next(p.dtype for key, p in above[-1].named_parameters() if "norm" in key)
-    weight = Quantized(layer.weight, layer.weight_scale_inv, scheme)
-    with _mode_of(layer):
-        adopted = QuantizedLinear.from_quantized(weight, layer.bias, dtype=dtype)
-    return lambda: _become(layer, adopted)
+
+    def adopted() -> QuantizedLinear:
+        weight = Quantized(layer.weight, layer.weight_scale_inv, scheme)
+        with _mode_of(layer):
+            quantized = QuantizedLinear.from_quantized(weight, layer.bias, dtype=dtype)
+            quantized.activation_scale = layer.activation_scale
+        return quantized
+
+    adopted()  # It raises now whatever it would raise later, and copies nothing.
+    return lambda: _become(layer, adopted())
 
 
 def plan_quantization(name: str, layer: Any, above: list[nn.Module], scheme: Scheme) -> Conversion:
@@ -74,11 +80,19 @@ def plan_quantization(name: str, layer: Any, above: list[nn.Module], scheme: Sch
             matrix = _matrix(layer)
             codes = _distributed.quantize_weight(matrix, scheme)
             _become(layer, QuantizedLinear.from_quantized(codes, layer.bias, dtype=matrix.dtype))
-        for model in above:
-            if hasattr(type(model), "save_pretrained") and "config" in dir(model):
-                vars(model)["save_pretrained"] = _refuse_to_save
+        vars(layer).pop("activation_scheme", None)  # It is no longer what a checkpoint held.
+        _tell_adapters_of_the_layout(layer, above[-1])
 
     return convert
+
+
+def _tell_adapters_of_the_layout(layer: nn.Module, block: Any) -> None:
+    """PEFT notes that GPT-2's weights are `[in, out]`, which a quantized one is not."""
+    for adapter in block.modules():
+        if hasattr(adapter, "get_base_layer") and adapter.get_base_layer() is layer:
+            for module in adapter.modules():
+                if "fan_in_fan_out" in vars(module):
+                    vars(module)["fan_in_fan_out"] = False
 
 
 def _mode_of(layer: Any) -> torch.inference_mode:
@@ -97,7 +111,7 @@ def _require_whole_blocks(name: str, weight: torch.Tensor, scheme: Scheme) -> No
 
 
 def _refuse_to_save(*arguments: Any, **keywords: Any) -> NoReturn:
-    """Stands in for the `save_pretrained` of a model that we quantized."""
+    """The `save_pretrained` that a quantized model has in a pickle of format version 1."""
     raise ValueError(
         "save_pretrained: the model must not be quantized by spotweld.accelerate, as "
         "from_pretrained would take its FP8 codes for weights. Save it before quantizing, or save "
@@ -130,5 +144,8 @@ def _refuse(name: str, wanted: str, got: str) -> NoReturn:
 
 def _become(layer: nn.Module, quantized: QuantizedLinear) -> None:
     vars(layer).update({name: getattr(quantized, name) for name in _SETTINGS})
+    for name in quantized._buffers:  # A checkpoint's layer has its scales as parameters.
+        layer._parameters.pop(name, None)
     layer._parameters.update(quantized._parameters)
+    layer._buffers.update(quantized._buffers)
     swap_class(layer, QuantizedLinear)

@@ -14,13 +14,15 @@ from torch.nn import Parameter, functional
 from spotweld._dispatch import is_distributed
 from spotweld._quantized import Quantized
 from spotweld._scheme import Scheme
+from spotweld._settings import note_capture
 from spotweld.activation import gelu
 from spotweld.gemm import linear, scaled_mm
 from spotweld.integrations._merged import can_merge, merge, merged
 from spotweld.integrations._modules import is_direct
 from spotweld.integrations._replacing import replaces
 from spotweld.integrations._speed import suits_kernel
-from spotweld.nn import QuantizedLinear, _distributed
+from spotweld.nn import QuantizedLinear, QuantizedWeight, _distributed
+from spotweld.nn._codes import Codes
 from spotweld.quant import quantize
 
 Activations = Tensor | Quantized
@@ -73,13 +75,17 @@ class Linear(PlainLinear, nn.Linear):
 
 
 def _is_direct(layer: Any) -> bool:
-    return is_direct(layer, (PlainLinear, QuantizedLinear)) and type(layer.weight) is Parameter
+    if not is_direct(layer, (PlainLinear, QuantizedLinear)):
+        return False
+    return type(layer._parameters.get("weight")) in (Parameter, QuantizedWeight, Codes)
 
 
 def input_scheme(*layers: Any) -> Scheme | None:
     """What the input of all these layers may be quantized to beforehand, if anything."""
     for layer in layers:
         if type(layer) is not QuantizedLinear or not _is_direct(layer):
+            return None
+        if layer._buffers["activation_scale"] is not None:
             return None
         if layer.input_scheme._text != layers[0].input_scheme._text:
             return None
@@ -122,22 +128,30 @@ def project_merged(layers: Sequence[Any], x: Activations) -> Tensor | None:
     """
     if is_compiling() or is_distributed(x) or not all(map(_is_direct, layers)):
         return None
-    weight = merged([layer.weight for layer in layers])
-    if weight is None:
-        return None
-    biases = [layer.bias for layer in layers]
+    biases = [layer._parameters["bias"] for layer in layers]
     bias = None if biases[0] is None else merged(biases)
     if bias is None and any(part is not None for part in biases):
         return None
-    first = layers[0]
-    if not isinstance(first, QuantizedLinear):
-        assert isinstance(x, Tensor)
-        return _multiply(x, weight, bias)
-    scale, scheme = merged([layer.weight_scale_inv for layer in layers]), input_scheme(*layers)
-    if scale is None or scheme is None:
+    weights = [layer._parameters["weight"] for layer in layers]
+    if all(type(weight) is QuantizedWeight for weight in weights):
+        return _project_quantized(layers, weights, x, bias)
+    weight = merged(weights) if all(type(part) is Parameter for part in weights) else None
+    if weight is None or isinstance(layers[0], QuantizedLinear):
         return None
-    a, dtype = (quantize(x, scheme), x.dtype) if isinstance(x, Tensor) else (x, first.dtype)
-    return scaled_mm(a, Quantized(weight, scale, first.scheme), bias, out_dtype=dtype)
+    assert isinstance(x, Tensor)
+    return _multiply(x, weight, bias)
+
+
+def _project_quantized(
+    layers: Sequence[Any], weights: Sequence[Any], x: Activations, bias: Tensor | None
+) -> Tensor | None:
+    codes, scale = merged([w.codes for w in weights]), merged([w.scale for w in weights])
+    scheme = input_scheme(*layers)
+    if codes is None or scale is None or scheme is None:
+        return None
+    a, dtype = (quantize(x, scheme), x.dtype) if isinstance(x, Tensor) else (x, layers[0].dtype)
+    note_capture(codes, *layers)
+    return scaled_mm(a, Quantized(codes, scale, weights[0].scheme), bias, out_dtype=dtype)
 
 
 def _scales_line_up(layers: Sequence[QuantizedLinear]) -> bool:
@@ -167,10 +181,16 @@ class MergedReader(Reader):
     def merge_readers(self) -> None:
         layers = self.readers()
         kinds = set(map(type, layers))
-        if kinds == {Linear} or (kinds == {QuantizedLinear} and _scales_line_up(layers)):
-            for name in ("weight", "weight_scale_inv", "bias"):
-                if can_merge(parts := [getattr(layer, name, None) for layer in layers]):
-                    merge(parts)  # type: ignore[arg-type]
+        if kinds == {Linear}:
+            groups = [[layer.weight for layer in layers]]
+        elif kinds == {QuantizedLinear} and _scales_line_up(layers):
+            weights = [layer.weight for layer in layers]
+            groups = [[getattr(w, name, None) for w in weights] for name in ("codes", "scale")]
+        else:
+            return
+        for parts in (*groups, [layer.bias for layer in layers]):
+            if can_merge(parts):
+                merge(parts)
 
     def _merge_again(self) -> None:
         """Not after `share_memory`, as the copy would be this process's alone."""

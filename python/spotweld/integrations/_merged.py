@@ -5,6 +5,7 @@ shared. If one is moved or replaced, `merged` stops finding the whole, which goe
 """
 
 from collections.abc import Sequence
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -15,9 +16,9 @@ _WHOLES: WeakKeyDictionary[UntypedStorage, Tensor] = WeakKeyDictionary()
 """By the storage of the first part."""
 
 
-def can_merge(parts: Sequence[Tensor | None]) -> bool:
-    """Whether they are distinct plain parameters that differ only in their number of rows."""
-    plain = [part for part in parts if type(part) is Parameter and part.numel() > 0]
+def can_merge(parts: Sequence[Any]) -> bool:
+    """Whether they are distinct plain tensors that differ only in their number of rows."""
+    plain = [part for part in parts if type(part) in (Parameter, Tensor) and part.numel() > 0]
     kinds = {(part.device, part.dtype, part.shape[1:]) for part in plain}
     return len(set(map(id, plain))) == len(parts) and len(kinds) == 1 and not plain[0].is_meta
 

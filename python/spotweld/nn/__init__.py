@@ -2,5 +2,6 @@
 
 from spotweld.nn._linear import QuantizedLinear
 from spotweld.nn._norms import LayerNorm, RMSNorm
+from spotweld.nn._weight import QuantizedWeight
 
-__all__ = ["LayerNorm", "QuantizedLinear", "RMSNorm"]
+__all__ = ["LayerNorm", "QuantizedLinear", "QuantizedWeight", "RMSNorm"]

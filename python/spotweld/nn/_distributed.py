@@ -58,6 +58,16 @@ def local(tensor: Any) -> Any:
     return tensor.to_local() if is_distributed(tensor) else tensor
 
 
+def map_local(function: Callable[[Any], Any], tensor: Any) -> Any:
+    """Puts `function` of this rank's part in its place, with no communication."""
+    if not is_distributed(tensor):
+        return function(tensor)
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        return _join(
+            function(tensor.to_local()), tensor.placements, tensor.device_mesh, tensor.shape
+        )
+
+
 def on_elements(function: Callable[[Tensor], Tensor], x: Any) -> Any:
     """An elementwise function. Partial sums are reduced first."""
     if not is_distributed(x):
@@ -186,11 +196,28 @@ def _scale_layout(weight: Any, scheme: Scheme) -> tuple[Any, ...]:
     return _layout([None if d is None or scheme.block[d] == 0 else d for d in _split_dims(weight)])
 
 
-def local_scale(scale: Any, weight: Any, scheme: Scheme) -> Any:
-    """The scales of this rank's codes, however a parallel style has placed them."""
-    if not is_distributed(weight):
+def local_scale(scale: Any, weight: Any, shape: Sequence[int], scheme: Scheme) -> Any:
+    """The scales of this rank's codes. `shape` is the whole weight's.
+
+    They were cut with a weight that was sharded before it was quantized. Else a rank has them all.
+    """
+    if not is_distributed(weight) and weight.shape == shape:
         return whole(scale)
-    return _part(scale, _scale_layout(weight, scheme), weight.device_mesh)
+    if is_distributed(scale) and any(p.is_shard() for p in scale.placements):
+        return scale.to_local()
+    scale = local(scale)
+    if is_distributed(weight):
+        mesh = weight.device_mesh
+        for axis, dim in enumerate(_split_dims(weight)):
+            if dim is not None and scheme.block[dim] != 0:
+                size = -(-scale.shape[dim] // mesh.size(axis))
+                start = min(size * mesh.get_coordinate()[axis], scale.shape[dim])
+                scale = scale.narrow(dim, start, min(size, scale.shape[dim] - start))
+        return scale
+    for dim, size in enumerate(fp8_scale_shape(weight.shape, scheme)):
+        if scheme.block[dim] != 0:
+            scale = scale.narrow(dim, weight.origin[dim] // scheme.block[dim], size)
+    return scale
 
 
 def quantize_weight(weight: Any, scheme: Scheme) -> Quantized:
