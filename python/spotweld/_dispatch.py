@@ -16,7 +16,7 @@ from torch import Tensor, is_grad_enabled, strided
 from torch._C import _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.autograd.graph import increment_version
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from spotweld import _autograd, _compiled, _native
 
@@ -48,6 +48,7 @@ def define(
     export = _with_scratch(_native.export(name)) if takes_scratch else _native.export(name)
     names = [tensor.removesuffix("!") for tensor in tensors]
     written = [index for index, tensor in enumerate(tensors) if tensor.endswith("!")]
+    inputs = slice(max((i + 1 for i in range(len(names)) if i not in written), default=0))
     overloads = _compiled.register(name, names, written, scalars, export)
     operator, traced = overloads.default, overloads.traced
 
@@ -77,13 +78,13 @@ def define(
             _autograd.forbid_backward(outputs, tracked)
 
     def launch(tensors: Tensors, scalars: Scalars, user_outputs: bool) -> None:
-        if is_compiling():
+        if is_dynamo_compiling():
             return through_dispatcher(tensors, scalars)
         # This runs on every eager call, so it is written out and not put in a function.
         grad = is_grad_enabled()
         watched = _len_torch_dispatch_stack() or _is_tracing() or forward_ad._current_level >= 0
         direct = not (watched or tensors[0] is None)
-        for t in tensors:
+        for t in tensors if user_outputs else tensors[inputs]:
             if t is not None and (
                 type(t) not in _PLAIN or (grad and t.requires_grad) or t.is_neg()
             ):

@@ -120,11 +120,8 @@ def test_numpy_scalars(function, make, names, mode):
     assert_same_bits(ours(**arguments), expected)
 
 
-@pytest.mark.parametrize(
-    ("dynamic", "values", "overloads"),
-    [(True, [0.5], ["default"]), (None, [0.5, 0.25, 0.125], ["default", "varying"])],
-)
-def test_only_a_float_that_changed_is_kept_out_of_cuda_graphs(dynamic, values, overloads):
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_only_a_float_that_changed_is_kept_out_of_cuda_graphs(dynamic):
     def record(graph, inputs):
         nodes = graph.graph.nodes
         seen.extend(n.args[0] for n in nodes if "auto_functionalized" in str(n.target))
@@ -136,11 +133,10 @@ def test_only_a_float_that_changed_is_kept_out_of_cuda_graphs(dynamic, values, o
         return aot_autograd(fw_compiler=record)(graph, inputs)
 
     seen, function = [], compiled(spotweld.rmsnorm, backend=backend, dynamic=dynamic)
-    for eps in values:
-        function(torch.ones(3, 8), torch.ones(8), eps)
-    assert seen == [getattr(torch.ops.spotweld.rmsnorm, name) for name in overloads]
-    is_unsafe = [torch.Tag.cudagraph_unsafe in overload.tags for overload in seen]
-    assert is_unsafe == [name == "varying" for name in overloads]
+    x, weight = torch.ones(3, 8), torch.ones(8)
+    for eps in (0.5, 0.5, 0.25, 0.125, 1.5):
+        assert_same_bits(function(x, weight, eps), spotweld.rmsnorm(x, weight, eps))
+    assert [torch.Tag.cudagraph_unsafe in overload.tags for overload in seen] == [False, True]
 
 
 @pytest.mark.cuda
