@@ -5,19 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spotweld._rope_scaling import read_scaling, rotary_width
+from spotweld._rope_scaling import read_base, read_scaling, rotary_width
 from spotweld.reference._norm import rmsnorm
 
 
 def precompute_rope_embeddings(
     seq_len: int,
     head_dim: int,
-    base: float = 10000.0,
+    base: float | None = None,
     *,
     scaling: Mapping[str, Any] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`spotweld.precompute_rope_embeddings`, in FP64 on the CPU."""
-    s = read_scaling(scaling, base)
+    s, base = read_scaling(scaling), read_base(scaling, base)
     head_dim = rotary_width(scaling, head_dim)
     pair = torch.arange(head_dim // 2, dtype=torch.float64)
     frequency = base ** (-2 * pair / head_dim)
