@@ -5,7 +5,7 @@ from spotweld._native import BUILD as _BUILD
 from spotweld._softmax import softmax
 from spotweld.activation import geglu, gelu, swiglu
 from spotweld.gemm import grouped_scaled_mm, linear, scaled_mm
-from spotweld.integrations import accelerate
+from spotweld.integrations import Report, accelerate, report
 from spotweld.norm import (
     add_layernorm,
     add_rmsnorm,
@@ -43,6 +43,7 @@ __all__ = [
     "MXFP8",
     "NVFP4",
     "Quantized",
+    "Report",
     "SampleInfo",
     "Scheme",
     "accelerate",
@@ -71,6 +72,7 @@ __all__ = [
     "quant",
     "quantize",
     "reference",
+    "report",
     "rmsnorm",
     "rope",
     "sample",

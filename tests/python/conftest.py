@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from helpers import HAS_GPU
 from spotweld import _native
+from spotweld.integrations import _speed
 
 settings.register_profile(
     "seeded",
@@ -69,6 +70,19 @@ def limit_cpu():
 def _no_grad():
     with torch.no_grad():
         yield
+
+
+@pytest.fixture
+def _our_matmuls(monkeypatch):
+    """Gives a model's matmuls of up to 16 rows to our kernels on every back end, fast or not."""
+    is_faster = _speed.is_faster
+
+    def is_taken(kernels, dtype, rows, *rest):
+        takes_dtype = dtype in _speed.HALVES or (dtype == torch.float32 and kernels in CPU_BACKENDS)
+        is_skinny = takes_dtype and kernels != "none" and rows is not None and rows <= 16
+        return is_skinny or is_faster(kernels, dtype, rows, *rest)
+
+    monkeypatch.setattr(_speed, "is_faster", is_taken)
 
 
 @pytest.fixture(autouse=True)

@@ -34,7 +34,7 @@ from models import (
 )
 from ranks import Calls, gathered, mesh, parallelize
 
-pytestmark = pytest.mark.usefixtures("_no_grad")
+pytestmark = pytest.mark.usefixtures("_no_grad", "_our_matmuls")
 ANY_QUANT = pytest.mark.parametrize("quant", QUANTS.values(), ids=QUANTS)
 EITHER_QUANT = pytest.mark.parametrize("quant", [None, spotweld.FP8_GROUP], ids=["plain", "fp8"])
 LOCAL = pytest.mark.parametrize("local", [True, False], ids=["local", "dtensor"])

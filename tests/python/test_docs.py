@@ -42,7 +42,12 @@ def anchors_in(page):
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples_in(page)])
+def marked(page):
+    uses_models = re.search("transformers|diffusers", "".join(examples_in(page)))
+    return pytest.param(page, marks=[pytest.mark.models] if uses_models else [])
+
+
+@pytest.mark.parametrize("page", [marked(page) for page in PAGES if examples_in(page)])
 def test_the_examples_run(page):
     namespace = {"__name__": "example"}
     for example in examples_in(page):

@@ -221,6 +221,8 @@ def test_a_release_that_changes_a_body_keeps_that_module(quant, bound, release):
     actual, (calls,) = run_and_count(spotweld.accelerate(model, quant=quant), inputs)
     assert error(actual, expected) < bound
     assert (calls["swiglu"], calls["add_rmsnorm"], calls["apply_rotary_pos_emb"]) == (0, 1, 1)
+    reason = spotweld.report(model)["model.layers.0.mlp"].reason
+    assert reason.startswith("LlamaMLP.forward differs from the releases that Spotweld knows")
 
 
 def test_a_pickle_follows_the_release_that_opens_it(release):

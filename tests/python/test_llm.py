@@ -1,7 +1,9 @@
 """What `accelerate` makes of transformers' models, at small sizes with random weights."""
 
 import copy
+import gc
 import logging
+import weakref
 
 import pytest
 import torch
@@ -19,11 +21,13 @@ from models import (
     fp8_layers,
     make_llm,
     make_tokens,
+    make_wan,
+    make_wan_inputs,
     run_and_count,
 )
 from spotweld.integrations import Sampler
 
-pytestmark = pytest.mark.usefixtures("_no_grad")
+pytestmark = pytest.mark.usefixtures("_no_grad", "_our_matmuls")
 FP8 = pytest.mark.parametrize("quant", [QUANTS["group"], QUANTS["row"]], ids=["group", "row"])
 
 
@@ -36,6 +40,7 @@ def launches(name, fp8=False):
     return {"rmsnorm": 1, rope: 1, "add_rmsnorm": 1, "swiglu": 1, **matmuls}
 
 
+@pytest.mark.models
 @pytest.mark.parametrize("name", LLMS)
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize("length", [1, 7, 40])
@@ -60,6 +65,7 @@ def test_half_runs_every_fusion_and_is_as_accurate_as_stock(name, dtype, device)
     assert error(actual, exact) <= 1.1 * error(stock(tokens).logits, exact)
 
 
+@pytest.mark.models
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -83,6 +89,7 @@ def test_a_config_is_followed(name, options):
     assert torch.equal(model.generate(tokens, max_new_tokens=5), expected[1])
 
 
+@pytest.mark.models
 @pytest.mark.parametrize(("quant", "bound"), [(None, 1e-5), (spotweld.FP8_GROUP, 0.15)])
 def test_gpt2_attends_to_an_encoder(quant, bound):
     model = make_llm("GPT2", add_cross_attention=True)
@@ -100,6 +107,7 @@ def test_fp8_is_the_stock_model_on_rounded_operands(name, quant):
     assert error(actual, fake_quantized(stock, quant)(tokens).logits) < 1e-4
 
 
+@pytest.mark.models
 @pytest.mark.parametrize("name", LLMS)
 @FP8
 @pytest.mark.parametrize("length", [7, 40])
@@ -138,6 +146,7 @@ def test_fp8_frees_the_plain_weights_and_leaves_the_rest(quant):
     assert model(make_tokens()).logits.isfinite().all()
 
 
+@pytest.mark.models
 @pytest.mark.parametrize("quant", QUANTS.values(), ids=QUANTS)
 @pytest.mark.parametrize(
     "form", [((128, 128), "float"), ((128, 128), "ue8m0"), (None, "float")], ids=str
@@ -189,10 +198,10 @@ def test_it_says_what_it_replaced_and_twice_is_harmless(caplog):
         spotweld.accelerate(model, quant=spotweld.FP8_GROUP, skip="layers.0")
         expected = model(tokens).logits
         spotweld.accelerate(model)
-    assert caplog.messages == [
+    assert [record.message for record in caplog.records if record.levelno == logging.INFO] == [
         "accelerate: fused Qwen3 blocks: 3; linears replaced: 8; norms replaced: 13; "
-        "linears quantized to FP8_BLOCK: 14",
-        "accelerate: fused Qwen3 blocks: 3",
+        "linears quantized to FP8_BLOCK: 14; left alone: model.embed_tokens",
+        "accelerate: fused Qwen3 blocks: 3; left alone: model.embed_tokens",
     ]
     assert torch.equal(model(tokens).logits, expected)
 
@@ -211,6 +220,46 @@ def test_a_second_call_can_quantize(name):
     actual, calls = run_and_count(model, tokens)
     assert calls == [launches(name, fp8=True)] * LAYERS
     assert torch.equal(actual, once(tokens).logits)
+
+
+def test_a_second_call_cannot_change_the_scheme():
+    model = spotweld.accelerate(make_llm("Llama"), quant=spotweld.FP8_GROUP, skip="layers.0")
+    before = spotweld.report(model)
+    message = r"layers\.1\.self_attn\.q_proj must be plain .* FP8_ROW, got a layer in FP8_BLOCK"
+    with pytest.raises(ValueError, match=message):
+        spotweld.accelerate(model, quant=spotweld.FP8_ROW)
+    assert spotweld.report(model) == before
+    spotweld.accelerate(model, quant=spotweld.FP8_ROW, skip="layers.[12]")
+    assert len(fp8_layers(model)) == 7 * LAYERS
+
+
+def test_a_second_call_may_repeat_the_first():
+    for model in (make_llm("Llama"), as_fp8_checkpoint(make_llm("Llama"))):
+        first = spotweld.report(spotweld.accelerate(model, quant=spotweld.FP8_ROW))
+        assert spotweld.report(spotweld.accelerate(model, quant=spotweld.FP8_ROW)) == first
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("name", ["Qwen3", "GPT2"])
+def test_fp8_stays_fused_after_hidden_states_were_recorded(name):
+    model, tokens = spotweld.accelerate(make_llm(name), quant=spotweld.FP8_GROUP), make_tokens()
+    model(tokens, output_hidden_states=True)
+    assert run_and_count(model, tokens)[1] == [launches(name, fp8=True)] * LAYERS
+
+
+@pytest.mark.parametrize("name", ["Qwen3", "GPT2", "Wan"])
+@pytest.mark.parametrize("quant", [None, spotweld.FP8_GROUP], ids=["plain", "fp8"])
+def test_del_frees_every_module_at_once(name, quant):
+    model = make_wan() if name == "Wan" else make_llm(name)
+    gc.disable()
+    try:
+        spotweld.accelerate(model, quant=quant)
+        model(**make_wan_inputs()) if name == "Wan" else model(make_tokens())
+        references = [*map(weakref.ref, model.modules()), *map(weakref.ref, model.parameters())]
+        del model
+        assert [type(alive) for r in references if (alive := r()) is not None] == []
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ import spotweld
 from models import LAYERS, LLMS, QUANTS, error, fake_quantized, make_llm, make_tokens, run_and_count
 from spotweld.integrations._merged import _WHOLES
 
-pytestmark = pytest.mark.usefixtures("_no_grad")
+pytestmark = pytest.mark.usefixtures("_no_grad", "_our_matmuls")
 LINEARS = ("_proj", "c_attn", "c_fc")
 NAMES = pytest.mark.parametrize("name", ["Qwen2", "Qwen3", "GPT2"])
 ANY_QUANT = pytest.mark.parametrize("quant", QUANTS.values(), ids=QUANTS)
@@ -92,6 +92,7 @@ def test_one_replaced_parameter_is_noticed(part):
     assert error(model(tokens).logits, stock(tokens).logits) < 1e-5
 
 
+@pytest.mark.models
 @pytest.mark.parametrize("name", LLMS)
 def test_a_checkpoint_is_a_stock_one(name, tmp_path):
     model, tokens = make_llm(name), make_tokens()
@@ -106,6 +107,7 @@ def test_a_checkpoint_is_a_stock_one(name, tmp_path):
     assert torch.equal(loaded(tokens).logits, expected)
 
 
+@pytest.mark.models
 @NAMES
 @EITHER_QUANT
 def test_hidden_states_and_attentions(name, quant):
@@ -119,6 +121,7 @@ def test_hidden_states_and_attentions(name, quant):
             assert error(ours, theirs) < bound(quant)
 
 
+@pytest.mark.models
 @pytest.mark.parametrize("name", LLMS)
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_a_padded_batch_generates_the_stock_logits(name, cache, default_device):
@@ -271,6 +274,7 @@ def add_lora(model, name):
     return peft.get_peft_model(model, config).eval()
 
 
+@pytest.mark.models
 @NAMES
 @EITHER_QUANT
 @pytest.mark.parametrize("when", ["before", "after"])

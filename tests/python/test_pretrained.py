@@ -82,8 +82,7 @@ def test_greedy_text_in_fp32_is_the_stock_text(name, prompt):
         assert model.generate(**inputs, **options).tolist() == expected.tolist()
     layers = model.config.num_hidden_layers
     assert calls.of("norm") == count * (2 * layers + 1)
-    if DEVICE == "cpu":  # On a GPU, FP32 matmuls stay PyTorch's.
-        assert calls.of("linear") >= count * 4 * layers
+    assert calls.of("rotary") == (count * layers if "Smol" in name else 0)
 
 
 def reference_text(name):

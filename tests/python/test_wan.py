@@ -12,11 +12,11 @@ from diffusers import WanTransformer3DModel
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 
 import spotweld
-from models import LAYERS, error, fp8_layers, run_and_count
+from models import LAYERS, error, fp8_layers, make_llm, run_and_count
 from models import make_wan as make_model
 from models import make_wan_inputs as make_inputs
 
-pytestmark = pytest.mark.usefixtures("_no_grad")
+pytestmark = pytest.mark.usefixtures("_no_grad", "_our_matmuls")
 EITHER_QUANT = pytest.mark.parametrize("quant", [None, spotweld.FP8_GROUP], ids=["plain", "fp8"])
 WHEN = pytest.mark.parametrize("when", ["before", "after"])
 
@@ -94,6 +94,7 @@ def test_autocast(default_device):
     assert error(fused, exact) <= 1.1 * error(stock, exact)
 
 
+@pytest.mark.models
 def test_parameters_and_checkpoints_stay_stock(tmp_path):
     model, inputs = make_model(), make_inputs()
     before = dict(model.named_parameters())
@@ -143,6 +144,36 @@ def test_a_pipeline_has_all_its_transformers_accelerated():
         assert fused_blocks(run_and_count(model, make_inputs())[1]) == LAYERS
 
 
+DENOISERS = {
+    "Flux2Klein": ("Flux2Transformer2DModel", "num_layers", "num_single_layers"),
+    "ZImage": ("ZImageTransformer2DModel", "n_layers", "n_refiner_layers"),
+    "HunyuanVideo": ("HunyuanVideoTransformer3DModel", "num_layers", "num_single_layers"),
+}
+"""By pipeline: the class, and the options that count its blocks."""
+
+
+@pytest.mark.models
+@EITHER_QUANT
+@pytest.mark.parametrize("name", DENOISERS)
+def test_a_pipeline_with_another_denoiser_is_refused_untouched(name, quant):
+    """Their text encoders are models that we know."""
+    pipeline = getattr(diffusers, f"{name}Pipeline")
+    with torch.device("meta"):
+        kind = getattr(diffusers, DENOISERS[name][0])
+        denoiser = kind(**dict.fromkeys(DENOISERS[name][1:], 1))
+    encoder = make_llm("Llama" if name == "HunyuanVideo" else "Qwen3")
+    parts = dict.fromkeys(pipeline._get_signature_keys(pipeline)[0])
+    pipe = pipeline(**parts | {"text_encoder": encoder, "transformer": denoiser})
+    kinds = [type(module) for module in encoder.modules()]
+    with pytest.raises(ValueError, match=f"denoiser must be .* got {kind.__name__} in a {name}"):
+        spotweld.accelerate(pipe, quant=quant)
+    pipe.transformer = None
+    with pytest.raises(ValueError, match=r"denoiser must be .* got none"):
+        spotweld.accelerate(pipe, quant=quant)
+    assert [type(module) for module in encoder.modules()] == kinds
+
+
+@pytest.mark.models
 @pytest.mark.parametrize("quant", [spotweld.FP8_GROUP, spotweld.FP8_ROW], ids=["group", "row"])
 def test_fp8_is_fed_by_the_norms_and_the_gelu(quant, default_device):
     model, inputs = make_model(default_device), make_inputs(device=default_device)
@@ -163,6 +194,7 @@ def test_gelu_is_the_matmuls_epilogue(default_device):
     assert [(block["linear"], block["gelu"]) for block in calls] == [(10, 0)] * LAYERS
 
 
+@pytest.mark.models
 @EITHER_QUANT
 @pytest.mark.parametrize("fused_projections", [False, True])
 def test_image_to_video(quant, fused_projections):
@@ -226,6 +258,7 @@ CACHES = {
 }
 
 
+@pytest.mark.models
 @EITHER_QUANT
 @WHEN
 @pytest.mark.parametrize("cache", CACHES)
@@ -235,6 +268,7 @@ def test_a_cache(quant, when, cache):
     assert error(actual, expected) < bound(quant)
 
 
+@pytest.mark.models
 @EITHER_QUANT
 @WHEN
 def test_lora(quant, when):

@@ -5,16 +5,19 @@ import sys
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from torch import nn
-
 from spotweld._scheme import Scheme
 from spotweld.integrations import _fp8
+from spotweld.integrations._entries import Entry, Report
+from spotweld.integrations._families import SUPPORTED, denoisers_of, roots_of
 from spotweld.integrations._plan import Plan, matches
+from spotweld.integrations._report import UNSUPPORTED, report
 from spotweld.integrations._sampler import Sampler
 
-__all__ = ["Sampler", "accelerate"]
+__all__ = ["Entry", "Report", "Sampler", "accelerate", "report"]
 
 _Model = TypeVar("_Model")
+_NAMED = 6
+"""The most modules that a line of the log names."""
 
 
 def accelerate(
@@ -22,8 +25,10 @@ def accelerate(
 ) -> _Model:
     """Makes a model use the fused operators, in place, and returns it, for inference only.
 
-    Parameters keep their names and hooks keep running. A line in the "spotweld" log says what was
-    replaced; it goes to stderr if logging is not set up. A second call leaves what the first did.
+    Parameters keep their names and hooks keep running. A module whose code is not the code that we
+    know keeps it. The "spotweld" log says what was replaced, and warns of what costs speed; it goes
+    to stderr if logging is not set up. `report` has the details. A second call leaves what the
+    first did.
 
     Args:
         model: diffusers' Wan, or transformers' Llama, Mistral, Qwen2, Qwen3 or GPT-2. It may be a
@@ -35,29 +40,50 @@ def accelerate(
             wildcards: "down_proj", "layers.0" or "blocks.*.attn2".
 
     Raises:
-        ValueError: Nothing in the model is known, or it cannot be accelerated as it stands. The
-            model is left untouched.
+        ValueError: The model or a pipeline's denoiser is not known, a layer is already quantized
+            in another way, or the model cannot be accelerated as it stands. It is left untouched.
     """
     scheme, patterns = _fp8.weight_scheme(quant), _patterns(skip)
     plan = Plan(scheme, patterns)
-    for name, root in _roots(model).items():
-        plan.add(name, root)
-    if not plan.blocks:
-        raise ValueError(
-            "accelerate: model must be or hold transformers' Llama, Mistral, Qwen2, Qwen3 or "
-            f"GPT-2, or diffusers' WanTransformer3DModel, got {type(model).__name__}"
-        )
+    _require_supported(
+        model, {name: plan.add(name, root) for name, root in roots_of(model).items()}
+    )
     for pattern in patterns:
         if not any(matches(name, pattern) for name in plan.names):
             raise ValueError(f"accelerate: skip must name modules of the model, got {pattern!r}")
     plan.run()
-
-    logger = logging.getLogger("spotweld")
-    if logger.hasHandlers() or logger.level != logging.NOTSET:
-        logger.info(plan.summary())
-    else:
-        print(f"spotweld.{plan.summary()}", file=sys.stderr)
+    _log(plan.summary(), report(model))
     return model
+
+
+def _require_supported(model: object, has_blocks: dict[str, bool]) -> None:
+    """A pipeline's text encoder may be a model that we know, but its time is in the denoiser."""
+    denoisers, got = denoisers_of(model), type(model).__name__
+    if denoisers is None and not any(has_blocks.values()):
+        raise ValueError(f"accelerate: model must be or hold {SUPPORTED}, got {got}")
+    unknown = [
+        type(roots_of(model)[name]).__name__ for name in denoisers or () if not has_blocks[name]
+    ]
+    if unknown or denoisers == []:
+        raise ValueError(
+            f"accelerate: model's denoiser must be diffusers' WanTransformer3DModel, got "
+            f"{unknown[0] if unknown else 'none'} in a {got}. To accelerate another of its "
+            "components, pass that alone."
+        )
+
+
+def _log(summary: str, state: Report) -> None:
+    if unsupported := [name for name, entry in state.items() if entry is UNSUPPORTED]:
+        more = f" and {len(unsupported) - _NAMED} more" if len(unsupported) > _NAMED else ""
+        summary += f"; left alone: {', '.join(unsupported[:_NAMED])}{more}"
+    lines = [(logging.INFO, summary)]
+    lines += [(logging.WARNING, f"accelerate: {warning}") for warning in state.warnings()]
+    logger = logging.getLogger("spotweld")
+    for level, line in lines:
+        if logger.hasHandlers() or logger.level != logging.NOTSET:
+            logger.log(level, line)
+        else:
+            print(f"spotweld.{line}", file=sys.stderr)
 
 
 def _patterns(skip: Any) -> list[str]:
@@ -66,11 +92,3 @@ def _patterns(skip: Any) -> list[str]:
         if not isinstance(pattern, str):
             raise ValueError(f"accelerate: skip must hold names, got {type(pattern).__name__}")
     return patterns
-
-
-def _roots(model: object) -> dict[str, nn.Module]:
-    """By name: the module itself, or those of a diffusers or transformers pipeline."""
-    if isinstance(model, nn.Module):
-        return {"": model}
-    parts = getattr(model, "components", None) or {"model": getattr(model, "model", None)}
-    return {name: part for name, part in parts.items() if isinstance(part, nn.Module)}

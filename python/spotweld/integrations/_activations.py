@@ -5,7 +5,7 @@ from transformers import activations
 
 from spotweld.integrations._modules import is_direct
 
-_NAMES = {
+FUSABLE = {
     nn.SiLU: "silu",
     activations.SiLUActivation: "silu",
     activations.GELUActivation: "gelu",
@@ -16,5 +16,5 @@ _NAMES = {
 
 def fusable_name(activation: nn.Module) -> str | None:
     """Its name as an epilogue, or None if the module has to be called."""
-    name = _NAMES.get(type(activation))
+    name = FUSABLE.get(type(activation))
     return name if name is not None and is_direct(activation, nn.Module) else None

@@ -8,21 +8,24 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.utils._device import DeviceContext
 
-from spotweld import _dispatch, _native, _outputs
+from spotweld import _dispatch, _outputs
+from spotweld.integrations._speed import HALVES, has_wgmma
 
 _WIDTH = 128
 _PACK = 8
 """Values in 16 bytes."""
 
 _dense_attention = _dispatch.define("dense_attention", ["q", "k", "v", "out!"], required=4)
-_has_kernel = _native.export("has_dense_attention")
+
+
+def is_offered(device: torch.device, dtype: torch.dtype, width: int) -> bool:
+    """Whether the kernel takes such heads there, and the program has not chosen another."""
+    if device.type != "cuda" or dtype not in HALVES or width != _WIDTH:
+        return False
+    return has_wgmma(device.index) and _is_pytorchs_default()
 
 
 @_dispatch.constant_when_compiled
-def _is_offered(gpu: int) -> bool:
-    return _is_pytorchs_default() and bool(_has_kernel(gpu))
-
-
 def _is_pytorchs_default() -> bool:
     """A program that has limited or replaced PyTorch's attention gets what it asked for."""
     cuda: Any = torch.backends.cuda
@@ -41,15 +44,15 @@ def _may_be_intercepted() -> bool:
 
 def suits_kernel(q: Tensor, k: Tensor, v: Tensor) -> bool:
     """Whether `attend` does what PyTorch's attention would. All are `[B, tokens, heads, D]`."""
-    if not q.is_cuda or q.dtype not in (torch.bfloat16, torch.float16) or _may_be_intercepted():
+    if not is_offered(q.device, q.dtype, q.shape[3]) or _may_be_intercepted():
         return False
     if not q.dtype == k.dtype == v.dtype or k.shape != v.shape or k.shape[1] == 0:
         return False
-    if (k.shape[0], k.shape[2], k.shape[3], q.shape[3]) != (q.shape[0], q.shape[2], _WIDTH, _WIDTH):
+    if (k.shape[0], k.shape[2], k.shape[3]) != (q.shape[0], q.shape[2], _WIDTH):
         return False
     if torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") != q.dtype:
         return False
-    return all(_is_packed(x) for x in (q, k, v)) and _is_offered(q.device.index)
+    return all(_is_packed(x) for x in (q, k, v))
 
 
 def _is_packed(x: Tensor) -> bool:

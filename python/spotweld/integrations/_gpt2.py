@@ -8,7 +8,8 @@ from transformers import pytorch_utils
 from transformers.models.gpt2 import modeling_gpt2
 
 from spotweld._scheme import FP8_GROUP
-from spotweld.integrations._activations import fusable_name
+from spotweld.integrations._activations import FUSABLE, fusable_name
+from spotweld.integrations._families import Family
 from spotweld.integrations._linears import (
     GELU_FORMS,
     Activations,
@@ -17,7 +18,7 @@ from spotweld.integrations._linears import (
     input_scheme,
     project,
 )
-from spotweld.integrations._modules import Family, is_direct, is_idle
+from spotweld.integrations._modules import is_direct, is_idle
 from spotweld.integrations._norms import LayerNorm, add_and_normalize, normalize
 from spotweld.integrations._replacing import replaces, stock_parameters
 from spotweld.nn import QuantizedLinear
@@ -117,6 +118,7 @@ FAMILIES = (
             *("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj"),
             *("crossattention.q_attn", "crossattention.c_attn", "crossattention.c_proj"),
         ),
+        absorbed=tuple(kind for kind, name in FUSABLE.items() if name in GELU_FORMS),
         ends=("ln_f", "lm_head"),
         finish=_adapt_linears,
     ),

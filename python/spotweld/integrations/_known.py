@@ -73,6 +73,7 @@ def objection_to(kind: type, method: str = "forward") -> str | None:
             ("spotweld.", "torch.nn.modules.module")
         ):
             verdict.examine(base, method)
+    del verdict.seen[0]  # It is the key.
     _verdicts[function] = verdict
     return verdict.objection
 

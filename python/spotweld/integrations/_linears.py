@@ -18,7 +18,7 @@ from spotweld._settings import note_capture
 from spotweld.activation import gelu
 from spotweld.gemm import linear, scaled_mm
 from spotweld.integrations._merged import can_merge, merge, merged
-from spotweld.integrations._modules import is_direct
+from spotweld.integrations._modules import is_direct, takes_quantized
 from spotweld.integrations._replacing import replaces
 from spotweld.integrations._speed import suits_kernel
 from spotweld.nn import QuantizedLinear, QuantizedWeight, _distributed
@@ -38,7 +38,8 @@ def _multiply(
     activation: str | None = None,
     residual: Tensor | None = None,
 ) -> Tensor:
-    if suits_kernel(x, weight) and (residual is None or residual.dtype == x.dtype):
+    has_epilogue = activation is not None or residual is not None
+    if suits_kernel(x, weight, has_epilogue) and (residual is None or residual.dtype == x.dtype):
         return linear(x, weight, bias, activation=activation, residual=residual)
     y = functional.linear(x, weight, bias)
     if activation is not None:
@@ -170,9 +171,8 @@ class Reader(nn.Module):
 
 def offered_scheme(module: Any, x: Tensor) -> Scheme | None:
     """What the norm of `x` before a `Reader` may quantize its output to, if anything."""
-    if not is_direct(module, Reader) or is_distributed(x):
-        return None
-    return input_scheme(*module.readers())
+    scheme = input_scheme(*module.readers()) if isinstance(module, Reader) else None
+    return None if scheme is None or is_distributed(x) or not takes_quantized(module) else scheme
 
 
 class MergedReader(Reader):

@@ -3,6 +3,9 @@
 A block is eight launches besides its attention: norm, QKV, RoPE, output projection, add and norm,
 gate and up, activation, and the down projection with its add. FP8 adds one, to quantize what the
 attention gives. No fusion reaches into the next block, so hidden states are where they always were.
+
+The host sets the pace of eager decoding, so submodules are read from `_modules`. That is many
+times as fast as `nn.Module.__getattr__`.
 """
 
 from collections.abc import Sequence
@@ -18,7 +21,9 @@ from transformers.models.qwen3 import modeling_qwen3
 
 from spotweld._dispatch import is_distributed
 from spotweld.activation import geglu, swiglu
-from spotweld.integrations._activations import fusable_name
+from spotweld.integrations._activations import FUSABLE, fusable_name
+from spotweld.integrations._entries import Entry
+from spotweld.integrations._families import Family
 from spotweld.integrations._known import known_function
 from spotweld.integrations._linears import (
     GELU_FORMS,
@@ -29,10 +34,10 @@ from spotweld.integrations._linears import (
     project_merged,
     shared_input,
 )
-from spotweld.integrations._modules import Family, is_direct
+from spotweld.integrations._modules import is_direct
 from spotweld.integrations._norms import add_and_normalize, normalize
 from spotweld.integrations._replacing import derive, stock_parameters
-from spotweld.integrations._speed import is_tuned_for
+from spotweld.integrations._speed import is_on_hopper
 from spotweld.nn._distributed import columns, from_columns, local
 from spotweld.nn._norms import RowNorm, readable
 from spotweld.norm import add_rmsnorm, rmsnorm
@@ -52,19 +57,20 @@ class _Norm(RowNorm):
 
 
 class _MLP(MergedReader):
+    _modules: dict[str, Any]
     act_fn: nn.Module
     gate_proj: nn.Module
     up_proj: nn.Module
 
     def readers(self) -> Sequence[Any]:
-        return self.gate_proj, self.up_proj
+        return self._modules["gate_proj"], self._modules["up_proj"]
 
     def forward(self, x: Activations) -> Any:
         return project(self.down_proj, self.activate(*self.expand(x)))
 
     def expand(self, x: Activations) -> tuple[Tensor, str | None]:
         """Gate and up side by side with their activation's name, or else their product."""
-        name = fusable_name(self.act_fn)
+        name = fusable_name(self._modules["act_fn"])
         if name is not None and (both := project_merged(self.readers(), x)) is not None:
             return both, name
         x = shared_input(self.readers(), x)
@@ -73,7 +79,7 @@ class _MLP(MergedReader):
     def activate(self, x: Tensor, name: str | None) -> Any:
         if name is None:
             return x
-        quant: Any = input_scheme(self.down_proj)
+        quant: Any = input_scheme(self._modules["down_proj"])
         if name == "silu":
             return swiglu(x, quant=quant)
         return geglu(x, approximate=GELU_FORMS[name], quant=quant)
@@ -87,10 +93,11 @@ class _Attention(MergedReader):
     num_key_value_groups: int
     scaling: float
     attention_dropout: float
-    o_proj: nn.Module
+    _modules: dict[str, Any]
 
     def readers(self) -> Sequence[Any]:
-        return self.q_proj, self.k_proj, self.v_proj
+        modules = self._modules
+        return modules["q_proj"], modules["k_proj"], modules["v_proj"]
 
     def forward(
         self,
@@ -101,8 +108,8 @@ class _Attention(MergedReader):
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
         (q, k, v), projected = self._project(hidden_states)
-        cos, sin = (readable(table[..., : self.head_dim // 2], q) for table in position_embeddings)
-        q, k = self._rotate(q, k, cos, sin)
+        (cos, sin), half = position_embeddings, self.head_dim // 2
+        q, k = self._rotate(q, k, readable(cos[..., :half], q), readable(sin[..., :half], q))
         tokens = q.shape[:2]
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         if past_key_values is not None:
@@ -110,7 +117,15 @@ class _Attention(MergedReader):
             extra = {"kwargs": kwargs} if stock_parameters(type(self))[3] == "cache" else {}
             k, v = past_key_values.update(k, v, self.layer_idx, **extra)
         attended, weights = self._attend(q, k, v, attention_mask, kwargs)
-        return self.o_proj(from_columns(attended.reshape(*tokens, -1), projected)), weights
+        attended = from_columns(attended.reshape(*tokens, -1), projected)
+        return self._modules["o_proj"](attended), weights
+
+    def report_entry(self) -> Entry:
+        name = self.config._attn_implementation
+        if name == "sdpa" and self._stock_module.ALL_ATTENTION_FUNCTIONS[name] is not _SDPA:
+            reason = "Its sdpa function is not one that Spotweld knows, so it decodes with that too"
+            return Entry("partly fused", reason)
+        return Entry("fused")
 
     def _project(self, x: Activations) -> tuple[Sequence[Tensor], Tensor | None]:
         """This rank's queries, keys and values, `[B, S, heads, D]`, and `v_proj`'s own output."""
@@ -122,7 +137,7 @@ class _Attention(MergedReader):
             q, k, v = (columns(y).unflatten(-1, (-1, self.head_dim)) for y in outputs)
             self._require_paired_heads(q.shape[-2], k.shape[-2])
             return (q, k, v), outputs[2]
-        heads = [layer.weight.shape[0] // self.head_dim for layer in layers]
+        heads = [layer._parameters["weight"].shape[0] // self.head_dim for layer in layers]
         together = together.view(*together.shape[:-1], -1, self.head_dim)
         return together.split_with_sizes(heads, -2), None
 
@@ -165,7 +180,7 @@ def _decode(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, **options: Any) -> Te
     On Hopper PyTorch has cuDNN, which takes groups of heads with a mask. Elsewhere a group's heads
     become the queries of one head.
     """
-    if is_tuned_for(q):
+    if is_on_hopper(q):
         return functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True, **options)
     grouped = q.reshape(q.shape[0], k.shape[1], -1, q.shape[3])
     return functional.scaled_dot_product_attention(grouped, k, v, mask, **options)
@@ -194,11 +209,8 @@ class _Qwen2Attention(_Attention):
 
 
 class _Qwen3Attention(_Qwen2Attention):
-    q_norm: Any
-    k_norm: Any
-
     def _rotate(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        q_norm, k_norm = self.q_norm, self.k_norm
+        q_norm, k_norm = self._modules["q_norm"], self._modules["k_norm"]
         if is_direct(q_norm, _Norm) and is_direct(k_norm, _Norm):
             (q_weight, eps), (k_weight, k_eps) = q_norm._arguments(q), k_norm._arguments(k)
             if eps == k_eps:
@@ -207,8 +219,7 @@ class _Qwen3Attention(_Qwen2Attention):
 
 
 class _Block(nn.Module):
-    self_attn: Any
-    mlp: Any
+    _modules: dict[str, Any]
 
     def forward(
         self,
@@ -220,9 +231,10 @@ class _Block(nn.Module):
         position_embeddings: Any = None,
         **kwargs: Any,
     ) -> Any:
-        attention, mlp = self.self_attn, self.mlp
+        modules = self._modules
+        attention, mlp = modules["self_attn"], modules["mlp"]
         attended = attention(
-            hidden_states=normalize(self.input_layernorm, hidden_states, attention),
+            hidden_states=normalize(modules["input_layernorm"], hidden_states, attention),
             attention_mask=attention_mask,
             position_ids=position_ids,
             use_cache=use_cache,
@@ -230,17 +242,17 @@ class _Block(nn.Module):
             **{stock_parameters(type(self))[3]: past_key_values},
             **kwargs,
         )[0]
-        x, n = add_and_normalize(self.post_attention_layernorm, attended, hidden_states, mlp)
+        x, n = add_and_normalize(modules["post_attention_layernorm"], attended, hidden_states, mlp)
         del attended  # The feed-forward layer is the peak of memory, so each step frees its input.
         if not is_direct(mlp, _MLP):
             return x + mlp(n)
         n, activation = mlp.expand(n)
         n = mlp.activate(n, activation)
-        return project(mlp.down_proj, n, residual=x)
+        return project(mlp._modules["down_proj"], n, residual=x)
 
 
 def _merge_projections(block: _Block) -> None:
-    for module in (block.self_attn, block.mlp):
+    for module in block.children():
         if isinstance(module, MergedReader):
             module.merge_readers()
 
@@ -262,6 +274,7 @@ def _family(name: str, modeling: Any, attention: type) -> Family:
             *(f"self_attn.{part}_proj" for part in "qkvo"),
             *(f"mlp.{part}_proj" for part in ("gate", "up", "down")),
         ),
+        absorbed=tuple(FUSABLE),
         ends=("norm", "lm_head"),
         finish=_merge_projections,
     )

@@ -4,8 +4,7 @@ A module's class is swapped for one with another `forward`. Its parameters, hook
 model stay as they were. A fusion skips the call of a module only while nobody could tell.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 from functools import partial
 from types import CellType
 from typing import Any
@@ -15,21 +14,7 @@ from torch import nn
 from spotweld.integrations._known import objection_to
 from spotweld.nn._hooks import is_observed, is_wrapped
 
-
-@dataclass(frozen=True)
-class Family:
-    """What `accelerate` replaces in one architecture. Each mapping is from stock class to ours."""
-
-    name: str
-    blocks: Mapping[type, type]
-    parts: Mapping[type, type]
-    """For the modules inside a block, and the ends."""
-    linears: tuple[str, ...]
-    """Their paths from the block. Those that it lacks are passed over."""
-    ends: tuple[str, ...] = ()
-    """The names of what else is replaced, in the modules above the blocks."""
-    finish: Callable[[Any], None] = field(default=lambda block: None)
-    """The last step for each block."""
+_OUTPUT_RECORDER = "transformers.utils.output_capturing"
 
 
 def has_hub_kernels(module: Any) -> bool:
@@ -39,10 +24,25 @@ def has_hub_kernels(module: Any) -> bool:
 
 
 def is_direct(module: Any, kind: Any) -> bool:
-    """Whether a fusion may do the module's work in its stead, or hand it a quantized input."""
+    """Whether a fusion may do the module's work in its stead."""
     if not isinstance(module, kind) or is_observed(module):
         return False
     return objection_to(type(module)) is None
+
+
+def takes_quantized(module: nn.Module) -> bool:
+    """Whether only code that we know would see the input, so that it may be quantized.
+
+    One call with `output_hidden_states` leaves transformers' hooks on a model for good. Those on an
+    attention module read only its output.
+    """
+    if is_observed(module):
+        if module._forward_pre_hooks or _global_forward_hooks or _global_forward_pre_hooks:
+            return False
+        homes = [getattr(hook, "__module__", None) for hook in module._forward_hooks.values()]
+        if is_wrapped(module) or any(home != _OUTPUT_RECORDER for home in homes):
+            return False
+    return objection_to(type(module)) is None and not has_hub_kernels(module)
 
 
 def is_idle(dropout: Any) -> bool:

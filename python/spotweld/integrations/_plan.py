@@ -1,49 +1,23 @@
 """Works out all that `accelerate` will do to a model, and refuses it before changing anything."""
 
-import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
-from importlib import import_module
 
 from torch import nn
 
 from spotweld._scheme import PRESETS, Scheme
 from spotweld.integrations import _fp8
+from spotweld.integrations._families import Family, families
 from spotweld.integrations._known import home_of, objection_to
-from spotweld.integrations._linears import Linear, PlainLinear
-from spotweld.integrations._modules import Family, keeps_stock_forward, swap_class
+from spotweld.integrations._linears import PlainLinear
+from spotweld.integrations._modules import keeps_stock_forward, swap_class
 from spotweld.nn import QuantizedLinear
 from spotweld.nn._norms import RowNorm
 
-_INTEGRATIONS = {
-    "diffusers.models.transformers.transformer_wan": "_wan",
-    "transformers.models.gpt2.modeling_gpt2": "_gpt2",
-    **{
-        f"transformers.models.{name}.modeling_{name}": "_llama"
-        for name in ("llama", "mistral", "qwen2", "qwen3")
-    },
-}
-
-
-def _families() -> Iterator[Family]:
-    """The libraries are optional, and a model from one has already imported its module."""
-    for name in dict.fromkeys(
-        ours for stock, ours in _INTEGRATIONS.items() if stock in sys.modules
-    ):
-        yield from import_module(f"spotweld.integrations.{name}").FAMILIES
-
-
-def _linears(block: nn.Module, paths: Sequence[str]) -> Iterator[tuple[str, nn.Module]]:
-    """Under a LoRA adapter, the layer that it wraps."""
-    modules = dict(block.named_modules(remove_duplicate=False))
-    for path in paths:
-        inner = path
-        while f"{inner}.base_layer" in modules:
-            inner += ".base_layer"
-        if inner in modules:
-            yield path, modules[inner]
+SKIPPED_BY = "_spotweld_skipped_by"
+"""The attribute in which a linear layer keeps the entry of `skip` that spared it, for `report`."""
 
 
 class Plan:
@@ -53,34 +27,37 @@ class Plan:
         self._steps: list[Callable[[], None]] = []
         self._seen: set[nn.Module] = set()
         self._counts: Counter[str] = Counter()
-        self.blocks: Counter[str] = Counter()
+        self._blocks: Counter[str] = Counter()
         self.names: list[str] = []
         """Of all the modules that were looked at."""
 
-    def add(self, prefix: str, root: nn.Module) -> None:
-        modules = dict(root.named_modules(prefix=prefix))
+    def add(self, prefix: str, root: nn.Module) -> bool:
+        """Returns whether it has any block that we know."""
+        modules, has_blocks = dict(root.named_modules(prefix=prefix)), False
         self.names += modules
-        for family in _families():
+        for family in families():
             kinds = {*family.blocks, *family.blocks.values()}
             for name, block in modules.items():
+                has_blocks |= type(block) in kinds
                 if type(block) in kinds and block not in self._seen:
                     above = [m for key, m in modules.items() if _is_above(key, name)]
                     self._add_block(family, name, block, above)
+        return has_blocks
 
     def run(self) -> None:
         for step in self._steps:
             step()
 
     def summary(self) -> str:
-        blocks = ", ".join(f"{name} blocks: {count}" for name, count in self.blocks.items())
+        blocks = ", ".join(f"{name} blocks: {count}" for name, count in self._blocks.items())
         parts = "".join(f"; {what}: {count}" for what, count in self._counts.items())
         return f"accelerate: fused {blocks}{parts}"
 
     def _add_block(
         self, family: Family, name: str, block: nn.Module, above: list[nn.Module]
     ) -> None:
-        self.blocks[family.name] += 1
-        for path, layer in _linears(block, family.linears):
+        self._blocks[family.name] += _is_replaceable(block)
+        for path, layer in family.linears_of(block):
             self._add_linear(family, f"{name}.{path}".lstrip("."), layer, [*above, block])
         for module in block.modules():
             if type(module) is not nn.Linear:  # An adapter's own stay as they are.
@@ -94,15 +71,22 @@ class Plan:
     def _add_linear(
         self, family: Family, name: str, layer: nn.Module, above: list[nn.Module]
     ) -> None:
-        if layer in self._seen or isinstance(layer, QuantizedLinear):
+        if layer in self._seen:
+            return
+        skipped_by = next((pattern for pattern in self._skip if matches(name, pattern)), None)
+        if isinstance(layer, QuantizedLinear):
+            if self._scheme is not None and skipped_by is None:
+                _require_same_scheme(name, layer, self._scheme)
             return
         self._steps.append(partial(_align, layer))
         if _fp8.is_from_checkpoint(layer):
             self._steps.append(_fp8.plan_adoption(name, layer, above))
             _require_known(name, layer)
             self._counts["FP8 linears adopted"] += 1
-        elif self._scheme is None or any(matches(name, pattern) for pattern in self._skip):
+        elif self._scheme is None or skipped_by is not None:
             self._add_swap(family, layer)
+            if self._scheme is not None:
+                self._steps.append(partial(setattr, layer, SKIPPED_BY, skipped_by))
         else:
             self._steps.append(_fp8.plan_quantization(name, layer, above, self._scheme))
             _require_known(name, layer)
@@ -113,18 +97,31 @@ class Plan:
         if module in self._seen:
             return
         self._seen.add(module)
-        replacement = {nn.Linear: Linear, **family.blocks, **family.parts}.get(type(module))
+        replacement = family.replacements.get(type(module))
         if replacement is None:
             return
         self._steps.append(partial(_align, module))
-        if keeps_stock_forward(module) or objection_to(type(module)) is not None:
-            self._counts["modules left on code that is wrapped, patched or unknown"] += 1
+        if not _is_replaceable(module):
             return
         self._steps.append(partial(swap_class, module, replacement))
         if issubclass(replacement, RowNorm):
             self._counts["norms replaced"] += 1
         elif issubclass(replacement, PlainLinear):
             self._counts["linears replaced"] += 1
+
+
+def _is_replaceable(module: nn.Module) -> bool:
+    return not keeps_stock_forward(module) and objection_to(type(module)) is None
+
+
+def _require_same_scheme(name: str, layer: QuantizedLinear, scheme: Scheme) -> None:
+    """A checkpoint's layers are taken as they are, whatever `quant` says."""
+    if layer.scheme.block != scheme.block and "activation_scheme" not in vars(layer):
+        raise ValueError(
+            f"accelerate: {name} must be plain to be quantized to {PRESETS[scheme]}, got a layer "
+            f"in {PRESETS.get(layer.scheme, layer.scheme)}. Load the model again, or put the "
+            "layer in skip."
+        )
 
 
 def _require_known(name: str, layer: nn.Module) -> None:

@@ -28,7 +28,8 @@ def replaces(stock: type, method: str = "forward") -> Callable[[_Class], _Class]
 
         @wraps(getattr(stock, method))
         def choose(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
-            if objection_to(kind, method) is not None or has_hub_kernels(self):
+            is_kernelized = "_kernel_funcs" in self.__dict__ and has_hub_kernels(self)
+            if is_kernelized or objection_to(kind, method) is not None:
                 return getattr(stock, method)(self, *arguments, **keywords)
             if keywords:
                 for theirs, ours in renaming():

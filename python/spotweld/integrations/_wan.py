@@ -6,7 +6,6 @@ the hidden states from whatever runs in between.
 
 import copy
 import warnings
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,9 +16,11 @@ from diffusers.models.transformers import transformer_wan as stock
 from torch import Tensor, nn
 
 from spotweld._scheme import Scheme
+from spotweld.integrations._entries import Entry
+from spotweld.integrations._families import Family
 from spotweld.integrations._known import objection_to
 from spotweld.integrations._linears import Activations, input_scheme, project
-from spotweld.integrations._modules import Family, is_direct, is_idle
+from spotweld.integrations._modules import is_direct, is_idle
 from spotweld.integrations._norms import RMSNorm
 from spotweld.integrations._replacing import replaces
 from spotweld.integrations._wan_attention import WanAttnProcessor, query_scheme
@@ -28,6 +29,8 @@ from spotweld.nn._distributed import whole
 from spotweld.nn._hooks import is_observed
 from spotweld.nn._norms import readable
 from spotweld.norm import gated_residual, modulated_layernorm
+
+_STOCK_PROCESSOR: Any = stock.WanAttnProcessor
 
 
 @replaces(attention.FeedForward)
@@ -49,6 +52,24 @@ class FeedForward(attention.FeedForward):  # type: ignore[misc]
         if len(net) != 3 or type(net[0]) is not activations.GELU:
             return False
         return is_direct(net[0], nn.Module) and is_idle(net[1])
+
+
+class WanAttention(stock.WanAttention):  # type: ignore[misc]
+    """The stock module, whose work is done by its processor."""
+
+    def fuse_projections(self) -> None:
+        if any(isinstance(layer, QuantizedLinear) for layer in self.modules()):
+            _refuse_to_fuse(self)
+        super().fuse_projections()
+
+    def report_entry(self) -> Entry:
+        kind = type(self.processor)
+        if kind is not WanAttnProcessor:
+            reason = objection_to(kind, "__call__") if kind is _STOCK_PROCESSOR else None
+            return Entry("left alone", reason or f"Its processor is {kind.__name__}", warns=True)
+        if (reason := objection_to(kind, "__call__")) is not None:
+            return Entry("left alone", reason, warns=True)
+        return Entry("fused", self.processor.describe_attention(self))
 
 
 @replaces(stock.WanTimeTextImageEmbedding)
@@ -159,18 +180,16 @@ def _has_stock_norms(block: Any) -> bool:
     return plain and is_direct(block.norm2, (FP32LayerNorm, nn.Identity))
 
 
-def _adapt_attentions(block: WanTransformerBlock) -> None:
-    for module in (block.attn1, block.attn2):
+def _adapt_attentions(block: Any) -> None:
+    for module in block.children():
         kind = type(getattr(module, "processor", None))
-        if kind is WanAttnProcessor.__base__ and objection_to(kind, "__call__") is None:
+        if kind is _STOCK_PROCESSOR and objection_to(kind, "__call__") is None:
             module.processor = copy.copy(module.processor)  # It may serve other models too.
             module.processor.__class__ = WanAttnProcessor
-        if any(isinstance(layer, QuantizedLinear) for layer in module.modules()):
-            module.fuse_projections = partial(_refuse_to_fuse, module)
 
 
 def _refuse_to_fuse(module: Any) -> None:
-    """Stands in for `fuse_projections`, which would take FP8 codes for weights."""
+    """Pickles of an FP8 model may name this function."""
     if not module.fused_projections:
         raise ValueError(
             "fuse_qkv_projections: the projections must not be FP8, as their scales would be lost. "
@@ -188,12 +207,14 @@ FAMILIES = (
         parts={
             nn.RMSNorm: RMSNorm,
             attention.FeedForward: FeedForward,
+            stock.WanAttention: WanAttention,
             stock.WanTimeTextImageEmbedding: WanTimeTextImageEmbedding,
         },
         linears=(
             *(f"attn{i}.{name}" for i in (1, 2) for name in _PROJECTIONS + _FUSED_PROJECTIONS),
             *("ffn.net.0.proj", "ffn.net.2"),
         ),
+        absorbed=(FP32LayerNorm, activations.GELU),
         ends=("condition_embedder",),
         finish=_adapt_attentions,
     ),

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from spotweld._dispatch import is_distributed
 from spotweld._scheme import Scheme
-from spotweld.integrations._attention import attend, suits_kernel
+from spotweld.integrations._attention import attend, is_offered, suits_kernel
 from spotweld.integrations._known import home_of, objection_to
 from spotweld.integrations._linears import Activations, input_scheme, shared_input
 from spotweld.integrations._modules import is_direct
@@ -59,6 +59,18 @@ class WanAttnProcessor(stock.WanAttnProcessor):  # type: ignore[misc]
             k = _heads(_normalize(attn.norm_added_k, columns(k), attn.add_k_proj), width)
             attended = attended + self._attend(q, k, _heads(columns(v), width), None, None)
         return attn.to_out[1](attn.to_out[0](from_columns(attended, v)))
+
+    def describe_attention(self, attn: Any) -> str:
+        """Which kernel a call with no mask takes."""
+        weight, width = attn.to_q.weight, _head_width(attn, None)
+        is_default = self._parallel_config is None and self._has_default_backend()
+        if not is_default:
+            return "diffusers' attention, as a back end or context parallelism was chosen"
+        if is_offered(weight.device, getattr(attn.to_q, "dtype", weight.dtype), width):
+            return "Spotweld's attention kernel"
+        return (
+            "PyTorch's attention. Spotweld's needs Hopper, 16-bit heads of 128 and no sdpa_kernel"
+        )
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, parallel_config: Any) -> Any:
         is_plain = mask is None and parallel_config is None and self._has_default_backend()

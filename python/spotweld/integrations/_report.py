@@ -1,0 +1,185 @@
+"""Looks at a model as it stands, and says what each of its modules will run."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from spotweld._dispatch import is_distributed
+from spotweld._scheme import PRESETS
+from spotweld.integrations import _speed
+from spotweld.integrations._entries import Entry, Report
+from spotweld.integrations._families import Family, families, roots_of
+from spotweld.integrations._known import objection_to
+from spotweld.integrations._linears import MergedReader, PlainLinear
+from spotweld.integrations._merged import merged
+from spotweld.integrations._modules import (
+    has_hub_kernels,
+    is_direct,
+    keeps_stock_forward,
+    takes_quantized,
+)
+from spotweld.integrations._plan import SKIPPED_BY
+from spotweld.nn import QuantizedLinear
+from spotweld.nn._norms import RowNorm
+
+UNSUPPORTED = Entry("left alone", "Spotweld has no fused form of it")
+
+_ADAPTER = Entry("left alone", "It is an adapter, which runs its own code around base_layer")
+_HOOKED = "It has a hook or a wrapper, so it is called on its own, with plain tensors"
+_PLAIN = (Tensor, nn.Parameter)
+_WITHOUT_WORK = (nn.ModuleList, nn.Dropout, nn.Identity)
+
+_Entries = Iterator[tuple[str, Entry]]
+
+
+def report(model: object) -> Report:
+    """Says which of a model's modules are fused or quantized now, which are not, and why.
+
+    It changes nothing, and `accelerate` need not have been called. Print the result for a table.
+
+    Args:
+        model: A module, or a diffusers or transformers pipeline.
+    """
+    roots, known = roots_of(model), families()
+    if not roots:
+        raise ValueError(
+            f"report: model must be a module or a pipeline, got {type(model).__name__}"
+        )
+    return Report(dict(row for name, root in roots.items() for row in _survey(name, root, known)))
+
+
+def _children(name: str, module: nn.Module) -> Iterator[tuple[str, str, nn.Module]]:
+    """Each with its dotted name and the last part of that."""
+    for key, child in module.named_children():
+        yield f"{name}.{key}".lstrip("."), key, child
+
+
+def _survey(name: str, module: nn.Module, known: list[Family]) -> _Entries:
+    """Of a block, or of a module outside the blocks."""
+    kinds = set(map(type, module.modules()))
+    inside = [f for f in known if any(issubclass(kind, tuple(f.blocks)) for kind in kinds)]
+    if not inside and not _holds_our_layers(module):
+        yield name, _describe(module, None)
+        return
+    for family in inside:
+        if isinstance(module, tuple(family.blocks)):
+            yield from _survey_part(name, module, family)
+            return
+    for path, key, child in _children(name, module):
+        if ended := [family for family in inside if key in family.ends]:
+            yield path, _describe(child, ended[0])
+        elif next(child.parameters(), None) is not None:
+            yield from _survey(path, child, inside)
+
+
+def _holds_our_layers(module: nn.Module) -> bool:
+    """As a model that was built with `spotweld.nn` does."""
+    return not _is_ours(module, None) and any(_is_ours(part, None) for part in module.modules())
+
+
+def _survey_part(name: str, module: nn.Module, family: Family) -> _Entries:
+    """Of a block, or of a module inside one."""
+    if isinstance(inner := module._modules.get("base_layer"), nn.Module):
+        yield name, _ADAPTER
+        yield from _survey_part(f"{name}.base_layer", inner, family)
+        return
+    if not _is_absorbed(module, family):
+        entry = _describe(module, family)
+        if entry.state == "fused" and (apart := list(_called_apart("", module, family))):
+            entry = Entry("partly fused", f"Its fusions leave out {', '.join(apart)}")
+        yield name, entry
+    elif (entry := _foreign_code(module) or _hooked(module)) != Entry("fused"):
+        yield name, Entry("left alone", entry.reason, entry.warns)
+    for path, _, child in _children(name, module):
+        yield from _survey_part(path, child, family)
+
+
+def _is_absorbed(module: nn.Module, family: Family) -> bool:
+    return type(module) in (*_WITHOUT_WORK, *family.absorbed)
+
+
+def _is_ours(module: nn.Module, family: Family | None) -> bool:
+    replacements = () if family is None else family.replacements.values()
+    return isinstance(module, (QuantizedLinear, PlainLinear, RowNorm, *replacements))
+
+
+def _called_apart(name: str, module: nn.Module, family: Family) -> Iterator[str]:
+    """The modules just below it that a fusion can neither replace nor hand a quantized input."""
+    for path, _, child in _children(name, module):
+        if type(child) is nn.ModuleList or (
+            _is_absorbed(child, family) and is_direct(child, object)
+        ):
+            yield from _called_apart(path, child, family)
+        elif not _is_ours(child, family) or not takes_quantized(child):
+            yield path
+
+
+def _describe(module: Any, family: Family | None) -> Entry:
+    if not _is_ours(module, family):
+        if family is None or type(module) not in family.replacements:
+            return UNSUPPORTED if family is None else _foreign_class(module, family)
+        return _foreign_code(module) or Entry("left alone", "accelerate has not replaced it")
+    if isinstance(module, QuantizedLinear):
+        return _describe_quantized(module)
+    if (entry := _foreign_code(module)) is not None:
+        return entry
+    is_block = family is not None and isinstance(module, tuple(family.blocks))
+    if not is_block and (entry := _hooked(module)).state != "fused":
+        return entry
+    if isinstance(module, PlainLinear):
+        return _describe_linear(module)
+    if isinstance(module, MergedReader) and not _is_merged(module):
+        return Entry("partly fused", "Its projections are not merged, so each is a matmul")
+    own: Entry = module.report_entry() if hasattr(module, "report_entry") else Entry("fused")
+    return own
+
+
+def _foreign_class(module: nn.Module, family: Family) -> Entry:
+    kind = type(module)
+    reason = f"Spotweld has no fused form of {kind.__module__}.{kind.__name__}"
+    return Entry("left alone", reason, warns=isinstance(module, tuple(family.replacements)))
+
+
+def _foreign_code(module: nn.Module) -> Entry | None:
+    reason = objection_to(type(module))
+    if keeps_stock_forward(module):
+        reason = "Its forward was wrapped or replaced"
+    elif has_hub_kernels(module):
+        reason = "kernelize replaced a function that it calls"
+    return None if reason is None else Entry("left alone", reason, warns=True)
+
+
+def _hooked(module: nn.Module) -> Entry:
+    is_free = type(module) is nn.ModuleList or takes_quantized(module)
+    return Entry("fused") if is_free else Entry("partly fused", _HOOKED)
+
+
+def _is_merged(module: MergedReader) -> bool:
+    """Layers that are not ours, or are hooked, have entries of their own."""
+    layers = module.readers()
+    if not all(is_direct(layer, (PlainLinear, QuantizedLinear)) for layer in layers):
+        return True
+    weights = [getattr(layer.weight, "codes", layer.weight) for layer in layers]
+    return all(type(weight) in _PLAIN for weight in weights) and merged(weights) is not None
+
+
+def _describe_linear(layer: PlainLinear) -> Entry:
+    weight = layer.matrix()
+    if type(weight) not in _PLAIN and not is_distributed(weight):
+        return Entry("left alone", f"PyTorch's matmul, as its weight is a {type(weight).__name__}")
+    is_ever_ours, matmul = _speed.describe_matmul(weight)
+    if (pattern := vars(layer).get(SKIPPED_BY)) is not None:
+        matmul = f"Not quantized, as skip has {pattern!r}. {matmul}"
+    return Entry("fused" if is_ever_ours else "left alone", matmul)
+
+
+def _describe_quantized(layer: QuantizedLinear) -> Entry:
+    notes = [f"{PRESETS.get(layer.scheme, layer.scheme)}"]
+    if getattr(layer, "activation_scale", None) is not None:
+        notes.append("It quantizes its own input, by the checkpoint's static activation_scale")
+    if not takes_quantized(layer):
+        notes.append(_HOOKED)
+    if (slowdown := _speed.fp8_slowdown(layer.weight)) is not None:
+        notes.append(slowdown)
+    return Entry("quantized", ". ".join(notes), warns=slowdown is not None)
