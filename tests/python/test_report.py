@@ -11,7 +11,7 @@ from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 from transformers.models.llama import modeling_llama as llama
 
 import spotweld
-from models import LAYERS, LLMS, blocks_of, make_llm, make_tokens, make_wan
+from models import LAYERS, LLMS, as_fp8_checkpoint, blocks_of, make_llm, make_tokens, make_wan
 from spotweld.integrations import Entry, _speed
 
 pytestmark = [pytest.mark.models, pytest.mark.usefixtures("_no_grad")]
@@ -157,6 +157,16 @@ def test_projections_that_are_no_longer_merged_show():
     spotweld.accelerate(model)
     changed = changes(model, lambda: model.load_state_dict(other.state_dict(), assign=True))
     assert states(changed) == {f"{FIRST}.self_attn": "partly fused", f"{FIRST}.mlp": "partly fused"}
+
+
+def test_a_checkpoints_static_scale_shows():
+    model = as_fp8_checkpoint(make_llm("Llama", num_hidden_layers=1))
+    model.model.layers[0].mlp.up_proj.activation_scale = torch.nn.Parameter(torch.tensor(0.1))
+    assert spotweld.report(model)[f"{FIRST}.mlp.up_proj"].state == "left alone"
+    report = spotweld.report(spotweld.accelerate(model))
+    assert "static activation_scale" in report[f"{FIRST}.mlp.up_proj"].reason
+    assert "static" not in report[f"{FIRST}.mlp.gate_proj"].reason
+    assert report[f"{FIRST}.mlp"].state == "partly fused"
 
 
 @pytest.mark.parametrize("kernels", ["wgmma", "portable", "avx512"])

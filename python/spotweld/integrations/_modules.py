@@ -10,6 +10,7 @@ from types import CellType
 from typing import Any
 
 from torch import nn
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from spotweld.integrations._known import objection_to
 from spotweld.nn._hooks import is_observed, is_wrapped

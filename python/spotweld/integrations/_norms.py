@@ -34,7 +34,7 @@ def add_and_normalize(
 ) -> tuple[Tensor, Activations]:
     """`residual + x`, and `normalize` of that."""
     if is_direct(norm, RowNorm) and x.dtype == residual.dtype and x.shape == residual.shape:
-        both: tuple[Tensor, Activations] = norm.add_and_normalize(
+        both: tuple[Tensor, Activations] = norm._in_one_launch(
             x, residual, quant=offered_scheme(reader, x)
         )
         return both

@@ -160,8 +160,14 @@ def _is_merged(module: MergedReader) -> bool:
     layers = module.readers()
     if not all(is_direct(layer, (PlainLinear, QuantizedLinear)) for layer in layers):
         return True
+    if any(map(_has_static_scale, layers)):
+        return False
     weights = [getattr(layer.weight, "codes", layer.weight) for layer in layers]
     return all(type(weight) in _PLAIN for weight in weights) and merged(weights) is not None
+
+
+def _has_static_scale(layer: nn.Module) -> bool:
+    return getattr(layer, "activation_scale", None) is not None
 
 
 def _describe_linear(layer: PlainLinear) -> Entry:
@@ -176,7 +182,7 @@ def _describe_linear(layer: PlainLinear) -> Entry:
 
 def _describe_quantized(layer: QuantizedLinear) -> Entry:
     notes = [f"{PRESETS.get(layer.scheme, layer.scheme)}"]
-    if getattr(layer, "activation_scale", None) is not None:
+    if _has_static_scale(layer):
         notes.append("It quantizes its own input, by the checkpoint's static activation_scale")
     if not takes_quantized(layer):
         notes.append(_HOOKED)

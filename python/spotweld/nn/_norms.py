@@ -39,13 +39,18 @@ class RowNorm(torch.nn.Module):
 
         A module with a hook or another `forward` is called on the sum, so that those run too.
         """
-        total: Tensor
+        if not is_observed(self) and type(self).forward is RowNorm.forward:
+            return self._in_one_launch(x, residual, quant=quant)
         name = type(self).__name__
-        if is_observed(self) or type(self).forward is not RowNorm.forward:
-            total = require_tensor(name, "x", x) + require_tensor(name, "residual", residual)
-            y = self(total) if quant is None else quantize(self(total), quant)
-        elif is_distributed(x) or is_distributed(residual):
-            total, y = on_rows(name, self.add_and_normalize, x, residual, quant=quant)
+        total = require_tensor(name, "x", x) + require_tensor(name, "residual", residual)
+        return total, self(total) if quant is None else quantize(self(total), quant)
+
+    def _in_one_launch(
+        self, x: Tensor, residual: Tensor, *, quant: Scheme | None
+    ) -> tuple[Tensor, Any]:
+        total: Tensor
+        if is_distributed(x) or is_distributed(residual):
+            total, y = on_rows(type(self).__name__, self._in_one_launch, x, residual, quant=quant)
         else:
             total, y = self._after_add(x, residual, *self._arguments(x), quant=quant)
         return total, y
