@@ -211,6 +211,13 @@ def test_a_refused_call_changes_nothing(call, message):
     assert_same_bits(layer.state_dict(), before.state_dict())
 
 
+def test_a_plain_tensor_cannot_share_the_memory_of_a_weight():
+    plain = torch.nn.Linear(K, N, dtype=BF16).weight
+    plain.data = make().weight.data
+    with pytest.raises(RuntimeError, match=r"Use weight.dequantize\(\)"):
+        plain + 1
+
+
 @pytest.mark.filterwarnings("ignore:TypedStorage")
 def test_safetensors_does_not_take_the_codes_for_values():
     with pytest.raises((RuntimeError, ValueError), match="storage"):

@@ -15,6 +15,11 @@ _MOVES = {
 }
 """With the views, these are what sharding and offloading do to a parameter."""
 
+_NO_MEMORY = (
+    "QuantizedLinear: weight must be dequantized to be shared as plain memory, got its storage, "
+    "which is empty. Use weight.dequantize()."
+)
+
 
 class Wrapper(Tensor):
     """A tensor that holds a weight's codes, and decides what each operator does with them."""
@@ -36,6 +41,8 @@ class Wrapper(Tensor):
                 dtype=dtype,
                 device=codes.device,
             )
+        # `plain.data = self` runs no operator, and would leave that tensor with a null pointer.
+        torch._C._set_storage_data_ptr_access_error_msg(self.untyped_storage()._cdata, _NO_MEMORY)
         self.codes = codes
         return self
 
@@ -57,6 +64,10 @@ class Wrapper(Tensor):
         _DATA.__set__(self, other)
         self.codes.data = other.codes
         vars(self).update(vars(other), codes=self.codes)
+
+    def data_ptr(self) -> int:
+        """No address has the values. Offloading asks every parameter for one."""
+        return 0
 
     def is_shared(self) -> bool:
         return bool(self.codes.is_shared())
