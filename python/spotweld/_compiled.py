@@ -14,8 +14,6 @@ import torch
 from torch import SymFloat, SymInt, Tensor
 
 _LIBRARY = torch.library.Library("spotweld", "DEF")
-_FIRST_VALUES: dict[tuple[int | None, str], object] = {}
-"""By compiled function and symbol. A symbol's name follows from the variable that it stands for."""
 
 
 def register(
@@ -91,17 +89,13 @@ torch.library.register_fake("spotweld::resolve_neg", lambda x: x.new_empty(x.sha
 def _may_vary(value: object) -> bool:
     """A float is symbolic once it has changed between calls, or at once with `dynamic=True`.
 
-    That alone must not cost a model its CUDA graphs, so there we wait for a second value ourselves.
+    The second says nothing about the value, and must not cost a model its CUDA graphs.
     """
     if not isinstance(value, SymFloat | SymInt):
         return False
-    compile_id = torch._guards.CompileContext.current_compile_id()
-    if torch._dynamo.config.assume_static_by_default or compile_id is None:
-        return True
-    now = value.node.hint
-    if now is None or not torch._inductor.config.triton.cudagraphs:
-        return True
-    return bool(_FIRST_VALUES.setdefault((compile_id.frame_id, str(value)), now) != now)
+    has_changed = torch._dynamo.config.assume_static_by_default
+    is_unknown = value.node.hint is None  # As a NumPy float32 is.
+    return has_changed or is_unknown or not torch._inductor.config.triton.cudagraphs
 
 
 def _on_host(value: float) -> Tensor:

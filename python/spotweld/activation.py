@@ -51,7 +51,8 @@ def gelu(
     form = _form("gelu", approximate)
     y, outputs, scheme = _outputs.result("gelu", x, (quant, quant_scale, quant_global_scale), out)
     _gelu((x, *outputs), (scheme, form), out is not None)
-    _outputs.finish(y, outputs)
+    if quant is not None:
+        _outputs.finish(y, outputs)
     return y
 
 
@@ -84,7 +85,8 @@ def swiglu(
     quantization = (quant, quant_scale, quant_global_scale)
     y, outputs, scheme = _outputs.result("swiglu", x, quantization, out, _half("swiglu", x, dim))
     _swiglu((x, *outputs), (scheme, dim), out is not None)
-    _outputs.finish(y, outputs)
+    if quant is not None:
+        _outputs.finish(y, outputs)
     return y
 
 
@@ -122,7 +124,8 @@ def geglu(
     quantization = (quant, quant_scale, quant_global_scale)
     y, outputs, scheme = _outputs.result("geglu", x, quantization, out, _half("geglu", x, dim))
     _geglu((x, *outputs), (scheme, dim, form), out is not None)
-    _outputs.finish(y, outputs)
+    if quant is not None:
+        _outputs.finish(y, outputs)
     return y
 
 

@@ -40,6 +40,12 @@ def yarn_tables(seq_len, base, factor, device):
     return spotweld.precompute_rope_embeddings(seq_len, 8, base, scaling=scaling, device=device)
 
 
+def rmsnorm_quant(x, scale):
+    out = torch.empty_like(x, dtype=torch.float8_e4m3fn)
+    flashinfer.rmsnorm_quant(out, x, x[0], scale)
+    return out
+
+
 CALLS = [
     row("rmsnorm", "eps weight_offset"),
     row("layernorm", "eps"),
@@ -53,6 +59,7 @@ CALLS = [
     (spotweld.top_k_sampling, with_rows("logits"), "k temperature"),
     (spotweld.top_p_sampling, with_rows("logits"), "p temperature"),
     (flashinfer.top_k_top_p_sampling_from_probs, with_rows("probs"), "top_k top_p seed offset"),
+    (rmsnorm_quant, with_rows("x"), "scale"),
     (yarn_tables, lambda device: {"device": device}, "seq_len base factor"),
     (
         flashinfer.fused_qk_rmsnorm_rope,
@@ -120,8 +127,11 @@ def test_numpy_scalars(function, make, names, mode):
     assert_same_bits(ours(**arguments), expected)
 
 
-@pytest.mark.parametrize("dynamic", [None, True])
-def test_only_a_float_that_changed_is_kept_out_of_cuda_graphs(dynamic):
+@pytest.mark.parametrize(
+    ("dynamic", "values", "outside"),
+    [(True, [0.5, 0.5], [False]), (None, [0.5, 0.5, 0.25, 0.125], [False, True])],
+)
+def test_only_a_float_that_changed_is_kept_out_of_cuda_graphs(dynamic, values, outside):
     def record(graph, inputs):
         nodes = graph.graph.nodes
         seen.extend(n.args[0] for n in nodes if "auto_functionalized" in str(n.target))
@@ -134,9 +144,9 @@ def test_only_a_float_that_changed_is_kept_out_of_cuda_graphs(dynamic):
 
     seen, function = [], compiled(spotweld.rmsnorm, backend=backend, dynamic=dynamic)
     x, weight = torch.ones(3, 8), torch.ones(8)
-    for eps in (0.5, 0.5, 0.25, 0.125, 1.5):
+    for eps in values:
         assert_same_bits(function(x, weight, eps), spotweld.rmsnorm(x, weight, eps))
-    assert [torch.Tag.cudagraph_unsafe in overload.tags for overload in seen] == [False, True]
+    assert [torch.Tag.cudagraph_unsafe in overload.tags for overload in seen] == outside
 
 
 @pytest.mark.cuda

@@ -6,7 +6,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from spotweld._dispatch import require_tensors
+from spotweld._dispatch import from_numpy, is_number, require_tensors
 from spotweld._quantized import Quantized
 from spotweld._scales import require_scale
 from spotweld._scheme import FP8_DTYPES, Scheme
@@ -22,10 +22,13 @@ def static_output(
     if out.dtype not in FP8_DTYPES:
         raise ValueError(f"{operator}: out dtype must be an FP8 one, got {out.dtype}")
     copy = torch.empty(1, dtype=torch.float32, device=input.device)
-    if isinstance(scale, Real):
-        if abs(scale) > torch.finfo(copy.dtype).max:
-            raise ValueError(f"{operator}: scale must be finite in float32, got {scale}")
-        scale = torch.full_like(copy, float(scale))
+    if isinstance(scale, Real) and abs(scale) > torch.finfo(copy.dtype).max:
+        raise ValueError(f"{operator}: scale must be finite in float32, got {scale}")
+    if is_number(scale):
+        scale = from_numpy(scale)
+        # The compiler keeps a float symbolic in a product, which it fuses into one launch.
+        compiling = torch.compiler.is_compiling()
+        scale = torch.ones_like(copy) * scale if compiling else torch.full_like(copy, float(scale))
     scheme = _SCHEMES[out.dtype]
     require_scale(operator, "scale", scale, scheme, copy.shape, input.device)
     return Quantized(out, copy, scheme), cast(Tensor, scale)

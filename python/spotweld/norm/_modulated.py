@@ -104,11 +104,11 @@ def modulated_layernorm(
         `(r, y)`, each rounded once to the dtype of `x`. With nothing to add or multiply, `r` is a
         copy of `x`. If you need none, pass `out=(x, None)`: `r` is then `x`, which is not written.
     """
-    r, y = _outputs.pair("modulated_layernorm", out, "(residual_out, y)")
     terms = (x, residual, gate, gate_bias, input_scale)
     modulation = (weight, bias, scale, scale_bias, shift, shift_bias)
     if out is None and quant is None and quant_scale is None and quant_global_scale is None:
         return norm_into_new(x, terms + modulation, eps)
+    r, y = _outputs.pair("modulated_layernorm", out, "(residual_out, y)")
     quantization = (quant, quant_scale, quant_global_scale)
     if r is x and y is not x and residual is None and gate is None and input_scale is None:
         return norm_into(x, terms + modulation, eps, quantization, False, None, y)

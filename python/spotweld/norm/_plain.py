@@ -71,7 +71,8 @@ def rmsnorm(
         "rmsnorm", x, (quant, quant_scale, quant_global_scale), out
     )
     _rmsnorm((x, weight, *outputs), (scheme, eps, weight_offset), out is not None)
-    _outputs.finish(y, outputs)
+    if quant is not None:
+        _outputs.finish(y, outputs)
     return y
 
 
@@ -115,7 +116,8 @@ def layernorm(
         "layernorm", x, (quant, quant_scale, quant_global_scale), out
     )
     _layernorm((x, weight, bias, *outputs), (scheme, eps), out is not None)
-    _outputs.finish(y, outputs)
+    if quant is not None:
+        _outputs.finish(y, outputs)
     return y
 
 
@@ -219,7 +221,7 @@ def _add(
     quantization: _outputs.Quantization,
     out: object,
 ) -> tuple[Tensor, Tensor | Quantized]:
-    r, y = _outputs.pair(operator, out, "(residual_out, y)")
+    r, y = (None, None) if out is None else _outputs.pair(operator, out, "(residual_out, y)")
     if r is None:
         r = _outputs.empty_like(operator, inputs[0])
     y, outputs, scheme = _outputs.result(operator, inputs[0], quantization, y)
