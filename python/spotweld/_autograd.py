@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._autograd import CreationMeta, _get_creation_meta  # type: ignore[attr-defined]
-from torch.compiler import is_compiling
+from torch._C._autograd import CreationMeta, _get_creation_meta
 
 _LIBRARY = torch.library.Library("spotweld", "FRAGMENT")
 
@@ -22,9 +21,19 @@ def outputs_with_history(operator: str, outputs: list[Tensor]) -> list[Tensor]:
 
 def _takes_history(output: Tensor) -> bool:
     """PyTorch gives none to a view from `split` or `unbind`, or one made under `no_grad`."""
-    if output.requires_grad or output._base is None or is_compiling():
+    if output.requires_grad or output._base is None:
         return True
-    return bool(_get_creation_meta(output) == CreationMeta.DEFAULT)
+    return bool(torch.ops.spotweld.one_if_ordinary_view(output).numel())
+
+
+def _one_if_ordinary_view(view: Tensor) -> Tensor:
+    is_ordinary = view._base is None or _get_creation_meta(view) == CreationMeta.DEFAULT
+    return view.new_empty(int(is_ordinary))
+
+
+# Traced Python cannot ask how a view was made. It can call an operator, and read a result's size.
+_LIBRARY.define("one_if_ordinary_view(Tensor view) -> Tensor")
+_LIBRARY.impl("one_if_ordinary_view", _one_if_ordinary_view, "CompositeImplicitAutograd")
 
 
 def forbid_backward(outputs: list[Tensor], inputs: list[Tensor]) -> None:

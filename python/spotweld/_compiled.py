@@ -14,6 +14,7 @@ import torch
 from torch import SymFloat, SymInt, Tensor
 
 _LIBRARY = torch.library.Library("spotweld", "DEF")
+_share_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 def register(
@@ -39,11 +40,11 @@ def register(
 
     def expand(*given: Any) -> None:
         arguments = list(given)
-        for index, tensor in enumerate(tensors):
+        for index, argument in enumerate(tensors):
             if given[index] is not None and given[index].is_neg():
                 if index in written:
                     actual = "a lazily negated view"
-                    raise ValueError(f"{name}: {tensor} must be writable, got {actual}")
+                    raise ValueError(f"{name}: {argument} must be writable, got {actual}")
                 arguments[index] = torch.ops.spotweld.resolve_neg(given[index])
         copied = _with_overlapping_bases({i: given[i] for i in written if given[i] is not None})
         for index in copied:
@@ -113,7 +114,7 @@ def _with_overlapping_bases(outputs: dict[int, Tensor]) -> list[int]:
         index
         for index, output in outputs.items()
         if any(
-            torch._C._is_alias_of(output, other) and _base_of(output) is not _base_of(other)
+            _share_storage(output, other) and _base_of(output) is not _base_of(other)
             for other in outputs.values()
         )
     ]

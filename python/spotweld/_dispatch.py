@@ -25,7 +25,7 @@ Scalars = tuple[int | float | str, ...]
 Launch = Callable[[Tensors, Scalars, bool], None]
 """Takes an operator's tensors, its scalars, and whether the outputs came from the user."""
 
-_Answer = TypeVar("_Answer")
+_Question = TypeVar("_Question", bound=Callable[..., Any])
 
 _is_tracing = getattr(torch._C, "_is_tracing", lambda: False)  # TorchScript is being removed.
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -117,7 +117,7 @@ def _with_scratch(export: Callable[..., int]) -> Callable[..., Any]:
     return call
 
 
-def constant_when_compiled(question: Callable[[int], _Answer]) -> Callable[[int], _Answer]:
+def constant_when_compiled(question: _Question) -> _Question:
     """All that `torch.compiler.assume_constant_result` does, besides importing the compiler."""
     vars(question)["_dynamo_marked_constant"] = True
     return question

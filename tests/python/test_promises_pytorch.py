@@ -219,6 +219,15 @@ def test_backward_through_a_buffer_raises_once_a_slice_of_it_is_written(compile_
         loss.backward()
 
 
+def test_compiles_with_an_unbound_view_as_out_beside_an_input_that_requires_grad():
+    def both(x, buffer):
+        first, second = (2 * buffer).unbind()
+        return gelu(x, out=first) + second
+
+    arguments = torch.ones(4, requires_grad=True), torch.ones(2, 4)
+    assert_same_bits(compiled(both, backend="aot_eager")(*arguments), both(*arguments))
+
+
 @in_place_operators
 @pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no tracer")
 @pytest.mark.filterwarnings("ignore")
