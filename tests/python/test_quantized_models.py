@@ -26,6 +26,7 @@ from models import (
     run_and_count,
 )
 from spotweld import FP8_GROUP, FP8_ROW, accelerate
+from spotweld.bench._decoding import weight_bytes
 from spotweld.nn import QuantizedLinear
 
 pytestmark = [pytest.mark.usefixtures("_no_grad"), pytest.mark.models]
@@ -264,6 +265,12 @@ def test_a_checkpoints_static_scales_are_used():
     keys = set(model.state_dict())
     assert error(accelerate(model)(tokens).logits, stock(tokens).logits) < 1e-4
     assert set(model.state_dict()) == keys
+
+
+def test_the_benchmark_counts_the_bytes_that_are_held():
+    model = accelerate(small_llm(), quant=FP8_GROUP)
+    held = sum(tensor.nbytes for key, tensor in model.state_dict().items() if "embed" not in key)
+    assert weight_bytes(model) == held
 
 
 def test_a_quantized_model_is_freed_without_the_collector():

@@ -27,13 +27,13 @@ ROUNDING = {"rtol": 0, "atol": 2.0**-17}
 """Of float32 values near 1, whose sums another CPU may add in another order."""
 
 
-def test_a_quantized_tensor_of_each_scheme(default_device):
+def test_a_quantized_tensor_of_each_scheme():
     stored = torch.load(DATA / "schemes_v1.pt", weights_only=True)
     assert len(stored) == 7
     for name, (q, values) in stored.items():
         assert q.scheme == getattr(spotweld, name.split(",")[0])
         assert (q.global_scale is not None) == name.endswith("scaled")
-        assert_same_bits(spotweld.dequantize(q.to(default_device)), values)
+        assert_same_bits(spotweld.dequantize(q), values)
 
 
 @pytest.mark.parametrize("name", ["RMSNorm", "QuantizedLinear", "own schemes", "dsa.Layer"])

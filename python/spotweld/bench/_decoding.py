@@ -12,6 +12,7 @@ from spotweld.bench._case import OURS, READ, Result
 from spotweld.bench._lineup import Lineup, compare
 from spotweld.bench._reading import read_calls
 from spotweld.bench._timing import Call, time_contenders
+from spotweld.nn import QuantizedWeight
 
 OURS_IN_BF16 = f"{OURS} BF16"
 _ROUNDS = 3
@@ -44,7 +45,13 @@ def static_step(model: Any, tokens: Tensor, cache_length: int) -> Call:
 def weight_bytes(model: Any) -> int:
     """What a step reads of the weights: all but the embedding table, of which it takes a row."""
     table = model.get_input_embeddings().weight
-    return sum(weight.nbytes for weight in model.parameters() if weight is not table)
+    return sum(_held_bytes(weight) for weight in model.parameters() if weight is not table)
+
+
+def _held_bytes(weight: Tensor) -> int:
+    if isinstance(weight, QuantizedWeight):
+        return weight.codes.nbytes + weight.scale.nbytes
+    return weight.nbytes
 
 
 def _readers(size: int, device: torch.device) -> tuple[dict[str, list[Call]], list[str]]:
