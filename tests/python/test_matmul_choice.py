@@ -58,7 +58,7 @@ def test_the_rule_on_hopper(rows, n, k, plain, with_epilogue):
     ("kernels", "dtype", "k", "rows"),
     [
         ("avx2", FP32, 576, range(2, 5)),
-        ("avx512", FP32, 4096, range(2, 5)),
+        ("avx512", FP32, 4096, range(2, 17)),
         ("avx2", BF16, 576, range(2, 17)),
         ("avx2", BF16, 4096, range(1, 17)),
         ("avx2", FP16, 4096, range(2, 17)),

@@ -65,9 +65,9 @@ def is_faster(
 def _rows_won_on_a_cpu(kernels: str, dtype: torch.dtype, k: int) -> range:
     if kernels not in ("avx2", "avx512") or dtype not in (torch.float32, *HALVES):
         return range(0)
-    if dtype == torch.float32:
-        return range(2, 5)
     is_long = k >= _LONG
+    if dtype == torch.float32:
+        return range(2, (_SKINNY_ROWS if is_long else 4) + 1)
     least = 1 if is_long and dtype == torch.bfloat16 else 2
     # Beside AVX-512, PyTorch may have BF16 instructions or AMX, and we use neither.
     most = _SKINNY_ROWS if kernels == "avx2" else 8 if is_long else 4
