@@ -310,3 +310,13 @@ def test_a_linear_with_code_of_its_own_is_not_quantized(how, monkeypatch):
     with pytest.raises(ValueError, match=r"_proj must be a plain linear layer .* Put the layer in"):
         spotweld.accelerate(model, quant=spotweld.FP8_GROUP)
     assert not fp8_layers(model)
+
+
+def test_fp8_compiles_whole_after_hidden_states_were_recorded():
+    model, inputs = make("Llama")
+    expected = spotweld.accelerate(model, quant=spotweld.FP8_GROUP)(
+        **inputs, output_hidden_states=True
+    )
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    assert error(compiled(**inputs).logits, expected.logits) < 1e-5

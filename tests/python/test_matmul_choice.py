@@ -10,7 +10,7 @@ import torch
 
 import spotweld
 from helpers import HAS_WGMMA
-from models import LAYERS, make_llm, make_tokens, run_and_count
+from models import LAYERS, error, make_llm, make_tokens, run_and_count
 from spotweld.integrations import _speed
 from spotweld.integrations._speed import is_faster
 
@@ -103,11 +103,13 @@ def test_a_model_keeps_pytorchs_on_the_portable_path(gpu):
     assert [block["linear"] for block in calls] == [4 if is_tuned and HAS_WGMMA else 0] * LAYERS
 
 
-def test_a_dynamic_number_of_rows_is_compiled_once():
-    model = spotweld.accelerate(make_llm("Llama", num_hidden_layers=1))
+@pytest.mark.parametrize("kernels", ["avx2", "wgmma"])
+def test_a_dynamic_number_of_rows_is_compiled_once(kernels, monkeypatch):
+    monkeypatch.setattr(_speed, "_kernels_of", lambda _: kernels)
+    model = spotweld.accelerate(make_llm("Llama", dtype=BF16, num_hidden_layers=1))
     mlp = model.model.layers[0].mlp
     torch.compiler.reset()
     compiled = torch.compile(mlp, fullgraph=True, dynamic=True, backend="eager")
-    compiled(torch.randn(3, 256))
+    compiled(torch.randn(3, 256, dtype=BF16))
     with torch.compiler.set_stance("fail_on_recompile"):
-        torch.testing.assert_close(compiled(x := torch.randn(40, 256)), mlp(x))
+        assert error(compiled(x := torch.randn(100, 256, dtype=BF16)), mlp(x)) < 0.01

@@ -46,6 +46,7 @@ def test_a_pickled_layer(name):
     torch.testing.assert_close(again(*arguments), expected, **ROUNDING)
 
 
+@pytest.mark.models
 @pytest.mark.usefixtures("_our_matmuls")
 def test_pickled_accelerated_models(tmp_path):
     stored = torch.load(DATA / "models_v1.pt", weights_only=False)
