@@ -104,8 +104,9 @@ def deprecated_keywords(method: Any) -> Iterator[str]:
 
 def _layers(function: Any) -> Iterator[Any]:
     """The transparent wrappers from the outside in, and then what they wrap."""
-    if home_of(forward := getattr(type(function), "forward", None)).startswith("kernels."):
-        function = getclosurevars(forward).nonlocals.get("func")  # It makes functions into modules.
+    forward: Any = getattr(type(function), "forward", None)
+    if home_of(forward).startswith("kernels."):  # That package makes functions into modules.
+        function = getclosurevars(forward).nonlocals.get("func")
     while home_of(function).startswith(_TRANSPARENT) and hasattr(function, "__wrapped__"):
         yield function
         function = function.__wrapped__
