@@ -23,6 +23,7 @@ __all__ = [
     "to_e4m3fnuz",
 ]
 
+_quantize_nvfp4 = _dispatch.define("quantize_nvfp4", ["x", "global_scale!", "out!", "out_scale!"])
 _dequantize = _dispatch.define(
     "dequantize", ["data", "scale", "global_scale", "out!"], ["str scheme"]
 )
@@ -54,8 +55,13 @@ def quantize(
     q, arguments, text = _outputs.quantized_result(
         "quantize", x, (scheme, scale, global_scale), out, names=("scheme", "scale")
     )
-    _outputs.launch_quantize((x, *arguments), (text, False), out is not None)
-    _outputs.finish(q, arguments)
+    if text == NVFP4._text and scale is None and arguments[1] is None:
+        derived = x.new_empty(1, dtype=torch.float32) if q.global_scale is None else q.global_scale
+        _quantize_nvfp4((x, derived, q.data, q.scale), (), out is not None)
+        q.global_scale = q._derived_scale = derived
+    else:
+        _outputs.launch_quantize((x, *arguments), (text, False), out is not None)
+        _outputs.finish(q, arguments)
     return q
 
 

@@ -73,6 +73,9 @@ void check_quantized_output(Check& check, const QuantizedOutput& out, const Tens
                             const ScaleNames& names) {
   const QuantizedView& q = out.tensor;
   check_scheme(check, q, x.shape, names.global_scale);
+  if (q.scheme == kNvfp4 && !q.global_scale) {
+    check.fail(names.global_scale, "given for NVFP4, as 2688 over the largest magnitude", "none");
+  }
   if (out.static_scale) {
     check_scale(check.input(names.scale, out.static_scale, Check::Access::kReadOrReplace),
                 *out.static_scale, q.scheme, x.shape);

@@ -53,6 +53,16 @@ TEST_P(Quant, TheGlobalScaleComesFromTheLargestFiniteMagnitude) {
   EXPECT_EQ(global_scale[0], 128);
 }
 
+TEST(QuantErrors, AnNvfp4OutputNeedsAGlobalScale) {
+  const HostQuantized q({16}, kNvfp4);
+  const HostTensor x = HostTensor::random(DType::kFloat32, {16}, 1);
+  EXPECT_EQ(error_of([&] {
+              quantize(x.view(), {{q.data.view(), q.scale.view(), kNvfp4}});
+            }),
+            "quantize: global_scale must be given for NVFP4, as 2688 over the largest magnitude, "
+            "got none");
+}
+
 TEST(ScaleTiles, PlacesAScale) {
   const ScaleTiles tiles{.rows = 200, .blocks = 192};
   EXPECT_EQ(tiles.row_offset(161) + ScaleTiles::block_offset(5), 25109);

@@ -14,6 +14,7 @@ from spotweld import (
     FP8_GROUP,
     FP8_ROW,
     FP8_TENSOR,
+    NVFP4,
     Quantized,
     Scheme,
     dequantize,
@@ -211,15 +212,16 @@ def test_a_static_scale_may_be_the_one_in_out(scheme, device):
     assert_same_bits(quantize(x, scheme, scale=q.scale, out=q), expected)
 
 
-def test_a_graph_finds_a_smaller_maximum_on_replay(gpu):
+@pytest.mark.parametrize("scheme", [FP8_TENSOR, NVFP4], ids=["tensor", "nvfp4"])
+def test_a_graph_finds_a_smaller_maximum_on_replay(scheme, gpu):
     x = torch.randn(2048, 4096, device=gpu)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        q = quantize(x, FP8_TENSOR)
+        q = quantize(x, scheme)
     for factor in (100, 1e-4, 3):
         x *= factor
         graph.replay()
-        assert_same_bits(q, reference.quantize(x, FP8_TENSOR))
+        assert_same_bits(q, reference.quantize(x, scheme))
 
 
 @every_preset

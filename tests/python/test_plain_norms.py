@@ -34,8 +34,9 @@ def test_rows_that_need_a_cluster(op, dtype, width, device):
     expected = op(arguments)
     op.check(expected, **arguments)
     assert_same_bits(op(map_inputs(arguments, offset, only="x")), expected)
-    quantized = results(op(arguments | {"quant": NVFP4}))[-1]
-    assert_same_bits(quantized, spotweld.quantize(results(expected)[-1], NVFP4))
+    apart = spotweld.quantize(results(expected)[-1], NVFP4)
+    fused = op(arguments | {"quant": NVFP4, "quant_global_scale": apart.global_scale})
+    assert_same_bits(results(fused)[-1], apart)
     assert_same_bits(op(arguments, op.in_place(arguments)), expected)
 
 

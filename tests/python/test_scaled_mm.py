@@ -335,19 +335,26 @@ def test_a_nan_scale_stays_in_its_block(m, device):
     assert dequantize(scaled_mm(a, b, quant=FP8_GROUP)).isnan().equal(expected.isnan())
 
 
+def scales_across_rows(scheme, device):
+    """The keywords that keep `quantize` from deriving a scale from several rows."""
+    if scheme == FP8_TENSOR:
+        return {"scale": torch.tensor([0.01], device=device)}
+    return {"global_scale": torch.tensor([37.0], device=device)} if scheme == NVFP4 else {}
+
+
 @main_pairs
 def test_up_to_16_rows_get_the_bits_that_they_get_alone(pair, device):
     weights = [(40, 528), (7, 33)]
     if device.type == "cuda":
         weights += [(32, 4096), (333, 1001), (2336, 4112), (4096, 7168)]
-    static = torch.tensor([0.01], device=device) if pair[0] == FP8_TENSOR else None
+    static = scales_across_rows(pair[0], device)
     for n, k in weights:
         arguments = with_epilogue((16, n, k), pair, device) | {"out_dtype": FP32}
         x = torch.randn(16, k, device=device)
 
         def of(rows, x=x, arguments=arguments):
             """Every row is as well aligned as every other."""
-            a = with_parts(quantize(x[rows], pair[0], scale=static), partial(framed, aligned=True))
+            a = with_parts(quantize(x[rows], pair[0], **static), partial(framed, aligned=True))
             residual = framed(arguments["residual"][rows], aligned=True)
             return scaled_mm(**arguments | {"a": a, "residual": residual})
 
@@ -368,11 +375,11 @@ def test_the_same_call_gives_the_same_bits(pair, device):
 @main_pairs
 def test_cpu_builds_thread_counts_and_batches_agree(pair, limit_cpu):
     x, b = torch.randn(140, 300), normal((200, 300), pair[1], "cpu")
-    static = torch.tensor([0.01]) if pair[0] == FP8_TENSOR else None
-    expected = scaled_mm(quantize(x, pair[0], scale=static), b, out_dtype=FP32)
+    static = scales_across_rows(pair[0], "cpu")
+    expected = scaled_mm(quantize(x, pair[0], **static), b, out_dtype=FP32)
     for backend, threads, m in [("baseline", 2, 11), ("avx2", 5, 140), ("avx512", 1, 1)]:
         limit_cpu(backend, threads)
-        a = quantize(x[-m:], pair[0], scale=static)
+        a = quantize(x[-m:], pair[0], **static)
         assert_same_bits(scaled_mm(a, b, out_dtype=FP32), expected[-m:])
 
 

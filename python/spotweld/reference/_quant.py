@@ -51,6 +51,11 @@ def _nvfp4_scales(blocks: Tensor, global_scale: Tensor) -> Tensor:
     return codes.masked_fill(amax == 0, 0).masked_fill(~amax.isfinite(), 0x7F)
 
 
+def _global_scale(x: Tensor) -> Tensor:
+    amax = F.pad(x.float().nan_to_num(0, 0, 0).abs().flatten(), (0, 1)).amax(0, keepdim=True)
+    return (torch.full_like(amax, 2688) / amax).clamp(max=2.0**118)
+
+
 def quantize(
     x: Tensor, scheme: Scheme, *, scale: Tensor | None = None, global_scale: Tensor | None = None
 ) -> Quantized:
@@ -58,6 +63,10 @@ def quantize(
     scheme_text("reference.quantize", "scheme", scheme)
     if not scheme._swizzled:
         return _fp8.quantize(x, scheme, scale)
+    if scheme == NVFP4 and global_scale is None:
+        if scale is not None:
+            raise ValueError("reference.quantize: global_scale must be given with scale, got None")
+        global_scale = _global_scale(x)
     width, block = x.shape[-1], scheme.block[1]
     blocks = F.pad(x.float(), (0, -width % block)).unflatten(-1, (-(-width // block), block))
     g = blocks.new_ones(()) if global_scale is None else global_scale.reshape(())
