@@ -24,15 +24,17 @@ def with_scale_dtype(scheme: Scheme, dtype: torch.dtype) -> Scheme:
     return replace(changed, scale_layout="row_major") if changed._swizzled else changed
 
 
-def is_usual(scale: Tensor, scheme: Scheme, rank: int) -> bool:
+def is_usual(scale: Tensor, scheme: Scheme, of: Sequence[int]) -> bool:
     """A quick test that neither function below would change anything."""
     rows, columns = scheme.block
     if columns != 0:
-        return scale.ndim == rank
+        return scale.ndim == len(of)
     if rows == 0:
         return scale.numel() == 1
     shape = scale.shape
-    return len(shape) == rank and shape[-1] == 1 and (rank < 3 or shape[-2] != 1)
+    if len(shape) != len(of) or shape[-1] != 1:
+        return False
+    return rows != 1 or len(shape) < 3 or shape[-2] == of[-2]
 
 
 def by_expert(scale: Tensor, scheme: Scheme, of: Sequence[int]) -> Scheme:

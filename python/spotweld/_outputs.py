@@ -87,7 +87,7 @@ def quantized_result(
         require_scale(operator, "out.scale", out.scale, scheme, shape, x.device)
     if static_scale is not None:
         require_scale(operator, names[1], static_scale, scheme, shape, x.device)
-        if not (scheme._swizzled or is_usual(static_scale, scheme, len(shape))):
+        if not (scheme._swizzled or is_usual(static_scale, scheme, shape)):
             static_scale = reshaped(static_scale, scheme, shape)
     if global_scale is None and out.global_scale is not out._derived_scale:
         global_scale = out.global_scale

@@ -51,7 +51,7 @@ class Quantized:
         require_tensor("Quantized", "data", data)
         require_tensor("Quantized", "scale", scale)
         scheme_text("Quantized", "scheme", scheme)
-        if (rank := data.ndim) == 0:
+        if len(shape := data.shape) == 0:
             raise ValueError("Quantized: data rank must be at least 1, got 0")
         self.data = data
         self.scale = scale
@@ -61,7 +61,7 @@ class Quantized:
         if not scheme._swizzled:
             if scale.dtype != scheme.scale_dtype:
                 self.scheme = _checkpoint_scales.with_scale_dtype(scheme, scale.dtype)
-            if not _checkpoint_scales.is_usual(scale, scheme, rank):
+            if not _checkpoint_scales.is_usual(scale, scheme, shape):
                 self.scheme = _checkpoint_scales.by_expert(scale, self.scheme, self.shape)
                 self.scale = _checkpoint_scales.reshaped(scale, self.scheme, self.shape)
         if width is not None and width != (full := self.shape[-1]):

@@ -25,7 +25,7 @@ void to_e4m3fnuz(const QuantizedView& q, const QuantizedView& out, Stream stream
   }
   Scheme converted = q.scheme;
   converted.dtype = DType::kFloat8E4M3Fnuz;
-  // No float16 scale and E4M3FNUZ code reach the largest values of a float16 scale and E4M3.
+  // Under the largest float16 scales, neither the scale nor the codes have room to double.
   const bool widens = q.scheme.scale_dtype == DType::kFloat16;
   if (widens) converted.scale_dtype = DType::kFloat32;
   if (out.scheme != converted) {

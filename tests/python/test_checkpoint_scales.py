@@ -75,6 +75,10 @@ def test_scales_by_channel_and_by_expert(scheme, shape, held, meant, device):
     assert_operators_take(q, FP8_GROUP)
 
 
+def test_a_batch_of_single_rows_keeps_its_scheme():
+    assert quantize(torch.randn(3, 1, 16), FP8_ROW).scheme is FP8_ROW
+
+
 def test_a_static_scale_by_channel():
     x, scale = torch.randn(48, 48), 0.01 + torch.rand(48)
     expected = quantize(x, FP8_ROW, scale=scale[:, None])
