@@ -30,6 +30,8 @@ add_library(spotweld_objects OBJECT
   src/bindings/capi_rope.cpp
   src/bindings/capi_sampling.cpp
   src/core/check.cpp
+  src/core/fault.cpp
+  src/core/indices.cpp
   src/core/overlap.cpp
   src/core/rows.cpp
   src/core/tensor.cpp
@@ -49,7 +51,7 @@ add_library(spotweld_objects OBJECT
   src/gemm/scaled_mm.cpp
   src/gemm/scaled_operands.cpp
   src/gemm/tiling.cpp
-  src/gpu/indices.cpp
+  src/gpu/check.cpp
   src/gpu/path.cpp
   src/info/info.cpp
   src/norm/norm.cpp

@@ -43,7 +43,7 @@ struct Latents {
 ///
 /// `weight` is [D], in the dtype of kv or float32. Without it, kv is taken as already normalized.
 /// `slots` is [...], as int32 or int64. A negative slot writes nothing, and a repeated one gets any
-/// mix of its tokens' bytes. One past the cache throws on the CPU, and writes nothing on a GPU.
+/// mix of its tokens' bytes. One past the cache throws: on a GPU, from check() or a later call.
 SPOTWELD_API void latent_write(const Latents& latents, const std::optional<TensorView>& weight,
                                const LatentCache& cache, const TensorView& slots, float eps,
                                Stream stream = nullptr);
@@ -51,8 +51,7 @@ SPOTWELD_API void latent_write(const Latents& latents, const std::optional<Tenso
 /// Decodes the entries at `slots`, whose latents are `width` wide.
 ///
 /// `out` is [..., width], or [..., width + 64] to have the RoPE values too, as float32, float16 or
-/// bfloat16. A negative slot gives zeros. One past the cache throws on the CPU, and gives NaN on a
-/// GPU.
+/// bfloat16. A negative slot gives zeros. One past the cache throws, as in latent_write().
 SPOTWELD_API void latent_gather(const LatentCache& cache, const TensorView& slots,
                                 std::int64_t width, const TensorView& out, Stream stream = nullptr);
 

@@ -14,8 +14,8 @@ namespace spotweld::dsa {
 /// Where each of a call's T tokens is. The tensors are int32 or int64.
 ///
 /// A token is lost if its sequence or position is outside the table, or if it needs a page that is
-/// outside the cache. That throws on the CPU. On a GPU nothing is written to a page that does not
-/// exist, and what depends on it is NaN. Entries of the table that no token needs may be anything.
+/// outside the cache. That throws: on a GPU, from check() or a later call. Entries of the table
+/// that no token needs may be anything.
 struct Tokens {
   /// [sequences, pages]. Position i is entry i % page_size of page block_table[s][i / page_size].
   TensorView block_table;
@@ -70,8 +70,8 @@ struct Selection {
 /// Lists the positions in each token's best pools in rising order, then its tail, and then -1.
 ///
 /// Of equal scores the earlier pool wins, and NaN counts as infinity. `scores` is float32 [T, P],
-/// and `out` is int32 [T, selection.width()]. A position with more than P pools before it throws on
-/// the CPU, and selects nothing on a GPU.
+/// and `out` is int32 [T, selection.width()]. A position with more than P pools before it throws,
+/// as a lost token does.
 SPOTWELD_API void select_tokens(const TensorView& scores, const TensorView& positions,
                                 const Selection& selection, const TensorView& out,
                                 Stream stream = nullptr);

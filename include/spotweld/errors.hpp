@@ -3,6 +3,8 @@
 //   std::invalid_argument   a bad shape, dtype, device, scalar or overlap. The message names the
 //                           operator, the argument, what was expected and what came.
 //   spotweld::DeviceError   the arguments were good, but the device cannot run the call.
+//
+// A bad value inside a tensor on a GPU is thrown later, as check.hpp describes.
 #pragma once
 
 #include <stdexcept>

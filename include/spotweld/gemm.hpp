@@ -52,9 +52,9 @@ SPOTWELD_API void scaled_mm(const QuantizedView& a, const QuantizedView& b,
 /// Multiplies rows `offsets[g]` to `offsets[g + 1]` of `a`, [T, K], by matrix `expert_ids[g]` of
 /// `b`, [E, N, K], into those of `out`, [T, N]. Id -1 writes zeros. Rows in no group are untouched.
 ///
-/// `offsets` is [G + 1] and `expert_ids` [G], as int32 or int64 on the operands' device. On the
-/// CPU, offsets that fall or leave 0 to T throw, and so do ids outside -1 to E - 1. On a GPU such
-/// offsets are clamped, and the rows of such an id become NaN.
+/// `offsets` is [G + 1] and `expert_ids` [G], as int32 or int64 on the operands' device. Offsets
+/// that fall or leave 0 to T, and ids outside -1 to E - 1, throw: on a GPU, from check() or a later
+/// call.
 SPOTWELD_API void grouped_scaled_mm(const QuantizedView& a, const QuantizedView& b,
                                     const TensorView& offsets, const TensorView& expert_ids,
                                     const TensorView& out, Stream stream = nullptr);

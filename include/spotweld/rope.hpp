@@ -57,8 +57,7 @@ struct Rotation {
   TensorView cos;
   TensorView sin;
   /// The table row of each token: int32 or int64, [S], [1, S] or [B, S]. By default, token s has
-  /// row s. One outside the table throws on the CPU. On a GPU its token's R columns become NaN,
-  /// unless the environment has SPOTWELD_CHECK_INDICES=1.
+  /// row s. One outside the table throws: on a GPU, from check() or a later call.
   std::optional<TensorView> position_ids = {};
   /// Pair i is columns (2 i, 2 i + 1) and not (i, i + R / 2).
   bool interleaved = false;

@@ -18,7 +18,7 @@ using PerRow = std::variant<Number, TensorView>;
 
 /// The same key draws the same token from the same row, so advance `offset` by 1 after each call.
 /// With a seed for each row, that holds wherever the row is in whatever batch. With one seed, each
-/// row has its own subsequence.
+/// row has its own subsequence. In a CUDA graph one of the two must be a tensor.
 struct RandomKey {
   PerRow<std::int64_t> seed = 0;
   PerRow<std::int64_t> offset = 0;
@@ -40,7 +40,8 @@ struct SamplingOptions {
 /// Draws a token from each row of `logits`, in one launch and with no scratch.
 ///
 /// `logits` is [..., vocabulary], as float32, float16 or bfloat16, and `out` is [...], as int64.
-/// A row gets id 0 if it has a NaN, is all -inf, or has an option out of range in a tensor.
+/// A row that has a NaN, is all -inf, or has an option out of range in a tensor gets id 0, and is
+/// an error: the call throws on the CPU, and check() or a later call on a GPU.
 SPOTWELD_API void sample(const TensorView& logits, const SamplingOptions& options,
                          const RandomKey& key, const TensorView& out, Stream stream = nullptr);
 
@@ -52,6 +53,7 @@ struct SampleInfo {
   TensorView valid;
 };
 
+/// sample(), except that a row with nothing to draw is no error. `out.valid` tells of it.
 SPOTWELD_API void sample_with_info(const TensorView& logits, const SamplingOptions& options,
                                    const RandomKey& key, const SampleInfo& out,
                                    Stream stream = nullptr);

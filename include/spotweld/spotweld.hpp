@@ -2,6 +2,7 @@
 #pragma once
 
 #include "spotweld/activation.hpp"
+#include "spotweld/check.hpp"
 #include "spotweld/dsa.hpp"
 #include "spotweld/dsa_block.hpp"
 #include "spotweld/dsa_kernels.hpp"

@@ -1,6 +1,7 @@
 """Fused inference operators for LLMs and video diffusion."""
 
 from spotweld import activation, compat, dsa, gemm, nn, norm, quant, reference, rope, sampling
+from spotweld._check import check
 from spotweld._native import BUILD as _BUILD
 from spotweld._softmax import softmax
 from spotweld.activation import geglu, gelu, swiglu
@@ -51,6 +52,7 @@ __all__ = [
     "add_layernorm",
     "add_rmsnorm",
     "apply_rotary_pos_emb",
+    "check",
     "compat",
     "dequantize",
     "dsa",

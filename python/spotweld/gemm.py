@@ -28,7 +28,7 @@ _naive_mm = _dispatch.define("naive_scaled_mm", [*_FACTORS, "out!"], _SCHEMES, r
 _grouped_mm = _dispatch.define(
     "grouped_scaled_mm",
     [*_FACTORS, "offsets", "expert_ids", "out!"],
-    [*_SCHEMES, "bool naive"],
+    [*_SCHEMES, "bool naive", "bool out_is_new"],
     required=4,
 )
 _OUT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)  # In the order of spotweld::DType.
@@ -174,14 +174,13 @@ def grouped_scaled_mm(
     """Multiplies rows `offsets[g]` to `offsets[g + 1]` of `a` by `b[expert_ids[g]].T`, for all g.
 
     It is one launch with no host synchronization, so a CUDA graph can replay it with new routing.
-    Bad offsets and ids raise on the CPU. On a GPU such offsets are clamped, and the rows of such an
-    id become NaN.
+    A bad offset or id raises ValueError: on a GPU, from `spotweld.check()` or a later call.
 
     Args:
         a: `[T, K]`, in any scheme.
         b: `[E, N, K]`, with blocks as in `scaled_mm`.
         offsets: `[G + 1]`, as int32 or int64, in order from 0 to T. Groups may be empty, and start
-            at any row. Rows in no group are not written: in a new output they are uninitialized.
+            at any row. Rows in no group are zeros in a new output, and are left alone in `out`.
         expert_ids: `[G]`, as int32 or int64. They may repeat, and -1 writes zeros.
         out_dtype: Float32, float16 or bfloat16. Given `out`, its dtype is used.
         out: Where to write, `[T, N]`.
@@ -191,7 +190,7 @@ def grouped_scaled_mm(
         _dispatch.require_tensors("grouped_scaled_mm", offsets=offsets, expert_ids=expert_ids)
     _dtype_number("grouped_scaled_mm", out_dtype)
     y = a.data.new_empty(shape, dtype=out_dtype) if out is None else out
-    _grouped_mm((*factors, offsets, expert_ids, y), (*schemes, False), out is not None)
+    _grouped_mm((*factors, offsets, expert_ids, y), (*schemes, False, out is None), out is not None)
     return y
 
 
@@ -207,7 +206,7 @@ def _naive_grouped_scaled_mm(
 ) -> Tensor:
     """`grouped_scaled_mm` on that kernel."""
     factors, schemes, _ = _factors("naive_grouped_scaled_mm", a, b, 3)
-    _grouped_mm((*factors, offsets, expert_ids, out), (*schemes, True), True)
+    _grouped_mm((*factors, offsets, expert_ids, out), (*schemes, True, False), True)
     return out
 
 

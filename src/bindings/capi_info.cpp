@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "bindings/capi_call.hpp"
+#include "spotweld/check.hpp"
 #include "spotweld/info.hpp"
 
 using namespace spotweld;
@@ -22,6 +23,10 @@ SpotweldStatus spotweld_backend_name(SpotweldDevice device, const char** name) {
   return calling("backend_name", [&](Call call) {
     call.required("name", name) = backend_name(device_of("backend_name", device)).data();
   });
+}
+
+SpotweldStatus spotweld_check(SpotweldDevice device, SpotweldStream stream) {
+  return guarded([&] { check(device_of("check", device), stream); });
 }
 
 const char* spotweld_name_of(SpotweldDType dtype) {

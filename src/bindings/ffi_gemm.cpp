@@ -53,14 +53,16 @@ void naive_scaled_mm(Tensor a_data, Tensor a_scale, Tensor b_data, Tensor b_scal
 void grouped_scaled_mm(Tensor a_data, Tensor a_scale, Tensor b_data, Tensor b_scale,
                        OptionalTensor a_global_scale, OptionalTensor b_global_scale, Tensor offsets,
                        Tensor expert_ids, Tensor out, SchemeText a_scheme, SchemeText b_scheme,
-                       bool naive) {
+                       bool naive, bool out_is_new) {
   const Call call(naive ? "naive_grouped_scaled_mm" : "grouped_scaled_mm");
   const QuantizedView a = operand(call, kNamesOfA, a_data, a_scale, a_global_scale, a_scheme);
   const QuantizedView b = operand(call, kNamesOfB, b_data, b_scale, b_global_scale, b_scheme);
   const TensorView bounds = call.view("offsets", offsets, "int32 or int64");
   const TensorView ids = call.view("expert_ids", expert_ids, "int32 or int64");
-  (naive ? naive_grouped_scaled_mm : spotweld::grouped_scaled_mm)(
-      a, b, bounds, ids, call.view("out", out), stream_of(a_data));
+  const auto multiply = naive        ? naive_grouped_scaled_mm
+                        : out_is_new ? grouped_scaled_mm_into_new
+                                     : spotweld::grouped_scaled_mm;
+  multiply(a, b, bounds, ids, call.view("out", out), stream_of(a_data));
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 #include <tvm/ffi/string.h>
 
 #include "bindings/ffi.hpp"
+#include "core/fault.hpp"
 #include "gpu/queue.hpp"
 #include "simd/isa.hpp"
 
@@ -24,6 +25,8 @@ String cpu_backend() { return to_ffi(backend_name(Device::cpu())); }
 
 String cuda_backend(int index) { return to_ffi(backend_name(Device::cuda(index))); }
 
+void raise_device_fault() { spotweld::raise_device_fault(); }
+
 /// Caps the CPU's or the GPU's back end, whichever has one of this name.
 void limit_backend(const String& name) {
   const std::string_view wanted(name.data(), name.size());
@@ -43,3 +46,4 @@ SPOTWELD_FFI_EXPORT(build_info)
 SPOTWELD_FFI_EXPORT(cpu_backend)
 SPOTWELD_FFI_EXPORT(cuda_backend)
 SPOTWELD_FFI_EXPORT(limit_backend)
+SPOTWELD_FFI_EXPORT(raise_device_fault)

@@ -6,8 +6,12 @@
 #include <stdexcept>
 #include <vector>
 
+#include "core/fault.hpp"
+
 namespace spotweld {
 namespace {
+
+constinit thread_local const Check* outermost_check = nullptr;
 
 /// "a, b or c", each name once.
 std::string list_of(std::initializer_list<DType> dtypes) {
@@ -48,6 +52,13 @@ std::string to_string(const Dims& dims) {
 
 std::string to_string(Device device) {
   return device.is_cpu() ? "cpu" : "cuda:" + std::to_string(device.index);
+}
+
+std::string error_message(std::string_view op, std::string_view subject, std::string_view expected,
+                          std::string_view actual) {
+  std::string message(op);
+  message.append(": ").append(subject).append(" must be ").append(expected);
+  return message.append(", got ").append(actual);
 }
 
 const Argument& Argument::dtype(std::initializer_list<DType> allowed) const {
@@ -111,6 +122,15 @@ void Argument::fail(std::string_view property, std::string_view expected,
   Check(op_).fail(std::string(name_).append(" ").append(property), expected, actual);
 }
 
+Check::Check(std::string_view op) : op_(op) {
+  if (outermost_check == nullptr) outermost_check = this;
+  outermost_ = outermost_check;
+}
+
+Check::~Check() {
+  if (outermost_ == this) outermost_check = nullptr;
+}
+
 Argument Check::input(std::string_view name, const TensorView& tensor, Access access) {
   return add(name, &tensor, access);
 }
@@ -153,15 +173,14 @@ int Check::axis(std::int64_t dim, const TensorView& x) const {
 
 void Check::fail(std::string_view subject, std::string_view expected,
                  std::string_view actual) const {
-  std::string message(op_);
-  message.append(": ").append(subject).append(" must be ").append(expected);
-  throw std::invalid_argument(message.append(", got ").append(actual));
+  throw std::invalid_argument(error_message(op_, subject, expected, actual));
 }
 
 Argument Check::add(std::string_view name, const TensorView* tensor, Access access,
                     const TensorView* own_input) {
   const Argument argument(op_, name, tensor);
   if (tensor == nullptr) return argument;
+  if (count_ == 0 && outermost_ == this && !tensor->device.is_cpu()) raise_device_fault();
   check_view(argument, *tensor);
   const Entry entry{name, tensor, access, footprint(*tensor)};
   if (access == Access::kWrite) check_overlap(argument, entry, own_input);

@@ -25,6 +25,9 @@ requires std::is_arithmetic_v<Number> std::string to_string(Number value) {
   return text.str();
 }
 
+std::string error_message(std::string_view op, std::string_view subject, std::string_view expected,
+                          std::string_view actual);
+
 /// One tensor argument under test. The checks chain, and pass on an absent argument.
 class Argument {
  public:
@@ -61,6 +64,10 @@ class Argument {
 /// The arguments of one call. Name the inputs first, then the outputs: each tensor is checked for
 /// being a valid view on the first one's device, and each output for overlap with all before it.
 /// The views must outlive this object.
+///
+/// Naming the first tensor on a GPU also raises any fault of an earlier call (core/fault.hpp). An
+/// operator that calls others keeps its Check alive meanwhile, so that none of them stops it
+/// midway.
 class Check {
  public:
   enum class Access : std::uint8_t {
@@ -69,7 +76,13 @@ class Check {
     kWrite,
   };
 
-  explicit Check(std::string_view op) : op_(op) {}
+  explicit Check(std::string_view op);
+  ~Check();
+  Check(const Check&) = delete;
+  Check& operator=(const Check&) = delete;
+
+  /// The operator that the user called, of which this one may be a step.
+  std::string_view users_op() const { return outermost_->op_; }
 
   Argument input(std::string_view name, const TensorView& tensor, Access access = Access::kRead);
   Argument input(std::string_view name, const std::optional<TensorView>& tensor,
@@ -104,6 +117,7 @@ class Check {
                      const TensorView* own_input) const;
 
   std::string_view op_;
+  const Check* outermost_;
   std::array<Entry, 24> entries_;
   std::size_t count_ = 0;
 };

@@ -49,9 +49,10 @@ void plan(const TensorView& q, std::int64_t tokens, std::int64_t keys, Scratch& 
 }
 
 /// The count of tokens has no say in the choice, so that a token's bits do not depend on it.
-void attend_on_gpu([[maybe_unused]] const AttentionParams& p,
+void attend_on_gpu([[maybe_unused]] const Check& check, [[maybe_unused]] AttentionParams& p,
                    [[maybe_unused]] const gpu::Queue& queue) {
   if constexpr (gpu::kBuilt) {
+    p.tokens.faults = {check, queue.fault_record()};
     if (!suits_mma(p)) return sparse_attention_scalar(p, queue);
     const bool fills_wgmma = queue.has_wgmma() && p.heads > 32;
     (fills_wgmma ? sparse_attention_hopper : sparse_attention_mma)(p, queue);
@@ -113,7 +114,7 @@ void sparse_attention(const TensorView& q, const LatentCache& cache, const Tenso
   check.output("out", out).like(q);
   check_scratch(check, scratch, sparse_attention_scratch_bytes(q, indices));
 
-  p.tokens = page_tokens(check, tokens, cache.entries.shape[0], cache.entries.shape[1], stream);
+  p.tokens = page_tokens(check, tokens, cache.entries.shape[0], cache.entries.shape[1]);
   p.q = unmerged_rows(q);
   p.out = unmerged_rows(out);
   p.indices = matrix_of(indices);
@@ -128,7 +129,7 @@ void sparse_attention(const TensorView& q, const LatentCache& cache, const Tenso
   if (q.device.is_cpu()) {
     return simd::dispatch([&]<simd::Isa kIsa> { sparse_attention_cpu<kIsa>(p); });
   }
-  attend_on_gpu(p, gpu::Queue(q.device, stream));
+  attend_on_gpu(check, p, gpu::Queue(q.device, stream));
 }
 
 void sparse_attention(const TensorView& q, const LatentCache& cache, const TensorView& indices,

@@ -59,9 +59,7 @@ __global__ void __launch_bounds__(2 * kWarpSize, 8)
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       const float weight = __shfl_sync(kWholeWarp, weights, i);
-      // A part with no mass has stored nothing.
-      const Pack<__half> result{weight == 0 ? uint4{} : results[i]};
-      sum = fma(result.widen(), sum.all(weight), sum);
+      sum = fma(Pack<__half>{results[i]}.widen(), sum.all(weight), sum);
       mass += weight;
     }
     if (next >= parts) break;

@@ -61,6 +61,7 @@ __global__ void __launch_bounds__(kWarpSize)
     }
   }
 
+  if (is_lost && this_lane() == 0) p.tokens.report(t);
   const float factor = is_lost ? from_bits(kNanBits) : mass == 0 ? 0 : 1 / mass;
 #pragma unroll
   for (int i = 0; i < kMaxLatentWidth / kWarpSize; ++i) {

@@ -211,6 +211,11 @@ class Span {
     return inside ? gpu::load_streamed(entry + first_column(chunk)) : uint4{};
   }
 
+  /// The whole block calls this last, where it is out of the way of good input.
+  __device__ __forceinline__ void report_if_lost() const {
+    if (is_lost_ && threadIdx.x == 0) p_.tokens.report(token_);
+  }
+
   /// Records a head's total if `records`, and returns the factor for its sums.
   __device__ __forceinline__ float finish(int part, unsigned head, PartTotal total,
                                           bool records) const {
@@ -223,11 +228,10 @@ class Span {
   }
 
   /// The lane's columns of a head, which is its `row` of the sums of the chunks from `chunk` on.
-  /// One of several parts stores nothing if it has no mass.
   template <class T, int N>
   __device__ __forceinline__ void store(int part, unsigned head, int chunk, const Floats<N>& sums,
                                         int row, float factor) const {
-    if (!exists(head) || (is_split() && factor == 0)) return;
+    if (!exists(head)) return;
     const int packs = p_.cache.width / 8, first = first_column(chunk) / 8;
     const auto store_as = [&]<class Half>(uint4* even, uint4* odd, int chunk_stride) {
 #pragma unroll

@@ -89,14 +89,16 @@ class Heads {
   Floats<2 * kHeadTiles> weights_;
 };
 
-/// Lane 4 g + j looks up, and in the end stores, pool 8 j + g of each 32.
+/// Lane 4 g + j looks up, and in the end stores, pool 8 j + g of each 32. Returns whether one of
+/// the lane's pools has a page outside the cache.
 template <class T>
-__device__ __forceinline__ void score_by_mma(const Params& p, std::int64_t t, const Token& token,
+__device__ __forceinline__ bool score_by_mma(const Params& p, std::int64_t t, const Token& token,
                                              std::uint32_t begin, std::uint32_t end) {
   const unsigned mine = this_lane() % 4 * 8 + this_lane() / 4;
   const auto look_up = [&](std::uint32_t pool) {
     return reinterpret_cast<std::uintptr_t>(pool < end ? p.pools.find(token, pool).data : nullptr);
   };
+  bool is_lost = false;
 #pragma unroll 1
   for (std::int64_t first_head = 0; first_head < p.heads; first_head += kHeads) {
     std::uintptr_t next = look_up(begin + mine), after = look_up(begin + kWarpSize + mine);
@@ -124,12 +126,15 @@ __device__ __forceinline__ void score_by_mma(const Params& p, std::int64_t t, co
       if (first + mine >= end) continue;
       if (first_head > 0) score += value_at(p.out[t], first + mine);
       p.put(t, first + mine, address == 0 ? from_bits(kNanBits) : score);
+      is_lost |= address == 0;
     }
   }
+  return is_lost;
 }
 
-__device__ void score_by_lanes(const Params& p, std::int64_t t, const Token& token,
+__device__ bool score_by_lanes(const Params& p, std::int64_t t, const Token& token,
                                std::uint32_t begin, std::uint32_t end) {
+  bool is_lost = false;
   for (std::uint32_t index = begin + this_lane(); index < end; index += kWarpSize) {
     const Row pool = p.pools.find(token, index);
     float total = pool ? 0 : from_bits(kNanBits);
@@ -140,7 +145,9 @@ __device__ void score_by_lanes(const Params& p, std::int64_t t, const Token& tok
       total = fmaf(value_at(p.weights[t], head), max_or_nan(dot, 0), total);
     }
     p.put(t, index, total * p.scale);
+    is_lost |= !pool;
   }
+  return is_lost;
 }
 
 /// T is void for a lane to a pool.
@@ -156,13 +163,15 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kBlocksEach)
   if (task >= p.tasks) return;
   const Token token = p.tokens[t];
   const std::uint32_t scored = max(min(p.scored(token), end), begin);
+  bool is_lost = token.is_lost && begin == 0;
   if (scored > begin) {
     if constexpr (std::is_void_v<T>) {
-      score_by_lanes(p, t, token, begin, scored);
+      is_lost = score_by_lanes(p, t, token, begin, scored);
     } else {
-      score_by_mma<T>(p, t, token, begin, scored);
+      is_lost = score_by_mma<T>(p, t, token, begin, scored);
     }
   }
+  if (__any_sync(kWholeWarp, is_lost) && this_lane() == 0) p.tokens.report(t);
   if (!p.extent.fills) return;
   for (std::uint32_t pool = scored + this_lane(); pool < end; pool += kWarpSize) {
     p.put(t, pool, p.filler(token));

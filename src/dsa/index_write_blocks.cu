@@ -56,7 +56,10 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 4)
   wait_for_predecessor();
   release_successor();  // Not sooner, as a layer's next matmul does not wait.
   const Token token = p.tokens[t];
-  if (token.length == 0) return;
+  if (token.length == 0) {
+    if (token.is_lost && threadIdx.x == 0) p.tokens.report(t);
+    return;
+  }
   const auto [pools, tail] = p.pool_size(token.length);
 
   for (int back = this_warp(); back < (tail == 0 ? size : 1); back += kWarps) {
@@ -82,7 +85,10 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 4)
   }
   const Row entry = p.keys.find(token, token.length - 1);
   __syncthreads();
-  if (!entry) return;
+  if (!entry) {
+    if (threadIdx.x == 0) p.tokens.report(t);
+    return;
+  }
 
   for (std::int64_t column = threadIdx.x; column < p.width; column += blockDim.x) {
     const KeyAndGate own = p.read(sources[0], column);

@@ -5,9 +5,9 @@
 #include <string>
 
 #include "core/check.hpp"
+#include "core/indices.hpp"
 #include "core/views.hpp"
 #include "dsa/latent_params.hpp"
-#include "gpu/indices.hpp"
 
 namespace spotweld::dsa {
 namespace {
@@ -15,11 +15,6 @@ namespace {
 Dims with_last(Dims leading, std::int64_t width) {
   leading.push_back(width);
   return leading;
-}
-
-void check_slots(const Check& check, const TensorView& slots, const PagedCache& cache,
-                 Stream stream) {
-  check_indices(check, "slots", with_rank(slots, 1), cache.slots, stream, Negative::kPadding);
 }
 
 /// `inv_scale` takes the place of the cache's scale.
@@ -45,7 +40,7 @@ void write(const Latents& latents, const std::optional<TensorView>& weight,
     check.finite_and_above("inv_scale", *inv_scale, 0);
     p.cache.inverse_scale = *inv_scale;
   }
-  check_slots(check, slots, p.cache, stream);
+  check_indices(check, Fault::kSlot, with_rank(slots, 1), p.cache.slots);
 
   p.weight = first_row(weight);
   p.inverse_width = 1 / std::max(static_cast<float>(width), 1.0F);
@@ -59,7 +54,10 @@ void write(const Latents& latents, const std::optional<TensorView>& weight,
       return simd::dispatch([&]<simd::Isa kIsa> { latent_write_cpu<kIsa>(p); });
     }
     const gpu::Queue queue(kv.device, stream);
-    if constexpr (gpu::kBuilt) latent_write_cuda(p, queue);
+    if constexpr (gpu::kBuilt) {
+      p.faults = {check, queue.fault_record()};
+      latent_write_cuda(p, queue);
+    }
   });
 }
 
@@ -89,7 +87,7 @@ void latent_gather(const LatentCache& cache, const TensorView& slots, std::int64
   if (with_rope && p.cache.layout == EntryLayout::kPlain) {
     check.fail("cache entry size", "one with room for rope", std::to_string(width));
   }
-  check_slots(check, slots, p.cache, stream);
+  check_indices(check, Fault::kSlot, with_rank(slots, 1), p.cache.slots);
 
   RowSpace space(out.shape);
   space.bind(p.slots, as_rows(slots));
@@ -99,7 +97,10 @@ void latent_gather(const LatentCache& cache, const TensorView& slots, std::int64
       return simd::dispatch([&]<simd::Isa kIsa> { latent_gather_cpu<kIsa>(p); });
     }
     const gpu::Queue queue(out.device, stream);
-    if constexpr (gpu::kBuilt) latent_gather_cuda(p, queue);
+    if constexpr (gpu::kBuilt) {
+      p.faults = {check, queue.fault_record()};
+      latent_gather_cuda(p, queue);
+    }
   });
 }
 

@@ -50,6 +50,7 @@ __global__ __launch_bounds__(kMaxBlockThreads) void latent_gather_kernel(
         held ? decode(run) : Run::Values::all(p.filler(slot)),
         [&](const Where<T>& where, const Values<T>& values) { store(out, where, values); });
   }
+  if (!held && threadIdx.x == 0) p.faults.report(Fault::of_index(Fault::kSlot, slot, cache.slots));
   if (!p.with_rope()) return;
   T* my_rope = out.as<T>() + (cache.width + 2 * threadIdx.x) * out.step;
   const auto pair =

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "core/fault.hpp"
 #include "core/inverse_root.hpp"
 #include "core/rows.hpp"
 #include "dsa/paged_cache.hpp"
@@ -19,6 +20,7 @@ struct WriteParams {
   float inverse_width = 0;
   float eps = 0;
   PagedCache cache;
+  FaultSink faults;
 
   SPOTWELD_INLINE float inverse_rms(float squares) const {
     return inverse_root(squares * inverse_width, eps);
@@ -29,6 +31,7 @@ struct GatherParams {
   RowGrid grid = {};
   Rows slots, out;
   PagedCache cache;
+  FaultSink faults;
 
   SPOTWELD_INLINE bool with_rope() const { return grid.width > cache.width; }
 

@@ -177,7 +177,10 @@ __global__ __launch_bounds__(
   squares = lane_reduce(squares, kWarpSize, [](float a, float b) { return a + b; });
   const auto r = x.all(p.inverse_rms(squares));
 
-  if (runs == 0) return;
+  if (runs == 0) {
+    if (threadIdx.x == 0) p.faults.report(Fault::of_index(Fault::kSlot, slot, p.cache.slots));
+    return;
+  }
   entry.put_latent(first, p.weight ? x * r * load<T>(weight, first) : x);
   entry.put_rope({pair[0], pair[1]}, rope.present);
 #pragma unroll 1

@@ -109,13 +109,12 @@ struct Chunk {
 
   void prepare(const TensorView& q_latent) const {
     const Dims& shape = cache.latents.entries.shape;
-    const PrepareParams p{.tokens = paging_of(tokens, shape[1]),
+    const PrepareParams p{.tokens = paging_of(tokens, shape[0], shape[1]),
                           .x = matrix_of(q_latent),
                           .out = matrix_of(work.q_latent),
                           .weight = first_row(weights.q_norm),
                           .slots = static_cast<std::int64_t*>(work.slots.data),
                           .width = sizes.rank,
-                          .pages = shape[0],
                           .page_size = Divider(shape[1]),
                           .eps = weights.eps,
                           .ahead = ahead(weights.q_proj, kNormLookaheadBytes)};
@@ -128,9 +127,10 @@ struct Chunk {
   void select(const TensorView& q, const TensorView& head_weights) const {
     const Selection& selection = sizes.selection;
     const auto kept = static_cast<std::uint32_t>(selection.top_k / selection.pool_size);
+    const bool fills = work.scores.shape[1] <= kShortRowPools;
     index_scores(q, head_weights, cache.index.pools, selection.pool_size, tokens,
                  inverse_sqrt(sizes.index_heads * sizes.index_width), work.scores,
-                 {.fills = false, .unread = kept}, stream);
+                 {.fills = fills, .unread = kept}, stream);
     select_tokens(work.scores, tokens.positions, selection, work.indices, stream);
   }
 };
@@ -168,7 +168,7 @@ void Layer::operator()(const TensorView& x, const LayerCache& cache, const Token
       .dtype({sizes.dtype})
       .shape({pages, page_size, 2 * sizes.index_width});
   check.output("out", out).dtype({sizes.dtype, DType::kFloat32}).shape(x.shape);
-  const std::int64_t positions = page_tokens(check, tokens, pages, page_size, stream).capacity;
+  const std::int64_t positions = page_tokens(check, tokens, pages, page_size).capacity;
   check_scratch(check, scratch, sizes.scratch_bytes(x.device, count, positions));
 
   const std::int64_t most = sizes.chunk_tokens(positions);

@@ -3,39 +3,10 @@
 #include <limits>
 #include <string>
 
-#include "gpu/indices.hpp"
-
 namespace spotweld::dsa {
 namespace {
 
 constexpr std::int64_t kMaxPositions = std::numeric_limits<std::int32_t>::max();
-
-void require_below(const Check& check, std::string_view name, std::int64_t index,
-                   std::int64_t limit) {
-  if (index >= 0 && index < limit) return;
-  check.fail(name, "at least 0 and below " + std::to_string(limit), std::to_string(index));
-}
-
-void check_values(const Check& check, const Tokens& tokens, std::int64_t pages,
-                  std::int64_t page_size, Stream stream) {
-  const HostIndices positions(tokens.positions, stream);
-  if (!positions.view || positions.view->numel() == 0) return;
-  const HostIndices table(tokens.block_table, stream), seq_ids(tokens.seq_ids, stream);
-  const Paging paging = paging_of({*table.view, *positions.view, seq_ids.view}, page_size);
-  for (std::int64_t t = 0; t < paging.count; ++t) {
-    const std::int64_t position = paging.positions.index_at(t);
-    if (position < 0) continue;
-    if (position >= paging.capacity) {
-      check.fail("positions", "below " + std::to_string(paging.capacity) + ", the table's room",
-                 std::to_string(position));
-    }
-    require_below(check, "seq_ids", paging.sequence_of(t), paging.sequences);
-    const Row row = paging[t].pages;
-    for (std::int64_t column = 0; column <= position / page_size; ++column) {
-      require_below(check, "block_table", row.index_at(column), pages);
-    }
-  }
-}
 
 }  // namespace
 
@@ -63,24 +34,30 @@ void check_tokens(Check& check, const Tokens& tokens, std::int64_t count) {
   }
 }
 
-Paging paging_of(const Tokens& tokens, std::int64_t page_size) {
+Paging paging_of(const Tokens& tokens, std::int64_t pages, std::int64_t page_size) {
   const TensorView& table = tokens.block_table;
   return {matrix_of(table),
           first_row(tokens.positions),
           first_row(tokens.seq_ids),
           tokens.positions.shape[0],
           table.shape[0],
-          static_cast<std::uint32_t>(table.shape[1] * page_size)};
+          static_cast<std::uint32_t>(table.shape[1] * page_size),
+          static_cast<std::uint32_t>(page_size),
+          pages,
+          {}};
 }
 
 Paging page_tokens(const Check& check, const Tokens& tokens, std::int64_t pages,
-                   std::int64_t page_size, Stream stream) {
+                   std::int64_t page_size) {
   const Dims& shape = tokens.block_table.shape;
   if (shape[1] > kMaxPositions / page_size) {
     check.fail("block_table shape", "of fewer than 2^31 positions in a row", to_string(shape));
   }
-  check_values(check, tokens, pages, page_size, stream);
-  return paging_of(tokens, page_size);
+  const Paging paging = paging_of(tokens, pages, page_size);
+  if (tokens.positions.device.is_cpu()) {
+    for (std::int64_t t = 0; t < paging.count; ++t) raise_fault(check, paging.fault_of(t));
+  }
+  return paging;
 }
 
 }  // namespace spotweld::dsa

@@ -6,6 +6,7 @@
 
 #include "core/check.hpp"
 #include "core/divider.hpp"
+#include "core/fault.hpp"
 #include "gemm/gemm_params.hpp"
 #include "spotweld/dsa_block.hpp"
 
@@ -24,6 +25,9 @@ struct Paging {
   std::int64_t count = 0;
   std::int64_t sequences = 0;
   std::uint32_t capacity = 0;  ///< The positions that a row of the table has room for.
+  std::uint32_t page_size = 0;
+  std::int64_t pages = 0;  ///< Of the cache.
+  FaultSink faults;
 
   SPOTWELD_INLINE std::int64_t sequence_of(std::int64_t token) const {
     return seq_ids ? seq_ids.index_at(token) : token;
@@ -35,6 +39,21 @@ struct Paging {
     if (position >= capacity || sequence < 0 || sequence >= sequences) return {0, true, {}};
     return {static_cast<std::uint32_t>(position + 1), false, table[sequence]};
   }
+
+  /// The first index on the way to a token's pages that is out of range, if any. It reads them all.
+  SPOTWELD_INLINE Fault fault_of(std::int64_t token) const {
+    const std::int64_t position = positions.index_at(token), sequence = sequence_of(token);
+    if (position < 0) return {};
+    Fault fault = Fault::of_index(Fault::kPosition, position, capacity);
+    if (!fault) fault = Fault::of_index(Fault::kSequence, sequence, sequences);
+    for (std::int64_t column = 0; !fault && column * page_size <= position; ++column) {
+      fault = Fault::of_index(Fault::kPage, table[sequence].index_at(column), pages);
+    }
+    return fault;
+  }
+
+  /// For one thread of a kernel that found a token outside the table, or a page outside the cache.
+  SPOTWELD_INLINE void report(std::int64_t token) const { faults.report(fault_of(token)); }
 };
 
 /// A tensor of [pages, rows of a page, width].
@@ -67,10 +86,10 @@ void require_pages(const Argument& argument, const TensorView& tensor, std::stri
 void check_tokens(Check& check, const Tokens& tokens, std::int64_t count);
 
 /// Of tokens that page_tokens() has passed.
-Paging paging_of(const Tokens& tokens, std::int64_t page_size);
+Paging paging_of(const Tokens& tokens, std::int64_t pages, std::int64_t page_size);
 
-/// For a cache of this size. It throws for a lost token, where gpu/indices.hpp would.
+/// For a cache of this size. On the CPU it throws for a token that has a fault.
 Paging page_tokens(const Check& check, const Tokens& tokens, std::int64_t pages,
-                   std::int64_t page_size, Stream stream);
+                   std::int64_t page_size);
 
 }  // namespace spotweld::dsa

@@ -19,7 +19,6 @@ struct PrepareParams {
   Row weight;
   std::int64_t* slots = nullptr;
   std::int64_t width = 0;
-  std::int64_t pages = 0;
   Divider page_size;
   float eps = 0;
   Lookahead ahead;
@@ -30,7 +29,7 @@ struct PrepareParams {
     if (token.length == 0) return -1;
     const auto [column, place] = page_size(token.length - 1);
     const std::int64_t page = token.pages.index_at(column);
-    return page < 0 || page >= pages ? -1 : page * page_size.divisor() + place;
+    return page < 0 || page >= tokens.pages ? -1 : page * page_size.divisor() + place;
   }
 
   SPOTWELD_INLINE float inverse_rms(float squares) const {

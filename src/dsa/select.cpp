@@ -4,9 +4,9 @@
 #include <limits>
 #include <string>
 
+#include "core/indices.hpp"
 #include "dsa/indexer_params.hpp"
 #include "dsa/select_params.hpp"
-#include "gpu/indices.hpp"
 
 namespace spotweld::dsa {
 
@@ -34,24 +34,27 @@ void select_tokens(const TensorView& scores, const TensorView& positions,
   constexpr std::int64_t kMaxPositions = std::numeric_limits<std::int32_t>::max();
   const std::int64_t pools = std::min(scores.shape[1], kMaxPositions);
   const std::int64_t limit = std::min((pools + 1) * selection.pool_size - 1, kMaxPositions);
-  check_indices(check, "positions", positions, limit, stream, Negative::kPadding);
+  check_indices(check, Fault::kPosition, positions, limit);
 
-  const SelectParams p{.scores = matrix_of(scores),
-                       .out = matrix_of(out),
-                       .positions = first_row(positions),
-                       .tokens = tokens,
-                       .columns = static_cast<std::uint32_t>(limit / selection.pool_size),
-                       .limit = limit,
-                       .pool_size = Divider(selection.pool_size),
-                       .k = static_cast<std::uint32_t>(selection.top_k / selection.pool_size),
-                       .width = static_cast<std::uint32_t>(selection.width()),
-                       .tail = selection.tail};
+  SelectParams p{.scores = matrix_of(scores),
+                 .out = matrix_of(out),
+                 .positions = first_row(positions),
+                 .tokens = tokens,
+                 .columns = static_cast<std::uint32_t>(limit / selection.pool_size),
+                 .limit = limit,
+                 .pool_size = Divider(selection.pool_size),
+                 .k = static_cast<std::uint32_t>(selection.top_k / selection.pool_size),
+                 .width = static_cast<std::uint32_t>(selection.width()),
+                 .tail = selection.tail};
   if (tokens == 0) return;
   if (out.device.is_cpu()) {
     return simd::dispatch([&]<simd::Isa kIsa> { select_tokens_cpu<kIsa>(p); });
   }
   const gpu::Queue queue(out.device, stream);
-  if constexpr (gpu::kBuilt) select_tokens_cuda(p, queue);
+  if constexpr (gpu::kBuilt) {
+    p.faults = {check, queue.fault_record()};
+    select_tokens_cuda(p, queue);
+  }
 }
 
 }  // namespace spotweld::dsa

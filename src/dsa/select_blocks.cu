@@ -19,6 +19,7 @@ constexpr int kBatch = 4;
 constexpr int kHeldBatches = 16;
 constexpr int kMaxListed = 2048;
 static_assert(kWarpSize * kWarpSize * kHeldBatches * kBatch <= 1 << 16);
+static_assert(kShortRowPools == kBatch * kThreads);
 constexpr std::uint32_t kNoKey = 0;  ///< Below that of -inf.
 
 __device__ std::uint32_t key_of(float score) { return ordered_key(Candidates::ranked(score)); }
@@ -116,7 +117,7 @@ class ShortRun {
     }
   }
 
-  /// Those past the token's pools may never have been written, and end_at() drops them.
+  /// Those past the token's pools are read too, and end_at() drops them.
   __device__ __forceinline__ void fetch(std::uint32_t columns) {
     scores_ = scores_.from([&](int i) { return pool_at(i) < columns ? __ldcg(places_[i]) : 0; });
   }
@@ -241,6 +242,7 @@ __device__ __forceinline__ bool put_the_certain(const SelectParams& p, const Can
        place < p.width; place += gridDim.y * blockDim.x) {
     row.put(place, place < listed ? place : row.after(chosen, place));
   }
+  if (row.pools == 0 && threadIdx.x == 0) p.faults.report(p.fault_of(blockIdx.x));
   return !takes_all;
 }
 
@@ -278,7 +280,7 @@ __global__ void __launch_bounds__(kMaxThreads)
 void select_tokens_cuda(const SelectParams& p, const Queue& queue) {
   constexpr int kClusterBlocks = 4;
   const std::int64_t pools = p.columns;
-  if (pools <= kBatch * kThreads) {
+  if (pools <= kShortRowPools) {
     return launch(select_short_kernel, {.grid = dim3(p.tokens), .block = kThreads}, queue, p);
   }
   const bool has_room = queue.cluster_blocks() >= kClusterBlocks &&

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/divider.hpp"
+#include "core/fault.hpp"
 #include "core/selection.hpp"
 #include "dsa/select.hpp"
 #include "gemm/gemm_params.hpp"
@@ -57,12 +58,17 @@ struct SelectParams {
   std::uint32_t k = 0;  ///< In pools.
   std::uint32_t width = 0;
   bool tail = false;
+  FaultSink faults = {};
 
   SPOTWELD_INLINE Candidates operator[](std::int64_t token) const {
     const std::int64_t position = positions.index_at(token);
     const bool sees = position >= 0 && position < limit;
     const auto [pools, rest] = pool_size(sees ? static_cast<std::uint32_t>(position + 1) : 0);
     return {scores[token], out[token], pools, tail ? rest : 0, pool_size.divisor()};
+  }
+
+  SPOTWELD_INLINE Fault fault_of(std::int64_t token) const {
+    return Fault::of_index(Fault::kPosition, positions.index_at(token), limit);
   }
 };
 

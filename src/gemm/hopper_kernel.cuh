@@ -17,6 +17,7 @@
 #include <type_traits>
 
 #include "gemm/box_writer.cuh"
+#include "gemm/group_prologue.cuh"
 #include "gemm/group_writer.cuh"
 #include "gemm/hopper_output.cuh"
 #include "gemm/hopper_pipeline.cuh"
@@ -61,6 +62,10 @@ __device__ __forceinline__ void consume(const HopperParams<Product, Output>& p,
   gpu::release_successor();
 
   Schedule<kTile> jobs = pipeline.schedule();
+  if (Output::kPlain && jobs.is_grouped()) {  // The first stage is still on its way.
+    group_prologue(schedule.group_order.groups, p.shape, p.output.epilogue.out,
+                   4 * kTile.consumers());
+  }
   Job job;
   for (unsigned position = blockIdx.x + (kTile.in_turns ? consumer * gridDim.x : 0);
        jobs.find(position, job); position += (kTile.in_turns ? 2 : 1) * gridDim.x) {

@@ -5,7 +5,6 @@
 #include "core/check.hpp"
 #include "gemm/front_door.hpp"
 #include "gemm/scaled_operands.hpp"
-#include "gpu/indices.hpp"
 #include "quant/encoded.hpp"
 
 namespace spotweld {
@@ -15,14 +14,19 @@ constexpr std::string_view kScaledMm = "scaled_mm";
 
 enum class Kernel : std::uint8_t { kFast, kNaive };
 
-void run(Kernel kernel, const ScaledParams& p, Device device, Stream stream) {
+/// `check` is that of a grouped call, which is the only kind that can fault.
+void run(Kernel kernel, ScaledParams& p, Device device, Stream stream,
+         [[maybe_unused]] const Check* check = nullptr) {
   const bool naive = kernel == Kernel::kNaive;
   if (device.is_cpu()) {
     return simd::dispatch(
         [&]<simd::Isa kIsa> { naive ? naive_scaled_mm_cpu<kIsa>(p) : scaled_mm_cpu<kIsa>(p); });
   }
   const gpu::Queue queue(device, stream);
-  if constexpr (gpu::kBuilt) naive ? naive_scaled_mm_cuda(p, queue) : scaled_mm_cuda(p, queue);
+  if constexpr (gpu::kBuilt) {
+    if (check) p.groups.faults = {*check, queue.fault_record()};
+    naive ? naive_scaled_mm_cuda(p, queue) : scaled_mm_cuda(p, queue);
+  }
 }
 
 /// Each term may have any activation dtype, so it is held against a product of its own.
@@ -97,14 +101,14 @@ void for_each_matmul(const ScaledOperands& operands, const Epilogue& epilogue, D
 
 void multiply(Kernel kernel, const ScaledOperands& operands, const Epilogue& epilogue, DType dtype,
               const Output& out, Stream stream) {
-  for_each_matmul(operands, epilogue, dtype, out, [&](const ScaledParams& p) {
-    run(kernel, p, operands.a.view.data.device, stream);
-  });
+  for_each_matmul(operands, epilogue, dtype, out,
+                  [&](ScaledParams& p) { run(kernel, p, operands.a.view.data.device, stream); });
 }
 
 void multiply_groups(std::string_view op, Kernel kernel, const QuantizedView& a,
                      const QuantizedView& b, const TensorView& offsets,
-                     const TensorView& expert_ids, const TensorView& out, Stream stream) {
+                     const TensorView& expert_ids, const TensorView& out, bool zeroes_ungrouped,
+                     Stream stream) {
   Check check(op);
   const ScaledOperands operands = check_operands(check, a, b, Factors::kExperts);
   const Argument bounds = check.input("offsets", offsets).dtype({DType::kInt32, DType::kInt64});
@@ -115,14 +119,17 @@ void multiply_groups(std::string_view op, Kernel kernel, const QuantizedView& a,
   check_extent(check, "G", count);
   check.input("expert_ids", expert_ids).dtype({DType::kInt32, DType::kInt64}).shape({count});
   check_plain_output(check, operands, out);
-  check_offsets(check, "offsets", offsets, out.shape[0], stream);
-  check_indices(check, "expert_ids", expert_ids, experts, stream, Negative::kMinusOne);
-  if (count == 0) return;
 
-  for_each_matmul(operands, {}, out.dtype, out, [&](ScaledParams p) {
-    p.groups = {first_row(offsets), first_row(expert_ids), static_cast<int>(count),
-                static_cast<int>(experts)};
-    run(kernel, p, out.device, stream);
+  const Groups groups{first_row(offsets), first_row(expert_ids), static_cast<int>(count),
+                      static_cast<int>(experts), zeroes_ungrouped};
+  if (out.device.is_cpu()) {
+    for (int index = 0; index <= count; ++index)
+      raise_fault(check, groups.fault_at(index, out.shape[0]));
+  }
+  for_each_matmul(operands, {}, out.dtype, out, [&](ScaledParams& p) {
+    p.groups = groups;
+    // With no groups there are no tiles to lay out, but the prologue must still run.
+    run(count == 0 ? Kernel::kNaive : kernel, p, out.device, stream, &check);
   });
 }
 
@@ -166,7 +173,14 @@ void scaled_mm(const QuantizedView& a, const QuantizedView& b, const Epilogue& e
 
 void grouped_scaled_mm(const QuantizedView& a, const QuantizedView& b, const TensorView& offsets,
                        const TensorView& expert_ids, const TensorView& out, Stream stream) {
-  multiply_groups("grouped_scaled_mm", Kernel::kFast, a, b, offsets, expert_ids, out, stream);
+  multiply_groups("grouped_scaled_mm", Kernel::kFast, a, b, offsets, expert_ids, out, false,
+                  stream);
+}
+
+void grouped_scaled_mm_into_new(const QuantizedView& a, const QuantizedView& b,
+                                const TensorView& offsets, const TensorView& expert_ids,
+                                const TensorView& out, Stream stream) {
+  multiply_groups("grouped_scaled_mm", Kernel::kFast, a, b, offsets, expert_ids, out, true, stream);
 }
 
 void naive_scaled_mm(const QuantizedView& a, const QuantizedView& b, const TensorView& out,
@@ -179,7 +193,7 @@ void naive_scaled_mm(const QuantizedView& a, const QuantizedView& b, const Tenso
 void naive_grouped_scaled_mm(const QuantizedView& a, const QuantizedView& b,
                              const TensorView& offsets, const TensorView& expert_ids,
                              const TensorView& out, Stream stream) {
-  multiply_groups("naive_grouped_scaled_mm", Kernel::kNaive, a, b, offsets, expert_ids, out,
+  multiply_groups("naive_grouped_scaled_mm", Kernel::kNaive, a, b, offsets, expert_ids, out, false,
                   stream);
 }
 

@@ -16,6 +16,11 @@ SPOTWELD_API std::optional<ScaledParams> describe_scaled_mm_with(const Quantized
                                                                  const Epilogue& epilogue,
                                                                  const TensorView& out);
 
+/// `grouped_scaled_mm` into memory that holds nothing yet, so rows in no group become zeros.
+void grouped_scaled_mm_into_new(const QuantizedView& a, const QuantizedView& b,
+                                const TensorView& offsets, const TensorView& expert_ids,
+                                const TensorView& out, Stream stream);
+
 /// `scaled_mm` and `grouped_scaled_mm` on the kernels that sum one output at a time.
 void naive_scaled_mm(const QuantizedView& a, const QuantizedView& b, const TensorView& out,
                      Stream stream);

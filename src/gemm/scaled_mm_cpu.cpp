@@ -30,10 +30,17 @@ void write_rows(const ScaledParams& p, Group group, std::int64_t cost_of_value, 
 template <class Multiply>
 void for_each_group(const ScaledParams& p, Multiply multiply) {
   if (!p.groups) return multiply(Group{0, static_cast<int>(p.shape.m), 0});
+  const auto zero = [&](Group group) {
+    write_rows(p, group, 1, [](std::int64_t, Columns) { return Floats::all(0); });
+  };
+  if (p.groups.zeroes_ungrouped) {
+    zero(p.groups.before_first(p.shape.m));
+    zero(p.groups.after_last(p.shape.m));
+  }
   for (int index = 0; index < p.groups.count; ++index) {
     const Group group = p.groups.at(index, p.shape.m);
     if (group.expert < 0) {
-      write_rows(p, group, 1, [](std::int64_t, Columns) { return Floats::all(0); });
+      zero(group);
     } else if (group.begin < group.end) {
       multiply(group);
     }

@@ -1,6 +1,7 @@
 // The quantized matmuls with a thread to each output and no tensor cores, to check the others by.
 #include "gemm/epilogue.cuh"
 #include "gemm/group_order.cuh"
+#include "gemm/group_prologue.cuh"
 #include "gemm/scaled_params.hpp"
 #include "gpu/launch.cuh"
 
@@ -23,10 +24,11 @@ __device__ float product_at(const ScaledParams& p, int row, int column, int expe
 }
 
 __global__ void __launch_bounds__(kThreads) naive_kernel(const __grid_constant__ ScaledParams p) {
+  gpu::wait_for_predecessor();
+  if (p.groups) gemm::group_prologue(p.groups, p.shape, p.epilogue.out, kThreads / gpu::kWarpSize);
   const std::int64_t output = std::int64_t{blockIdx.x} * kThreads + threadIdx.x;
   if (output >= p.shape.m * p.shape.n) return;
   const int row = output / p.shape.n, column = output % p.shape.n;
-  gpu::wait_for_predecessor();
   Groups::Group group{0, p.groups ? 0 : row + 1, 0};
   for (int i = 0; row < group.begin || row >= group.end; ++i) {
     if (i == p.groups.count) return;

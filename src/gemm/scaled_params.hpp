@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/divider.hpp"
+#include "core/fault.hpp"
 #include "gemm/gemm_params.hpp"
 #include "quant/fp8_format.hpp"
 #include "quant/scale_tiles.hpp"
@@ -84,17 +85,43 @@ struct Groups {
 
   Row offsets, expert_ids;  ///< Absent unless the matmul is grouped.
   int count = 0, experts = 0;
+  bool zeroes_ungrouped = false;  ///< Rows in no group become zeros, or else are left alone.
+  FaultSink faults = {};
 
   SPOTWELD_INLINE explicit operator bool() const { return offsets.present; }
 
   SPOTWELD_INLINE Group at(int index, std::int64_t rows) const {
-    const auto clamped = [rows](std::int64_t row, std::int64_t least) {
-      return static_cast<int>(row < least ? least : row < rows ? row : rows);
-    };
-    const int begin = clamped(offsets.index_at(index), 0);
+    const int begin = row_at(index, 0, rows);
     const std::int64_t id = expert_ids.index_at(index);
-    return {begin, clamped(offsets.index_at(index + 1), begin),
+    return {begin, row_at(index + 1, begin, rows),
             id >= kZeros && id < experts ? static_cast<int>(id) : kBadExpert};
+  }
+
+  /// The rows in no group are those before the first group, and those after the last.
+  SPOTWELD_INLINE Group before_first(std::int64_t rows) const {
+    return {0, row_at(0, 0, rows), kZeros};
+  }
+  SPOTWELD_INLINE Group after_last(std::int64_t rows) const {
+    return {row_at(count, 0, rows), static_cast<int>(rows), kZeros};
+  }
+
+  /// Of an offset, from 0 to `count`, and of the id of the group that starts there.
+  SPOTWELD_INLINE Fault fault_at(int index, std::int64_t rows) const {
+    const std::int64_t offset = offsets.index_at(index);
+    const int previous = row_at(index > 0 ? index - 1 : 0, 0, rows);
+    if (offset < 0 || offset > rows)
+      return {Fault::kOffset, 0, static_cast<std::uint32_t>(rows), offset};
+    if (offset < previous)
+      return {Fault::kFallingOffset, 0, static_cast<std::uint32_t>(previous), offset};
+    if (index == count) return {};
+    return Fault::of_index(Fault::kExpert, expert_ids.index_at(index), experts);
+  }
+
+ private:
+  /// An offset, clamped.
+  SPOTWELD_INLINE int row_at(int index, std::int64_t least, std::int64_t rows) const {
+    const std::int64_t row = offsets.index_at(index);
+    return static_cast<int>(row < least ? least : row < rows ? row : rows);
   }
 };
 

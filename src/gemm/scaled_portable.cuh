@@ -15,6 +15,7 @@
 
 #include "gemm/fp8_halves.cuh"
 #include "gemm/group_order.cuh"
+#include "gemm/group_prologue.cuh"
 #include "gemm/scaled_kernels.cuh"
 #include "gemm/sheet.cuh"
 #include "gemm/tile_order.hpp"
@@ -293,8 +294,9 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Pa
     const TileIndex index = p.order[blockIdx.x];
     const int first_row = index.row * kSide;
     tile = {first_row, min(first_row + kSide, int(p.shape.m)), index.column, 0};
-  } else if (!GroupSearch().find(p.group_order, blockIdx.x, tile)) {
-    return;
+  } else {
+    group_prologue(p.group_order.groups, p.shape, p.output.epilogue.out, kThreads / kWarpSize);
+    if (!GroupSearch().find(p.group_order, blockIdx.x, tile)) return;
   }
   const WarpTotals totals = tile.expert < 0 ? WarpTotals::all(product_without(tile.expert))
                                             : multiply<kUsual>(p, tile, &pinned_shared(*stages));

@@ -1,7 +1,10 @@
 #include <algorithm>
-#include <atomic>
+#include <map>
 #include <mutex>
+#include <utility>
 
+#include "core/fault.hpp"
+#include "gpu/driver.cuh"
 #include "gpu/launch.cuh"
 #include "gpu/probe.cuh"
 #include "gpu/queue.hpp"
@@ -11,6 +14,16 @@
 #include "spotweld/info.hpp"
 
 namespace spotweld::gpu {
+
+/// What is remembered about a CUDA context.
+struct Context {
+  explicit Context(const DeviceFacts& facts) : facts(facts) {}
+
+  const DeviceFacts facts;
+  std::once_flag is_mapped;
+  Fault* fault_record = nullptr;
+};
+
 namespace {
 
 void (*const probe)() = probe_kernel<DeviceFacts>;
@@ -33,24 +46,40 @@ void check_covered(cudaError_t status, int device) {
 int current_device() {
   int device = 0;
   const cudaError_t status = cudaGetDevice(&device);
-  if (int driver = 0;
-      status == cudaErrorInsufficientDriver && cudaDriverGetVersion(&driver) == cudaSuccess) {
+  if (int version = 0;
+      status == cudaErrorInsufficientDriver && cudaDriverGetVersion(&version) == cudaSuccess) {
     cudaGetLastError();
-    throw DeviceError(old_driver_message(CUDART_VERSION, driver));
+    throw DeviceError(old_driver_message(CUDART_VERSION, version));
   }
   check(status);
   return device;
 }
 
+/// The thread's current context is read and set by the driver, which unlike the runtime creates
+/// none.
+struct Driver {
+  DriverFunction<PFN_cuCtxGetCurrent_v4000> get_current{"cuCtxGetCurrent", 4000};
+  DriverFunction<PFN_cuCtxSetCurrent_v4000> set_current{"cuCtxSetCurrent", 4000};
+  DriverFunction<PFN_cuCtxGetId_v12000> get_id{"cuCtxGetId", 12000};
+  DriverFunction<PFN_cuCtxGetDevResource_v12040> get_resource{"cuCtxGetDevResource", 12040};
+  DriverFunction<PFN_cuStreamGetCtx_v9020> get_stream_context{"cuStreamGetCtx", 9020};
+};
+
+const Driver& driver() {
+  static const Driver kDriver;
+  return kDriver;
+}
+
 /// For blocks that each need a multiprocessor to themselves.
-void measure_clusters(int device, DeviceFacts& facts) {
+void measure_clusters(int device, Stream stream, DeviceFacts& facts) {
   int shared_bytes = 0;
   check(cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
   check(cudaFuncSetAttribute(probe, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
   check(cudaFuncSetAttribute(probe, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
   cudaLaunchConfig_t config{.gridDim = RowTeam::kMaxBlocks,
                             .blockDim = RowTeam::kMaxThreads,
-                            .dynamicSmemBytes = static_cast<std::size_t>(shared_bytes)};
+                            .dynamicSmemBytes = static_cast<std::size_t>(shared_bytes),
+                            .stream = stream};
   check(cudaOccupancyMaxPotentialClusterSize(&facts.cluster_blocks, probe, &config));
   facts.cluster_blocks = std::clamp(facts.cluster_blocks, 1, RowTeam::kMaxBlocks);
 
@@ -66,63 +95,101 @@ void measure_clusters(int device, DeviceFacts& facts) {
   }
 }
 
-/// `device` must be the current one.
-DeviceFacts measure(int device) {
+/// `device` must be the current one, and `context` that of the stream.
+DeviceFacts measure(int device, CUcontext context, Stream stream) {
   cudaFuncAttributes attributes{};
   const cudaError_t status = cudaFuncGetAttributes(&attributes, probe);
   check_covered(status, device);
   check(status);
   DeviceFacts facts{.target = target_of(attributes)};
-  check(cudaDeviceGetAttribute(&facts.multiprocessors, cudaDevAttrMultiProcessorCount, device));
-  if (facts.target.arch >= 90) measure_clusters(device, facts);
+  // Where the driver has no green contexts, as under MPS, it may not answer.
+  if (CUdevResource share{};
+      driver().get_resource.unchecked(context, &share, CU_DEV_RESOURCE_TYPE_SM) == CUDA_SUCCESS) {
+    facts.multiprocessors = static_cast<int>(share.sm.smCount);
+  } else {
+    check(cudaDeviceGetAttribute(&facts.multiprocessors, cudaDevAttrMultiProcessorCount, device));
+  }
+  if (facts.target.arch >= 90) measure_clusters(device, stream, facts);
   return facts;
 }
 
-/// The same, remembered.
-DeviceFacts facts_of(int device) {
-  static struct {
-    std::atomic<bool> ready;
-    DeviceFacts facts;
-  } known[64];
-  if (device >= static_cast<int>(std::size(known))) return measure(device);
-  auto& [ready, facts] = known[device];
-  if (!ready) {
-    static std::mutex measuring;
-    const std::lock_guard lock(measuring);
-    if (!ready) facts = measure(device);
-    ready = true;
+/// That of the stream, which is measured on first use.
+Context& context_of(int device, Stream stream) {
+  using Key =
+      std::pair<CUcontext, unsigned long long>;  // A handle may be reused, but an id is not.
+  Key key;
+  driver().get_stream_context(stream, &key.first);
+  driver().get_id(key.first, &key.second);
+  constinit thread_local std::pair<Key, Context*> last;
+  if (last.first == key) return *last.second;
+
+  static std::mutex mutex;
+  static auto& known = *new std::map<Key, Context>;  // Other threads may still call during exit.
+  const std::lock_guard lock(mutex);
+  auto found = known.find(key);
+  if (found == known.end()) found = known.emplace(key, measure(device, key.first, stream)).first;
+  last = {key, &found->second};
+  return found->second;
+}
+
+/// Makes the host's fault record writable by the current device, and returns its address there.
+Fault* map_fault_record() {
+  Fault* record = device_fault_record();
+  // The first call may come during a capture, whose default mode forbids registering memory.
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  check(cudaThreadExchangeStreamCaptureMode(&mode));
+  static std::mutex registering;
+  const std::lock_guard lock(registering);
+  cudaPointerAttributes attributes{};
+  cudaError_t status = cudaPointerGetAttributes(&attributes, record);
+  if (status == cudaSuccess && attributes.type == cudaMemoryTypeUnregistered) {
+    status =
+        cudaHostRegister(record, sizeof *record, cudaHostRegisterPortable | cudaHostRegisterMapped);
   }
-  return facts;
+  void* mapped = nullptr;
+  if (status == cudaSuccess) status = cudaHostGetDevicePointer(&mapped, record, 0);
+  check(cudaThreadExchangeStreamCaptureMode(&mode));
+  check(status);
+  return static_cast<Fault*>(mapped);
 }
 
 }  // namespace
 
 Queue::Queue(Device device, Stream stream) : stream_(stream) {
-  const int current = current_device();
-  if (current != device.index) {
+  const bool is_current = current_device() == device.index;
+  CUcontext current = nullptr;
+  driver().get_current(&current);
+  if (current == nullptr || !is_current) {
     check(cudaSetDevice(device.index));
-    device_to_restore_ = current;
+    context_to_restore_ = current;
   }
   try {
-    facts_ = facts_of(device.index);
+    context_ = &context_of(device.index, stream);
+    facts_ = context_->facts;
     path_ = facts_.target.arch >= 90 ? path_limit() : Path::kPortable;
   } catch (...) {
-    cudaSetDevice(current);
+    restore_context();
     throw;
   }
 }
 
-Queue::~Queue() {
-  if (device_to_restore_ >= 0) cudaSetDevice(device_to_restore_);
+Queue::~Queue() { restore_context(); }
+
+void Queue::restore_context() const {
+  if (context_to_restore_) driver().set_current.unchecked(*context_to_restore_);
 }
 
-bool Queue::read_back(void* host, const void* device, std::size_t bytes) const {
+Fault* Queue::fault_record() const {
+  std::call_once(context_->is_mapped, [&] { context_->fault_record = map_fault_record(); });
+  return context_->fault_record;
+}
+
+bool Queue::is_capturing() const {
   cudaStreamCaptureStatus capture{};
   check(cudaStreamIsCapturing(stream_, &capture));
-  if (capture != cudaStreamCaptureStatusNone) return false;
-  check(cudaMemcpyAsync(host, device, bytes, cudaMemcpyDeviceToHost, stream_));
-  check(cudaStreamSynchronize(stream_));
-  return true;
+  return capture != cudaStreamCaptureStatusNone;
 }
+
+void Queue::synchronize() const { check(cudaStreamSynchronize(stream_)); }
 
 }  // namespace spotweld::gpu

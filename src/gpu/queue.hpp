@@ -2,12 +2,18 @@
 #pragma once
 
 #include <array>
-#include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string_view>
 
 #include "spotweld/api.hpp"
 #include "spotweld/tensor.hpp"
+
+struct CUctx_st;
+
+namespace spotweld {
+struct Fault;
+}
 
 namespace spotweld::gpu {
 
@@ -35,12 +41,15 @@ struct Target {
   bool has_wgmma = false;
 };
 
+/// Of the part of a GPU that a stream runs on. A green context has only some multiprocessors.
 struct DeviceFacts {
   Target target;
   int multiprocessors = 0;
   int cluster_blocks = 1;
   ClusterCapacity cluster_capacity = {};
 };
+
+struct Context;
 
 /// Where kernels are launched. Its device is the thread's current one for as long as it lives.
 class SPOTWELD_API Queue {
@@ -66,15 +75,23 @@ class SPOTWELD_API Queue {
   bool has_wgmma() const { return path_ == Path::kTuned && facts_.target.has_wgmma; }
   const ClusterCapacity& cluster_capacity() const { return facts_.cluster_capacity; }
 
-  /// Waits for the stream and copies device memory to the host, for debugging checks. Returns false
-  /// and does neither while the stream is being captured.
-  bool read_back(void* host, const void* device, std::size_t bytes) const;
+  /// Where kernels report faults, as this GPU addresses it (core/fault.hpp).
+  Fault* fault_record() const;
+
+  /// The stream is being captured in a CUDA graph.
+  bool is_capturing() const;
+  void synchronize() const;
 
  private:
+  void restore_context() const;
+
   Stream stream_;
   Path path_ = Path::kPortable;
   DeviceFacts facts_;
-  int device_to_restore_ = -1;  // NOLINT(clang-diagnostic-unused-private-field): likewise.
+  // NOLINTBEGIN(clang-diagnostic-unused-private-field): likewise.
+  Context* context_ = nullptr;
+  std::optional<CUctx_st*> context_to_restore_;  ///< It holds null if the thread had no context.
+  // NOLINTEND(clang-diagnostic-unused-private-field)
 };
 
 }  // namespace spotweld::gpu

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "core/check.hpp"
-#include "gpu/indices.hpp"
+#include "core/indices.hpp"
 #include "rope/rope_params.hpp"
 #include "rope/video_rope.hpp"
 
@@ -126,7 +126,10 @@ void run(const Check& check, RopeParams& p, const QueriesAndKeys& in, const Quer
   p.sequence = Divider(in.q.shape[-3]);
   if (in.q.device.is_cpu()) return simd::dispatch([&]<simd::Isa kIsa> { rope_cpu<kIsa>(p); });
   const gpu::Queue queue(in.q.device, stream);
-  if constexpr (gpu::kBuilt) rope_cuda(p, queue);
+  if constexpr (gpu::kBuilt) {
+    if (p.tables.position_ids) p.faults = {check, queue.fault_record()};
+    rope_cuda(p, queue);
+  }
 }
 
 void rope_by_tables(std::string_view op, const QueriesAndKeys& in, const QkNorm* norm,
@@ -141,7 +144,7 @@ void rope_by_tables(std::string_view op, const QueriesAndKeys& in, const QkNorm*
   if (norm) bind(p, *norm);
   p.tables = {unmerged_rows(rotation.cos), unmerged_rows(rotation.sin), {}, rotation.cos.shape[-2]};
   if (rotation.position_ids) {
-    check_indices(check, "position_ids", *rotation.position_ids, p.tables.rows, stream);
+    check_indices(check, Fault::kPositionId, *rotation.position_ids, p.tables.rows);
     p.tables.position_ids = unmerged_rows(*rotation.position_ids);
   }
   p.pairs = rotation.cos.shape[-1];

@@ -36,6 +36,7 @@ struct RopeParams {
   float weight_offset = 0;
   AngleTables tables;
   VideoAngles video = {};  ///< Used if the tables are absent.
+  FaultSink faults;
 
   SPOTWELD_INLINE Token token(std::uint32_t number) const {
     const auto [batch, place] = sequence(number);

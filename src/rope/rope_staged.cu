@@ -123,6 +123,9 @@ __global__ __maxnreg__(72) void rope_kernel(const __grid_constant__ StagedParams
     }
   }
   const Angles angles(source, p.pairs, staged);
+  if (const Fault fault = source.fault(); fault && threadIdx.x + threadIdx.y == 0) {
+    p.faults.report(fault);
+  }
   if constexpr (kWhole && kNormalizes) wait_for_copies();
 
   const bool leads = prefetch.leads() && token.place + prefetch.distance() < p.sequence.divisor();

@@ -5,8 +5,8 @@
 #include <type_traits>
 
 #include "core/check.hpp"
+#include "core/indices.hpp"
 #include "core/views.hpp"
-#include "gpu/indices.hpp"
 #include "sampling/sampling_call.hpp"
 #include "sampling/sampling_params.hpp"
 
@@ -34,9 +34,8 @@ void check_share(Check& check, std::string_view name, const PerRow<double>& opti
 }
 
 /// Returns the shape of the results.
-Dims validate(const SamplingCall& call, Stream stream) {
+Dims validate(Check& check, const SamplingCall& call) {
   const auto& [names, logits, options, key, ids, logprob, valid, variant] = call;
-  Check check(names.op);
   const Argument input = check.input(names.logits, logits).activation();
   if (variant && logits.rank() != 2) input.fail("rank", "2", to_string(logits.rank()));
   if (logits.shape[-1] < 1 || logits.shape[-1] > kMaxVocabulary) {
@@ -66,27 +65,48 @@ Dims validate(const SamplingCall& call, Stream stream) {
       .shape(results);
   check.output("out.logprob", logprob).dtype({DType::kFloat32}).shape(results);
   check.output("out.valid", valid).dtype({DType::kBool}).shape(results);
-  if (indices) check_indices(check, "indices", *indices, rows[0], stream);
+  if (indices) check_indices(check, Fault::kSourceRow, *indices, rows[0]);
   return results;
 }
 
-void run(const SamplingParams& p, Device device, Stream stream) {
-  if (device.is_cpu()) return simd::dispatch([&]<simd::Isa kIsa> { sample_cpu<kIsa>(p); });
+/// A graph keeps the numbers that it was captured with, so every replay would draw the same.
+bool would_repeat_in_a_graph(const SamplingParams& p) {
+  const Option& temperature = p.options[Option::kTemperature];
+  const bool is_greedy = !temperature.rows && temperature.constant.real < kGreedyBelow;
+  return !is_greedy && !p.options[Option::kSeed].rows && !p.options[Option::kOffset].rows;
+}
+
+void run(const Check& check, SamplingParams& p, Device device, Stream stream) {
+  if (device.is_cpu()) {
+    Fault fault;
+    p.faults = {check, &fault};
+    simd::dispatch([&]<simd::Isa kIsa> { sample_cpu<kIsa>(p); });
+    p.faults = {};
+    return raise_fault(check, fault);
+  }
   const gpu::Queue queue(device, stream);
-  if constexpr (gpu::kBuilt) sample_in_clusters(p, queue);
+  if constexpr (gpu::kBuilt) {
+    if (would_repeat_in_a_graph(p) && queue.is_capturing()) {
+      check.fail("offset", "a tensor in a CUDA graph, or every replay would repeat the draw",
+                 "a number");
+    }
+    p.faults = {check, queue.fault_record()};
+    sample_in_clusters(p, queue);
+  }
 }
 
 }  // namespace
 
 void sample(const SamplingCall& call, Stream stream) {
   const auto& [names, logits, options, key, ids, logprob, valid, variant] = call;
-  Dims shape = validate(call, stream);
+  Check check(names.op);
+  Dims shape = validate(check, call);
   shape.push_back(logits.shape[-1]);
 
   SamplingParams p;
   RowSpace space(shape);
   const auto* seeds = std::get_if<TensorView>(&key.seed);
-  p.rows_differ = variant || !seeds || seeds->rank() == 0;
+  p.rows_differ = !seeds || seeds->rank() == 0;
   p.scale = MassScale(logits.shape[-1]);
   if (variant) {
     p.probabilities = variant->probabilities;
@@ -121,7 +141,7 @@ void sample(const SamplingCall& call, Stream stream) {
 
   const Device device = logits.device;
   space.for_each_grid(p.grid, [&] {
-    run(p, device, stream);
+    run(check, p, device, stream);
     p.first_row += p.grid.rows;
   });
 }

@@ -17,8 +17,7 @@ struct SamplingNames {
   std::string_view ids = "out";
 };
 
-/// FlashInfer's samplers take a matrix, may write int32, and give each row its own subsequence
-/// even if it has its own seed.
+/// FlashInfer's samplers take a matrix, and may write int32.
 struct FlashInferVariant {
   /// For each token to draw, the row that has its logits and filters.
   std::optional<TensorView> indices;

@@ -64,8 +64,9 @@ __global__ __maxnreg__(64) void sampling_kernel(const __grid_constant__ Params p
   const float peak = maxima.peak();
   const bool answers = blockIdx.y == 0 && threadIdx.x == 0;
   if (!p.can_draw(rules, peak)) {
-    if (answers) reply.refuse();
-    return;
+    if (!answers) return;
+    reply.refuse();
+    return p.report(p.request(blockIdx.x), options, peak);
   }
 
   const unsigned k = rules.top_k;

@@ -131,7 +131,10 @@ void serve(const SamplingParams& p, const Request& request) {
   Tokens<T> row(p.logits[request.source], p.grid.width, p.scale);
   float maxima[kGroups];
   const float peak = row.find_maxima(maxima);
-  if (!p.can_draw(rules, peak)) return p.reply_to(request).refuse();
+  if (!p.can_draw(rules, peak)) {
+    p.reply_to(request).refuse();
+    return p.report(request, options, peak);
+  }
 
   const std::uint64_t raw_mass = p.raw_mass(row, peak);
   const auto floor_of = [&](const auto& tokens, std::uint32_t k, float guess) {

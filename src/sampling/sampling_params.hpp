@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "core/fault.hpp"
 #include "core/rows.hpp"
 #include "gpu/queue.hpp"
 #include "sampling/draw.hpp"
@@ -10,6 +11,8 @@
 #include "simd/isa.hpp"
 
 namespace spotweld {
+
+inline constexpr float kGreedyBelow = 1e-5F;  ///< A temperature.
 
 union Number {
   float real;
@@ -85,6 +88,7 @@ struct SamplingParams {
 
   Option options[Option::kCount];
   Rows ids, logprob, valid;
+  FaultSink faults;
 
   template <class Int>
   SPOTWELD_INLINE Request request(Int number) const {
@@ -102,9 +106,10 @@ struct SamplingParams {
     return options[option].rows[index];
   }
 
+  SPOTWELD_INLINE static bool is_share(float value) { return value >= 0 && value <= 1; }
+
   /// From the value of each option.
   SPOTWELD_INLINE Rules rules(const Request& request, const Number* values) const {
-    constexpr float kGreedyBelow = 1e-5F;
     constexpr float kHottest = 1e37F;  // Its reciprocal is still a normal float.
     const float t = values[Option::kTemperature].real;
     const std::int64_t k = values[Option::kTopK].integer;
@@ -120,7 +125,7 @@ struct SamplingParams {
             .min_p = least,
             .temperature = temperature,
             .sharpness = kLog2E / temperature,
-            .valid = request.has_source && t >= 0 && p >= 0 && p <= 1 && least >= 0 && least <= 1,
+            .valid = request.has_source && t >= 0 && is_share(p) && is_share(least),
             .greedy = greedy};
   }
 
@@ -135,6 +140,24 @@ struct SamplingParams {
   /// False for a peak of NaN too.
   SPOTWELD_INLINE bool can_draw(const Rules& rules, float peak) const {
     return rules.valid && peak >= lowest();
+  }
+
+  /// For a request that cannot be drawn. A caller that takes `valid` learns of a bad row there.
+  SPOTWELD_INLINE void report(const Request& request, const Number* values, float peak) const {
+    if (!request.has_source) {
+      const std::int64_t source = sources[request.own].index_at(0);
+      return faults.report(Fault::of_index(Fault::kSourceRow, source, source_rows));
+    }
+    if (valid) return;
+    const Fault::Kind no_token = probabilities ? Fault::kNoProbability : Fault::kNoLogit;
+    const Fault::Kind nan = probabilities ? Fault::kNanProbabilities : Fault::kNanLogits;
+    const Fault::Kind kind = !(values[Option::kTemperature].real >= 0) ? Fault::kTemperature
+                             : !is_share(values[Option::kTopP].real)   ? Fault::kTopP
+                             : !is_share(values[Option::kMinP].real)   ? Fault::kMinP
+                             : is_nan(peak)                            ? nan
+                                                                       : no_token;
+    faults.report(
+        {.kind = kind, .value = sources ? request.source.along[0] : first_row + request.number});
   }
 
   /// The mass of a whole row at temperature 1, or 0 if nothing needs it.

@@ -32,8 +32,10 @@ if(SPOTWELD_WITH_CUDA)
   target_sources(spotweld_tests PRIVATE
     gpu_attention_test.cu
     gpu_capi_test.cu
+    gpu_context_test.cu
     gpu_dsa_block_test.cu
     gpu_dsa_test.cu
+    gpu_fault_test.cu
     gpu_gemm_test.cu
     gpu_scaled_mm_test.cu
     gpu_support.cu

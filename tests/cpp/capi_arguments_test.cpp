@@ -40,6 +40,11 @@ TEST_F(CArguments, TheBuildAndBackEndAreThoseOfCpp) {
   EXPECT_EQ(name, backend_name(Device::cpu()));
 }
 
+TEST_F(CArguments, CheckHasNothingToWaitForOnTheCpu) {
+  expect_ok(spotweld_check({SPOTWELD_DEVICE_CPU, 0}, nullptr));
+  EXPECT_EQ(spotweld_check({SPOTWELD_DEVICE_CUDA, 999}, nullptr), SPOTWELD_ERROR_DEVICE);
+}
+
 TEST_F(CArguments, EveryDTypeOfCppHasItsNumberInC) {
   const std::pair<SpotweldDType, const char*> dtypes[] = {
       {SPOTWELD_FLOAT32, "float32"},

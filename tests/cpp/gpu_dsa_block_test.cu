@@ -237,6 +237,7 @@ TEST_P(Gpu, DsaBlockGivesLostTokensNanAndStoresNothingOfThem) {
     SCOPED_TRACE(Message() << "case " << number++);
     Problem p = problem_of(lost);
     const Tensors actual = on_gpu(p);
+    EXPECT_NE(take_fault(), "no error");
     p.tensors.at("positions") = padded.with({}).at("positions");
     const Tensors expected = on_gpu(p);
     for (const auto& [name, tensor] : expected) {
@@ -258,6 +259,21 @@ TEST_P(Gpu, DsaBlockGivesLostTokensNanAndStoresNothingOfThem) {
   };
   EXPECT_EQ(on_gpu(select({43, 42, kFar + 20})).at("out").bytes(),
             on_cpu(select({-1, 42, -1})).at("out").bytes());
+  EXPECT_TRUE(take_fault().starts_with("select_tokens: positions must be below 43"));
+}
+
+/// Short sequences leave most of the scores, and some parts of the keys, with nothing to hold.
+TEST_P(Gpu, DsaBlockReadsNoScratchThatItHasNotWritten) {
+  const Batch batch = Batch(2, 13, 16).add(1, 201, 2).add(0, -1).add(0, 5);
+  for (const Problem& p : {layer_problem(batch, kSplitLayer), layer_problem(batch, kWideLayer),
+                           attention_problem(batch, kBF16, {3, 32, 300})}) {
+    const Placed<DeviceTensor> placed(p);
+    Views views = placed.views(0, std::ssize(batch.positions));
+    const DeviceTensor scratch(p.scratch_bytes(views));
+    views["scratch"] = scratch.view();
+    p.call(views);
+    EXPECT_EQ(placed.tensors.at("out").bytes(), on_gpu(p).at("out").bytes());
+  }
 }
 
 TEST_P(Gpu, DsaBlockReadsNothingBeforeThePredecessorHasFinished) {

@@ -17,8 +17,8 @@ TEST_P(Gpu, TheLatentCacheStaysInsideItsBuffersAtAnyAlignment) {
     for (const int width : {1, 7, 128, 264, 512, 1001, 1152}) {
       for (const std::int64_t entry : entry_sizes(width)) {
         SCOPED_TRACE(::testing::Message() << name_of(dtype) << " " << width << " " << entry);
-        const auto run = [&](int offset, bool normalizes, std::int64_t last_slot = -7) {
-          return GpuLatents(dtype, width, entry, at_offset(offset), 0, last_slot).run(normalizes);
+        const auto run = [&](int offset, bool normalizes) {
+          return GpuLatents(dtype, width, entry, at_offset(offset)).run(normalizes);
         };
         const std::vector<Bytes> aligned = run(0, true);
         EXPECT_EQ(run(3, true), aligned);
@@ -26,7 +26,12 @@ TEST_P(Gpu, TheLatentCacheStaysInsideItsBuffersAtAnyAlignment) {
         const auto on_cpu = LatentProblem<HostTensor>(dtype, width, entry, on_host).run(false);
         for (const int offset : {0, 3}) {
           EXPECT_EQ(run(offset, false), on_cpu);
-          EXPECT_EQ(run(offset, true, /*last_slot=*/6)[0], aligned[0]);
+          const GpuLatents past(dtype, width, entry, at_offset(offset), 0, /*last_slot=*/6);
+          past.write();
+          EXPECT_TRUE(take_fault().starts_with("latent_write: slots must be below 6, got 6"));
+          past.gather();
+          EXPECT_TRUE(take_fault().starts_with("latent_gather: slots must be below 6, got 6"));
+          EXPECT_EQ(past.cache.bytes(), aligned[0]);
         }
       }
     }

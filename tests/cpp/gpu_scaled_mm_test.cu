@@ -211,12 +211,13 @@ TEST_P(Gpu, BadGroupsReachOutsideNoBuffer) {
       check(cudaMemcpy(target.view().data, values.data(), target.size(), cudaMemcpyHostToDevice));
     }
     matmul.run();
+    return take_fault();
   };
-  route({428, 2, 428, 2, 428, 100, 3}, std::vector{3, 0, -2, 1 << 30, 1, -(1 << 30)});
-  route(good.offsets, good.expert_ids);
+  EXPECT_NE(route({428, 2, 428, 2, 428, 100, 3}, std::vector{3, 0, -2, 1 << 30, 1, -(1 << 30)}),
+            "no error");
+  EXPECT_EQ(route(good.offsets, good.expert_ids), "no error");
   EXPECT_TRUE(matmul.is_right());
-  route({-(1 << 30), 1 << 30, -1, 431, 0, 1 << 30, 430}, good.expert_ids);
-  EXPECT_EQ(cudaDeviceSynchronize(), cudaSuccess);
+  EXPECT_NE(route({-(1 << 30), 1 << 30, -1, 431, 0, 1 << 30, 430}, good.expert_ids), "no error");
 }
 
 TEST_P(Gpu, EveryScaledTilingGivesTheSameProduct) {

@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "gpu/launch.cuh"
@@ -28,6 +29,14 @@ class DeviceTensor {
     check(cudaMemcpy(view_.data, host.bytes().data(), size_, cudaMemcpyHostToDevice));
   }
 
+  /// Bytes that nothing has written, so that compute-sanitizer's initcheck reports a read of them.
+  explicit DeviceTensor(std::int64_t bytes) : size_(bytes) {
+    char* memory = nullptr;
+    check(cudaMalloc(&memory, size_));
+    memory_.reset(memory, cudaFree);
+    view_ = TensorView::contiguous(memory, DType::kUInt8, Device::cuda(), {bytes});
+  }
+
   const TensorView& view() const { return view_; }
   std::size_t size() const { return size_; }
 
@@ -43,6 +52,11 @@ class DeviceTensor {
   std::shared_ptr<char> memory_;
 };
 
+/// Waits for the default stream, and gives the message of the fault that a kernel has reported.
+inline std::string take_fault() {
+  return error_of([] { spotweld::check(Device::cuda()); });
+}
+
 /// A TEST_P of this, in any file, runs on both paths.
 class Gpu : public ::testing::TestWithParam<gpu::Path> {
  protected:
@@ -52,7 +66,12 @@ class Gpu : public ::testing::TestWithParam<gpu::Path> {
     gpu::limit_path(GetParam());
     if (gpu::Queue(Device::cuda(), nullptr).path() != GetParam()) GTEST_SKIP() << "not this GPU's";
   }
-  void TearDown() override { gpu::limit_path(before_); }
+  void TearDown() override {
+    gpu::limit_path(before_);
+    if (!IsSkipped()) {
+      EXPECT_EQ(take_fault(), "no error");
+    }
+  }
 
  private:
   gpu::Path before_ = gpu::path_limit();

@@ -5,7 +5,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from helpers import HAS_GPU
-from spotweld import _native
+from spotweld import _native, check
 from spotweld.integrations import _speed
 
 settings.register_profile(
@@ -88,6 +88,13 @@ def _our_matmuls(monkeypatch):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_fault_is_left():
+    """Or the next test's first call would raise it."""
+    yield
+    check()
 
 
 def pytest_collection_modifyitems(items):

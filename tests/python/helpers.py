@@ -1,9 +1,12 @@
 """Comparisons and memory layouts that the tests share."""
 
+from contextlib import contextmanager
+
+import pytest
 import torch
 from torch.utils import _pytree as pytree
 
-from spotweld import _native
+from spotweld import _native, check
 
 HAS_GPU = torch.cuda.is_available() and bool(_native.BUILD["cuda_version"])
 HAS_WGMMA = HAS_GPU and _native.export("has_dense_attention")(0)
@@ -36,6 +39,14 @@ def assert_equal(actual, expected, context):
         f"{context}: {int(wrong.sum())} of {wrong.numel()} elements differ, from "
         f"{wrong.nonzero()[0].tolist()} to {wrong.nonzero()[-1].tolist()}"
     )
+
+
+@contextmanager
+def raises_fault(message):
+    """For a bad value inside a tensor, which the CPU raises at once and a GPU later."""
+    with pytest.raises(ValueError, match=message):  # noqa: PT012
+        yield
+        check()
 
 
 def assert_rounded_once(actual, exact, fp32_error):

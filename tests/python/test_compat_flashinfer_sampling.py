@@ -7,6 +7,7 @@ import torch
 
 import spotweld
 from draws import fits
+from helpers import raises_fault
 from spotweld import reference
 from spotweld.compat import flashinfer
 
@@ -52,13 +53,10 @@ def test_indices_choose_the_row_and_its_filters(name, filters, dtype, device):
 
 def test_an_index_out_of_range(device):
     probs = torch.tensor([[0, 1.0]], device=device)
-    indices = torch.tensor([0, 1, -1, 2**40], device=device)
-    if device.type == "cpu":
-        with pytest.raises(ValueError, match="indices must be at least 0 and below 1, got 1"):
-            flashinfer.sampling_from_probs(probs, indices)
-    else:
-        ids, valid = flashinfer.sampling_from_probs(probs, indices, return_valid=True)
-        assert (ids.tolist(), valid.tolist()) == ([1, 0, 0, 0], [True, False, False, False])
+    for index, return_valid in [(1, False), (-1, True), (2**40, True)]:
+        indices = torch.tensor([0, index], device=device)
+        with raises_fault(f"indices must be at least 0 and below 1, got {index}"):
+            flashinfer.sampling_from_probs(probs, indices, return_valid=return_valid)
 
 
 @pytest.mark.parametrize("name", [name for name, filters in CASES if len(filters) == 2])
@@ -90,12 +88,21 @@ def test_rows_with_nothing_to_draw(device):
         flashinfer.top_p_sampling_from_probs(probs, 0.9, check_nan=True)
 
 
-def test_rows_differ_whatever_form_the_seed_has(default_device):
+def test_one_seed_gives_each_row_a_draw_of_its_own(default_device):
     logits = torch.zeros(50, 1000, device=default_device)
     expected = spotweld.sample(logits, seed=5, offset=5).int()
-    fives = torch.full((50,), 5, device=default_device)
-    for key in (5, fives[:1], fives, fives.view(torch.uint64)):
+    five = torch.tensor([5], device=default_device)
+    for key in (5, five, five.view(torch.uint64)):
         assert torch.equal(flashinfer.sampling_from_logits(logits, seed=key, offset=key), expected)
+
+
+def test_a_row_s_own_seed_goes_with_it(device):
+    logits = 0.1 * torch.randn(4, 32000, device=device)
+    seeds, order = torch.tensor([[1, 2, 3, 4], [2, 0, 3, 1]], device=device)
+    ids = flashinfer.sampling_from_logits(logits, seed=seeds, offset=7)
+    assert torch.equal(ids, spotweld.sample(logits, seed=seeds, offset=7).int())
+    moved = flashinfer.sampling_from_logits(logits[order], seed=seeds[order], offset=7)
+    assert torch.equal(moved, ids[order])
 
 
 def test_it_compiles(default_device):

@@ -14,7 +14,7 @@ from caches import (
     gather_arguments,
     write_arguments,
 )
-from helpers import DTYPES, LAYOUTS, assert_same_bits, raw, short_name, spread
+from helpers import DTYPES, LAYOUTS, assert_same_bits, raises_fault, raw, short_name, spread
 from operators import clone, map_inputs, tensor_names
 from spotweld import reference
 from spotweld.dsa import latent_gather, latent_write
@@ -158,21 +158,19 @@ def test_any_negative_slot_is_padding(device):
 
 @every_layout
 @pytest.mark.parametrize("bad", [10, 2**31, 2**32 + 1, 2**63 - 1])
-def test_a_slot_past_the_cache(layout, bad, device, monkeypatch):
+def test_a_slot_past_the_cache(layout, bad, device):
     arguments = write_arguments(layout, (2, 512), device)
     arguments["slots"] = torch.tensor([9, bad], device=device)
-    read = gather_arguments(arguments)
-    monkeypatch.setenv("SPOTWELD_CHECK_INDICES", "1" if device.type == "cuda" else "0")
-    for function, call in ((latent_write, arguments), (latent_gather, read)):
-        with pytest.raises(ValueError, match=f"{function.__name__}: slots .* below 10, got {bad}"):
-            function(**call)
-    assert (arguments["cache"] == 0xFF).all()
-    if device.type == "cuda":
-        monkeypatch.setenv("SPOTWELD_CHECK_INDICES", "0")
-        check_write(latent_write, arguments)
-        values = latent_gather(**read)
+    with raises_fault(f"^latent_write: slots must be below 10, got {bad}"):
+        latent_write(**arguments)
+    with raises_fault(f"^latent_gather: slots must be below 10, got {bad}"):
+        values = latent_gather(**gather_arguments(arguments))
+    expected = torch.full_like(arguments["cache"], 0xFF)
+    if device.type == "cuda":  # The other token is served.
+        latent_write(**arguments | {"cache": expected, "slots": torch.tensor([9, -1]).to(device)})
         assert values[0].isfinite().all()
         assert values[1].isnan().all()
+    assert torch.equal(arguments["cache"], expected)
 
 
 @every_layout

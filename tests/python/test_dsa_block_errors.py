@@ -13,7 +13,7 @@ from dsa_calls import (
     small_layer,
     with_int64,
 )
-from helpers import assert_same_bits
+from helpers import assert_same_bits, raises_fault
 from operators import clone, tensor_names
 from spotweld import dsa
 
@@ -248,7 +248,7 @@ def test_an_unsupported_config_field_is_named(field, value):
     attention = glm_attention()
     vars(attention.config)[field] = value  # Its own checks would refuse some of these.
     with pytest.raises(
-        ValueError, match=rf"from_transformers: config\.{field} must .*got {value}$"
+        ValueError, match=rf"from_transformers: config\.{field} must .*got {value}(,|$)"
     ):
         dsa.Layer.from_transformers(attention)
 
@@ -278,64 +278,64 @@ def ways_to_lose(arguments, token, pages, page_size):
         for value in values:
             call = with_int64(clone(arguments))
             call[name][place] = value
-            yield call, f"{name} must be .*, got {value}$"
+            yield call, f"{name} must be .*, got {value}(,|$)"
 
 
-def assert_raises_if_checked(function, call, message, monkeypatch):
-    on_gpu = call["positions"].is_cuda
-    monkeypatch.setenv("SPOTWELD_CHECK_INDICES", str(int(on_gpu)))
+def result_with_fault(function, call, message):
+    """On a GPU the call runs to its end. The CPU gives None, and must have written nothing."""
+    if call["positions"].is_cuda:
+        with raises_fault(message):
+            return function(**call)
     tensors = [value for value in call.values() if isinstance(value, torch.Tensor | tuple)]
     before = clone(tensors)
     with pytest.raises(ValueError, match=message):
         function(**call)
     assert_same_bits(tensors, before)
-    monkeypatch.setenv("SPOTWELD_CHECK_INDICES", "0")
+    return None
 
 
-def test_index_write_of_a_lost_token(device, monkeypatch):
+def test_index_write_of_a_lost_token(device):
     arguments = CALLS[dsa.index_write](device, lengths=(4, 4))
     dsa.index_write(**rows_of(arguments, slice(3)))
     arguments = rows_of(arguments, slice(3, None))
     expected = dsa.index_write(**rows_of(clone(arguments), slice(1, None)))
     for call, message in ways_to_lose(arguments, 0, *arguments["keys"].shape[:2]):
-        assert_raises_if_checked(dsa.index_write, call, f"^index_write: {message}", monkeypatch)
+        result = result_with_fault(dsa.index_write, call, f"^index_write: {message}")
         if device.type == "cuda":
-            assert_same_bits(dsa.index_write(**call), expected)
+            assert_same_bits(result, expected)
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
-def test_scores_of_a_lost_token(dtype, device, monkeypatch):
+def test_scores_of_a_lost_token(dtype, device):
     arguments = CALLS[dsa.index_scores](device, 3, (60, 150, 70), dtype=dtype)
     expected = dsa.index_scores(**arguments)
     for call, message in ways_to_lose(arguments, 0, len(arguments["pools"]), 64):
-        assert_raises_if_checked(dsa.index_scores, call, f"^index_scores: {message}", monkeypatch)
+        result = result_with_fault(dsa.index_scores, call, f"^index_scores: {message}")
         if device.type == "cuda":
-            scores = dsa.index_scores(**call)
-            assert scores[0, :15].isnan().all()
-            assert_same_bits(scores[1:], expected[1:])
+            assert result[0, :15].isnan().all()
+            assert_same_bits(result[1:], expected[1:])
 
 
 @pytest.mark.parametrize("position", [403, 2**32 + 1, 2**63 - 1])
-def test_a_position_with_more_pools_than_scores(position, device, monkeypatch):
+def test_a_position_with_more_pools_than_scores(position, device):
     call = with_int64(CALLS[dsa.select_tokens](device))
     expected = dsa.select_tokens(**call)
     call["positions"][1], expected[1] = position, -1
-    message = f"^select_tokens: positions must be .*below 403, got {position}$"
-    assert_raises_if_checked(dsa.select_tokens, call, message, monkeypatch)
+    message = f"^select_tokens: positions must be .*below 403, got {position}(,|$)"
+    result = result_with_fault(dsa.select_tokens, call, message)
     if device.type == "cuda":
-        assert_same_bits(dsa.select_tokens(**call), expected)
+        assert_same_bits(result, expected)
 
 
 @pytest.mark.parametrize(("dtype", "keys"), [(BF16, 100), (BF16, 300), (torch.float32, 100)])
-def test_attention_of_a_lost_token(dtype, keys, device, monkeypatch):
+def test_attention_of_a_lost_token(dtype, keys, device):
     arguments = CALLS[dsa.sparse_attention](device, 3, width=64, keys=keys, dtype=dtype)
     arguments["indices"][0, -1] = arguments["positions"][0]
     expected = dsa.sparse_attention(**arguments)
     for call, message in ways_to_lose(arguments, 0, *arguments["cache"].shape[:2]):
         message = f"^sparse_attention: {message}"
-        assert_raises_if_checked(dsa.sparse_attention, call, message, monkeypatch)
+        result = result_with_fault(dsa.sparse_attention, call, message)
         if device.type == "cuda":
-            result = dsa.sparse_attention(**call)
             assert result[0].isnan().all()
             assert_same_bits(result[1:], expected[1:])
 
@@ -344,7 +344,7 @@ def test_attention_of_a_lost_token(dtype, keys, device, monkeypatch):
 @pytest.mark.parametrize(
     ("top_k", "length", "tail"), [(8, 20, True), (8, 21, True), (160, 20, True), (8, 17, False)]
 )
-def test_a_layer_with_a_lost_token(top_k, length, tail, dtype, device, monkeypatch):
+def test_a_layer_with_a_lost_token(top_k, length, tail, dtype, device):
     layer = small_layer(device, dtype, index_topk=top_k, index_kpool_always_select_tail=tail)
     arguments = decoding_call(layer, (length, 12, 30))
     others, everyone = rows_of(clone(arguments), slice(1, None)), clone(arguments)
@@ -354,17 +354,16 @@ def test_a_layer_with_a_lost_token(top_k, length, tail, dtype, device, monkeypat
     cases = [(*way, others["cache"]) for way in ways_to_lose(arguments, 0, *shape[:2])]
     # With only an earlier page missing, the token's own entries are written.
     arguments["block_table"][0, 0] = -1
-    cases.append((arguments, "block_table must be .*, got -1$", everyone["cache"]))
+    cases.append((arguments, "block_table must be .*, got -1(,|$)", everyone["cache"]))
     for call, message, cache in cases:
-        assert_raises_if_checked(layer, call, rf"^dsa\.Layer: {message}", monkeypatch)
+        result = result_with_fault(layer, call, rf"^dsa\.Layer: {message}")
         if device.type == "cuda":
-            y = layer(**call)
-            assert y[0].isnan().all()
-            assert_same_bits((y[1:], call["cache"]), (expected, cache))
+            assert result[0].isnan().all()
+            assert_same_bits((result[1:], call["cache"]), (expected, cache))
 
 
-def test_a_bad_index_in_the_last_chunk_raises_before_the_first_is_written(monkeypatch):
+def test_a_bad_index_in_the_last_chunk_raises_before_the_first_is_written():
     layer = small_layer("cpu")
     call = layer_call(layer, [1030])
     call["seq_ids"][-1] = 1
-    assert_raises_if_checked(layer, call, "seq_ids must be .*, got 1$", monkeypatch)
+    result_with_fault(layer, call, "seq_ids must be .*, got 1$")

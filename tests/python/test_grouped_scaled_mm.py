@@ -29,6 +29,7 @@ from helpers import (
     assert_equal,
     assert_nothing_written_around,
     framed,
+    raises_fault,
     raw,
     spread,
 )
@@ -59,13 +60,20 @@ def blank_output(arguments, dtype=FP32):
     return nans((a.shape[0], b.shape[1]), dtype, a.device)
 
 
+def exact_in_blank(**arguments):
+    """What a `blank_output` is to hold, whose rows in no group are left alone."""
+    exact, offsets = reference.grouped_scaled_mm(**arguments), arguments["offsets"]
+    exact[: offsets[0]] = exact[offsets[-1] :] = torch.nan
+    return exact
+
+
 def assert_matches(actual, exact):
     """Rows in no group are NaN in both."""
     torch.testing.assert_close(actual, exact.to(actual.dtype), rtol=0, atol=0, equal_nan=True)
 
 
 def assert_exact(arguments, dtypes=(FP32,), multiply=grouped_scaled_mm):
-    exact = reference.grouped_scaled_mm(**arguments)
+    exact = exact_in_blank(**arguments)
     for dtype in dtypes:
         assert_matches(multiply(**arguments, out=blank_output(arguments, dtype)), exact)
 
@@ -108,7 +116,7 @@ def test_skipped_rows_are_zeros_whatever_they_hold(multiply, device):
 def test_rows_in_no_group_are_left_alone(offsets, multiply, device):
     arguments = problem([150], (2, 40, 144), BLOCKS, device) | routing(offsets, [0, -1, 1], device)
     out = multiply(**arguments, out=blank_output(arguments).fill_(7))
-    assert_matches(out, reference.grouped_scaled_mm(**arguments).nan_to_num(7))
+    assert_matches(out, exact_in_blank(**arguments).nan_to_num(7))
 
 
 @usual_pairs
@@ -166,7 +174,7 @@ def test_each_operand_in_turn_in_another_layout(layout, device):
     for name, part in product("ab", ["data", "scale"]):
         assert_exact(arguments | {name: with_parts(arguments[name], **{part: layout})})
     out = grouped_scaled_mm(**arguments, out=layout(blank_output(arguments, BF16)))
-    assert_matches(out, reference.grouped_scaled_mm(**arguments))
+    assert_matches(out, exact_in_blank(**arguments))
     assert_nothing_written_around(out)
 
 
@@ -177,7 +185,7 @@ def test_nothing_around_an_operand_is_read_or_written(aligned, pair, device):
     arguments = problem([3, 40, 9], (3, 40, 160), pair, device, [2, -1, 0])
     moved = {name: with_parts(arguments[name], frame, frame) for name in "ab"}
     out = grouped_scaled_mm(**arguments | moved, out=frame(blank_output(arguments, BF16)))
-    assert_matches(out, reference.grouped_scaled_mm(**arguments))
+    assert_matches(out, exact_in_blank(**arguments))
     assert_nothing_written_around(out)
 
 
@@ -202,7 +210,7 @@ def test_offsets_past_32_bits(pair, gpu):
         assert_exact(arguments | {"a": with_parts(arguments["a"], **{part: rows})})
         assert_exact(arguments | {"b": with_parts(arguments["b"], **{part: experts})})
     out = grouped_scaled_mm(**arguments, out=rows(blank_output(arguments)))
-    assert_matches(out, reference.grouped_scaled_mm(**arguments))
+    assert_matches(out, exact_in_blank(**arguments))
 
 
 @usual_pairs
@@ -221,7 +229,19 @@ def test_a_cuda_graph_replays_with_new_routing(pair, gpu):
             arguments[name].copy_(values)
         out.fill_(torch.nan)
         graph.replay()
-        assert_matches(out, reference.grouped_scaled_mm(**arguments))
+        assert_matches(out, exact_in_blank(**arguments))
+
+
+@main_pairs
+@pytest.mark.parametrize("offsets", [[7, 136, 136, 265], [0, 1], [300, 300], [0], [300]], ids=str)
+def test_rows_in_no_group_are_zeros_in_a_new_output(offsets, pair, device, monkeypatch):
+    for n, dtype in [(136, BF16), (37, FP32)]:
+        arguments = problem([300], (3, n, 256), pair, device)
+        arguments |= routing(offsets, [2, 0, 1][: len(offsets) - 1], device)
+        with monkeypatch.context() as patch:  # New memory is often zeros already.
+            patch.setattr(torch.Tensor, "new_empty", lambda x, n, dtype: nans(n, dtype, x.device))
+            y = grouped_scaled_mm(**arguments, out_dtype=dtype)
+        assert_equal(y, reference.grouped_scaled_mm(**arguments).to(dtype), "all rows")
 
 
 BAD_ROUTING = [
@@ -235,15 +255,21 @@ BAD_ROUTING = [
 ]
 
 
-@pytest.mark.parametrize(("offsets", "ids", "message"), BAD_ROUTING)
-def test_bad_routing_raises_where_it_is_checked(offsets, ids, message, default_device, monkeypatch):
-    if default_device.type == "cuda":
-        monkeypatch.setenv("SPOTWELD_CHECK_INDICES", "1")
-    arguments = problem([40], (2, 16, 128), BLOCKS, default_device)
+@both_kernels
+@pytest.mark.parametrize(
+    ("offsets", "ids", "message"),
+    [
+        *BAD_ROUTING,
+        ([41], [], "offsets must be from 0 to 40, got 41"),
+        ([0] * 5001, [0] * 4999 + [2], "expert_ids must be at least -1 and below 2, got 2"),
+    ],
+)
+def test_bad_routing_is_a_fault(offsets, ids, message, multiply, device):
+    arguments = problem([40], (2, 16, 128), BLOCKS, device)
     out = blank_output(arguments)
-    with pytest.raises(ValueError, match=f"^grouped_scaled_mm: {message}"):
-        grouped_scaled_mm(**arguments | routing(offsets, ids, default_device, torch.int64), out=out)
-    assert out.isnan().all()
+    with raises_fault(f"^(naive_)?grouped_scaled_mm: {message}"):
+        multiply(**arguments | routing(offsets, ids, device, torch.int64), out=out)
+    assert device.type == "cuda" or out.isnan().all()
 
 
 @both_kernels
@@ -251,11 +277,12 @@ def test_bad_routing_raises_where_it_is_checked(offsets, ids, message, default_d
 def test_a_gpu_clamps_bad_offsets_and_gives_bad_ids_nan(offsets, ids, multiply, gpu):
     arguments = problem([40], (2, 136, 128), BLOCKS, gpu)
     out = framed(blank_output(arguments).fill_(7), aligned=True)
-    multiply(**arguments | routing(offsets, ids, gpu, torch.int64), out=out)
+    with raises_fault("must be"):
+        multiply(**arguments | routing(offsets, ids, gpu, torch.int64), out=out)
 
     clamped = list(accumulate([min(max(offset, 0), 40) for offset in offsets], max))
     good = [expert if expert in (0, 1) else 0 for expert in ids]
-    expected = reference.grouped_scaled_mm(**arguments | routing(clamped, good, gpu)).nan_to_num(7)
+    expected = exact_in_blank(**arguments | routing(clamped, good, gpu)).nan_to_num(7)
     for group in range(2):
         if ids[group] != good[group]:
             expected[clamped[group] : clamped[group + 1]] = torch.nan
@@ -270,7 +297,8 @@ def test_random_routing_stays_inside_the_output(pair, multiply, gpu):
     for limit in (5, 400, 2**31):
         offsets, ids = (torch.randint(-limit, limit, (size,)).tolist() for size in (71, 70))
         out = framed(blank_output(arguments, BF16), aligned=True)
-        multiply(**arguments | routing(offsets, ids, gpu), out=out)
+        with raises_fault("must be"):
+            multiply(**arguments | routing(offsets, ids, gpu), out=out)
         assert_nothing_written_around(out)
     assert_exact(arguments)
 

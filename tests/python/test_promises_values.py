@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import spotweld
-from helpers import DTYPES, LAYOUTS, assert_same_bits, offset, raw, short_name, spread
+from helpers import DTYPES, LAYOUTS, assert_same_bits, offset, raises_fault, raw, short_name, spread
 from operators import (
     FUSED_SCHEMES,
     OPERATORS,
@@ -169,13 +169,15 @@ def test_nan_stays_in_its_row_and_stays_visible(op, width, device):
         first[2, ..., 5] = torch.nan
     if "mask" in arguments and arguments["mask"].dtype == torch.bool:
         arguments["mask"][2, 5].fill_(True)
+    if op.name == "sample":
+        with raises_fault("^sample: logits must be free of NaN, got one in row 2"):
+            op(arguments)
+        return
     result = op(arguments)
     others = [0, 1, 3, 4]
     assert_same_bits([t[others] for t in rows_of(result)], [t[others] for t in clean])
     if op.draws:
-        ids, *info = results(result)
-        assert ids[2] == 0
-        assert not info or (info[0][2].isnan() and not info[1][2])
+        assert (result.ids[2], result.logprob[2].isnan(), result.valid[2]) == (0, True, False)
         return
     for part in results(result)[: 1 if op.has_heads else None]:
         values = spotweld.dequantize(part) if isinstance(part, Quantized) else part

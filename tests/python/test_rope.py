@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from checks import check_rope
-from helpers import DTYPES, LAYOUTS, assert_same_bits, offset, short_name
+from helpers import DTYPES, LAYOUTS, assert_same_bits, offset, raises_fault, short_name
 from spotweld import apply_rotary_pos_emb, precompute_rope_embeddings, qk_norm_rope
 
 
@@ -112,20 +112,17 @@ def test_no_key_heads(device):
     )
 
 
+@pytest.mark.parametrize("head_dim", [64, 66])
+@pytest.mark.parametrize("norm", [None, "across heads"])
 @pytest.mark.parametrize("position", [-1, 4, 2**40])
-def test_a_position_outside_the_table_raises_before_any_write(
-    position, default_device, monkeypatch
-):
-    if default_device.type == "cuda":
-        monkeypatch.setenv("SPOTWELD_CHECK_INDICES", "1")
-    arguments = problem((4,), (2, 1), 64, default_device)
+def test_a_position_outside_the_table_is_a_fault(position, norm, head_dim, device):
+    arguments = problem((4,), (2, 1), head_dim, device, norm=norm)
     before = arguments["q"].clone()
-    ids = torch.tensor([0, 9, 1, 9, 2, 9, position], device=default_device)[::2]
-    with pytest.raises(
-        ValueError, match=f"position_ids must be at least 0 and below 4, got {position}$"
-    ):
+    ids = torch.tensor([0, 9, 1, 9, 2, 9, position], device=device)[::2]
+    with raises_fault(f"position_ids must be at least 0 and below 4, got {position}(,|$)"):
         rope(**arguments, position_ids=ids, inplace=True)
-    assert_same_bits(arguments["q"], before)
+    if device.type == "cpu":
+        assert_same_bits(arguments["q"], before)
     ids[-1] = 3
     assert_same_bits(rope(**arguments, position_ids=ids), rope(**arguments))
 
@@ -133,21 +130,12 @@ def test_a_position_outside_the_table_raises_before_any_write(
 @pytest.mark.parametrize("head_dim", [64, 66])
 def test_a_position_outside_the_table_gives_nan_on_the_gpu(head_dim, gpu):
     arguments = problem((4,), (2, 1), head_dim, gpu, pairs=16)
-    result = rope(**arguments, position_ids=torch.tensor([0, -1, 2**40, 3], device=gpu))
+    with raises_fault("position_ids"):
+        result = rope(**arguments, position_ids=torch.tensor([0, -1, 2**40, 3], device=gpu))
     for ours, clean in zip(result, rope(**arguments), strict=True):
         assert ours[1:3, :, :32].isnan().all()
         clean[1:3, :, :32] = ours[1:3, :, :32]
         assert_same_bits(ours, clean)
-
-
-def test_index_checks_do_not_break_a_capture(gpu, monkeypatch):
-    monkeypatch.setenv("SPOTWELD_CHECK_INDICES", "1")
-    arguments = problem((4,), (2, 1), 64, gpu) | {"position_ids": torch.arange(4, device=gpu)}
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = rope(**arguments)
-    graph.replay()
-    assert_same_bits(result, rope(**arguments))
 
 
 @pytest.mark.parametrize(

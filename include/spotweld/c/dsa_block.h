@@ -13,7 +13,7 @@
 SPOTWELD_BEGIN_C_API
 
 /** Where each of a call's T tokens is, as int32 or int64. One that is outside the table, or needs a
- * page that is outside the cache, is refused on the CPU and gets NaN on a GPU. */
+ * page that is outside the cache, is an error. On a GPU see spotweld_check. */
 typedef struct SpotweldTokens {
   SpotweldTensor block_table;    /**< [sequences, pages]. */
   SpotweldTensor positions;      /**< [T]. A negative one is padding. */

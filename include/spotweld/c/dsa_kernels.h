@@ -39,7 +39,7 @@ SpotweldStatus spotweld_dsa_rms_norm(SpotweldDevice device, const void* x, const
 
 /** Writes e4m3(rms_norm(kv[t]) * inv_scale), straight from FP32, to entry slots[t] of a cache of
  * `cache_slots` entries of `width` bytes. A negative slot writes nothing. One past the cache is an
- * error on the CPU, and writes nothing on a GPU. */
+ * error. On a GPU see spotweld_check. */
 SpotweldStatus spotweld_dsa_latent_write(SpotweldDevice device, const void* kv, const void* weight,
                                          void* cache, const int64_t* slots, uint32_t tokens,
                                          uint32_t cache_slots, uint32_t width, float eps,

@@ -1,8 +1,9 @@
 /* Drawing tokens from logits, in one launch and with no scratch. sampling.hpp has the full
  * contracts.
  *
- * `logits` is [..., vocabulary], and ids are [...], as int64. A row gets id 0 if it has a NaN, is
- * all -inf, or has an option out of range in a tensor. */
+ * `logits` is [..., vocabulary], and ids are [...], as int64. A row that has a NaN, is all -inf,
+ * or has an option out of range in a tensor gets id 0. That is an error, except in
+ * spotweld_sample_with_info. On a GPU see spotweld_check. */
 #ifndef SPOTWELD_C_SAMPLING_H
 #define SPOTWELD_C_SAMPLING_H
 

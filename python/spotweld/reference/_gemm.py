@@ -44,9 +44,9 @@ def scaled_mm(
 
 
 def grouped_scaled_mm(a: Quantized, b: Quantized, offsets: Tensor, expert_ids: Tensor) -> Tensor:
-    """`spotweld.grouped_scaled_mm`, in FP64. Rows in no group are NaN."""
+    """`spotweld.grouped_scaled_mm`, in FP64."""
     x, weights = dequantize(a), dequantize(b)
-    y = x.new_full((x.shape[0], weights.shape[1]), torch.nan)
+    y = x.new_zeros((x.shape[0], weights.shape[1]))
     bounds = offsets.tolist()
     for begin, end, expert in zip(bounds[:-1], bounds[1:], expert_ids.tolist(), strict=True):
         y[begin:end] = 0 if expert == -1 else linear(x[begin:end], weights[expert])
