@@ -245,7 +245,6 @@ __global__ void __launch_bounds__(kThreads, 1)
   attender.stage(query.to_halves());
 #pragma unroll 1
   for (int part = 0; part < span.parts(); ++part) attender.attend<T>(part);
-  span.report_if_lost();
 #endif
 }
 

@@ -59,7 +59,9 @@ __global__ void __launch_bounds__(2 * kWarpSize, 8)
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       const float weight = __shfl_sync(kWholeWarp, weights, i);
-      sum = fma(Pack<__half>{results[i]}.widen(), sum.all(weight), sum);
+      // Past the last part, a result is a copy of that one and has no weight.
+      const Pack<__half> result{weight == 0 ? uint4{} : results[i]};
+      sum = fma(result.widen(), sum.all(weight), sum);
       mass += weight;
     }
     if (next >= parts) break;

@@ -183,7 +183,6 @@ __global__ void __launch_bounds__(kThreads, 3 - kTiles)
       span.store<T>(part, head, this_warp(), tile.sums, half, exchange.factors[head]);
     });
   }
-  span.report_if_lost();
 }
 
 template <int kTiles>

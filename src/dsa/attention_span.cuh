@@ -183,6 +183,7 @@ class Span {
     if (gpu::this_lane() == 0) ends[gpu::this_warp()] = end;
     is_lost_ = __syncthreads_or(is_lost);
     keys_ = __reduce_max_sync(gpu::kWholeWarp, ends[gpu::this_lane() % kWarps]);
+    if (__builtin_expect(is_lost_, 0) && threadIdx.x == 0) p_.tokens.report(token_);
   }
 
   /// The whole block asks L2 for the keys from `first` on, as fetching one tile ahead does not
@@ -209,11 +210,6 @@ class Span {
   __device__ __forceinline__ uint4 fetch(const std::byte* entry, int chunk) const {
     const bool inside = entry != nullptr && first_column(chunk) < p_.cache.width;
     return inside ? gpu::load_streamed(entry + first_column(chunk)) : uint4{};
-  }
-
-  /// The whole block calls this last, where it is out of the way of good input.
-  __device__ __forceinline__ void report_if_lost() const {
-    if (is_lost_ && threadIdx.x == 0) p_.tokens.report(token_);
   }
 
   /// Records a head's total if `records`, and returns the factor for its sums.
