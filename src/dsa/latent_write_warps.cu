@@ -177,17 +177,18 @@ __global__ __launch_bounds__(
   squares = lane_reduce(squares, kWarpSize, [](float a, float b) { return a + b; });
   const auto r = x.all(p.inverse_rms(squares));
 
-  if (runs == 0) {
-    if (threadIdx.x == 0) p.faults.report(Fault::of_index(Fault::kSlot, slot, p.cache.slots));
-    return;
-  }
-  entry.put_latent(first, p.weight ? x * r * load<T>(weight, first) : x);
-  entry.put_rope({pair[0], pair[1]}, rope.present);
+  if (runs > 0) {
+    entry.put_latent(first, p.weight ? x * r * load<T>(weight, first) : x);
+    entry.put_rope({pair[0], pair[1]}, rope.present);
 #pragma unroll 1
-  for (Int number = 1; number < runs; ++number) {
-    const Run run(number, p.grid.width);
-    const auto later = load_as<T>(kv, run);
-    entry.put_latent(run, p.weight ? later * r * load<T>(p.weight, run) : later);
+    for (Int number = 1; number < runs; ++number) {
+      const Run run(number, p.grid.width);
+      const auto later = load_as<T>(kv, run);
+      entry.put_latent(run, p.weight ? later * r * load<T>(p.weight, run) : later);
+    }
+  }
+  if (slot >= p.cache.slots && threadIdx.x == 0) {
+    p.faults.report(Fault::of_index(Fault::kSlot, slot, p.cache.slots));
   }
 }
 

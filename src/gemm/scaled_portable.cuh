@@ -295,7 +295,9 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Pa
     const int first_row = index.row * kSide;
     tile = {first_row, min(first_row + kSide, int(p.shape.m)), index.column, 0};
   } else {
-    group_prologue(p.group_order.groups, p.shape, p.output.epilogue.out, kThreads / kWarpSize);
+    if constexpr (Output::kPlain) {
+      group_prologue(p.group_order.groups, p.shape, p.output.epilogue.out, kThreads / kWarpSize);
+    }
     if (!GroupSearch().find(p.group_order, blockIdx.x, tile)) return;
   }
   const WarpTotals totals = tile.expert < 0 ? WarpTotals::all(product_without(tile.expert))

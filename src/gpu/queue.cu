@@ -118,7 +118,10 @@ Context& context_of(int device, Stream stream) {
   using Key =
       std::pair<CUcontext, unsigned long long>;  // A handle may be reused, but an id is not.
   Key key;
-  driver().get_stream_context(stream, &key.first);
+  if (driver().get_stream_context.unchecked(stream, &key.first) != CUDA_SUCCESS) {
+    check(cudaSetDevice(device));  // After cudaDeviceReset(), this starts the context again.
+    driver().get_stream_context(stream, &key.first);
+  }
   driver().get_id(key.first, &key.second);
   constinit thread_local std::pair<Key, Context*> last;
   if (last.first == key) return *last.second;

@@ -5,7 +5,6 @@
 #include <cstdint>
 
 #include "core/divider.hpp"
-#include "core/fault.hpp"
 #include "core/formats.hpp"
 #include "core/rows.hpp"
 #include "rope/frequencies.hpp"
@@ -84,10 +83,6 @@ class TokenAngles {
 
   SPOTWELD_INLINE Angle operator[](std::int64_t pair) const {
     return tables_.cos ? tables_.at(token_, row_, pair) : video_.at(token_, pair);
-  }
-
-  SPOTWELD_INLINE Fault fault() const {
-    return tables_.position_ids ? Fault::of_index(Fault::kPositionId, row_, tables_.rows) : Fault{};
   }
 
  private:

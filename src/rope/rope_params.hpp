@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "core/fault.hpp"
 #include "core/rows.hpp"
 #include "gpu/queue.hpp"
 #include "rope/angles.hpp"

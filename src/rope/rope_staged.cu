@@ -6,6 +6,9 @@
 //
 // A block has one token, and stages its angles. In a small batch there are teams for all groups at
 // once. In a large one they take the groups in rounds, which spreads the cost of that set-up.
+//
+// A few more blocks at the end of the grid report bad position ids. In the tokens' own blocks, that
+// would cost a small batch 4%.
 #include <algorithm>
 #include <type_traits>
 
@@ -91,6 +94,17 @@ class Group {
   std::uint32_t units_;
 };
 
+/// A thread to a token, in the blocks after the tokens' own.
+__device__ __forceinline__ void report_bad_position_ids(const StagedParams& params) {
+  const RopeParams& p = params.rope;
+  const std::uint32_t block = blockIdx.x - p.tokens * params.token_blocks.divisor();
+  const std::uint32_t number = (block * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
+  wait_for_predecessor();
+  if (number >= p.tokens) return;
+  const std::int64_t row = p.tables.row_of(p.token(number));
+  p.faults.report(Fault::of_index(Fault::kPositionId, row, p.tables.rows));
+}
+
 /// With 64 registers this spills, which costs 10%.
 template <class T, template <class> class Where, bool kNormalizes, bool kToE4m3>
 __global__ __maxnreg__(72) void rope_kernel(const __grid_constant__ StagedParams params) {
@@ -102,6 +116,7 @@ __global__ __maxnreg__(72) void rope_kernel(const __grid_constant__ StagedParams
   const PrefetchPlan& prefetch = params.prefetch;
   release_successor();
   const auto [token_number, block] = params.token_blocks(blockIdx.x);
+  if (token_number >= p.tokens) return report_bad_position_ids(params);
   const Token token = p.token(token_number);
   const Work mine = Work::at(params.units, threadIdx.x);
   std::uint32_t round = block * blockDim.y;  // The number of its first group.
@@ -123,9 +138,6 @@ __global__ __maxnreg__(72) void rope_kernel(const __grid_constant__ StagedParams
     }
   }
   const Angles angles(source, p.pairs, staged);
-  if (const Fault fault = source.fault(); fault && threadIdx.x + threadIdx.y == 0) {
-    p.faults.report(fault);
-  }
   if constexpr (kWhole && kNormalizes) wait_for_copies();
 
   const bool leads = prefetch.leads() && token.place + prefetch.distance() < p.sequence.divisor();
@@ -217,7 +229,10 @@ LaunchShape plan_teams(StagedParams& params, const Queue& queue) {
 }
 
 template <class T, template <class> class Where>
-void launch_as(const StagedParams& params, const LaunchShape& shape, const Queue& queue) {
+void launch_as(const StagedParams& params, LaunchShape shape, const Queue& queue) {
+  if (params.rope.tables.position_ids) {
+    shape.grid.x += ceil_div(params.rope.tokens, shape.block.x * shape.block.y);
+  }
   const bool normalizes = params.rope.tensors[0].weight.present;
   auto kernel =
       normalizes ? rope_kernel<T, Where, true, false> : rope_kernel<T, Where, false, false>;
