@@ -8,8 +8,7 @@
  * and SpotweldBuildInfo may grow at the end, and the others never change: a new option is a new
  * enum value or flag, which an older library refuses, or comes with a new function.
  *
- * With SPOTWELD_CHECK_INDICES=1 in the environment, a call on a GPU does synchronize, to refuse a
- * bad index as the CPU would. */
+ * A bad value inside a tensor on a GPU is the error of a later call: see spotweld_check. */
 #ifndef SPOTWELD_SPOTWELD_H
 #define SPOTWELD_SPOTWELD_H
 

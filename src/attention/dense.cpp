@@ -56,10 +56,6 @@ void check_shape(const Argument& argument, const TensorView& tensor, std::int64_
 
 }  // namespace
 
-bool has_dense_attention(Device device) {
-  return !device.is_cpu() && gpu::Queue(device, nullptr).has_wgmma();
-}
-
 void dense_attention(const TensorView& q, const TensorView& k, const TensorView& v,
                      const TensorView& out, Stream stream) {
   Check check(kOperator);
@@ -70,9 +66,10 @@ void dense_attention(const TensorView& q, const TensorView& k, const TensorView&
   keys.shape({q.shape[0], k.shape[1], q.shape[2], kHeadWidth});
   const Sequences all_q(queries, q), all_k(keys, k), all_v(check.input("v", v).like(k), v);
   const Sequences all_out(check.output("out", out).like(q), out);
-  if (!has_dense_attention(q.device)) queries.fail("device", "a Hopper GPU", to_string(q.device));
 
+  if (q.device.is_cpu()) queries.fail("device", "a Hopper GPU", to_string(q.device));
   const gpu::Queue queue(q.device, stream);
+  if (!queue.has_wgmma()) queries.fail("device", "a Hopper GPU", to_string(q.device));
   if constexpr (gpu::kBuilt) {
     for (std::int64_t i = 0; i < q.shape[0] && q.numel() > 0; ++i) {
       attention::dense_hopper(

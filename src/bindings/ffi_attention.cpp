@@ -11,10 +11,7 @@ void dense_attention(Tensor q, Tensor k, Tensor v, Tensor out) {
                             stream_of(q));
 }
 
-bool has_dense_attention(int index) { return spotweld::has_dense_attention(Device::cuda(index)); }
-
 }  // namespace
 }  // namespace spotweld::ffi
 
 SPOTWELD_FFI_EXPORT(dense_attention)
-SPOTWELD_FFI_EXPORT(has_dense_attention)

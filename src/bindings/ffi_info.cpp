@@ -25,6 +25,8 @@ String cpu_backend() { return to_ffi(backend_name(Device::cpu())); }
 
 String cuda_backend(int index) { return to_ffi(backend_name(Device::cuda(index))); }
 
+bool has_wgmma(int index) { return gpu::Queue(Device::cuda(index), nullptr).has_wgmma(); }
+
 void raise_device_fault() { spotweld::raise_device_fault(); }
 
 /// Caps the CPU's or the GPU's back end, whichever has one of this name.
@@ -45,5 +47,6 @@ void limit_backend(const String& name) {
 SPOTWELD_FFI_EXPORT(build_info)
 SPOTWELD_FFI_EXPORT(cpu_backend)
 SPOTWELD_FFI_EXPORT(cuda_backend)
+SPOTWELD_FFI_EXPORT(has_wgmma)
 SPOTWELD_FFI_EXPORT(limit_backend)
 SPOTWELD_FFI_EXPORT(raise_device_fault)

@@ -9,7 +9,7 @@ from torch.utils import _pytree as pytree
 from spotweld import _native, check
 
 HAS_GPU = torch.cuda.is_available() and bool(_native.BUILD["cuda_version"])
-HAS_WGMMA = HAS_GPU and _native.export("has_dense_attention")(0)
+HAS_WGMMA = HAS_GPU and _native.export("has_wgmma")(0)
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 FP32_ROUNDOFF = 2.0**-24
 

@@ -149,7 +149,7 @@ def test_what_the_kernel_cannot_take(change, message, default_device):
 
 def test_it_needs_hopper(device):
     q, k, v = operands(1, 4, 6, 2, device=device)
-    if device.type == "cuda" and _native.export("has_dense_attention")(0):  # Also asks the path.
+    if device.type == "cuda" and _native.export("has_wgmma")(0):  # Also asks the path.
         attend_and_check(q, k, v)
     else:
         assert not suits_kernel(q, k, v)

@@ -18,7 +18,7 @@ _NARROW = 1536
 _LONG = 1536
 """From this K on, the CPU's kernel spends little of its time on finishing sums."""
 
-_has_wgmma = _native.export("has_dense_attention")
+_has_wgmma = _native.export("has_wgmma")
 _cpu_backend = _native.export("cpu_backend")
 
 
