@@ -38,8 +38,9 @@ void quantize_deriving_global_scale(const TensorView& x, const QuantizedView& ou
   const QuantizedOutput output{out};
   Check of_scale("quantize");
   of_scale.input("x", x).activation();
-  Check of_parts = of_scale;
   of_scale.output("out.global_scale", out.global_scale).scalar();
+  Check of_parts("quantize");  // To these, the global scale is an input.
+  of_parts.input("x", x);
   check_quantizer_output(of_parts, output, x);
   derive(x, out.global_scale.value(), stream);
   quantize(x, output, stream);

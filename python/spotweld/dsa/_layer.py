@@ -147,8 +147,8 @@ class Layer(BakedSettings):
         the token in it. Later ones are never read, so to reject drafts just write their positions
         again. In a call with up to 16 tokens, each gets the bits that it would get alone.
 
-        A sequence or position outside the table, or a needed page outside the cache, raises on the
-        CPU. On a GPU it makes the token's output NaN, or raises if `SPOTWELD_CHECK_INDICES=1`.
+        A sequence or position outside the table, or a needed page outside the cache, raises
+        ValueError: on a GPU, from `spotweld.check()` or a later call.
 
         Args:
             x: `[T, hidden]`, already normalized, in the layer's dtype.
