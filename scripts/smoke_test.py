@@ -1,4 +1,4 @@
-"""Tries all that ties an installed Spotweld to a version of PyTorch or TVM FFI."""
+"""Tries all that ties an installed Spotweld to a version of PyTorch, NumPy or TVM FFI."""
 
 import spotweld  # isort: skip  (It must load when nothing has come before it.)
 
@@ -6,7 +6,9 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -43,6 +45,8 @@ def check_shared_runtimes() -> None:
 def check_values_and_errors() -> None:
     x = rows(4)
     torch.testing.assert_close(norm(x), torch.rms_norm(x, [256], WEIGHT, 1e-6))
+    eps: Any = np.float32(1e-6)
+    assert torch.equal(spotweld.rmsnorm(x, WEIGHT, eps=eps), norm(x))
     assert_raises(ValueError, "rmsnorm: weight", lambda: spotweld.rmsnorm(x, WEIGHT[:3]))
     for scheme in (spotweld.FP8_GROUP, spotweld.MXFP8, spotweld.NVFP4):
         restored = spotweld.dequantize(spotweld.quantize(x, scheme))

@@ -92,7 +92,10 @@ def define(
         if direct and not tensors[0].is_meta:  # type: ignore[union-attr]
             try:
                 export(*(tensors + scalars))
-            except (BufferError, OverflowError, TypeError, RuntimeError):
+            except TypeError:
+                # Nothing has run. The binding takes a recent NumPy's scalars for tensors.
+                export(*tensors, *checked(tensors, scalars))
+            except (BufferError, OverflowError, RuntimeError):
                 # The binding could not take an argument: say which, if it is one of the usual.
                 checked(tensors, scalars)
                 raise
