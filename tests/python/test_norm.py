@@ -103,6 +103,12 @@ def test_x_as_its_own_sum_is_not_written(device):
     assert_same_bits(y, modulated_layernorm(x)[1])
 
 
+def test_the_norm_cannot_overwrite_x_as_its_own_sum():
+    x = torch.randn(3, 64)
+    with pytest.raises(ValueError, match="residual_out memory must be apart from out"):
+        modulated_layernorm(x, out=(x, x[:]))
+
+
 @pytest.mark.parametrize("term", ["gate", "scale", "shift"])
 def test_a_modulation_that_fits_both_the_batch_and_the_tokens_is_refused(term):
     x, rows = torch.randn(3, 3, 8), torch.randn(3, 8)

@@ -96,8 +96,9 @@ def modulated_layernorm(
             of `x`, or float32. Each of the last three needs the term that it is added to.
         input_scale: One float32 on the device of `x`.
         eps: Added to the variance.
-        quant: Quantizes `y`, to exactly the bytes of `quantize(y, quant)`.
-        quant_scale, quant_global_scale: `quantize`'s `scale` and `global_scale`.
+        quant: Quantizes `y`, to the bytes of `quantize(y, quant)` with the same scales.
+        quant_scale, quant_global_scale: `quantize`'s `scale` and `global_scale`. NVFP4 requires
+            the second.
         out: `(residual_out, y)`. Either may be None, and either may be `x` or `residual`.
 
     Returns:
@@ -110,7 +111,9 @@ def modulated_layernorm(
         return norm_into_new(x, terms + modulation, eps)
     r, y = _outputs.pair("modulated_layernorm", out, "(residual_out, y)")
     quantization = (quant, quant_scale, quant_global_scale)
-    if r is x and y is not x and residual is None and gate is None and input_scale is None:
+    sum_is_x = residual is None and gate is None and input_scale is None
+    # A plain `y` could be a view of `x`, and only a call that writes both refuses that.
+    if r is x and sum_is_x and not isinstance(y, Tensor):
         return norm_into(x, terms + modulation, eps, quantization, False, None, y)
     return norm_into(x, terms + modulation, eps, quantization, True, r, y)
 
