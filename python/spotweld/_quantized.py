@@ -28,7 +28,7 @@ class Quantized:
             `[..., ceil(rows / 128), ceil(blocks / 4), 32, 4, 4]`. One-byte scales may be uint8.
         scheme: An FP8 one takes scales of any of the scale dtypes, with uint8 as E8M0. The tensor's
             scheme then has their dtype, and their block if there is one for each matrix.
-        global_scale: For NVFP4, one float32, which divides. None means 1. ModelOpt's
+        global_scale: For NVFP4, one float32, which divides. Only an `out=` may lack it. ModelOpt's
             `weight_scale_2` multiplies, so give its reciprocal.
         width: The logical width. Only an odd NVFP4 width needs it, as its last byte is half full.
     """
@@ -146,6 +146,18 @@ class Quantized:
         if arguments.pop("derived", False):
             self._derived_scale = arguments["global_scale"]
         Quantized.__init__(self, **arguments)
+        if version == 1 and _lacks_global_scale(self):  # In that format, none means 1.
+            self.global_scale = torch.ones(1, dtype=torch.float32, device=self.device)
+
+
+def require_global_scale(operator: str, name: str, q: Quantized) -> None:
+    """For a tensor that is read. Taking a missing one for 1 would give values of another size."""
+    if _lacks_global_scale(q):
+        raise ValueError(f"{operator}: {name}.global_scale must be given for NVFP4, got None")
+
+
+def _lacks_global_scale(q: Quantized) -> bool:
+    return q.global_scale is None and values_per_byte(q.scheme) == 2
 
 
 _PART_NAMES = ("data", "scale", "global_scale")

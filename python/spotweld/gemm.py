@@ -8,7 +8,7 @@ from torch import Tensor
 
 from spotweld import _dispatch, _outputs
 from spotweld._outputs import RESULT_ARGUMENTS, Scales
-from spotweld._quantized import Quantized
+from spotweld._quantized import Quantized, require_global_scale
 from spotweld._scheme import Scheme, scheme_text
 
 __all__ = ["grouped_scaled_mm", "linear", "scaled_mm"]
@@ -134,11 +134,11 @@ def scaled_mm(
         bias: `[N]`, as float32, float16 or bfloat16.
         activation: None, "gelu", "gelu_tanh" or "silu".
         residual: Broadcasts to `[..., N]` in all but the last dimension. In any of those dtypes.
-        quant: Quantizes the result, to exactly the bytes of `quantize(y, quant)`. Dynamic E4M3 or
-            E5M2 blocks of 1 x 128, such as `FP8_GROUP`, come out of the matmul's own kernel. Any
-            other scheme takes a temporary `y` and a second pass.
-        quant_scale, quant_global_scale: `quantize`'s `scale` and `global_scale`. NVFP4 needs the
-            second.
+        quant: Quantizes the result, to the bytes of `quantize(y, quant)` with the same scales.
+            Dynamic E4M3 or E5M2 blocks of 1 x 128, such as `FP8_GROUP`, come out of the matmul's
+            own kernel. Any other scheme takes a temporary `y` and a second pass.
+        quant_scale, quant_global_scale: `quantize`'s `scale` and `global_scale`. NVFP4 requires
+            the second.
         out_dtype: Float32, float16 or bfloat16. With `quant`, it is the dtype of that `y`.
         out: Where to write. A plain one's dtype is used, and it may be `residual`.
     """
@@ -250,9 +250,13 @@ def _factors(
         scheme_text(operator, "a.scheme", a.scheme),
         scheme_text(operator, "b.scheme", b.scheme),
     )
+    is_microscaled = a.scheme._swizzled or b.scheme._swizzled
+    if is_microscaled:
+        require_global_scale(operator, "a", a)
+        require_global_scale(operator, "b", b)
     shape, b_shape = list(a.data.shape), b.data.shape
     # Logical shapes take longer to find, and only NVFP4 has widths that the native code cannot see.
-    plain_match = shape[-1] == b_shape[-1] and not (a.scheme._swizzled or b.scheme._swizzled)
+    plain_match = shape[-1] == b_shape[-1] and not is_microscaled
     if len(b_shape) != b_rank or not (plain_match or a.shape[-1] == b.shape[-1]):
         raise ValueError(
             f"{operator}: b shape must be [{'E, ' * (b_rank - 2)}N, {a.shape[-1]}] for a of shape "

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from spotweld import _dispatch, _outputs, _scales, _scheme
-from spotweld._quantized import Quantized
+from spotweld._quantized import Quantized, require_global_scale
 from spotweld._scheme import FP8_BLOCK, FP8_GROUP, FP8_ROW, FP8_TENSOR, MXFP8, NVFP4, Scheme
 
 __all__ = [
@@ -70,6 +70,7 @@ def dequantize(
 ) -> Tensor:
     """The values of `q`, as float32, float16 or bfloat16. Given `out`, its dtype is used."""
     text = _checked("dequantize", "q", q)
+    require_global_scale("dequantize", "q", q)
     values = out
     if values is None:
         if dtype not in (torch.float32, torch.float16, torch.bfloat16):

@@ -128,8 +128,16 @@ def test_so_do_a_matmul_a_static_scale_and_an_out_whose_own_was_derived():
             call()
 
 
-def test_a_wrapped_tensor_with_none_has_a_global_scale_of_one(device):
-    q = quantize(
-        torch.randn(2, 64, device=device), NVFP4, global_scale=torch.ones(1, device=device)
-    )
-    assert_same_bits(dequantize(Quantized(q.data, q.scale, NVFP4)), dequantize(q))
+def test_codes_are_not_read_without_it():
+    x = torch.randn(4, 64)
+    q, stack = quantize(x, NVFP4), quantize(x[None], NVFP4)
+    bare, bare_stack = (Quantized(whole.data, whole.scale, NVFP4) for whole in (q, stack))
+    routing = torch.tensor([0, 4]), torch.tensor([0])
+    for argument, call in [
+        ("dequantize: q", lambda: dequantize(bare)),
+        ("scaled_mm: a", lambda: spotweld.scaled_mm(bare, q)),
+        ("scaled_mm: b", lambda: spotweld.scaled_mm(quantize(x, FP8_ROW), bare)),
+        ("grouped_scaled_mm: b", lambda: spotweld.grouped_scaled_mm(q, bare_stack, *routing)),
+    ]:
+        with pytest.raises(ValueError, match=rf"^{argument}\.global_scale must be given for NVFP4"):
+            call()

@@ -166,7 +166,10 @@ Q = quantize(X, NVFP4, global_scale=torch.ones(1))
         (lambda: quantize(X, NVFP4, scale=Q.scale.mT, out=Q), "scale strides must be contiguous"),
         (lambda: quantize(X[0, 0], NVFP4), "x rank must be at least 1"),
         (lambda: dequantize(Q, torch.int8), "dtype must be float32, float16 or bfloat16"),
-        (lambda: dequantize(Quantized(Q.data, Q.scale[0], NVFP4)), "q.scale shape must be"),
+        (
+            lambda: dequantize(Quantized(Q.data, Q.scale[0], NVFP4, Q.global_scale)),
+            "q.scale shape must be",
+        ),
         (lambda: dequantize(Quantized(Q.data, Q.scale, MXFP8)), "q.data dtype must be"),
         (lambda: Quantized(Q.data, Q.scale, NVFP4, width=62), "width must be that of data"),
         (lambda: Quantized(Q.data, None, NVFP4), "scale must be a tensor"),

@@ -32,7 +32,7 @@ def test_a_quantized_tensor_of_each_scheme():
     assert len(stored) == 7
     for name, (q, values) in stored.items():
         assert q.scheme == getattr(spotweld, name.split(",")[0])
-        assert (q.global_scale is not None) == name.endswith("scaled")
+        assert (q.global_scale is not None) == (q.scheme == spotweld.NVFP4)
         assert_same_bits(spotweld.dequantize(q), values)
 
 
