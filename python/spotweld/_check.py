@@ -20,6 +20,7 @@ def check() -> None:
     if not torch.cuda.is_initialized():
         return
     for gpu in range(torch.cuda.device_count()):
-        if torch._C._cuda_hasPrimaryContext(gpu):  # Waiting for an unused GPU would start it up.
+        # Waiting for an unused GPU would start it up.
+        if torch._C._cuda_hasPrimaryContext(gpu):  # type: ignore[attr-defined]
             torch.cuda.synchronize(gpu)
     _raise_device_fault()

@@ -44,8 +44,9 @@ def gelu(
     Args:
         x: Any shape and strides, as float32, float16 or bfloat16.
         approximate: "none" for `x / 2 * (1 + erf(x / sqrt(2)))`, or "tanh" for the tanh form.
-        quant: Quantizes the result, to exactly the bytes of `quantize(y, quant)`.
-        quant_scale, quant_global_scale: `quantize`'s `scale` and `global_scale`.
+        quant: Quantizes the result, to the bytes of `quantize(y, quant)` with the same scales.
+        quant_scale, quant_global_scale: `quantize`'s `scale` and `global_scale`. NVFP4 requires
+            the second.
         out: Where to write. It may be `x`.
     """
     form = _form("gelu", approximate)

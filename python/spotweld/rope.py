@@ -107,9 +107,8 @@ def apply_rotary_pos_emb(
         cos, sin: `[rows, R / 2]` or `[B, rows, R / 2]`, in the dtype of `q` or float32, with any
             strides. A head's columns from `R` on are copied.
         position_ids: The table row of each token: `[S]`, `[1, S]` or `[B, S]`, as int32 or int64.
-            By default, token `s` has row `s`. One outside the table raises `ValueError`. On a GPU
-            it makes its token's `R` columns NaN, and the error comes from `spotweld.check()` or a
-            later call.
+            By default, token `s` has row `s`. One outside the table raises `ValueError`, which on
+            a GPU comes from `spotweld.check()` or a later call.
         interleaved: Pair `i` is columns `(2 i, 2 i + 1)` and not `(i, i + R / 2)`.
         inplace: The same as `out=(q, k)`.
         out: `(q_out, k_out)`. Either may be None, or its own input.

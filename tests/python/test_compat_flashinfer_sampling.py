@@ -96,6 +96,14 @@ def test_one_seed_gives_each_row_a_draw_of_its_own(default_device):
         assert torch.equal(flashinfer.sampling_from_logits(logits, seed=key, offset=key), expected)
 
 
+def test_rows_with_equal_seeds_draw_alike(default_device):
+    logits = torch.zeros(1, 999, device=default_device)
+    seeds, indices = torch.tensor([[3, 4, 3], [0, 0, 0]], device=default_device)
+    ids = flashinfer.sampling_from_logits(logits, indices, seed=seeds, offset=0)
+    assert torch.equal(ids, spotweld.sample(logits.expand(3, -1), seed=seeds, offset=0))
+    assert ids[0] == ids[2]
+
+
 def test_a_row_s_own_seed_goes_with_it(device):
     logits = 0.1 * torch.randn(4, 32000, device=device)
     seeds, order = torch.tensor([[1, 2, 3, 4], [2, 0, 3, 1]], device=device)

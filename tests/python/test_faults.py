@@ -103,6 +103,13 @@ def test_a_row_with_no_token_to_draw(name, width, device):
     spotweld.check()
 
 
+@pytest.mark.parametrize("value", [math.nan, -math.inf])
+def test_the_sampler_of_generate_has_no_token_to_draw(value, default_device):
+    scores = torch.full((1, 9), value, device=default_device)
+    with raises_fault("^sample: logits must be .* in row 0"):
+        spotweld.integrations.Sampler()(scores.new_zeros(1, 3, dtype=torch.int64), scores)
+
+
 @pytest.mark.parametrize(("value", "rule"), [(0, "above 0"), (math.nan, "free of NaN")])
 def test_probabilities_with_no_token_to_draw(value, rule, device):
     probs = torch.tensor([[1.0, 0], [0, value]], device=device)

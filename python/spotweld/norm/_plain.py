@@ -63,8 +63,9 @@ def rmsnorm(
         x: `[..., H]`, as float32, float16 or bfloat16, with any strides.
         weight: `[H]`, in the dtype of `x` or float32.
         weight_offset: Added to the weight in FP32. Gemma's is 1.
-        quant: Quantizes the result, to exactly the bytes of `quantize(y, quant)`.
-        quant_scale, quant_global_scale: `quantize`'s `scale` and `global_scale`.
+        quant: Quantizes the result, to the bytes of `quantize(y, quant)` with the same scales.
+        quant_scale, quant_global_scale: `quantize`'s `scale` and `global_scale`. NVFP4 requires
+            the second.
         out: Where to write. It may be `x`.
     """
     y, outputs, scheme = _outputs.result(

@@ -1,6 +1,7 @@
 """`flashinfer.sampling`, on the kernel of `spotweld.sample`.
 
-The ids are int32, or of the dtype of `indices`. Results are always deterministic.
+The ids are int32, or of the dtype of `indices`. Results are always deterministic. A row with no
+token to draw raises `ValueError`, as in `spotweld.sample`, unless `return_valid` is set.
 """
 
 from dataclasses import dataclass
