@@ -10,7 +10,7 @@ namespace spotweld {
 /// throws, so this does nothing.
 ///
 /// The error names the operator, and is the first one on any GPU since the last was thrown. Any
-/// later operator call on a GPU throws it too, in place of running.
+/// later call with tensors on a GPU throws it too, in place of running.
 SPOTWELD_API void check(Device device, Stream stream = nullptr);
 
 }  // namespace spotweld

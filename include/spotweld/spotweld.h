@@ -1,8 +1,8 @@
 /* Spotweld's C API, in C11. It needs no CUDA header, and no exception crosses it.
  *
  * A call never allocates device memory or synchronizes, and any number of threads may make calls at
- * once. One that is refused has written nothing. Structs are in host memory, and are read only
- * during the call. A pointer may be null only where it is called optional.
+ * once. One whose arguments are refused has written nothing. Structs are in host memory, and are
+ * read only during the call. A pointer may be null only where it is called optional.
  *
  * Later releases of one major version only add to these headers. Of the structs, SpotweldDsaKernels
  * and SpotweldBuildInfo may grow at the end, and the others never change: a new option is a new

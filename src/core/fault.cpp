@@ -49,7 +49,7 @@ Complaint complaint_about(const Fault& fault) {
     case Fault::kMinP: return {"min_p", "from 0 to 1", "one that is not" + in_row};
     case Fault::kNone: break;
   }
-  throw std::logic_error("spotweld: the fault record was overwritten");
+  return {"a fault", "of a known kind", std::to_string(fault.kind)};
 }
 
 /// Gives each operator that may fault a number, as its name would not fit the record.
@@ -106,7 +106,8 @@ std::string take_device_fault(Fault& record) {
          ", in an earlier call on the GPU";
 }
 
-/// A fault of a program's last calls has no later call to raise it, so it is printed at exit.
+/// A fault of a program's last calls has no later call to raise it, so one that is in the record at
+/// exit is printed.
 class RecordPage {
  public:
   /// It is shared memory because fork() must not move it: the GPUs would keep the old page.

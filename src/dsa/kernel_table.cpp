@@ -33,12 +33,11 @@ void warn_once_of_no_batch_kernel() {
       stderr);
 }
 
-void check_before_rows(const DenseProduct& product, Device device) {
+void check_before_rows(Check& check, const DenseProduct& product, Device device) {
   const auto& [a, b, c, m, n, k] = product;
   const TensorView x = TensorView::contiguous(a, DType::kBFloat16, device, {m, k});
   const TensorView weight = TensorView::contiguous(b, DType::kBFloat16, device, {n, k});
   const TensorView out = TensorView::contiguous(c, DType::kFloat32, device, {m, n});
-  Check check("dense_mm_bf16_f32out");
   check.input("x", x);
   check.input("weight", weight);
   check.output("out", out);

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/check.hpp"
 #include "spotweld/dsa_kernels.hpp"
 
 namespace spotweld::dsa {
@@ -23,7 +24,7 @@ struct DenseProduct {
 void warn_once_of_no_batch_kernel();
 
 /// Checks a product with FP32 output as a whole, so that no row is written if a later one is bad.
-void check_before_rows(const DenseProduct& product, Device device);
+void check_before_rows(Check& check, const DenseProduct& product, Device device);
 
 /// `kernels` is either table, and `call(kernel, arguments...)` runs one of its members or throws.
 template <class Table, class Call>
@@ -44,7 +45,8 @@ void dense_mm_bf16_f32out(const Table& kernels, const DenseProduct& product, Dev
   const auto& [a, b, c, m, n, k] = product;
   auto* out = static_cast<float*>(c);
   if (!kernels.gemv_f32 || !product.few_rows()) return call(kernels.gemm_f32, a, b, out, m, n, k);
-  if (m > 1) check_before_rows(product, device);
+  Check check("dense_mm_bf16_f32out");
+  if (m > 1) check_before_rows(check, product, device);
   for (std::size_t row = 0; row < m; ++row) {
     call(kernels.gemv_f32, static_cast<const std::uint16_t*>(a) + row * k, b, out + row * n, n, k);
   }

@@ -123,8 +123,9 @@ void multiply_groups(std::string_view op, Kernel kernel, const QuantizedView& a,
   const Groups groups{first_row(offsets), first_row(expert_ids), static_cast<int>(count),
                       static_cast<int>(experts), zeroes_ungrouped};
   if (out.device.is_cpu()) {
-    for (int index = 0; index <= count; ++index)
+    for (int index = 0; index <= count; ++index) {
       raise_fault(check, groups.fault_at(index, out.shape[0]));
+    }
   }
   for_each_matmul(operands, {}, out.dtype, out, [&](ScaledParams& p) {
     p.groups = groups;

@@ -13,11 +13,12 @@ namespace spotweld::gpu {
 template <class Pointer>
 class DriverFunction {
  public:
-  /// `version` is the one in the name of `Pointer`.
+  /// `version` is the one in the name of `Pointer`. On a driver that is older, every call fails.
   DriverFunction(const char* name, unsigned version) : name_(name) {
     void* address = nullptr;
-    check(cudaGetDriverEntryPointByVersion(name, &address, version, cudaEnableLegacyStream));
-    if (address == nullptr) throw DeviceError(std::string("spotweld: the driver lacks ") + name);
+    const cudaError_t status =
+        cudaGetDriverEntryPointByVersion(name, &address, version, cudaEnableLegacyStream);
+    if (status != cudaSuccess) cudaGetLastError();
     function_ = reinterpret_cast<Pointer>(address);
   }
 
@@ -31,7 +32,7 @@ class DriverFunction {
 
   template <class... Arguments>
   CUresult unchecked(Arguments... arguments) const {
-    return function_(arguments...);
+    return function_ ? function_(arguments...) : CUDA_ERROR_NOT_FOUND;
   }
 
  private:

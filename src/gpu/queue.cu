@@ -102,7 +102,7 @@ DeviceFacts measure(int device, CUcontext context, Stream stream) {
   check_covered(status, device);
   check(status);
   DeviceFacts facts{.target = target_of(attributes)};
-  // Where the driver has no green contexts, as under MPS, it may not answer.
+  // A driver from before green contexts cannot say.
   if (CUdevResource share{};
       driver().get_resource.unchecked(context, &share, CU_DEV_RESOURCE_TYPE_SM) == CUDA_SUCCESS) {
     facts.multiprocessors = static_cast<int>(share.sm.smCount);

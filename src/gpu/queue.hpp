@@ -88,7 +88,7 @@ class SPOTWELD_API Queue {
   Stream stream_;
   Path path_ = Path::kPortable;
   DeviceFacts facts_;
-  // NOLINTBEGIN(clang-diagnostic-unused-private-field): likewise.
+  // NOLINTBEGIN(clang-diagnostic-unused-private-field): a CPU-only build uses neither.
   Context* context_ = nullptr;
   std::optional<CUctx_st*> context_to_restore_;  ///< It holds null if the thread had no context.
   // NOLINTEND(clang-diagnostic-unused-private-field)

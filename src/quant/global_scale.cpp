@@ -39,7 +39,7 @@ void quantize_deriving_global_scale(const TensorView& x, const QuantizedView& ou
   Check of_scale("quantize");
   of_scale.input("x", x).activation();
   of_scale.output("out.global_scale", out.global_scale).scalar();
-  Check of_parts("quantize");  // To these, the global scale is an input.
+  Check of_parts("quantize");  // A second one, as it names the global scale as an input.
   of_parts.input("x", x);
   check_quantizer_output(of_parts, output, x);
   derive(x, out.global_scale.value(), stream);

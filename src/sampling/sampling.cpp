@@ -70,7 +70,7 @@ Dims validate(Check& check, const SamplingCall& call) {
 }
 
 /// A graph keeps the numbers that it was captured with, so every replay would draw the same.
-bool would_repeat_in_a_graph(const SamplingParams& p) {
+[[maybe_unused]] bool would_repeat_in_a_graph(const SamplingParams& p) {
   const Option& temperature = p.options[Option::kTemperature];
   const bool is_greedy = !temperature.rows && temperature.constant.real < kGreedyBelow;
   return !is_greedy && !p.options[Option::kSeed].rows && !p.options[Option::kOffset].rows;

@@ -52,7 +52,8 @@ TEST_P(Gpu, AChainOfCCallsIsQueuedOnItsStreamAndGivesTheBytesOfCpp) {
   const SpotweldOutput* a = c.out(actual.a.view, SPOTWELD_FP8_GROUP);
   const SpotweldOutput* b = c.out(actual.b.view, SPOTWELD_FP8_BLOCK);
   const SpotweldSamplingOptions options{SPOTWELD_NUMBER(20), SPOTWELD_NUMBER(50), {}, {}};
-  const SpotweldRandomKey key{SPOTWELD_NUMBER(7), {}};
+  const DeviceTensor offset(HostTensor::of<std::int64_t>(DType::kInt64, {}, {0}));
+  const SpotweldRandomKey key{SPOTWELD_NUMBER(7), SPOTWELD_PER_ROW(c(offset.view()))};
 
   // The stream is captured, so a call that went to any other would run early or fail.
   cudaStream_t stream = nullptr;

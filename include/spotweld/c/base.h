@@ -47,8 +47,8 @@ typedef struct SpotweldDevice {
 typedef struct CUstream_st* SpotweldStream;
 
 /** Waits for the stream, and fails with SPOTWELD_ERROR_INVALID_ARGUMENT if a kernel has met a bad
- * value inside a tensor: an index out of range, or a row with no token to draw. Any later operator
- * call on a GPU fails with that error too, in place of running. Each such error is given once. */
+ * value inside a tensor: an index out of range, or a row with no token to draw. Any later call
+ * with tensors on a GPU fails with that error too, in place of running. */
 SpotweldStatus spotweld_check(SpotweldDevice device, SpotweldStream stream);
 
 /* The build */
