@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, is_grad_enabled, strided
-from torch._C import _len_torch_dispatch_stack
+from torch._C import _increment_version, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
-from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.nn import Parameter
 
 from spotweld import _autograd, _compiled, _native
 
@@ -28,7 +28,6 @@ Launch = Callable[[Tensors, Scalars, bool], None]
 _Question = TypeVar("_Question", bound=Callable[..., Any])
 
 _is_tracing = getattr(torch._C, "_is_tracing", lambda: False)  # TorchScript is being removed.
-_PLAIN = (Tensor, torch.nn.Parameter)
 _numpy = sys.modules.get("numpy")  # PyTorch has imported it, if it is installed.
 
 
@@ -53,7 +52,7 @@ def define(
     operator, traced = overloads.default, overloads.traced
 
     def outputs_among(tensors: Tensors) -> list[Tensor]:
-        return [tensor for tensor in [tensors[index] for index in written] if tensor is not None]
+        return [tensor for index in written if (tensor := tensors[index]) is not None]
 
     def checked(tensors: Tensors, values: Scalars) -> list[Any]:
         """Checks what the native code cannot see, and gives the scalars as Python's own."""
@@ -86,7 +85,9 @@ def define(
         direct = not (watched or tensors[0] is None)
         for t in tensors if user_outputs else tensors[inputs]:
             if t is not None and (
-                type(t) not in _PLAIN or (grad and t.requires_grad) or t.is_neg()
+                (type(t) is not Tensor and type(t) is not Parameter)
+                or (grad and t.requires_grad)
+                or t.is_neg()
             ):
                 direct = False
         if direct and not tensors[0].is_meta:  # type: ignore[union-attr]
@@ -102,7 +103,7 @@ def define(
         else:
             through_dispatcher(tensors, scalars)
         if user_outputs:
-            increment_version(outputs_among(tensors))
+            _increment_version(outputs_among(tensors))
         return None
 
     return launch
@@ -138,6 +139,11 @@ def require_tensor(operator: str, name: str, value: object) -> Tensor:
 def require_tensors(operator: str, **values: object) -> None:
     for name, value in values.items():
         require_tensor(operator, name, value)
+
+
+def is_capturing(x: Tensor) -> bool:
+    """Whether a launch on the device of `x` would go into a CUDA graph."""
+    return x.is_cuda and not is_compiling() and torch.cuda.is_current_stream_capturing()
 
 
 def is_distributed(value: object) -> bool:

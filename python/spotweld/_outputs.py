@@ -112,7 +112,7 @@ def result(
             f"{operator}: quant must be given with scales or a Quantized out, got None"
         )
     if out is None:
-        out = empty_like(operator, x) if shape is None else x.new_empty(shape)
+        out = empty_like(operator, x) if shape is None else x.new_empty(*shape)
     return out, (None, None, out, None, None), PLAIN  # type: ignore[return-value]
 
 

@@ -12,7 +12,13 @@ from torch import Generator, SymInt, Tensor
 from torch.compiler import is_compiling
 
 from spotweld._compiled import define_opaque
-from spotweld._dispatch import constant_when_compiled, from_numpy, is_number, require_tensor
+from spotweld._dispatch import (
+    constant_when_compiled,
+    from_numpy,
+    is_capturing,
+    is_number,
+    require_tensor,
+)
 
 _INT64_MAX = 2**63 - 1
 
@@ -100,7 +106,14 @@ def key(
             f"{operator}: offset must be given with a seed, got None. The same pair draws the same "
             "token, so pass the number of the step, or use a seeded generator= in place of both."
         )
-    return seeds, integer(operator, "offset", offset)
+    offsets = integer(operator, "offset", offset)
+    # The native code refuses two numbers, but cannot tell this seed from one that a graph renews.
+    if seeds[0] is not None and offsets[0] is None and is_capturing(seeds[0]):
+        raise ValueError(
+            f"{operator}: offset must be a tensor in a CUDA graph, or every replay would repeat "
+            "the draw, got a number"
+        )
+    return seeds, offsets
 
 
 def one_per_row(operator: str, logits: Tensor, dtype: torch.dtype) -> Tensor:

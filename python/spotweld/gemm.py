@@ -148,7 +148,7 @@ def scaled_mm(
     quantization = (quant, quant_scale, quant_global_scale)
     y: Tensor | Quantized
     if quant is None:
-        target = a.data.new_empty(shape, dtype=out_dtype) if out is None else out
+        target = a.data.new_empty(*shape, dtype=out_dtype) if out is None else out
         y, outputs, scheme = _outputs.result("scaled_mm", a.data, quantization, target)
     else:
         y, outputs, scheme = _outputs.quantized_result(
@@ -283,8 +283,8 @@ def _empty_product(x: Tensor, weight: Tensor, dtype: torch.dtype | None) -> Tens
             f"got {list(weight_shape)}"
         )
     shape[-1] = weight_shape[0]
-    if dtype is None:  # The usual case avoids keywords, which PyTorch is slow to parse.
-        return x.new_empty(shape)
+    if dtype is None:  # The usual case avoids keywords and lists, which PyTorch is slow to parse.
+        return x.new_empty(*shape)
     if dtype not in (x.dtype, torch.float32):
         raise ValueError(f"linear: out_dtype must be that of x or float32, got {dtype!r}")
     return x.new_empty(shape, dtype=dtype)

@@ -64,15 +64,14 @@ Device device_of(const Argument& argument, DLDevice dlpack) {
 
 TensorView Call::view(std::string_view name, Tensor tensor, std::string_view dtypes) const {
   const Argument argument(op_, name, nullptr);
-  if (tensor.ndim() > Dims::kMaxRank) {
+  if (tensor->ndim > Dims::kMaxRank) {
     argument.fail("rank", "at most " + std::to_string(Dims::kMaxRank),
-                  std::to_string(tensor.ndim()));
+                  std::to_string(tensor->ndim));
   }
-  const auto rank = static_cast<std::size_t>(tensor.ndim());
-  return {static_cast<char*>(tensor.data_ptr()) + tensor.byte_offset(),
-          dtype_of(argument, tensor.dtype(), dtypes), device_of(argument, tensor.device()),
-          Dims(std::span(tensor.shape().data(), rank)),
-          Dims(std::span(tensor.strides().data(), rank))};
+  const auto rank = static_cast<std::size_t>(tensor->ndim);
+  return {static_cast<char*>(tensor->data) + tensor->byte_offset,
+          dtype_of(argument, tensor->dtype, dtypes), device_of(argument, tensor->device),
+          Dims(std::span(tensor->shape, rank)), Dims(std::span(tensor->strides, rank))};
 }
 
 std::optional<TensorView> Call::view(std::string_view name, OptionalTensor tensor,
@@ -113,8 +112,8 @@ QuantizedOutput Call::quantized_output(const OutputArguments& arguments,
 }
 
 Stream stream_of(Tensor tensor) {
-  if (tensor.device().device_type != kDLCUDA) return nullptr;
-  return static_cast<Stream>(TVMFFIEnvGetStream(kDLCUDA, tensor.device().device_id));
+  if (tensor->device.device_type != kDLCUDA) return nullptr;
+  return static_cast<Stream>(TVMFFIEnvGetStream(kDLCUDA, tensor->device.device_id));
 }
 
 }  // namespace spotweld::ffi

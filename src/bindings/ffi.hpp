@@ -18,8 +18,9 @@
 
 namespace spotweld::ffi {
 
-using Tensor = const tvm::ffi::TensorView&;
-using OptionalTensor = const tvm::ffi::Optional<tvm::ffi::TensorView>&;
+/// TVM FFI's own TensorView would be copied several times on the way into each call.
+using Tensor = DLTensor*;
+using OptionalTensor = const tvm::ffi::Optional<DLTensor*>&;
 
 /// A Scheme's members in order, as numbers with a space after each. Empty for a plain tensor.
 using SchemeText = const tvm::ffi::String&;

@@ -33,6 +33,14 @@ def test_a_later_call_raises_a_fault_once(gpu):
     assert spotweld.gelu(x).all()
 
 
+def test_a_later_call_keeps_the_name_of_the_operator_at_fault(gpu):
+    x = torch.ones(1, 1, 8, device=gpu)
+    gather(torch.tensor([9], device=gpu))
+    torch.cuda.synchronize()
+    with pytest.raises(ValueError, match=r"^latent_gather: slots"):
+        spotweld.fused_dit_residual_layernorm_scale_shift(x, x, x)
+
+
 def test_check_waits_for_every_stream(gpu):
     slots = torch.tensor([9], device=gpu)
     gather(slots * 0)
@@ -129,8 +137,9 @@ def test_a_graph_refuses_a_draw_that_every_replay_would_repeat(gpu):
     logits, offset = torch.randn(64, 1000, device=gpu), torch.tensor(0, device=gpu)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        with pytest.raises(ValueError, match=r"^sample: offset must be a tensor in a CUDA graph"):
-            spotweld.sample(logits, seed=1, offset=0)
+        for seed in (1, offset):
+            with pytest.raises(ValueError, match=r"^sample: offset must be a tensor in a CUDA"):
+                spotweld.sample(logits, seed=seed, offset=0)
         greedy = spotweld.sample(logits, temperature=0, seed=1, offset=0)
         ids = spotweld.sample(logits, seed=1, offset=offset)
     offset += 5

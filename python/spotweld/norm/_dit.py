@@ -150,6 +150,8 @@ def _dit(
             terms[0], terms + modulation, eps, (scheme, None, None), True, residual_out, y
         )
     except ValueError as error:
+        if str(error).endswith("in an earlier call on the GPU"):  # It names another operator.
+            raise
         raise ValueError(_in_flashinfer_terms(operator, str(error))) from None
     return r, norm if q is None else q.data
 
