@@ -88,6 +88,8 @@ def require_scale(
     got: object
     if not isinstance(scale, Tensor):
         wanted, got = "a tensor", type(scale).__name__
+    elif scale.is_nested:
+        wanted, got = "a dense tensor", "a nested one"
     elif scale.dtype != scheme.scale_dtype and not (
         scale.dtype == torch.uint8 and scheme.scale_dtype == torch.float8_e8m0fnu
     ):
