@@ -3,6 +3,9 @@
 import copy
 import gc
 import json
+import pickle
+import subprocess
+import sys
 import weakref
 
 import accelerate as huggingface
@@ -125,6 +128,35 @@ def test_a_weight_sync_gives_the_model_that_quantizing_would(quant, default_devi
     assert torch.equal(actual, accelerate(trained, quant=quant)(tokens).logits)
 
 
+def test_a_gpt2_takes_stock_weights_through_their_transposes():
+    model, trained = accelerate(small_llm("GPT2"), quant=FP8_GROUP), small_llm("GPT2")
+    layers = fp8_layers(model)
+    for name, parameter in model.named_parameters():
+        is_quantized = name.removesuffix(".weight") in layers
+        (parameter.T if is_quantized else parameter).copy_(trained.get_parameter(name))
+    assert_same_bits(model.state_dict(), accelerate(trained, quant=FP8_GROUP).state_dict())
+
+
+DIRECT_WRITES = {
+    "copy_": ("attn.c_proj", lambda layer, new: layer.weight.data.copy_(new)),
+    "data": ("attn.c_proj", lambda layer, new: setattr(layer.weight, "data", new)),
+    "assignment": ("attn.c_proj", lambda layer, new: setattr(layer, "weight", new)),
+    "flat": ("mlp.c_fc", lambda layer, new: layer.weight.view(-1).copy_(new.flatten())),
+}
+
+
+@pytest.mark.parametrize(("name", "write"), DIRECT_WRITES.values(), ids=DIRECT_WRITES)
+def test_a_gpt2_refuses_stock_weights_that_would_land_transposed(name, write):
+    stock, name = small_llm("GPT2"), f"transformer.h.0.{name}"
+    layer = accelerate(copy.deepcopy(stock), quant=FP8_GROUP).get_submodule(name)
+    own, before = stock.get_submodule(name).weight, copy.deepcopy(layer.state_dict())
+    for each in (layer, copy.deepcopy(layer).float(), pickle.loads(pickle.dumps(layer))):
+        for new in (own, torch.randn_like(own)):
+            with pytest.raises(ValueError, match=r"Use weight\.T\.copy_"):
+                write(each, new)
+        assert_same_bits(each.state_dict(), before)
+
+
 def test_diffusers_offloads_quantized_groups_to_disk(default_device, tmp_path):
     model, inputs = accelerate(make_wan(), quant=FP8_GROUP), make_wan_inputs(device=default_device)
     expected = copy.deepcopy(model).to(default_device)(**inputs).sample
@@ -180,6 +212,43 @@ def test_save_pretrained_refuses_before_it_writes(make, quantize, tmp_path):
 
 def untied(model):
     return {key: tensor.clone() for key, tensor in model.state_dict().items()}
+
+
+def test_a_library_that_is_imported_after_the_layer_was_made_is_guarded(tmp_path):
+    program = """
+import sys, pytest, spotweld
+layer = spotweld.nn.QuantizedLinear(8, 8)
+assert "transformers" not in sys.modules
+import transformers
+model = transformers.PreTrainedModel(transformers.PreTrainedConfig())
+model.own, model.quantized = spotweld.nn.RMSNorm(8), layer
+with pytest.raises(ValueError, match="would take its FP8 codes for weights"):
+    model.save_pretrained(sys.argv[1])
+"""
+    subprocess.run([sys.executable, "-c", program, tmp_path], check=True, timeout=300)
+
+
+STOCK_FILES = {
+    "transformers": (small_llm, "model.safetensors"),
+    "diffusers": (make_wan, "diffusion_pytorch_model.safetensors"),
+}
+
+
+@pytest.mark.parametrize(("make", "file"), STOCK_FILES.values(), ids=STOCK_FILES)
+def test_a_stock_model_does_not_load_codes_as_weights(make, file, tmp_path):
+    stock = make()
+    stock.save_pretrained(tmp_path)
+    plain, state = untied(stock), untied(accelerate(copy.deepcopy(stock), quant=FP8_GROUP))
+    with pytest.raises(RuntimeError, match="weight must be values for a plain layer"):
+        stock.load_state_dict(state, strict=False)
+    assert_same_bits(untied(stock), plain)
+    safetensors.torch.save_file(state, tmp_path / file)
+    with pytest.raises(ValueError, match="weight must be values for a plain layer"):
+        type(stock).from_pretrained(tmp_path)
+
+    safetensors.torch.save_file(state | plain, tmp_path / file)  # Values, with scales left over.
+    assert_same_bits(untied(type(stock).from_pretrained(tmp_path)), plain)
+    stock.load_state_dict(state | plain, strict=False)
 
 
 def test_a_pipeline_with_a_quantized_part_is_not_saved(tmp_path):

@@ -209,11 +209,15 @@ def test_image_to_video(quant, fused_projections):
     assert error(actual, expected) < bound(quant)
 
 
-def test_fp8_projections_are_not_fused_without_their_scales():
-    model, inputs = spotweld.accelerate(make_model(), quant=spotweld.FP8_GROUP), make_inputs()
+@pytest.mark.models
+def test_no_projections_are_fused_if_some_are_fp8():
+    model = spotweld.accelerate(make_model(), quant=spotweld.FP8_GROUP, skip="blocks.0")
+    inputs, keys = make_inputs(), list(model.state_dict())
     expected = model(**inputs).sample
-    with pytest.raises(ValueError, match=r"scales would be lost\. Call it before"):
-        model.fuse_qkv_projections()
+    for fuse in (model.fuse_qkv_projections, model.blocks[1].attn1.fuse_projections):
+        with pytest.raises(ValueError, match=r"scales would be lost\. Call it before"):
+            fuse()
+    assert list(model.state_dict()) == keys
     assert torch.equal(model(**inputs).sample, expected)
 
 

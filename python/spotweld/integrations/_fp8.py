@@ -142,10 +142,11 @@ def _refuse(name: str, wanted: str, got: str) -> NoReturn:
     raise ValueError(f"accelerate: {name}.weight must be {wanted} to be quantized, got {got}.")
 
 
-def _become(layer: nn.Module, quantized: QuantizedLinear) -> None:
+def _become(layer: Any, quantized: QuantizedLinear) -> None:
     vars(layer).update({name: getattr(quantized, name) for name in _SETTINGS})
     for name in quantized._buffers:  # A checkpoint's layer has its scales as parameters.
         layer._parameters.pop(name, None)
     layer._parameters.update(quantized._parameters)
     layer._buffers.update(quantized._buffers)
     swap_class(layer, QuantizedLinear)
+    layer._keep(quantized.weight, quantized.weight_scale_inv)

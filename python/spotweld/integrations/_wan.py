@@ -24,9 +24,9 @@ from spotweld.integrations._modules import is_direct, is_idle
 from spotweld.integrations._norms import RMSNorm
 from spotweld.integrations._replacing import replaces
 from spotweld.integrations._wan_attention import WanAttnProcessor, query_scheme
-from spotweld.nn import QuantizedLinear
 from spotweld.nn._distributed import whole
 from spotweld.nn._hooks import is_observed
+from spotweld.nn._libraries import require_fusable
 from spotweld.nn._norms import readable
 from spotweld.norm import gated_residual, modulated_layernorm
 
@@ -58,8 +58,7 @@ class WanAttention(stock.WanAttention):  # type: ignore[misc]
     """The stock module, whose work is done by its processor."""
 
     def fuse_projections(self) -> None:
-        if any(isinstance(layer, QuantizedLinear) for layer in self.modules()):
-            _refuse_to_fuse(self)
+        require_fusable(self)
         super().fuse_projections()
 
     def report_entry(self) -> Entry:
@@ -188,14 +187,8 @@ def _adapt_attentions(block: Any) -> None:
             module.processor.__class__ = WanAttnProcessor
 
 
-def _refuse_to_fuse(module: Any) -> None:
-    """Pickles of an FP8 model may name this function."""
-    if not module.fused_projections:
-        raise ValueError(
-            "fuse_qkv_projections: the projections must not be FP8, as their scales would be lost. "
-            "Call it before spotweld.accelerate."
-        )
-
+_refuse_to_fuse = require_fusable
+"""Its name in a pickle of format version 1."""
 
 _PROJECTIONS = ("to_q", "to_k", "to_v", "to_out.0", "add_k_proj", "add_v_proj")
 _FUSED_PROJECTIONS = ("to_qkv", "to_kv", "to_added_kv")

@@ -18,13 +18,12 @@ from spotweld._dispatch import is_distributed, require_tensor
 from spotweld._scales import fp8_scale_shape
 from spotweld._scheme import Scheme
 from spotweld._settings import BakedSettings
-from spotweld.nn import _distributed, _libraries, _stored
+from spotweld.nn import _distributed, _stored
 from spotweld.nn._codes import Codes, Wrapper, refuse_values
-from spotweld.nn._stored import NAME
+from spotweld.nn._libraries import install_guards
+from spotweld.nn._stored import NAME, SCALE, STATIC_SCALE
 from spotweld.nn._weight import QuantizedWeight, as_picklable
 from spotweld.quant import Quantized
-
-SCALE, STATIC_SCALE = "weight_scale_inv", "activation_scale"
 
 
 class WeightHolder(BakedSettings):
@@ -56,8 +55,13 @@ class WeightHolder(BakedSettings):
             weight = Codes(codes)
         else:
             weight = QuantizedWeight._of(Quantized(codes, scale, self.scheme), self.dtype)
+        self._keep(weight, scale)
+
+    def _keep(self, weight: Any, scale: Tensor) -> None:
         self._parameters["weight"], self._buffers[SCALE] = weight, scale
-        _libraries.install_guards()
+        if "nf" in vars(self):  # transformers' Conv1D leaves it behind.
+            weight.was_transposed = True
+        install_guards()
 
     @contextmanager
     def _plain_weight(self) -> Iterator[None]:
@@ -113,7 +117,7 @@ class WeightHolder(BakedSettings):
             new = old._with(new)
         if new.scheme.block != self.scheme.block:
             self.input_scheme = _stored.default_input_scheme(new.scheme)
-        self._parameters[name], self._buffers[SCALE] = new, new.scale
+        self._keep(new, new.scale)
         self.scheme = new.scheme
         return None
 
@@ -231,10 +235,10 @@ class WeightHolder(BakedSettings):
             )
             self._buffers[STATIC_SCALE] = None if static is None else static.detach()
         elif type(weight) is QuantizedWeight:
-            self._buffers[SCALE] = weight.scale
+            self._keep(weight, weight.scale)
         elif self._buffers[SCALE].itemsize == 1:
             self._buffers[SCALE] = self._buffers[SCALE].view(self.scheme.scale_dtype)
-        _libraries.install_guards()
+        install_guards()
 
 
 def _follows(old: Any, new: Any) -> bool:

@@ -1,64 +1,63 @@
 """Guards the few places in other libraries where the weight alone cannot keep a model right.
 
-A layer cannot reach the model that holds it, which may even be built later. So the guards wrap
-methods of the libraries' classes, once a quantized layer exists. They pass any other model through.
+A layer cannot reach the model that holds it, and a stock model that loads its state dict has no
+layer of ours. So the guards wrap methods of the libraries' classes. Other calls pass through.
 """
 
 import sys
-from collections.abc import Callable
 from functools import wraps
+from inspect import getattr_static
 from typing import Any
 
-from spotweld.nn import _distributed, _stored
+import torch
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from spotweld.nn import _distributed
+from spotweld.nn._checkpoints import (
+    Method,
+    casting_no_codes,
+    checking_diffusers_keys,
+    checking_transformers_keys,
+    is_quantized,
+    refusing_codes,
+)
 from spotweld.nn._codes import Codes, refuse_values
 from spotweld.nn._weight import QuantizedWeight
 
-Method = Callable[..., Any]
 
-
-def install_guards() -> None:
-    """In the libraries that have been imported."""
+def install_guards(*_: object) -> None:
+    """In the libraries that have been imported. It runs again whenever a model is built."""
+    if torch.compiler.is_compiling():
+        return
     for module, kind, name, guard in _GUARDS:
         owner = getattr(sys.modules.get(module), kind, None)
         method = None if owner is None else getattr(owner, name, None)
         if method is not None and not hasattr(method, "_spotweld_guard"):
-            guarded = wraps(method)(guard(method))
+            is_of_class = isinstance(getattr_static(owner, name), classmethod)
+            function = method.__func__ if is_of_class else method
+            guarded = wraps(function)(guard(function))
             vars(guarded)["_spotweld_guard"] = True
-            setattr(owner, name, guarded)
+            setattr(owner, name, classmethod(guarded) if is_of_class else guarded)
 
 
-def _refusing_codes(save: Method) -> Method:
-    def save_pretrained(model: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        _require_loadable(model)
-        return save(model, *arguments, **keywords)
-
-    return save_pretrained
-
-
-def _require_loadable(model: Any) -> None:
-    """Raises unless `from_pretrained` would give back each quantized layer of the model."""
-    # With an adapter of its own loaded, a transformers model saves nothing but that.
-    if getattr(model, "_hf_peft_config_loaded", False) and hasattr(model, "get_adapter_state_dict"):
-        return
-    has_config = getattr(getattr(model, "config", None), "quantization_config", None) is not None
-    for name, layer in model.named_modules():
-        if hasattr(type(layer), "quantized_weight") and not (has_config and _is_as_loaded(layer)):
-            raise ValueError(
-                f"save_pretrained: {name} must not be quantized by spotweld, as from_pretrained "
-                "would take its FP8 codes for weights. Save the model before quantizing, or save "
-                "its state_dict() and load that into a model accelerated in the same way."
-            )
+def require_fusable(attention: Any) -> None:
+    """diffusers would make one plain layer of an attention's quantized projections."""
+    is_fused = getattr(attention, "fused_projections", False)
+    if not is_fused and any(map(is_quantized, attention.modules())):
+        raise ValueError(
+            "fuse_qkv_projections: the projections must not be FP8, as their scales would be lost. "
+            "Call it before spotweld.accelerate."
+        )
 
 
-def _is_as_loaded(layer: Any) -> bool:
-    """Whether it was a checkpoint's FP8 layer, and computes as the model's config describes."""
-    if not hasattr(layer, "activation_scheme"):  # transformers' layer leaves these two behind.
-        return False
-    return bool(
-        layer.scheme.block == tuple(layer.block_size or (0, 0))
-        and layer.input_scheme == _stored.default_input_scheme(layer.scheme)
-        and (layer.activation_scale is not None) == (layer.activation_scheme == "static")
-    )
+def _fusing_all_or_none(fuse: Method) -> Method:
+    def checked(model: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        for module in model.modules():
+            if getattr(module, "_supports_qkv_fusion", False):
+                require_fusable(module)
+        return fuse(model, *arguments, **keywords)
+
+    return checked
 
 
 def _offloading_codes(initialize: Method) -> Method:
@@ -89,9 +88,26 @@ def _refusing_beforehand(unmerge: Method) -> Method:
 
 
 _GUARDS = (
-    ("transformers.modeling_utils", "PreTrainedModel", "save_pretrained", _refusing_codes),
-    ("diffusers.models.modeling_utils", "ModelMixin", "save_pretrained", _refusing_codes),
+    ("torch.nn", "Module", "_load_from_state_dict", casting_no_codes),
+    (
+        "transformers.modeling_utils",
+        "PreTrainedModel",
+        "_adjust_missing_and_unexpected_keys",
+        checking_transformers_keys,
+    ),
+    (
+        "diffusers.models.modeling_utils",
+        "ModelMixin",
+        "_load_pretrained_model",
+        checking_diffusers_keys,
+    ),
+    ("diffusers.models.attention", "AttentionMixin", "fuse_qkv_projections", _fusing_all_or_none),
+    ("transformers.modeling_utils", "PreTrainedModel", "save_pretrained", refusing_codes),
+    ("diffusers.models.modeling_utils", "ModelMixin", "save_pretrained", refusing_codes),
     ("diffusers.hooks.group_offloading", "ModuleGroup", "__init__", _offloading_codes),
     ("peft.tuners.tuners_utils", "BaseTuner", "unmerge_adapter", _refusing_beforehand),
     ("peft.tuners.lora.layer", "Linear", "unmerge", _refusing_beforehand),
 )
+
+install_guards()
+register_module_parameter_registration_hook(install_guards)

@@ -13,8 +13,8 @@ from spotweld._scheme import FP8_BLOCK, FP8_TENSOR, PRESETS, Scheme
 from spotweld._settings import note_capture
 from spotweld.gemm import scaled_mm
 from spotweld.nn import _distributed, _stored
-from spotweld.nn._holder import SCALE, STATIC_SCALE, WeightHolder
-from spotweld.nn._stored import require_float, require_fp8
+from spotweld.nn._holder import WeightHolder
+from spotweld.nn._stored import SCALE, STATIC_SCALE, require_float, require_fp8
 from spotweld.nn._weight import QuantizedWeight
 from spotweld.quant import Quantized, quantize
 

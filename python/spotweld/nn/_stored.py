@@ -21,6 +21,7 @@ from spotweld._scheme import (
 )
 
 NAME = "QuantizedLinear"
+SCALE, STATIC_SCALE = "weight_scale_inv", "activation_scale"
 _DTYPE_FIELDS = ("dtype", "scale_dtype")
 
 

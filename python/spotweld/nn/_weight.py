@@ -25,6 +25,8 @@ class QuantizedWeight(Wrapper):
 
     scale: Tensor
     scheme: Scheme
+    was_transposed = False
+    """Whether the stock layer held it as `[in, out]`, as GPT-2's do."""
 
     def __new__(cls, data: Tensor, requires_grad: bool = False) -> Codes:  # type: ignore[misc]
         """Offloading rebuilds a parameter through its class, and moves the scales by themselves."""
@@ -38,6 +40,12 @@ class QuantizedWeight(Wrapper):
         )
         self.scale, self.scheme = q.scale, q.scheme
         return self
+
+    def _over(self, q: Quantized, view: Tensor | None = None) -> Self:
+        """A view or a copy of this weight."""
+        weight = self._of(q, self.dtype, view)
+        weight.was_transposed = self.was_transposed
+        return weight
 
     def dequantize(self) -> Tensor:
         """The values, as a plain tensor."""
@@ -69,6 +77,8 @@ class QuantizedWeight(Wrapper):
     def _write(self, matrix: Tensor) -> None:
         if matrix.numel() > 0 and not matrix.is_meta:
             values = matrix.float() if matrix.dtype == torch.float64 else matrix
+            if self.was_transposed and self.stride() != (1, matrix.shape[1]):
+                _require_same_layout(values.float(), self._matrix(torch.float32))
             self._store(requantize(values, self._parts()))
 
     def _with(self, values: Tensor) -> "QuantizedWeight":
@@ -84,7 +94,7 @@ class QuantizedWeight(Wrapper):
 
     def _moved(self, **options: Any) -> "QuantizedWeight":
         codes, scale = (aten._to_copy(t, **options) for t in (self.codes, self.scale))
-        return self._of(Quantized(codes, scale, self.scheme), self.dtype)
+        return self._over(Quantized(codes, scale, self.scheme))
 
     @property
     def data(self) -> Tensor:
@@ -95,7 +105,7 @@ class QuantizedWeight(Wrapper):
         """As for any tensor, this leaves the old memory to whoever else refers to it."""
         other: Any = values if self._is_like(values) else self._with(values)
         self.scale.data = other.scale  # It is also the layer's buffer.
-        self._become(self._of(Quantized(other.codes, self.scale, self.scheme), self.dtype))
+        self._become(self._over(Quantized(other.codes, self.scale, self.scheme)))
 
     @classmethod
     def _run(cls, function: Any, arguments: Any, keywords: Any) -> Any:
@@ -118,7 +128,7 @@ class QuantizedWeight(Wrapper):
         layout = self._part_of(self.codes.new_empty(self.codes.shape, device="meta"))
         q = Quantized(self.codes.detach(), self.scale.detach(), self.scheme)
         views = function(layout, *arguments, **keywords)
-        return pytree.tree_map(lambda view: self._of(q, self.dtype, view), views)
+        return pytree.tree_map(lambda view: self._over(q, view), views)
 
     def tolist(self) -> Any:
         return self.dequantize().tolist()
@@ -166,6 +176,20 @@ class QuantizedWeight(Wrapper):
 
 def as_picklable(tensor: Tensor) -> Tensor:
     return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+
+
+def _require_same_layout(new: Tensor, old: Tensor) -> None:
+    """Refuses values that may be `[in, out]`, which a square or a flat tensor does not show.
+
+    Those that were computed from the weight, as by merging an adapter, resemble it more than they
+    do its transpose. Unrelated values resemble neither.
+    """
+    as_is, transposed = (new * old).sum(), (new * old.t().reshape(old.shape)).sum()
+    if new.any() and not as_is - transposed > 0.1 * new.norm() * old.norm():
+        raise ValueError(
+            "QuantizedLinear: weight must be given new values through its transpose, as it is "
+            "[out, in] and the Conv1D's was [in, out], got a direct write. Use weight.T.copy_."
+        )
 
 
 def _on_values(function: Any, arguments: Any, keywords: Any) -> Any:
@@ -249,7 +273,7 @@ def _new_zeros(weight: QuantizedWeight, shape: Any, **options: Any) -> Any:
 
 def _pin_memory(weight: QuantizedWeight, *device: Any) -> QuantizedWeight:
     q = Quantized(weight.codes.pin_memory(), weight.scale.pin_memory(), weight.scheme)
-    return weight._of(q, weight.dtype)
+    return weight._over(q)
 
 
 def _record_stream(weight: QuantizedWeight, stream: Any) -> None:

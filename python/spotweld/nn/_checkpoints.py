@@ -1,0 +1,108 @@
+"""The guards that keep other libraries from saving or loading FP8 codes as plain weights."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import Tensor
+
+from spotweld._scheme import FP8_DTYPES
+from spotweld.nn import _distributed, _stored
+from spotweld.nn._stored import SCALE
+
+Method = Callable[..., Any]
+
+
+def is_quantized(layer: object) -> bool:
+    return hasattr(type(layer), "quantized_weight")
+
+
+def refusing_codes(save: Method) -> Method:
+    def save_pretrained(model: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        _require_loadable(model)
+        return save(model, *arguments, **keywords)
+
+    return save_pretrained
+
+
+def _require_loadable(model: Any) -> None:
+    """Raises unless `from_pretrained` would give back each quantized layer of the model."""
+    # With an adapter of its own loaded, a transformers model saves nothing but that.
+    if getattr(model, "_hf_peft_config_loaded", False) and hasattr(model, "get_adapter_state_dict"):
+        return
+    has_config = getattr(getattr(model, "config", None), "quantization_config", None) is not None
+    for name, layer in model.named_modules():
+        if is_quantized(layer) and not (has_config and _is_as_loaded(layer)):
+            raise ValueError(
+                f"save_pretrained: {name} must not be quantized by spotweld, as from_pretrained "
+                "would take its FP8 codes for weights. Save the model before quantizing, or save "
+                "its state_dict() and load that into a model accelerated in the same way."
+            )
+
+
+def _is_as_loaded(layer: Any) -> bool:
+    """Whether it was a checkpoint's FP8 layer, and computes as the model's config describes."""
+    if not hasattr(layer, "activation_scheme"):  # transformers' layer leaves these two behind.
+        return False
+    return bool(
+        layer.scheme.block == tuple(layer.block_size or (0, 0))
+        and layer.input_scheme == _stored.default_input_scheme(layer.scheme)
+        and (layer.activation_scale is not None) == (layer.activation_scheme == "static")
+    )
+
+
+def casting_no_codes(load: Method) -> Method:
+    """With `strict=False`, a plain layer would take the codes and pass over their scales."""
+
+    def _load_from_state_dict(
+        layer: Any, /, state_dict: Any, prefix: str, *rest: Any, **keywords: Any
+    ) -> Any:
+        if prefix + SCALE in state_dict and not hasattr(layer, SCALE):
+            given, own = state_dict.get(f"{prefix}weight"), layer._parameters.get("weight")
+            if getattr(given, "dtype", None) in FP8_DTYPES and own is not None and own.itemsize > 1:
+                errors = keywords["error_msgs"] if "error_msgs" in keywords else rest[-1]
+                return errors.append(_lost_scales("load_state_dict", prefix))
+        return load(layer, state_dict, prefix, *rest, **keywords)
+
+    return _load_from_state_dict
+
+
+def checking_transformers_keys(adjust: Method) -> Method:
+    def checked(model: Any, /, loading_info: Any, *rest: Any, **keywords: Any) -> Any:
+        _require_no_lost_scales(model, loading_info.unexpected_keys)
+        return adjust(model, loading_info, *rest, **keywords)
+
+    return checked
+
+
+def checking_diffusers_keys(load: Method) -> Method:
+    def checked(*arguments: Any, **keywords: Any) -> Any:
+        result = load(*arguments, **keywords)
+        model, _, unexpected_keys, *_ = result
+        _require_no_lost_scales(model, unexpected_keys)
+        return result
+
+    return checked
+
+
+def _require_no_lost_scales(model: Any, unused_keys: Iterable[str]) -> None:
+    """`from_pretrained` only logs the keys that it has no use for."""
+    base = f"{getattr(model, 'base_model_prefix', '')}."
+    scales = {key.removeprefix(base) for key in unused_keys if key.endswith(SCALE)}
+    for name, weight in model.named_parameters() if scales else ():
+        if f"{name.removeprefix(base)}_scale_inv" in scales and _may_be_codes(weight):
+            raise ValueError(_lost_scales("from_pretrained", name.removesuffix("weight")))
+
+
+def _may_be_codes(weight: Tensor) -> bool:
+    """A checkpoint that was dequantized may still list its scales."""
+    weight = _distributed.local(weight.detach())
+    if weight.is_meta or weight.itemsize == 1:
+        return True
+    return any(weight.to(dtype).to(weight.dtype).equal(weight) for dtype in FP8_DTYPES)
+
+
+def _lost_scales(operator: str, prefix: str) -> str:
+    return (
+        f"{operator}: {prefix}weight must be values for a plain layer, got FP8 codes with a "
+        f"{SCALE}. Quantize the model as the saved one was, and then call load_state_dict."
+    )
