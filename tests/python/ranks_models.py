@@ -17,7 +17,6 @@ from torch.distributed.tensor.parallel import (
     SequenceParallel,
 )
 from transformers.distributed import DistributedConfig
-from transformers.distributed.tensor_parallel import apply_tensor_parallelism
 
 import spotweld
 from helpers import assert_same_bits
@@ -69,10 +68,26 @@ def accelerate_and_shard(stock, quant, plan, when):
 def load_sharded(stock):
     """Each model gets a new folder, as an earlier one's weights may still be mapped."""
     folder = Path(os.environ["RANKS_STORE"]).with_name(f"model{next(FOLDERS)}")
-    options = {"distributed_config": DistributedConfig(tp_size=2), "device_mesh": mesh()}
+    mesh()  # It starts the process group.
     stock.save_pretrained(folder)  # The first rank writes.
     torch.distributed.barrier()
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+    config = DistributedConfig(tp_size=2)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=config)
+
+
+def apply_tp_plan(model):
+    """The two steps by which `from_pretrained` shards a model."""
+    mesh()
+    config, _, ranks = model.prepare_distribute_model(DistributedConfig(tp_size=2))
+    return model.maybe_distribute_model(model, config, ranks)
+
+
+def collectives_of(model, tokens):
+    """Each release has its own plan: newer ones shard the embedding too."""
+    with Calls() as calls:
+        model(tokens)
+    assert calls.collectives["all_reduce"] >= 2 * LAYERS
+    return calls.collectives
 
 
 @ANY_QUANT
@@ -81,13 +96,17 @@ def load_sharded(stock):
 def test_a_tp_plan(name, quant, grad):
     biases = {"attention_bias": True, "mlp_bias": True} if name == "Llama" else {}
     stock, tokens = make_llm(name, **SIZES, **biases), make_tokens()
-    model = spotweld.accelerate(load_sharded(stock), quant=quant)
+    model = load_sharded(stock)
+    expected = collectives_of(model, tokens)
+    spotweld.accelerate(model, quant=quant)
     with Calls() as calls, torch.set_grad_enabled(grad):
         actual = model(tokens).logits.detach()
-    assert calls.collectives == {"all_reduce": 2 * LAYERS, "all_gather": 1}
+    assert calls.collectives == expected
     assert calls.kernels[matmul(quant)] == 7 * LAYERS + (quant is None)
     assert calls.kernels["add_rmsnorm"] == LAYERS
-    assert calls.kernels["qk_norm_rope" if name == "Qwen3" else "apply_rotary_pos_emb"] == LAYERS
+    # Newer plans put a hook on Qwen3's QK norms, which are then called on their own.
+    is_fused = name == "Qwen3" and not model.model.layers[0].self_attn.q_norm._forward_pre_hooks
+    assert calls.kernels["qk_norm_rope" if is_fused else "apply_rotary_pos_emb"] == LAYERS
     assert_close(actual, stock, quant, lambda m: m(tokens).logits)
 
 
@@ -124,10 +143,11 @@ def test_a_sharded_fp8_checkpoint_is_adopted():
     stock, tokens = make_llm("Qwen3", **SIZES), make_tokens()
     checkpoint = as_fp8_checkpoint(stock)
     single = spotweld.accelerate(copy.deepcopy(checkpoint))(tokens).logits
-    model = spotweld.accelerate(apply_tensor_parallelism(checkpoint, mesh()))
+    model = spotweld.accelerate(apply_tp_plan(checkpoint))
     with Calls() as calls:
         actual = model(tokens).logits
-    assert (calls.kernels["scaled_mm"], calls.collectives["all_reduce"]) == (7 * LAYERS, 2 * LAYERS)
+    assert calls.kernels["scaled_mm"] == 7 * LAYERS
+    assert calls.collectives == collectives_of(load_sharded(stock), tokens)
     exact = stock(tokens).logits
     assert error(actual, exact) < 1.1 * error(single, exact)
 
@@ -136,7 +156,7 @@ def test_a_sharded_fp8_checkpoint_is_adopted():
 @pytest.mark.parametrize("grad", [False, True], ids=["local parameters", "dtensor parameters"])
 def test_a_tp_plan_after_quantizing(quant, grad):
     stock, tokens = make_llm("Llama", **SIZES, num_hidden_layers=1), make_tokens()
-    model = apply_tensor_parallelism(spotweld.accelerate(copy.deepcopy(stock), quant=quant), mesh())
+    model = apply_tp_plan(spotweld.accelerate(copy.deepcopy(stock), quant=quant))
     model.load_state_dict(model.state_dict(), assign=True)
     with torch.set_grad_enabled(grad):
         actual = model(tokens).logits.detach()
@@ -155,7 +175,7 @@ def test_a_cut_block_is_refused_before_anything_changes():
 
     quantized = spotweld.accelerate(stock, quant=spotweld.FP8_GROUP)
     with pytest.raises(ValueError, match=r"whole FP8 blocks of \(128, 128\), got \[224, 256\]"):
-        apply_tensor_parallelism(quantized, mesh())(tokens)
+        apply_tp_plan(quantized)(tokens)
 
 
 def llama_plan(local, **row_options):

@@ -5,6 +5,7 @@ A layer that has hooks or a wrapper, or that is not ours, is called with a plain
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import NoneType
 from typing import Any, Self
 
 from torch import Tensor, nn
@@ -75,10 +76,12 @@ class Linear(PlainLinear, nn.Linear):
     pass
 
 
+_LAYERS = (PlainLinear, QuantizedLinear)
+_WEIGHTS = (Parameter, QuantizedWeight, Codes)
+
+
 def _is_direct(layer: Any) -> bool:
-    if not is_direct(layer, (PlainLinear, QuantizedLinear)):
-        return False
-    return type(layer._parameters.get("weight")) in (Parameter, QuantizedWeight, Codes)
+    return is_direct(layer, _LAYERS) and type(layer._parameters.get("weight")) in _WEIGHTS
 
 
 def input_scheme(*layers: Any) -> Scheme | None:
@@ -116,10 +119,10 @@ def project(
 
 def shared_input(layers: Sequence[Any], x: Activations) -> Activations:
     """`x`, quantized once for all the layers if they take it so."""
-    scheme = input_scheme(*layers)
-    if scheme is None or isinstance(x, Quantized) or is_distributed(x):
+    if isinstance(x, Quantized) or is_distributed(x):
         return x
-    return quantize(x, scheme)
+    scheme = input_scheme(*layers)
+    return x if scheme is None else quantize(x, scheme)
 
 
 def project_merged(layers: Sequence[Any], x: Activations) -> Tensor | None:
@@ -131,12 +134,13 @@ def project_merged(layers: Sequence[Any], x: Activations) -> Tensor | None:
         return None
     biases = [layer._parameters["bias"] for layer in layers]
     bias = None if biases[0] is None else merged(biases)
-    if bias is None and any(part is not None for part in biases):
+    if bias is None and set(map(type, biases)) != {NoneType}:
         return None
     weights = [layer._parameters["weight"] for layer in layers]
-    if all(type(weight) is QuantizedWeight for weight in weights):
+    kinds = set(map(type, weights))
+    if kinds == {QuantizedWeight}:
         return _project_quantized(layers, weights, x, bias)
-    weight = merged(weights) if all(type(part) is Parameter for part in weights) else None
+    weight = merged(weights) if kinds == {Parameter} else None
     if weight is None or isinstance(layers[0], QuantizedLinear):
         return None
     assert isinstance(x, Tensor)
@@ -147,10 +151,9 @@ def _project_quantized(
     layers: Sequence[Any], weights: Sequence[Any], x: Activations, bias: Tensor | None
 ) -> Tensor | None:
     codes, scale = merged([w.codes for w in weights]), merged([w.scale for w in weights])
-    scheme = input_scheme(*layers)
-    if codes is None or scale is None or scheme is None:
+    dtype = x.dtype if isinstance(x, Tensor) else layers[0].dtype
+    if codes is None or scale is None or not isinstance(a := shared_input(layers, x), Quantized):
         return None
-    a, dtype = (quantize(x, scheme), x.dtype) if isinstance(x, Tensor) else (x, layers[0].dtype)
     note_capture(codes, *layers)
     return scaled_mm(a, Quantized(codes, scale, weights[0].scheme), bias, out_dtype=dtype)
 
