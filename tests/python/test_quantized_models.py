@@ -7,6 +7,7 @@ import pickle
 import subprocess
 import sys
 import weakref
+from dataclasses import replace
 
 import accelerate as huggingface
 import diffusers
@@ -28,7 +29,7 @@ from models import (
     make_wan_inputs,
     run_and_count,
 )
-from spotweld import FP8_GROUP, FP8_ROW, accelerate
+from spotweld import FP8_BLOCK, FP8_GROUP, FP8_ROW, accelerate
 from spotweld.bench._decoding import weight_bytes
 from spotweld.nn import QuantizedLinear
 
@@ -126,6 +127,17 @@ def test_a_weight_sync_gives_the_model_that_quantizing_would(quant, default_devi
     actual, calls = run_and_count(model, tokens)
     assert calls[0]["scaled_mm"] == 4
     assert torch.equal(actual, accelerate(trained, quant=quant)(tokens).logits)
+
+
+@pytest.mark.parametrize("names", [["up_proj"], ["gate_proj", "up_proj"]], ids=["one", "all"])
+def test_merged_layers_may_load_codes_of_another_dtype(names):
+    stock, x = small_llm().model.layers[0], torch.randn(2, 256)
+    mlp = accelerate(copy.deepcopy(stock), quant=FP8_GROUP).mlp
+    for name in names:
+        scheme = replace(FP8_BLOCK, dtype=torch.float8_e5m2)
+        other = QuantizedLinear.from_linear(getattr(stock.mlp, name), scheme)
+        getattr(mlp, name).load_state_dict(other.state_dict())
+    assert torch.equal(mlp(x), mlp.down_proj(mlp.act_fn(mlp.gate_proj(x)) * mlp.up_proj(x)))
 
 
 def test_a_gpt2_takes_stock_weights_through_their_transposes():

@@ -8,6 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 from torch.nn import Parameter, functional, init
+from torch.nn.utils.parametrize import register_parametrization
 
 import spotweld
 from helpers import assert_same_bits
@@ -187,6 +188,10 @@ REFUSED = {
     "assigned codes": (lambda layer: setattr(layer, "weight", Parameter(CODES)), "with values"),
     "another shape": (lambda layer: setattr(layer.weight, "data", CODES.float().T), "shape must"),
     "nothing": (lambda layer: setattr(layer, "weight", None), "weight must be a tensor"),
+    "a parametrization": (
+        lambda layer: register_parametrization(layer, "weight", torch.nn.Tanh()),
+        "weight must stay in the layer",
+    ),
     "bytes": (lambda layer: layer.weight.view(torch.uint8), "must keep its shape and dtype"),
     "t_": (lambda layer: layer.weight.t_(), "must keep its shape and dtype"),
     "chunks": (lambda layer: layer.weight.chunk(2)[0].float(), r"call dequantize\(\) first"),

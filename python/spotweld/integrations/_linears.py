@@ -150,6 +150,8 @@ def project_merged(layers: Sequence[Any], x: Activations) -> Tensor | None:
 def _project_quantized(
     layers: Sequence[Any], weights: Sequence[Any], x: Activations, bias: Tensor | None
 ) -> Tensor | None:
+    if len({w.scheme._text for w in weights}) > 1:  # One has loaded another scheme in place.
+        return None
     codes, scale = merged([w.codes for w in weights]), merged([w.scale for w in weights])
     dtype = x.dtype if isinstance(x, Tensor) else layers[0].dtype
     if codes is None or scale is None or not isinstance(a := shared_input(layers, x), Quantized):

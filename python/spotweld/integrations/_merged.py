@@ -47,4 +47,4 @@ def merged(parts: Sequence[Tensor]) -> Tensor | None:
         if part is None or part.data_ptr() != address or not part.is_contiguous():
             return None
         address += part.nbytes
-    return whole if address == start + whole.nbytes else None
+    return whole if address == start + whole.nbytes and whole.dtype is parts[0].dtype else None

@@ -102,6 +102,11 @@ class WeightHolder(BakedSettings):
         else:
             super().__setattr__(name, value)
 
+    def __delattr__(self, name: str) -> None:
+        if name in ("weight", SCALE):  # A parametrization would take it, and never be called.
+            raise ValueError(f"{NAME}: {name} must stay in the layer, got a request to delete it")
+        super().__delattr__(name)
+
     def register_parameter(self, name: str, param: Parameter | None) -> None:
         """A new `weight` is quantized, unless it is a quantized one."""
         if name != "weight" or not self._is_wrapped():
