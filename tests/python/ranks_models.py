@@ -122,7 +122,7 @@ def test_a_tp_plan_generates_the_stock_text(tied):
 
 
 @pytest.mark.parametrize("quant", [spotweld.FP8_GROUP, spotweld.FP8_ROW], ids=["group", "row"])
-def test_shards_are_quantized_to_the_bytes_of_one_rank(quant):
+def test_a_tp_plans_shards_are_quantized_to_the_bytes_of_one_rank(quant):
     stock = make_llm("Llama", dtype=torch.bfloat16, **SIZES)
     stock.model.layers[0].mlp.down_proj.weight[0, :256] = 0
     model = load_sharded(stock)
@@ -139,7 +139,7 @@ def test_shards_are_quantized_to_the_bytes_of_one_rank(quant):
         assert_same_bits(layer.weight_scale_inv.full_tensor(), single[name].weight_scale_inv)
 
 
-def test_a_sharded_fp8_checkpoint_is_adopted():
+def test_an_fp8_checkpoint_under_a_tp_plan_is_adopted():
     stock, tokens = make_llm("Qwen3", **SIZES), make_tokens()
     checkpoint = as_fp8_checkpoint(stock)
     single = spotweld.accelerate(copy.deepcopy(checkpoint))(tokens).logits
@@ -163,7 +163,7 @@ def test_a_tp_plan_after_quantizing(quant, grad):
     assert_close(actual, stock, quant, lambda m: m(tokens).logits)
 
 
-def test_a_cut_block_is_refused_before_anything_changes():
+def test_a_tp_plan_that_cuts_a_block_is_refused_before_anything_changes():
     stock, tokens = make_llm("Llama", **SIZES | {"intermediate_size": 448}), make_tokens()
     model = load_sharded(stock)
     kinds = [type(module) for module in model.modules()]

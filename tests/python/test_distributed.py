@@ -1,4 +1,4 @@
-"""Starts two gloo ranks on loopback: once for all the cases in ranks_*.py, once for the example."""
+"""Starts two gloo ranks on loopback: for the cases in ranks_*.py, and for the example."""
 
 import os
 import re
@@ -38,9 +38,13 @@ def running(arguments, log, **variables):
 
 
 @needs_distributed
-def test_every_case_passes_on_both_ranks(tmp_path):
+@pytest.mark.parametrize(
+    "cases", [pytest.param("tp_plan", marks=pytest.mark.models), "not tp_plan"]
+)
+def test_every_case_passes_on_both_ranks(cases, tmp_path):
     """They stop at the first failure, after which their collectives would not pair up."""
     arguments = ["-m", "pytest", "-xq", "-p", "no:cacheprovider", *sorted(HERE.glob("ranks_*.py"))]
+    arguments += ["-k", cases]
     logs = [tmp_path / f"rank{rank}.log" for rank in range(2)]
     shared = {"RANKS_STORE": str(tmp_path / "store"), "WORLD_SIZE": "2"}
     with ExitStack() as stack:
