@@ -46,7 +46,7 @@ class RowNorm(torch.nn.Module):
         return total, self(total) if quant is None else quantize(self(total), quant)
 
     def _in_one_launch(
-        self, x: Tensor, residual: Tensor, *, quant: Scheme | None
+        self, x: Tensor, residual: Tensor, *, quant: Scheme | None = None
     ) -> tuple[Tensor, Any]:
         total: Tensor
         if is_distributed(x) or is_distributed(residual):
