@@ -21,7 +21,7 @@ from torch.nn import Parameter
 from spotweld import _autograd, _compiled, _native
 
 Tensors = tuple[Tensor | None, ...]
-Scalars = tuple[int | float | str, ...]
+Scalars = tuple[int | float | str | None, ...]
 Launch = Callable[[Tensors, Scalars, bool], None]
 """Takes an operator's tensors, its scalars, and whether the outputs came from the user."""
 
@@ -177,7 +177,7 @@ def _scalar(operator: str, declaration: str, value: Any) -> Any:
     value = from_numpy(value)
     if kind == "int":
         require_integer(operator, name, value)
-    elif kind != "str" and not is_number(value):
+    elif not kind.startswith("str") and not is_number(value):
         raise ValueError(f"{operator}: {name} must be a number, got {type(value).__name__}")
     if isinstance(value, int) and not -(2**63) <= value < 2**63:
         raise ValueError(f"{operator}: {name} must be within 64 bits, got {value}")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, TypedDict
 
 import torch
-from torch import Tensor, strided
+from torch import Tensor
 
 from spotweld._checkpoint_scales import is_usual, reshaped
 from spotweld._dispatch import Tensors, define, require_tensor
@@ -40,8 +40,11 @@ class Scales(TypedDict, total=False):
 
 def empty_like(operator: str, x: Tensor, name: str = "x") -> Tensor:
     """Contiguous. The usual case avoids keywords, which PyTorch is slow to parse."""
-    if type(x) is Tensor and x.layout is strided and x.is_contiguous():
-        return torch.empty_like(x)
+    try:
+        if type(x) is Tensor and x.is_contiguous():
+            return torch.empty_like(x)
+    except RuntimeError:  # A sparse tensor cannot say. It is refused below.
+        pass
     return torch.empty_like(
         require_tensor(operator, name, x), memory_format=torch.contiguous_format
     )
@@ -100,7 +103,7 @@ def result(
     quantization: Quantization,
     out: Tensor | Quantized | None,
     shape: Sequence[int] | None = None,
-) -> tuple[Tensor | Quantized, Tensors, str]:
+) -> tuple[Tensor | Quantized, Tensors, str | None]:
     """As `quantized_result`, with all the RESULT_ARGUMENTS, for a `quant=` that may be None."""
     scheme, static_scale, global_scale = quantization
     if scheme is not None:

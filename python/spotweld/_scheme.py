@@ -12,8 +12,8 @@ SCALE_LAYOUTS = ("tma", "row_major", "column_major")
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
 FLOAT_SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 SCALE_DTYPES = (*FLOAT_SCALE_DTYPES, torch.float8_e8m0fnu)
-PLAIN = ""
-"""The text for a tensor that is not quantized."""
+PLAIN = None
+"""In place of the text, for a tensor that is not quantized."""
 
 _LARGEST_FLOAT = torch.finfo(torch.float32).max
 _DTYPE_NUMBERS = {  # The values of spotweld::DType.

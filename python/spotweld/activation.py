@@ -12,9 +12,9 @@ from spotweld._scheme import Scheme
 __all__ = ["geglu", "gelu", "swiglu"]
 
 _TENSORS = ["x", *RESULT_ARGUMENTS]
-_gelu = _dispatch.define("gelu", _TENSORS, ["str scheme", "int form"])
-_swiglu = _dispatch.define("swiglu", _TENSORS, ["str scheme", "int dim"])
-_geglu = _dispatch.define("geglu", _TENSORS, ["str scheme", "int dim", "int form"])
+_gelu = _dispatch.define("gelu", _TENSORS, ["str? scheme", "int form"])
+_swiglu = _dispatch.define("swiglu", _TENSORS, ["str? scheme", "int dim"])
+_geglu = _dispatch.define("geglu", _TENSORS, ["str? scheme", "int dim", "int form"])
 
 
 @overload

@@ -21,7 +21,7 @@ _SCHEMES = ["str a_scheme", "str b_scheme"]
 _scaled_mm = _dispatch.define(
     "scaled_mm",
     [*_FACTORS, "bias", "residual", *RESULT_ARGUMENTS],
-    [*_SCHEMES, "str scheme", "int activation", "int dtype"],
+    [*_SCHEMES, "str? scheme", "int activation", "int dtype"],
     required=4,
 )
 _naive_mm = _dispatch.define("naive_scaled_mm", [*_FACTORS, "out!"], _SCHEMES, required=4)

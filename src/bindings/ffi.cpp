@@ -80,7 +80,8 @@ std::optional<TensorView> Call::view(std::string_view name, OptionalTensor tenso
   return view(name, tensor.value(), dtypes);
 }
 
-Scheme Call::scheme(SchemeText text) const {
+Scheme Call::scheme(SchemeText given) const {
+  const tvm::ffi::String& text = given.value();
   const char* at = text.data();
   const char* const end = at + text.size();
   const auto next = [&](auto number) {
@@ -97,7 +98,7 @@ Scheme Call::scheme(SchemeText text) const {
 }
 
 Output Call::output(const OutputArguments& arguments) const {
-  if (arguments.scheme.empty()) return view("out", arguments.data);
+  if (!arguments.scheme.has_value()) return view("out", arguments.data);
   return quantized_output(arguments, kFusedScaleNames);
 }
 

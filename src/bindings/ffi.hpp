@@ -22,8 +22,8 @@ namespace spotweld::ffi {
 using Tensor = DLTensor*;
 using OptionalTensor = const tvm::ffi::Optional<DLTensor*>&;
 
-/// A Scheme's members in order, as numbers with a space after each. Empty for a plain tensor.
-using SchemeText = const tvm::ffi::String&;
+/// A Scheme's members in order, as numbers with a space after each. None for a plain tensor.
+using SchemeText = const tvm::ffi::Optional<tvm::ffi::String>&;
 
 /// A result that may be quantized. Exports take these arguments in this order.
 struct OutputArguments {

@@ -129,7 +129,8 @@ __global__ __launch_bounds__(
   const auto& [p, weight_or_filler, prefetch] = kPlain ? as_plain<T>(params) : params;
   release_successor();
   const auto token = team_row<Int>();
-  if (token >= static_cast<Int>(p.grid.rows)) return;
+  if (token >= static_cast<Int>(p.grid.rows))
+    return report_bad_slots<kIsRegular<T, Where>, Int>(params.write);
   const auto index = locate_token<kIsRegular<T, Where>>(p.grid, token);
   const Row kv = required(holding<T>(p.kv[index]));
   const Row slot_row = p.slots[index];
@@ -177,18 +178,14 @@ __global__ __launch_bounds__(
   squares = lane_reduce(squares, kWarpSize, [](float a, float b) { return a + b; });
   const auto r = x.all(p.inverse_rms(squares));
 
-  if (runs > 0) {
-    entry.put_latent(first, p.weight ? x * r * load<T>(weight, first) : x);
-    entry.put_rope({pair[0], pair[1]}, rope.present);
+  if (runs == 0) return;
+  entry.put_latent(first, p.weight ? x * r * load<T>(weight, first) : x);
+  entry.put_rope({pair[0], pair[1]}, rope.present);
 #pragma unroll 1
-    for (Int number = 1; number < runs; ++number) {
-      const Run run(number, p.grid.width);
-      const auto later = load_as<T>(kv, run);
-      entry.put_latent(run, p.weight ? later * r * load<T>(p.weight, run) : later);
-    }
-  }
-  if (slot >= p.cache.slots && threadIdx.x == 0) {
-    p.faults.report(Fault::of_index(Fault::kSlot, slot, p.cache.slots));
+  for (Int number = 1; number < runs; ++number) {
+    const Run run(number, p.grid.width);
+    const auto later = load_as<T>(kv, run);
+    entry.put_latent(run, p.weight ? later * r * load<T>(p.weight, run) : later);
   }
 }
 
@@ -204,7 +201,8 @@ void latent_write_cuda(const WriteParams& p, const Queue& queue) {
     const auto kernel = !whole           ? latent_write_kernel<T, AnyPack>
                         : is_plain<T>(p) ? latent_write_kernel<T, WholePack, true>
                                          : latent_write_kernel<T, WholePack>;
-    launch(kernel, shape, queue, {p, p.weight ? p.weight : p.kv.first, prefetch});
+    launch(kernel, with_reporting_warps(shape, p.grid.rows), queue,
+           {p, p.weight ? p.weight : p.kv.first, prefetch});
   });
 }
 

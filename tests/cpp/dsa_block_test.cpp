@@ -81,7 +81,7 @@ std::string error_of_layer(const Batch& batch, const std::function<void(Views&)>
 TEST(DsaLayer, RefusesALostToken) {
   Batch batch = Batch(2, 2, 8).add(0, 3);
   EXPECT_EQ(error_of_layer(Batch(batch).add(1, 16)),
-            "dsa.Layer: positions must be below 16, the table's room, got 16");
+            "dsa.Layer: positions must be below 16, got 16");
   EXPECT_EQ(error_of_layer(Batch(batch).add(2, 0)),
             "dsa.Layer: seq_ids must be at least 0 and below 2, got 2");
   batch.table[3] = 4;

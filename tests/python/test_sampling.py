@@ -92,7 +92,9 @@ SHAPES = {
     "few levels": lambda x: x.round() * x.sign(),  # With zeros of both signs.
     "descending": lambda x: x.sort(descending=True).values,
     "ascending": lambda x: x.sort().values,
-    "mostly masked": lambda x: x.masked_fill(torch.rand_like(x) > 0.002, -INF),
+    "mostly masked": lambda x: x.masked_fill(
+        (torch.rand_like(x) > 0.002) & (x < x.amax(-1, keepdim=True)), -INF
+    ),
     "half masked": lambda x: x.masked_fill(torch.rand_like(x) > 0.5, -60000),
 }
 

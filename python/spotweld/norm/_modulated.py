@@ -15,7 +15,7 @@ _INPUTS = [*_SUM, "weight", "bias", "scale", "scale_bias", "shift", "shift_bias"
 _modulated_layernorm = _dispatch.define(
     "modulated_layernorm",
     [*_INPUTS, "residual_out!", *_outputs.RESULT_ARGUMENTS],
-    ["str scheme", "float eps"],
+    ["str? scheme", "float eps"],
 )
 _gated_residual = _dispatch.define("gated_residual", [*_SUM, "out!"])
 

@@ -9,8 +9,8 @@ from spotweld._outputs import RESULT_ARGUMENTS, Scales
 from spotweld._quantized import Quantized
 from spotweld._scheme import Scheme
 
-_RMS = ["str scheme", "float eps", "float weight_offset"]
-_LAYER = ["str scheme", "float eps"]
+_RMS = ["str? scheme", "float eps", "float weight_offset"]
+_LAYER = ["str? scheme", "float eps"]
 _ADDED = ["residual_out!", *RESULT_ARGUMENTS]
 
 _rmsnorm = _dispatch.define("rmsnorm", ["x", "weight", *RESULT_ARGUMENTS], _RMS, required=2)
