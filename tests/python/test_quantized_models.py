@@ -31,7 +31,7 @@ from models import (
 )
 from spotweld import FP8_BLOCK, FP8_GROUP, FP8_ROW, accelerate
 from spotweld.bench._decoding import weight_bytes
-from spotweld.nn import QuantizedLinear
+from spotweld.nn import QuantizedLinear, _checkpoints
 
 pytestmark = [pytest.mark.usefixtures("_no_grad"), pytest.mark.models]
 REFUSAL = r"would take its FP8 codes for weights.*state_dict"
@@ -365,3 +365,10 @@ def test_a_quantized_model_is_freed_without_the_collector():
         assert not any(reference() is not None for reference in codes)
     finally:
         gc.enable()
+
+
+def test_the_loading_guards_pass_on_what_they_do_not_know():
+    """Older releases of transformers give their method lists of keys."""
+    adjust = _checkpoints.checking_transformers_keys(lambda model, missing, unexpected: unexpected)
+    assert adjust(torch.nn.Identity(), ["a"], unexpected=["b"]) == ["b"]
+    assert _checkpoints.checking_diffusers_keys(lambda: {"model": 1})() == {"model": 1}

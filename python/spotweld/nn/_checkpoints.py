@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Module
 
 from spotweld._scheme import FP8_DTYPES
 from spotweld.nn import _distributed, _stored
@@ -66,19 +67,24 @@ def casting_no_codes(load: Method) -> Method:
     return _load_from_state_dict
 
 
+# The two methods below are private to their libraries. Whatever a release passes to them or gets
+# from them, the loading of other models must not suffer.
+
+
 def checking_transformers_keys(adjust: Method) -> Method:
-    def checked(model: Any, /, loading_info: Any, *rest: Any, **keywords: Any) -> Any:
-        _require_no_lost_scales(model, loading_info.unexpected_keys)
-        return adjust(model, loading_info, *rest, **keywords)
+    def checked(model: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        for argument in (*arguments, *keywords.values()):
+            _require_no_lost_scales(model, getattr(argument, "unexpected_keys", ()))
+        return adjust(model, *arguments, **keywords)
 
     return checked
 
 
 def checking_diffusers_keys(load: Method) -> Method:
     def checked(*arguments: Any, **keywords: Any) -> Any:
-        result = load(*arguments, **keywords)
-        model, _, unexpected_keys, *_ = result
-        _require_no_lost_scales(model, unexpected_keys)
+        match result := load(*arguments, **keywords):
+            case (Module() as model, _, list(unexpected_keys), *_):
+                _require_no_lost_scales(model, map(str, unexpected_keys))
         return result
 
     return checked
