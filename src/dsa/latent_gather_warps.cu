@@ -18,7 +18,7 @@ __global__ __launch_bounds__(kMaxBlockThreads) void latent_gather_kernel(
   const PagedCache& cache = p.cache;
   release_successor();
   const auto token = team_row<Int>();
-  if (token >= static_cast<Int>(p.grid.rows)) return report_bad_slots<kIsRegular<T, Where>, Int>(p);
+  if (token >= static_cast<Int>(p.grid.rows)) return;
   const auto index = locate_token<kIsRegular<T, Where>>(p.grid, token);
   const Row out = p.out[index];
   const Row slot_row = p.slots[index];
@@ -50,6 +50,7 @@ __global__ __launch_bounds__(kMaxBlockThreads) void latent_gather_kernel(
         held ? decode(run) : Run::Values::all(p.filler(slot)),
         [&](const Where<T>& where, const Values<T>& values) { store(out, where, values); });
   }
+  if (!held && threadIdx.x == 0) p.faults.report(Fault::of_index(Fault::kSlot, slot, cache.slots));
   if (!p.with_rope()) return;
   T* my_rope = out.as<T>() + (cache.width + 2 * threadIdx.x) * out.step;
   const auto pair =
@@ -65,7 +66,7 @@ void latent_gather_cuda(const GatherParams& p, const Queue& queue) {
   const bool whole = regular(p.grid, p.out, p.slots, p.cache);
   with_dtype(p.out.first.dtype, [&]<class T> {
     launch(whole ? latent_gather_kernel<T, WholePack> : latent_gather_kernel<T, AnyPack>,
-           with_reporting_warps(one_warp_per_token(p.grid.rows, queue), p.grid.rows), queue, p);
+           one_warp_per_token(p.grid.rows, queue), queue, p);
   });
 }
 

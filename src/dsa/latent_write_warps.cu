@@ -118,6 +118,18 @@ __device__ __forceinline__ KernelParams as_plain(KernelParams params) {
   return params;
 }
 
+/// For the warps after the last token's, with a lane to a token. In a token's own warp, or inlined,
+/// this would cost a small batch 2%.
+template <bool kRegular, class Int>
+__device__ __noinline__ void report_bad_slots(const WriteParams& p) {
+  const auto tokens = static_cast<Int>(p.grid.rows);
+  const Int token = (team_row<Int>() - tokens) * kWarpSize + threadIdx.x;
+  if (token >= tokens) return;
+  const Row slot = p.slots[locate_token<kRegular>(p.grid, token)];
+  wait_for_predecessor();
+  p.faults.report(Fault::of_index(Fault::kSlot, slot.index_at(0), p.cache.slots));
+}
+
 template <class T, template <class> class Where, bool kPlain = false>
 __global__ __launch_bounds__(
     kMaxBlockThreads,
@@ -194,15 +206,16 @@ __global__ __launch_bounds__(
 void latent_write_cuda(const WriteParams& p, const Queue& queue) {
   const bool whole = regular(p.grid, p.kv, p.slots, p.cache) && p.rope.compact() &&
                      p.weight.aligned_to(kPackBytes);
-  const LaunchShape shape = one_warp_per_token(p.grid.rows, queue);
+  LaunchShape shape = one_warp_per_token(p.grid.rows, queue);
   PrefetchPlan prefetch(shape, queue);
   prefetch.lead_by_bytes(PrefetchPlan::kLeadBytes, {&p.kv}, p.grid, shape);
+  const std::int64_t reporting_warps = ceil_div(p.grid.rows, kWarpSize);
+  shape.grid.x = ceil_div(p.grid.rows + reporting_warps, shape.block.y);
   with_dtype(p.kv.first.dtype, [&]<class T> {
     const auto kernel = !whole           ? latent_write_kernel<T, AnyPack>
                         : is_plain<T>(p) ? latent_write_kernel<T, WholePack, true>
                                          : latent_write_kernel<T, WholePack>;
-    launch(kernel, with_reporting_warps(shape, p.grid.rows), queue,
-           {p, p.weight ? p.weight : p.kv.first, prefetch});
+    launch(kernel, shape, queue, {p, p.weight ? p.weight : p.kv.first, prefetch});
   });
 }
 

@@ -2,16 +2,12 @@
 //
 // The lanes take the latent's packs in turn (gpu/team.hpp), two turns to a run. A 16-bit latent of
 // width 512 is one run. Lane i has RoPE values 2 i and 2 i + 1.
-//
-// A few more warps at the end of the grid report bad slots, as a token's own warp has no time to
-// spare.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
 #include <type_traits>
 
-#include "core/fault.hpp"
 #include "dsa/paged_cache.hpp"
 #include "gpu/packs.cuh"
 #include "gpu/team.cuh"
@@ -53,23 +49,6 @@ __device__ __forceinline__ RowIndexOf<Int> locate_token(const RowGrid& grid, Int
   __builtin_assume(blockDim.x == gpu::kWarpSize);
   __builtin_assume(threadIdx.x < gpu::kWarpSize);
   return kRegular ? RowIndexOf<Int>{token, 0, 0} : grid.locate(token);
-}
-
-/// Adds the warps that call report_bad_slots().
-inline gpu::LaunchShape with_reporting_warps(gpu::LaunchShape shape, std::int64_t tokens) {
-  shape.grid.x = ceil_div(tokens + ceil_div(tokens, gpu::kWarpSize), shape.block.y);
-  return shape;
-}
-
-/// For a warp after the last token's. Each lane has a token.
-template <bool kRegular, class Int, class Params>
-__device__ __forceinline__ void report_bad_slots(const Params& p) {
-  const auto tokens = static_cast<Int>(p.grid.rows);
-  const Int token = (gpu::team_row<Int>() - tokens) * gpu::kWarpSize + threadIdx.x;
-  if (token >= tokens) return;
-  const Row slot = p.slots[locate_token<kRegular>(p.grid, token)];
-  gpu::wait_for_predecessor();
-  p.faults.report(Fault::of_index(Fault::kSlot, slot.index_at(0), p.cache.slots));
 }
 
 }  // namespace spotweld::dsa

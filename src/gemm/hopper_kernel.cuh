@@ -17,7 +17,7 @@
 #include <type_traits>
 
 #include "gemm/box_writer.cuh"
-#include "gemm/group_prologue.cuh"
+#include "gemm/group_rest.cuh"
 #include "gemm/group_writer.cuh"
 #include "gemm/hopper_output.cuh"
 #include "gemm/hopper_pipeline.cuh"
@@ -62,10 +62,6 @@ __device__ __forceinline__ void consume(const HopperParams<Product, Output>& p,
   gpu::release_successor();
 
   Schedule<kTile> jobs = pipeline.schedule();
-  if (Output::kPlain && jobs.is_grouped()) {  // The first stage is still on its way.
-    group_prologue(schedule.group_order.groups, p.shape, p.output.epilogue.out,
-                   4 * kTile.consumers());
-  }
   Job job;
   for (unsigned position = blockIdx.x + (kTile.in_turns ? consumer * gridDim.x : 0);
        jobs.find(position, job); position += (kTile.in_turns ? 2 : 1) * gridDim.x) {
@@ -99,6 +95,10 @@ __device__ __forceinline__ void consume(const HopperParams<Product, Output>& p,
     } else if constexpr (kTile.can_split()) {
       finish_split<kTile>(p.output, region, schedule.cluster, pipeline.seat(), job, sums, memory);
     }
+  }
+  if (Output::kPlain && jobs.is_grouped()) {  // The last tile is still being written.
+    check_groups_and_zero_the_rest(schedule.group_order.groups, p.shape, p.output.epilogue.out,
+                                   4 * kTile.consumers());
   }
   boxes.drain();
   // Other blocks may still release this one's stages, or read its sums.

@@ -129,7 +129,7 @@ void multiply_groups(std::string_view op, Kernel kernel, const QuantizedView& a,
   }
   for_each_matmul(operands, {}, out.dtype, out, [&](ScaledParams& p) {
     p.groups = groups;
-    // With no groups there are no tiles to lay out, but the prologue must still run.
+    // With no groups there are no tiles to lay out, but there may be rows to zero.
     run(count == 0 ? Kernel::kNaive : kernel, p, out.device, stream, &check);
   });
 }

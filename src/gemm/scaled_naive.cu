@@ -1,7 +1,7 @@
 // The quantized matmuls with a thread to each output and no tensor cores, to check the others by.
 #include "gemm/epilogue.cuh"
 #include "gemm/group_order.cuh"
-#include "gemm/group_prologue.cuh"
+#include "gemm/group_rest.cuh"
 #include "gemm/scaled_params.hpp"
 #include "gpu/launch.cuh"
 
@@ -25,7 +25,9 @@ __device__ float product_at(const ScaledParams& p, int row, int column, int expe
 
 __global__ void __launch_bounds__(kThreads) naive_kernel(const __grid_constant__ ScaledParams p) {
   gpu::wait_for_predecessor();
-  if (p.groups) gemm::group_prologue(p.groups, p.shape, p.epilogue.out, kThreads / gpu::kWarpSize);
+  if (p.groups)
+    gemm::check_groups_and_zero_the_rest(p.groups, p.shape, p.epilogue.out,
+                                         kThreads / gpu::kWarpSize);
   const std::int64_t output = std::int64_t{blockIdx.x} * kThreads + threadIdx.x;
   if (output >= p.shape.m * p.shape.n) return;
   const int row = output / p.shape.n, column = output % p.shape.n;

@@ -109,10 +109,12 @@ struct Groups {
   SPOTWELD_INLINE Fault fault_at(int index, std::int64_t rows) const {
     const std::int64_t offset = offsets.index_at(index);
     const int previous = row_at(index > 0 ? index - 1 : 0, 0, rows);
-    if (offset < 0 || offset > rows)
+    if (offset < 0 || offset > rows) {
       return {Fault::kOffset, 0, static_cast<std::uint32_t>(rows), offset};
-    if (offset < previous)
+    }
+    if (offset < previous) {
       return {Fault::kFallingOffset, 0, static_cast<std::uint32_t>(previous), offset};
+    }
     if (index == count) return {};
     return Fault::of_index(Fault::kExpert, expert_ids.index_at(index), experts);
   }

@@ -15,7 +15,7 @@
 
 #include "gemm/fp8_halves.cuh"
 #include "gemm/group_order.cuh"
-#include "gemm/group_prologue.cuh"
+#include "gemm/group_rest.cuh"
 #include "gemm/scaled_kernels.cuh"
 #include "gemm/sheet.cuh"
 #include "gemm/tile_order.hpp"
@@ -296,7 +296,8 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Pa
     tile = {first_row, min(first_row + kSide, int(p.shape.m)), index.column, 0};
   } else {
     if constexpr (Output::kPlain) {
-      group_prologue(p.group_order.groups, p.shape, p.output.epilogue.out, kThreads / kWarpSize);
+      check_groups_and_zero_the_rest(p.group_order.groups, p.shape, p.output.epilogue.out,
+                                     kThreads / kWarpSize);
     }
     if (!GroupSearch().find(p.group_order, blockIdx.x, tile)) return;
   }

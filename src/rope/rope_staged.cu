@@ -94,8 +94,9 @@ class Group {
   std::uint32_t units_;
 };
 
-/// A thread to a token, in the blocks after the tokens' own.
-__device__ __forceinline__ void report_bad_position_ids(const StagedParams& params) {
+/// A thread to a token, in the blocks after the tokens' own. As a call, its code lies out of their
+/// way.
+__device__ __noinline__ void report_bad_position_ids(const StagedParams& params) {
   const RopeParams& p = params.rope;
   const std::uint32_t block = blockIdx.x - p.tokens * params.token_blocks.divisor();
   const std::uint32_t number = (block * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;

@@ -9,8 +9,10 @@ namespace spotweld::gemm {
 
 /// Reports bad offsets and expert ids, and zeroes the rows in no group if the call asks for that.
 /// The first `block_warps` warps of every block call this, and share the work.
-__device__ __forceinline__ void group_prologue(const Groups& groups, const GemmShape& shape,
-                                               const Matrix& out, unsigned block_warps) {
+__device__ __forceinline__ void check_groups_and_zero_the_rest(const Groups& groups,
+                                                               const GemmShape& shape,
+                                                               const Matrix& out,
+                                                               unsigned block_warps) {
   constexpr int kColumns = 8;
   const std::int64_t warps = std::int64_t{gridDim.x} * gridDim.y * block_warps;
   const std::int64_t warp =
