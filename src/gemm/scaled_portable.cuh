@@ -284,22 +284,17 @@ __device__ __forceinline__ WarpTotals multiply(const Params<Output>& p, const Gr
   return mine.totals;
 }
 
-/// `kUsual` promises has_usual_formats().
+/// The block's tile, if it has one.
 template <bool kUsual, class Output>
-__global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Params<Output> p) {
+__device__ __forceinline__ void compute_tile(const Params<Output>& p) {
   extern __shared__ __align__(1024) Stage stages[];
-  wait_for_predecessor();
   GroupTile tile;
   if (!p.group_order.groups) {
     const TileIndex index = p.order[blockIdx.x];
     const int first_row = index.row * kSide;
     tile = {first_row, min(first_row + kSide, int(p.shape.m)), index.column, 0};
-  } else {
-    if constexpr (Output::kPlain) {
-      check_groups_and_zero_the_rest(p.group_order.groups, p.shape, p.output.epilogue.out,
-                                     kThreads / kWarpSize);
-    }
-    if (!GroupSearch().find(p.group_order, blockIdx.x, tile)) return;
+  } else if (!GroupSearch().find(p.group_order, blockIdx.x, tile)) {
+    return;
   }
   const WarpTotals totals = tile.expert < 0 ? WarpTotals::all(product_without(tile.expert))
                                             : multiply<kUsual>(p, tile, &pinned_shared(*stages));
@@ -317,6 +312,17 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Pa
     const auto spot = sheet.spot<Output::kWidth>(turn);
     p.output({tile.first_row, tile.end_row, p.shape.n}, tile.first_row + spot.row,
              tile.column * kSide + spot.column, sheet.read(spot));
+  }
+}
+
+/// `kUsual` promises has_usual_formats().
+template <bool kUsual, class Output>
+__global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Params<Output> p) {
+  wait_for_predecessor();
+  compute_tile<kUsual>(p);
+  if (Output::kPlain && p.group_order.groups) {
+    check_groups_and_zero_the_rest(p.group_order.groups, p.shape, p.output.epilogue.out,
+                                   kThreads / kWarpSize);
   }
 }
 
