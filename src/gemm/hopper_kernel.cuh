@@ -99,7 +99,7 @@ __device__ __forceinline__ void consume(const HopperParams<Product, Output>& p,
   boxes.drain();
   // Other blocks may still release this one's stages, or read its sums.
   if (gridDim.y > 1) gpu::sync_cluster();
-  // It comes last, as a dense matmul would lose up to 2% by jumping over it.
+  // It comes last, so that a dense matmul need not jump over it.
   if (Output::kPlain && jobs.is_grouped()) {
     check_groups_and_zero_the_rest(schedule.group_order.groups, p.shape, p.output.epilogue.out,
                                    4 * kTile.consumers());
