@@ -77,9 +77,18 @@ class Quantized:
             raise ValueError("Quantized.empty: shape rank must be at least 1, got 0")
         per_byte = values_per_byte(scheme)
         row_bytes = (shape[-1] + per_byte - 1) // per_byte
-        data = torch.empty((*shape[:-1], row_bytes), dtype=scheme.dtype, device=device)
-        width = shape[-1] if shape[-1] % per_byte else None
-        return cls(data, empty_scale(shape, scheme, data), scheme, width=width)
+        data = torch.empty(*shape[:-1], row_bytes, dtype=scheme.dtype, device=device)
+        q = cls._of_checked_parts(data, empty_scale(shape, scheme, data), scheme)
+        q._spare_nibble = per_byte > 1 and bool(shape[-1] % per_byte)
+        return q
+
+    @classmethod
+    def _of_checked_parts(cls, data: Tensor, scale: Tensor, scheme: Scheme) -> Self:
+        """For parts that are known to fit. The constructor's checks would slow each eager call."""
+        q = cls.__new__(cls)
+        q.data, q.scale, q.scheme = data, scale, scheme
+        q.global_scale, q._spare_nibble = None, False
+        return q
 
     @property
     def shape(self) -> torch.Size:

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+
+from spotweld._dispatch import is_capturing
 
 _LENGTH = 512
 """Spaces pad the text to this, for the loaders that read into the tensors of a state dict."""
@@ -47,6 +48,6 @@ class BakedSettings(torch.nn.Module):
 
 def note_capture(x: Tensor, *layers: BakedSettings) -> None:
     """Call it with a tensor on the device where the layers are about to run."""
-    if x.is_cuda and not is_compiling() and torch.cuda.is_current_stream_capturing():
+    if is_capturing(x):
         for layer in layers:
             layer._is_captured = True

@@ -21,7 +21,10 @@ settings.load_profile("seeded")
 CPU_BACKENDS = ["avx512", "avx2", "baseline"]
 CUDA_BACKENDS = [pytest.param(name, marks=pytest.mark.cuda) for name in ("tuned", "portable")]
 
-limit_backend = _native.export("limit_backend")
+
+def limit_backend(name):
+    _native.export("limit_backend")(name)
+    _speed._has_wgmma.cache_clear()
 
 
 def _use(name):

@@ -84,6 +84,13 @@ def _is_direct(layer: Any) -> bool:
     return is_direct(layer, _LAYERS) and type(layer._parameters.get("weight")) in _WEIGHTS
 
 
+def _may_fuse(layers: Sequence[Any], x: Activations) -> bool:
+    """An input is quantized only for layers that have just been found to be direct."""
+    if isinstance(x, Quantized):
+        return True
+    return not is_distributed(x) and all(map(_is_direct, layers))
+
+
 def input_scheme(*layers: Any) -> Scheme | None:
     """What the input of all these layers may be quantized to beforehand, if anything."""
     for layer in layers:
@@ -106,7 +113,7 @@ def project(
     quant: Scheme | None = None,
 ) -> Any:
     """`gelu(layer(x)) + residual`. `quant` is an offer: the result may come back plain."""
-    if not _is_direct(layer) or is_distributed(x):
+    if not _may_fuse((layer,), x):
         y = layer(x)
         if activation is not None:
             y = _distributed.on_elements(partial(gelu, approximate=GELU_FORMS[activation]), y)
@@ -130,7 +137,7 @@ def project_merged(layers: Sequence[Any], x: Activations) -> Tensor | None:
 
     The compiler cannot see where a parameter lies, so under it the layers stay apart.
     """
-    if is_compiling() or is_distributed(x) or not all(map(_is_direct, layers)):
+    if is_compiling() or not _may_fuse(layers, x):
         return None
     biases = [layer._parameters["bias"] for layer in layers]
     bias = None if biases[0] is None else merged(biases)
@@ -157,7 +164,8 @@ def _project_quantized(
     if codes is None or scale is None or not isinstance(a := shared_input(layers, x), Quantized):
         return None
     note_capture(codes, *layers)
-    return scaled_mm(a, Quantized(codes, scale, weights[0].scheme), bias, out_dtype=dtype)
+    weight = Quantized._of_checked_parts(codes, scale, weights[0].scheme)
+    return scaled_mm(a, weight, bias, out_dtype=dtype)
 
 
 def _scales_line_up(layers: Sequence[QuantizedLinear]) -> bool:

@@ -23,9 +23,9 @@ class RMSNorm(spotweld.nn.RMSNorm):
 
 def normalize(norm: Any, x: Tensor, reader: Any) -> Activations:
     """`norm(x)`, as the input of the module `reader`."""
-    y: Activations = (
-        norm.forward(x, quant=offered_scheme(reader, x)) if is_direct(norm, RowNorm) else norm(x)
-    )
+    if not is_direct(norm, RowNorm):
+        return norm(x)  # type: ignore[no-any-return]
+    y: Activations = RowNorm.forward(norm, x, quant=offered_scheme(reader, x))
     return y
 
 

@@ -3,6 +3,8 @@
 docs/models.md gives the rules, and docs/performance.md the measurements behind them.
 """
 
+from functools import cache
+
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
@@ -18,7 +20,7 @@ _NARROW = 1536
 _LONG = 1536
 """From this K on, the CPU's kernel spends little of its time on finishing sums."""
 
-_has_wgmma = _native.export("has_wgmma")
+_has_wgmma = cache(_native.export("has_wgmma"))
 _cpu_backend = _native.export("cpu_backend")
 
 
@@ -80,7 +82,7 @@ def suits_kernel(x: Tensor, weight: Tensor, has_epilogue: bool = False) -> bool:
     # Of the subclasses, only the pending result of a collective is known to be an ordinary tensor.
     if type(x) is not Tensor and not compiling and not hasattr(x, "trigger_wait"):
         return False
-    if x.dtype != weight.dtype or x.device != weight.device or weight.stride(1) != 1:
+    if (dtype := x.dtype) != weight.dtype or x.device != weight.device or weight.stride(1) != 1:
         return False
     n, k = weight.shape
     rows: int | None = x.numel() // (k or 1)
@@ -88,7 +90,7 @@ def suits_kernel(x: Tensor, weight: Tensor, has_epilogue: bool = False) -> bool:
         from torch.fx.experimental.symbolic_shapes import has_static_value
 
         rows = rows if has_static_value(rows) else None  # type: ignore[arg-type]
-    if not is_faster(_kernels_of(x), x.dtype, rows, n, k, has_epilogue):
+    if not is_faster(_kernels_of(x), dtype, rows, n, k, has_epilogue):
         return False
     return not torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
 

@@ -40,7 +40,7 @@ class WeightHolder(BakedSettings):
         """The codes and the scales themselves, with no copy."""
         weight = self._parameters["weight"]
         if type(weight) is QuantizedWeight:
-            return Quantized(weight.codes, weight.scale, weight.scheme)
+            return Quantized._of_checked_parts(weight.codes, weight.scale, weight.scheme)
         return Quantized(
             _distributed.map_local(_codes_of, weight), self._buffers[SCALE], self.scheme
         )
