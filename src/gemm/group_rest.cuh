@@ -14,8 +14,9 @@ __device__ __forceinline__ void zero_row(const Row& row, int width) {
   const int in_pack = halves == 2 ? 4 : 8;
   const int packs = row.aligned_to(sizeof(uint4)) ? width / in_pack : 0;
 #pragma unroll 1
-  for (int pack = gpu::this_lane(); pack < packs; pack += gpu::kWarpSize)
+  for (int pack = gpu::this_lane(); pack < packs; pack += gpu::kWarpSize) {
     row.as<uint4>()[pack] = {};
+  }
 #pragma unroll 1
   for (unsigned column = packs * in_pack + gpu::this_lane(); column < width;
        column += gpu::kWarpSize) {
@@ -26,7 +27,8 @@ __device__ __forceinline__ void zero_row(const Row& row, int width) {
 
 /// Reports bad offsets and expert ids, and zeroes the rows in no group if the call asks for that.
 /// The first `block_warps` warps of every block call this, and share the work.
-__device__ __forceinline__ void check_groups_and_zero_the_rest(const Groups& groups,
+__device__ __forceinline__ void check_groups_and_zero_the_rest(const GroupRest& rest,
+                                                               const Groups& groups,
                                                                const GemmShape& shape,
                                                                const Matrix& out,
                                                                unsigned block_warps) {
@@ -36,9 +38,9 @@ __device__ __forceinline__ void check_groups_and_zero_the_rest(const Groups& gro
 #pragma unroll 1
   for (std::int64_t index = warp * gpu::kWarpSize + gpu::this_lane(); index <= groups.count;
        index += warps * gpu::kWarpSize) {
-    groups.faults.report(groups.fault_at(index, shape.m));
+    rest.faults.report(groups.fault_at(index, shape.m));
   }
-  if (!groups.zeroes_ungrouped) return;
+  if (!rest.zeroes_ungrouped) return;
 
   const int before = groups.before_first(shape.m).end;
   const int grouped = max(groups.after_last(shape.m).begin - before, 0);

@@ -9,7 +9,7 @@
 //
 //   void feed(Pipeline<kTile>&, unsigned feeder)
 //
-// which is all the work of a feeder.
+// which is all the work of a feeder. For a grouped matmul it has a GroupRest, `rest`.
 #pragma once
 
 #include <algorithm>
@@ -99,10 +99,9 @@ __device__ __forceinline__ void consume(const HopperParams<Product, Output>& p,
   boxes.drain();
   // Other blocks may still release this one's stages, or read its sums.
   if (gridDim.y > 1) gpu::sync_cluster();
-  // It comes last, so that a dense matmul need not jump over it.
-  if (Output::kPlain && jobs.is_grouped()) {
-    check_groups_and_zero_the_rest(schedule.group_order.groups, p.shape, p.output.epilogue.out,
-                                   4 * kTile.consumers());
+  if constexpr (requires { p.product.rest; }) {
+    check_groups_and_zero_the_rest(p.product.rest, schedule.group_order.groups, p.shape,
+                                   p.output.epilogue.out, 4 * kTile.consumers());
   }
 }
 

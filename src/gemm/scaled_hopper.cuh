@@ -90,6 +90,12 @@ struct ScaledProduct {
   }
 };
 
+/// Grouped calls have kernels of their own, as any more code in the dense ones upsets the
+/// assembler's choices. That cost some shapes 5%.
+struct GroupedProduct : ScaledProduct {
+  GroupRest rest;
+};
+
 template <class Output>
 void scaled_hopper(const ScaledParams& p, const Output& output, const Tiling& tiling,
                    const gpu::Queue& queue) {
@@ -97,6 +103,10 @@ void scaled_hopper(const ScaledParams& p, const Output& output, const Tiling& ti
       PipelineParams::of(p.shape, p.a.codes, p.b.codes, tiling, p.groups, *experts_of(p));
   const ScaledProduct product{ScaleFeed::of(p)};
   if constexpr (std::is_same_v<Output, UsualOutput>) {
+    if (p.groups) {
+      return launch_hopper<kGroupedCandidates>(p.shape, pipeline, GroupedProduct{product, p.rest},
+                                               output, tiling, queue);
+    }
     launch_hopper<kScaledCandidates>(p.shape, pipeline, product, output, tiling, queue);
   } else {
     launch_hopper<kWideCandidates>(p.shape, pipeline, product, output, tiling, queue);

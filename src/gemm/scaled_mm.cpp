@@ -24,7 +24,7 @@ void run(Kernel kernel, ScaledParams& p, Device device, Stream stream,
   }
   const gpu::Queue queue(device, stream);
   if constexpr (gpu::kBuilt) {
-    if (check) p.groups.faults = {*check, queue.fault_record()};
+    if (check) p.rest.faults = {*check, queue.fault_record()};
     naive ? naive_scaled_mm_cuda(p, queue) : scaled_mm_cuda(p, queue);
   }
 }
@@ -121,7 +121,7 @@ void multiply_groups(std::string_view op, Kernel kernel, const QuantizedView& a,
   check_plain_output(check, operands, out);
 
   const Groups groups{first_row(offsets), first_row(expert_ids), static_cast<int>(count),
-                      static_cast<int>(experts), zeroes_ungrouped};
+                      static_cast<int>(experts)};
   if (out.device.is_cpu()) {
     for (int index = 0; index <= count; ++index) {
       raise_fault(check, groups.fault_at(index, out.shape[0]));
@@ -129,6 +129,7 @@ void multiply_groups(std::string_view op, Kernel kernel, const QuantizedView& a,
   }
   for_each_matmul(operands, {}, out.dtype, out, [&](ScaledParams& p) {
     p.groups = groups;
+    p.rest.zeroes_ungrouped = zeroes_ungrouped;
     // With no groups there are no tiles to lay out, but there may be rows to zero.
     run(count == 0 ? Kernel::kNaive : kernel, p, out.device, stream, &check);
   });

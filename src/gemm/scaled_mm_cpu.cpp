@@ -33,7 +33,7 @@ void for_each_group(const ScaledParams& p, Multiply multiply) {
   const auto zero = [&](Group group) {
     write_rows(p, group, 1, [](std::int64_t, Columns) { return Floats::all(0); });
   };
-  if (p.groups.zeroes_ungrouped) {
+  if (p.rest.zeroes_ungrouped) {
     zero(p.groups.before_first(p.shape.m));
     zero(p.groups.after_last(p.shape.m));
   }

@@ -26,7 +26,7 @@ __device__ float product_at(const ScaledParams& p, int row, int column, int expe
 __global__ void __launch_bounds__(kThreads) naive_kernel(const __grid_constant__ ScaledParams p) {
   gpu::wait_for_predecessor();
   if (p.groups)
-    gemm::check_groups_and_zero_the_rest(p.groups, p.shape, p.epilogue.out,
+    gemm::check_groups_and_zero_the_rest(p.rest, p.groups, p.shape, p.epilogue.out,
                                          kThreads / gpu::kWarpSize);
   const std::int64_t output = std::int64_t{blockIdx.x} * kThreads + threadIdx.x;
   if (output >= p.shape.m * p.shape.n) return;

@@ -85,30 +85,31 @@ struct Groups {
 
   Row offsets, expert_ids;  ///< Absent unless the matmul is grouped.
   int count = 0, experts = 0;
-  bool zeroes_ungrouped = false;  ///< Rows in no group become zeros, or else are left alone.
-  FaultSink faults = {};
 
   SPOTWELD_INLINE explicit operator bool() const { return offsets.present; }
 
   SPOTWELD_INLINE Group at(int index, std::int64_t rows) const {
-    const int begin = row_at(index, 0, rows);
+    const auto clamped = [rows](std::int64_t row, std::int64_t least) {
+      return static_cast<int>(row < least ? least : row < rows ? row : rows);
+    };
+    const int begin = clamped(offsets.index_at(index), 0);
     const std::int64_t id = expert_ids.index_at(index);
-    return {begin, row_at(index + 1, begin, rows),
+    return {begin, clamped(offsets.index_at(index + 1), begin),
             id >= kZeros && id < experts ? static_cast<int>(id) : kBadExpert};
   }
 
   /// The rows in no group are those before the first group, and those after the last.
   SPOTWELD_INLINE Group before_first(std::int64_t rows) const {
-    return {0, row_at(0, 0, rows), kZeros};
+    return {0, row_at(0, rows), kZeros};
   }
   SPOTWELD_INLINE Group after_last(std::int64_t rows) const {
-    return {row_at(count, 0, rows), static_cast<int>(rows), kZeros};
+    return {row_at(count, rows), static_cast<int>(rows), kZeros};
   }
 
   /// Of an offset, from 0 to `count`, and of the id of the group that starts there.
   SPOTWELD_INLINE Fault fault_at(int index, std::int64_t rows) const {
     const std::int64_t offset = offsets.index_at(index);
-    const int previous = row_at(index > 0 ? index - 1 : 0, 0, rows);
+    const int previous = row_at(index > 0 ? index - 1 : 0, rows);
     if (offset < 0 || offset > rows) {
       return {Fault::kOffset, 0, static_cast<std::uint32_t>(rows), offset};
     }
@@ -121,10 +122,16 @@ struct Groups {
 
  private:
   /// An offset, clamped.
-  SPOTWELD_INLINE int row_at(int index, std::int64_t least, std::int64_t rows) const {
+  SPOTWELD_INLINE int row_at(int index, std::int64_t rows) const {
     const std::int64_t row = offsets.index_at(index);
-    return static_cast<int>(row < least ? least : row < rows ? row : rows);
+    return static_cast<int>(row < 0 ? 0 : row < rows ? row : rows);
   }
+};
+
+/// For the work of a grouped matmul that belongs to no tile.
+struct GroupRest {
+  bool zeroes_ungrouped = false;  ///< Rows in no group become zeros, or else are left alone.
+  FaultSink faults = {};
 };
 
 /// An output of E4M3 or E5M2 codes, with a dynamic scale for every kGroupColumns of a row.
@@ -147,6 +154,7 @@ struct ScaledParams {
       epilogue;  ///< With `quantization`, its `out` has the codes, in the scheme's dtype.
   GroupQuantization quantization;
   Groups groups;
+  GroupRest rest;
 };
 
 template <simd::Isa>

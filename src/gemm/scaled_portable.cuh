@@ -85,6 +85,7 @@ struct Params {
   TileOrder order;
   GroupOrder group_order;  ///< It takes the place of `order`, if it has groups.
   Output output;
+  GroupRest rest;
 };
 
 /// A pack of E4M3 codes from the NVFP4 codes of a row.
@@ -321,7 +322,7 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Pa
   wait_for_predecessor();
   compute_tile<kUsual>(p);
   if (Output::kPlain && p.group_order.groups) {
-    check_groups_and_zero_the_rest(p.group_order.groups, p.shape, p.output.epilogue.out,
+    check_groups_and_zero_the_rest(p.rest, p.group_order.groups, p.shape, p.output.epilogue.out,
                                    kThreads / kWarpSize);
   }
 }
@@ -341,7 +342,7 @@ void scaled_portable(const ScaledParams& p, const Output& output, const gpu::Que
                                Divider(across), kBandTiles};
   gpu::launch(has_usual_formats(p) ? kernel<true, Output> : kernel<false, Output>,
               {.grid = order.size(), .block = kThreads, .shared_bytes = 2 * sizeof(Stage)}, queue,
-              {p.shape, p.a, p.b, Segmentation(p), order, group_order, output});
+              {p.shape, p.a, p.b, Segmentation(p), order, group_order, output, p.rest});
 }
 
 }  // namespace spotweld::gemm

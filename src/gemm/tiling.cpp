@@ -190,11 +190,8 @@ Tiling lay_out_groups(const Candidate& candidate, const GemmShape& shape, int gr
 Tiling plan_grouped_tiles(const GemmShape& shape, int groups,
                           const gpu::ClusterCapacity& capacity) {
   const std::int64_t usual_rows = shape.m / groups;
-  const Candidate candidate = usual_rows <= 40 ? Candidate{index_of(scaled(64, 128, 8192)), {}}
-                              : usual_rows < 192 || capacity[2] == 0
-                                  ? Candidate{index_of(scaled(128, 128)), {}}
-                                  : Candidate{index_of(scaled(128, 256, 8192)), {1, 2, 1}};
-  return lay_out_groups(candidate, shape, groups, capacity);
+  const int size = usual_rows <= 40 ? 0 : usual_rows < 192 || capacity[2] == 0 ? 1 : 2;
+  return lay_out_groups(kGroupedCandidates[size], shape, groups, capacity);
 }
 
 }  // namespace spotweld::gemm

@@ -129,6 +129,13 @@ inline constexpr Candidate kWideCandidates[] = {
     {index_of(scaled(128, 256, 8192)), {2, 1, 1}},
 };
 
+/// For groups of a few rows, of some more, and of many.
+inline constexpr Candidate kGroupedCandidates[] = {
+    {index_of(scaled(64, 128, 8192)), {1, 1, 1}},
+    {index_of(scaled(128, 128)), {1, 1, 1}},
+    {index_of(scaled(128, 256, 8192)), {1, 2, 1}},
+};
+
 struct Tiling {
   int tile;  ///< In kTiles.
   ClusterShape cluster;

@@ -247,10 +247,12 @@ TEST_P(Gpu, EveryScaledTilingGivesTheSameProduct) {
         EXPECT_TRUE(matmul->is_right()) << describe(matmul->shape());
       }
       EXPECT_GT(runs, 0);
-      if (quantizes || candidate.cluster.splits > 1) continue;
+    }
+    if (quantizes) continue;
+    for (const gemm::Candidate& candidate : gemm::kGroupedCandidates) {
       routed.run(gemm::lay_out_groups(candidate, groups.shape, groups.expert_ids.size(), kCrowded),
                  queue);
-      EXPECT_TRUE(routed.is_right()) << "grouped";
+      EXPECT_TRUE(routed.is_right()) << "grouped, tile " << candidate.tile;
     }
   }
 }
