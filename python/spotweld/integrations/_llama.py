@@ -118,7 +118,7 @@ class _Attention(MergedReader):
             k, v = past_key_values.update(k, v, self.layer_idx, **extra)
         attended, weights = self._attend(q, k, v, attention_mask, kwargs)
         attended = from_columns(attended.reshape(*tokens, -1), projected)
-        return self._modules["o_proj"](attended), weights
+        return project(self._modules["o_proj"], attended), weights
 
     def report_entry(self) -> Entry:
         name = self.config._attn_implementation
