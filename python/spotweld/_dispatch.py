@@ -52,7 +52,7 @@ def define(
     operator, traced = overloads.default, overloads.traced
 
     def outputs_among(tensors: Tensors) -> list[Tensor]:
-        return [tensor for index in written if (tensor := tensors[index]) is not None]
+        return [tensor for tensor in [tensors[index] for index in written] if tensor is not None]
 
     def checked(tensors: Tensors, values: Scalars) -> list[Any]:
         """Checks what the native code cannot see, and gives the scalars as Python's own."""
