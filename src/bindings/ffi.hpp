@@ -47,7 +47,7 @@ class Call {
                   std::string_view dtypes = kUsualDTypes) const;
   std::optional<TensorView> view(std::string_view name, OptionalTensor tensor,
                                  std::string_view dtypes = kUsualDTypes) const;
-  Scheme scheme(SchemeText text) const;
+  Scheme scheme(SchemeText given) const;
   Output output(const OutputArguments& arguments) const;
   QuantizedOutput quantized_output(const OutputArguments& arguments, const ScaleNames& names) const;
 
