@@ -47,8 +47,8 @@ struct QuantizedView {
   /// dimensions. An input may also have those unswizzled, as [..., rows, blocks] with any strides.
   TensorView scale;
   Scheme scheme;
-  /// NVFP4 only: one float32 on the data's device, which operators only read. An output needs
-  /// one, such as that of derive_global_scale(). For an input, none means 1.
+  /// NVFP4 needs this, and no other scheme takes it: one float32 on the data's device, such as that
+  /// of derive_global_scale(). Operators only read it.
   std::optional<TensorView> global_scale = {};
 };
 

@@ -48,6 +48,7 @@ def define(
     names = [tensor.removesuffix("!") for tensor in tensors]
     written = [index for index, tensor in enumerate(tensors) if tensor.endswith("!")]
     inputs = slice(max((i + 1 for i in range(len(names)) if i not in written), default=0))
+    declared = [scalar.split() for scalar in scalars]
     overloads = _compiled.register(name, names, written, scalars, export)
     operator, traced = overloads.default, overloads.traced
 
@@ -59,7 +60,7 @@ def define(
         for index, (argument, tensor) in enumerate(zip(names, tensors, strict=True)):
             if index < required or tensor is not None:
                 _require_local_values(name, argument, tensor, tensors[0])
-        return [_scalar(name, *pair) for pair in zip(scalars, values, strict=True)]
+        return [_scalar(name, *kind, value) for kind, value in zip(declared, values, strict=True)]
 
     def through_dispatcher(tensors: Tensors, scalars: Scalars) -> None:
         numbers = checked(tensors, scalars)
@@ -172,8 +173,7 @@ def require_integer(operator: str, name: str, value: object) -> int:
     return number
 
 
-def _scalar(operator: str, declaration: str, value: Any) -> Any:
-    kind, name = declaration.split()
+def _scalar(operator: str, kind: str, name: str, value: Any) -> Any:
     value = from_numpy(value)
     if kind == "int":
         require_integer(operator, name, value)

@@ -66,6 +66,9 @@ void check_scheme(Check& check, const QuantizedView& q, const Dims& shape,
     check.fail("the rank of a quantized tensor", "at most " + std::to_string(kMaxRank),
                std::to_string(shape.rank()));
   }
+  if (q.scheme == kNvfp4 && !q.global_scale) {
+    check.fail(global_scale_name, "given for NVFP4, as 2688 over the largest magnitude", "none");
+  }
   check.input(global_scale_name, q.global_scale).scalar();
 }
 
@@ -73,9 +76,6 @@ void check_quantized_output(Check& check, const QuantizedOutput& out, const Tens
                             const ScaleNames& names) {
   const QuantizedView& q = out.tensor;
   check_scheme(check, q, x.shape, names.global_scale);
-  if (q.scheme == kNvfp4 && !q.global_scale) {
-    check.fail(names.global_scale, "given for NVFP4, as 2688 over the largest magnitude", "none");
-  }
   if (out.static_scale) {
     check_scale(check.input(names.scale, out.static_scale, Check::Access::kReadOrReplace),
                 *out.static_scale, q.scheme, x.shape);

@@ -53,7 +53,7 @@ TEST_P(Quant, TheGlobalScaleComesFromTheLargestFiniteMagnitude) {
   EXPECT_EQ(global_scale[0], 128);
 }
 
-TEST(QuantErrors, AnNvfp4OutputNeedsAGlobalScale) {
+TEST(QuantErrors, Nvfp4NeedsAGlobalScale) {
   const HostQuantized q({16}, kNvfp4);
   const HostTensor x = HostTensor::random(DType::kFloat32, {16}, 1);
   EXPECT_EQ(error_of([&] {
@@ -61,6 +61,11 @@ TEST(QuantErrors, AnNvfp4OutputNeedsAGlobalScale) {
             }),
             "quantize: global_scale must be given for NVFP4, as 2688 over the largest magnitude, "
             "got none");
+  EXPECT_EQ(error_of([&] {
+              dequantize({q.data.view(), q.scale.view(), kNvfp4}, x.view());
+            }),
+            "dequantize: q.global_scale must be given for NVFP4, as 2688 over the largest "
+            "magnitude, got none");
 }
 
 TEST(ScaleTiles, PlacesAScale) {

@@ -43,7 +43,7 @@ typedef struct SpotweldQuantized {
    * unswizzled, as [..., rows, blocks]. */
   SpotweldTensor scale;
   SpotweldScheme scheme;
-  /** For NVFP4 only: one float32. An output needs one. For an input, null means 1. */
+  /** One float32 for NVFP4, and null for every other scheme. */
   const SpotweldTensor* global_scale;
 } SpotweldQuantized;
 
