@@ -194,6 +194,11 @@ def check_rank(rank, path):
         assert_same_bits(dsa.Layer(**shard.state_dict(), group=shard.group)(**sharded), y)
         with pytest.raises(ValueError, match=f"got the heads of rank {rank} of 2"):
             dsa.Layer(**shard.state_dict())
+        with pytest.raises(ValueError, match="got the heads of rank 0 of 1"):
+            dsa.Layer(**whole.state_dict(), group=shard.group)
+        cut_by_hand = whole.state_dict() | dict(shard.named_parameters())
+        assert_same_bits(dsa.Layer(**cut_by_hand, group=shard.group)(**sharded), y)
+        shard.load_state_dict(cut_by_hand)
         with pytest.raises(ValueError, match="num_attention_heads must be a multiple of the 2"):
             dsa.Layer.from_transformers(glm_attention(3), group=dist.group.WORLD)
     finally:

@@ -92,7 +92,7 @@ class Layer(BakedSettings):
                     f"dsa.Layer: {name} shape must be of rank {rank}, got {list(kept.shape)}"
                 )
             setattr(self, name, Parameter(kept.float() if name in _VECTORS else kept, False))
-        stored = _DEFAULTS if settings is None else _read("settings", settings, group)
+        stored = _DEFAULTS if settings is None else _read("settings", settings, group, len(key_up))
         for name, given in zip(_DEFAULTS, (eps, key_eps, top_k, tail, cache_scale), strict=True):
             setattr(self, name, stored[name] if given is None else given)
         self.tail = bool(self.tail)
@@ -183,8 +183,8 @@ class Layer(BakedSettings):
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(state, prefix, keep_vars)
-        settings = self._current_settings() | {"shard": _shard_of(self.group)}
-        state[f"{prefix}settings"] = _settings.to_tensor(settings)
+        share = {"shard": _shard_of(self.group), "heads": len(self.key_up)}
+        state[f"{prefix}settings"] = _settings.to_tensor(self._current_settings() | share)
 
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
@@ -194,7 +194,9 @@ class Layer(BakedSettings):
         if metadata.get("assign_to_params_buffers", False):
             self._is_captured = False
         try:
-            loaded = _read(key, state.pop(key), self.group) if key in state else ours
+            loaded = (
+                _read(key, state.pop(key), self.group, len(self.key_up)) if key in state else ours
+            )
             self._require_unchanged("dsa.Layer", key, ours, loaded)
         except ValueError as error:
             rest[-1].append(str(error))  # The messages that load_state_dict raises together.
@@ -229,10 +231,12 @@ def _shard_of(group: Any) -> tuple[int, int]:
     return (0, 1) if group is None else (group.rank(), group.size())
 
 
-def _read(name: str, tensor: Tensor, group: Any) -> dict[str, Any]:
+def _read(name: str, tensor: Tensor, group: Any, heads: int) -> dict[str, Any]:
+    """A whole layer's settings suit a shard only if it has been given a part of the heads."""
     settings = _settings.from_tensor("dsa.Layer", name, tensor)
     stored, ours = tuple(settings.pop("shard", (0, 1))), _shard_of(group)
-    if stored not in ((0, 1), ours):
+    is_cut = settings.pop("heads", heads) > heads and stored == (0, 1)
+    if stored != ours and not is_cut:
         raise ValueError(
             f"dsa.Layer: {name} must be those of rank {ours[0]} of {ours[1]}, as group says, got "
             f"the heads of rank {stored[0]} of {stored[1]}"
