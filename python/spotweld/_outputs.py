@@ -8,7 +8,7 @@ from torch import Tensor
 
 from spotweld._checkpoint_scales import is_usual, reshaped
 from spotweld._dispatch import Tensors, define, require_tensor
-from spotweld._quantized import Quantized
+from spotweld._quantized import Quantized, is_rewritten, new_global_scale
 from spotweld._scales import require_scale
 from spotweld._scheme import PLAIN, Scheme, scheme_text
 
@@ -120,6 +120,16 @@ def result(
 
 
 def finish(result: Tensor | Quantized, arguments: Tensors) -> None:
-    """Has a quantized result refer to its global scale, once the launch has accepted that."""
+    """Has a quantized result refer to its global scale, once the launch has accepted that.
+
+    One that was derived for another result is copied, always to the same memory, which a CUDA graph
+    may read.
+    """
     if isinstance(result, Quantized):
-        result.global_scale, result._derived_scale = arguments[1], None
+        scale = arguments[1]
+        if scale is not None and scale is not result.global_scale and is_rewritten(scale):
+            if result._copied_scale is None:
+                result._copied_scale = new_global_scale(scale)
+            result._copied_scale.copy_(scale)
+            scale = result._copied_scale
+        result.global_scale, result._derived_scale = scale, None

@@ -38,6 +38,8 @@ class Quantized:
     # The global scale that `quantize` derived. While it is still `global_scale`, it suits only the
     # present values, and a write of others must not use it.
     _derived_scale: Tensor | None = None
+    # Where it keeps its copy of a global scale that was derived for another tensor.
+    _copied_scale: Tensor | None = None
 
     def __init__(
         self,
@@ -153,10 +155,27 @@ class Quantized:
         for name, dtype in arguments.pop("dtypes", {}).items():
             arguments[name] = arguments[name].view(dtype)
         if arguments.pop("derived", False):
-            self._derived_scale = arguments["global_scale"]
+            self._derived_scale = _mark_rewritten(arguments["global_scale"])
         Quantized.__init__(self, **arguments)
         if version == 1 and _lacks_global_scale(self):  # In that format, none means 1.
             self.global_scale = torch.ones(1, dtype=torch.float32, device=self.device)
+
+
+def new_global_scale(like: Tensor) -> Tensor:
+    """One that belongs to a single result, and is written again when that is an `out=`."""
+    scale: Tensor = _mark_rewritten(like.new_empty(1, dtype=torch.float32))
+    return scale
+
+
+def is_rewritten(global_scale: Tensor) -> bool:
+    """Whether it belongs to one result, so that another must not refer to it."""
+    return hasattr(global_scale, "_spotweld_rewritten")
+
+
+def _mark_rewritten(part: Any) -> Any:
+    if isinstance(part, Tensor):
+        part._spotweld_rewritten = True  # type: ignore[attr-defined]
+    return part
 
 
 def require_global_scale(operator: str, name: str, q: Quantized) -> None:
@@ -192,7 +211,7 @@ def _unflatten(parts: Iterable[Any], context: _Context) -> Quantized:
     q.data, q.scale, *rest = parts
     q.global_scale = rest[0] if rest else None
     q.scheme, q._spare_nibble, derived = context
-    q._derived_scale = q.global_scale if derived else None
+    q._derived_scale = _mark_rewritten(q.global_scale) if derived else None
     return q
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from spotweld import _dispatch, _outputs, _scales, _scheme
-from spotweld._quantized import Quantized, require_global_scale
+from spotweld._quantized import Quantized, new_global_scale, require_global_scale
 from spotweld._scheme import FP8_BLOCK, FP8_GROUP, FP8_ROW, FP8_TENSOR, MXFP8, NVFP4, Scheme
 
 __all__ = [
@@ -47,16 +47,17 @@ def quantize(
         scheme: `FP8_TENSOR`, `FP8_ROW`, `FP8_GROUP`, `FP8_BLOCK`, `MXFP8`, `NVFP4`, or your own.
         scale: Static scales, to use instead of deriving them from `x`, with the shape and dtype of
             `Quantized.scale`. The result holds a copy. Values past their range saturate.
-        global_scale: For NVFP4, one float32 on the device of `x`, which the result refers to. It
-            defaults to one that `out` was given. Otherwise it is derived, as 2688 over the largest
-            finite magnitude in `x`. A static `scale` needs the one that it was made with.
+        global_scale: For NVFP4, one float32 on the device of `x`, which the result refers to, or
+            copies if it was derived. It defaults to one that `out` was given. Otherwise it is
+            derived, as 2688 over the largest finite magnitude in `x`. A static `scale` needs the
+            one that it was made with.
         out: Where to write; see `Quantized.empty`.
     """
     q, arguments, text = _outputs.quantized_result(
         "quantize", x, (scheme, scale, global_scale), out, names=("scheme", "scale")
     )
     if text == NVFP4._text and scale is None and arguments[1] is None:
-        derived = x.new_empty(1, dtype=torch.float32) if q.global_scale is None else q.global_scale
+        derived = new_global_scale(x) if q.global_scale is None else q.global_scale
         _quantize_nvfp4((x, derived, q.data, q.scale), (), out is not None)
         q.global_scale = q._derived_scale = derived
     else:

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -88,6 +89,41 @@ def test_a_global_scale_that_was_given_is_never_written():
     expected = quantize(x / 2, NVFP4, global_scale=assigned.global_scale.clone())
     for out in (assigned, passed_back):
         assert_same_bits(quantize(x / 2, NVFP4, out=out), expected)
+
+
+@pytest.mark.parametrize("compiles", ["neither", "deriving", "sharing", "both"])
+def test_a_result_keeps_its_values_when_a_derived_scale_is_rewritten(compiles, default_device):
+    def derive(x):
+        return quantize(x, NVFP4)
+
+    def share(x, scale):
+        return quantize(x, NVFP4, global_scale=scale)
+
+    def both(x):
+        a = derive(x)
+        return a, share(x / 2, a.global_scale)
+
+    compiled = partial(torch.compile, fullgraph=True, backend="aot_eager")
+    derive = compiled(derive) if compiles == "deriving" else derive
+    share = compiled(share) if compiles == "sharing" else share
+    x = torch.randn(4, 64, device=default_device)
+    a, b = (compiled(both) if compiles == "both" else both)(x)
+    quantize(10 * x, NVFP4, out=a)
+    assert_close_to(a, 10 * x)
+    assert_close_to(b, x / 2)
+
+
+def test_a_reused_out_copies_a_derived_scale_into_the_same_tensor(default_device):
+    x = torch.randn(4, 64, device=default_device)
+    a = pytree.tree_map(torch.clone, quantize(x, NVFP4))
+    b = spotweld.gelu(x, quant=NVFP4, quant_global_scale=a.global_scale)
+    tensor, c = b.global_scale, quantize(x, NVFP4, global_scale=b.global_scale)
+    quantize(10 * x, NVFP4, out=a)
+    assert_close_to(b, spotweld.gelu(x))
+    quantize(5 * x, NVFP4, global_scale=a.global_scale, out=b)
+    assert b.global_scale is tensor
+    assert_close_to(b, 5 * x)
+    assert_close_to(c, x)
 
 
 def test_a_refused_call_leaves_the_global_scale_alone():
