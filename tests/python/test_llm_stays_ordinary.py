@@ -74,6 +74,16 @@ def test_assigned_parameters_are_used_and_the_old_ones_freed(name):
     assert matmuls(run_and_count(spotweld.accelerate(model), tokens)[1]) == [4] * LAYERS
 
 
+def test_assigned_parameters_follow_their_source():
+    """Merging them again would copy some, and leave those behind when the source is updated."""
+    model, source = spotweld.accelerate(make_llm("Llama")), make_llm("Llama")
+    model.load_state_dict(source.state_dict(), assign=True)
+    for parameter in source.parameters():
+        parameter.data.mul_(1.5)
+    tokens = make_tokens()
+    assert error(model(tokens).logits, source(tokens).logits) < 1e-5
+
+
 @EITHER_QUANT
 def test_shared_memory_stays_shared(quant):
     model, tokens = spotweld.accelerate(make_llm("Qwen2"), quant=quant), make_tokens()
