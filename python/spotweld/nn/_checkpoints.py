@@ -9,6 +9,7 @@ from torch.nn import Module
 from spotweld._scheme import FP8_DTYPES
 from spotweld.nn import _distributed, _stored
 from spotweld.nn._stored import SCALE
+from spotweld.nn._weight import QuantizedWeight
 
 Method = Callable[..., Any]
 
@@ -52,19 +53,37 @@ def _is_as_loaded(layer: Any) -> bool:
 
 
 def casting_no_codes(load: Method) -> Method:
-    """With `strict=False`, a plain layer would take the codes and pass over their scales."""
+    """A plain layer would take the codes if their scales were left out, or with `strict=False`."""
 
     def _load_from_state_dict(
         layer: Any, /, state_dict: Any, prefix: str, *rest: Any, **keywords: Any
     ) -> Any:
-        if prefix + SCALE in state_dict and not hasattr(layer, SCALE):
-            given, own = state_dict.get(f"{prefix}weight"), layer._parameters.get("weight")
-            if getattr(given, "dtype", None) in FP8_DTYPES and own is not None and own.itemsize > 1:
-                errors = keywords["error_msgs"] if "error_msgs" in keywords else rest[-1]
-                return errors.append(_lost_scales("load_state_dict", prefix))
+        given, own = state_dict.get(f"{prefix}weight"), layer._parameters.get("weight")
+        has_scales = hasattr(given, _stored.NEEDS_SCALES) or prefix + SCALE in state_dict
+        is_plain = has_scales and not hasattr(layer, SCALE) and getattr(own, "itemsize", 1) > 1
+        if is_plain and isinstance(given, Tensor) and _may_be_codes(given):
+            errors = keywords["error_msgs"] if "error_msgs" in keywords else rest[-1]
+            return errors.append(_lost_scales("load_state_dict", prefix))
         return load(layer, state_dict, prefix, *rest, **keywords)
 
     return _load_from_state_dict
+
+
+def reading_no_codes(read: Method) -> Method:
+    """torch.distributed.checkpoint reads only the keys that it is asked for, and casts them."""
+
+    def read_data(reader: Any, /, plan: Any, planner: Any) -> Any:
+        stored = getattr(getattr(planner, "metadata", None), "state_dict_metadata", {})
+        wanted = getattr(planner, "state_dict", {})
+        unread = [key for key in stored if key.endswith(SCALE) and key not in wanted]
+        for prefix in (key.removesuffix(SCALE) for key in unread):
+            key = f"{prefix}weight"
+            is_plain = key in stored and getattr(wanted.get(key), "itemsize", 1) > 1
+            if is_plain and stored[key].properties.dtype in FP8_DTYPES:
+                raise ValueError(_lost_scales("load", prefix))
+        return read(reader, plan, planner)
+
+    return read_data
 
 
 # The two methods below are private to their libraries. Whatever a release passes to them or gets
@@ -100,10 +119,12 @@ def _require_no_lost_scales(model: Any, unused_keys: Iterable[str]) -> None:
 
 
 def _may_be_codes(weight: Tensor) -> bool:
-    """A checkpoint that was dequantized may still list its scales."""
+    """A checkpoint that was dequantized may still list its scales. Zeros need none."""
     weight = _distributed.local(weight.detach())
     if weight.is_meta or weight.itemsize == 1:
         return True
+    if isinstance(weight, QuantizedWeight) or not weight.any():
+        return False
     return any(weight.to(dtype).to(weight.dtype).equal(weight) for dtype in FP8_DTYPES)
 
 

@@ -157,6 +157,9 @@ class WeightHolder(BakedSettings):
             for name in (*self._parameters, *self._buffers):
                 if prefix + name in state:
                     state[prefix + name] = state[prefix + name].detach()
+            setattr(state[f"{prefix}weight"], _stored.NEEDS_SCALES, True)
+        # A standard state dict has no key for the block, and its scales' shape may fit another.
+        getattr(state, "_metadata", {}).get(prefix[:-1], {})["block"] = self.scheme.block
         if not _stored.is_standard(self.scheme, self.input_scheme):
             state[f"{prefix}scheme"] = _stored.scheme_to_tensor(self.scheme)
             state[f"{prefix}input_scheme"] = _stored.scheme_to_tensor(self.input_scheme)
@@ -168,6 +171,8 @@ class WeightHolder(BakedSettings):
         assign = metadata.get("assign_to_params_buffers", False)
         try:
             scheme, input_scheme = self._check_state(state, prefix, assign)
+            if prefix + SCALE in state:
+                _stored.require_block(prefix + SCALE, metadata.get("block", scheme.block), scheme)
         except ValueError as error:
             rest[-1].append(str(error))  # The messages that load_state_dict raises together.
             return

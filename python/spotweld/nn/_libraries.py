@@ -19,6 +19,7 @@ from spotweld.nn._checkpoints import (
     checking_diffusers_keys,
     checking_transformers_keys,
     is_quantized,
+    reading_no_codes,
     refusing_codes,
 )
 from spotweld.nn._codes import Codes, refuse_values
@@ -89,6 +90,7 @@ def _refusing_beforehand(unmerge: Method) -> Method:
 
 _GUARDS = (
     ("torch.nn", "Module", "_load_from_state_dict", casting_no_codes),
+    ("torch.distributed.checkpoint", "FileSystemReader", "read_data", reading_no_codes),
     (
         "transformers.modeling_utils",
         "PreTrainedModel",

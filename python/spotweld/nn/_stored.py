@@ -22,6 +22,8 @@ from spotweld._scheme import (
 
 NAME = "QuantizedLinear"
 SCALE, STATIC_SCALE = "weight_scale_inv", "activation_scale"
+NEEDS_SCALES = "_spotweld_needs_scales"
+"""An attribute that marks a state dict's codes. With a subclass, torch.compile would fail."""
 _DTYPE_FIELDS = ("dtype", "scale_dtype")
 
 
@@ -76,6 +78,13 @@ def scale(name: str, tensor: Tensor, scheme: Scheme, of: Sequence[int]) -> Tenso
 def with_dtype_of(tensor: Tensor, scheme: Scheme) -> Scheme:
     """The scheme for these scales. Bytes stand for the dtype that it has."""
     return replace(scheme, scale_dtype=tensor.dtype) if tensor.dtype in SCALE_DTYPES else scheme
+
+
+def require_block(name: str, block: tuple[int, int], scheme: Scheme) -> None:
+    if block != scheme.block:
+        raise ValueError(
+            f"{NAME}: {name} must be for the layer's blocks of {scheme.block}, got those of {block}"
+        )
 
 
 def require_fp8(name: str, scheme: Scheme) -> None:
