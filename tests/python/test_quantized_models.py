@@ -31,7 +31,7 @@ from models import (
 )
 from spotweld import FP8_BLOCK, FP8_GROUP, FP8_ROW, accelerate
 from spotweld.bench._decoding import weight_bytes
-from spotweld.nn import QuantizedLinear, _checkpoints
+from spotweld.nn import QuantizedLinear, QuantizedWeight, _checkpoints
 
 pytestmark = [pytest.mark.usefixtures("_no_grad"), pytest.mark.models]
 REFUSAL = r"would take its FP8 codes for weights.*state_dict"
@@ -82,6 +82,63 @@ def test_an_adapter_runs_merges_and_unmerges(name, dora, when):
     assert error(model(tokens).logits, expected) < limit
     with model.disable_adapter():
         assert error(model(tokens).logits, without) < limit
+
+
+ADAPTERS = {
+    "lora": lambda: lora(["c_proj"]),
+    "dora": lambda: lora(["c_proj"], use_dora=True),
+    "ia3": lambda: peft.IA3Config(
+        target_modules=["c_proj"], feedforward_modules=[], init_ia3_weights=False
+    ),
+}
+
+
+@pytest.mark.parametrize("config", ADAPTERS.values(), ids=ADAPTERS)
+@pytest.mark.filterwarnings("ignore:Already following adapters", "ignore:Unmerge result")
+def test_unmerging_gives_back_the_bits_from_before_the_merges(config, default_device):
+    model = accelerate(small_llm("GPT2", device=default_device), quant=FP8_GROUP)
+    layer = model.transformer.h[0].attn.c_proj
+    before = copy.deepcopy(layer.quantized_weight)
+    model = peft.get_peft_model(model, config())
+    model.add_adapter("other", config())
+    for merges in ([["default"]], [["default"], ["other"]], [["other", "default"]]):
+        for names in merges:
+            model.merge_adapter(names)
+        assert not torch.equal(layer.weight_scale_inv, before.scale)
+        model.unmerge_adapter()
+        assert_same_bits(layer.quantized_weight, before)
+    with pytest.raises(ValueError, match="as_stock"):
+        layer.weight.clone()
+
+
+@torch.inference_mode()
+def test_unfusing_gives_back_the_bits_from_before_the_fusion():
+    model = accelerate(make_wan(), quant=FP8_GROUP)
+    model.add_adapter(lora(["to_q", "net.2"]))
+    before = copy.deepcopy(model.state_dict())
+    model.fuse_lora(lora_scale=0.5)
+    model.unfuse_lora()
+    assert_same_bits(model.state_dict(), before)
+
+
+def test_unmerging_keeps_what_was_written_since_the_merge():
+    model = with_adapter(accelerate(small_llm(), quant=FP8_GROUP), dora=False)
+    adapter = model.get_base_model().model.layers[0].mlp.down_proj
+    model.merge_adapter()
+    expected = adapter.weight.neg_() - adapter.get_delta_weight("default")
+    model.unmerge_adapter()
+    assert error(adapter.weight.dequantize(), expected) < 2**-4
+
+
+def test_an_unloaded_adapter_leaves_no_copy_of_the_weight():
+    def count():
+        gc.collect()
+        return sum(type(each) is QuantizedWeight for each in gc.get_objects())
+
+    model = with_adapter(accelerate(small_llm(), quant=FP8_GROUP), dora=False)
+    before = count()
+    model.merge_and_unload()
+    assert count() == before
 
 
 @pytest.mark.parametrize("undo", ["unfuse_lora", "disable_lora"])
@@ -140,32 +197,46 @@ def test_merged_layers_may_load_codes_of_another_dtype(names):
     assert torch.equal(mlp(x), mlp.down_proj(mlp.act_fn(mlp.gate_proj(x)) * mlp.up_proj(x)))
 
 
-def test_a_gpt2_takes_stock_weights_through_their_transposes():
-    model, trained = accelerate(small_llm("GPT2"), quant=FP8_GROUP), small_llm("GPT2")
-    layers = fp8_layers(model)
-    for name, parameter in model.named_parameters():
-        is_quantized = name.removesuffix(".weight") in layers
-        (parameter.T if is_quantized else parameter).copy_(trained.get_parameter(name))
+@pytest.mark.parametrize("name", ["Qwen3", "GPT2"])
+def test_weights_are_read_and_written_in_the_stock_layout(name):
+    model, trained = accelerate(small_llm(name), quant=FP8_GROUP), small_llm(name)
+    for parameter, new in zip(model.parameters(), trained.parameters(), strict=True):
+        view = parameter.as_stock() if isinstance(parameter, QuantizedWeight) else parameter
+        view.copy_(new)
+        torch.testing.assert_close(view.clone(), new, rtol=2**-4, atol=1e-5)
     assert_same_bits(model.state_dict(), accelerate(trained, quant=FP8_GROUP).state_dict())
 
 
-DIRECT_WRITES = {
-    "copy_": ("attn.c_proj", lambda layer, new: layer.weight.data.copy_(new)),
-    "data": ("attn.c_proj", lambda layer, new: setattr(layer.weight, "data", new)),
-    "assignment": ("attn.c_proj", lambda layer, new: setattr(layer, "weight", new)),
-    "flat": ("mlp.c_fc", lambda layer, new: layer.weight.view(-1).copy_(new.flatten())),
+def test_a_gpt2_weight_is_scaled_directly():
+    weight = accelerate(small_llm("GPT2"), quant=FP8_GROUP).transformer.h[0].attn.c_proj.weight
+    expected = 2 * weight.dequantize()
+    assert torch.equal(weight.mul_(2).dequantize(), expected)
+
+
+DIRECT_USES = {
+    "copy_": lambda layer, new: layer.weight.data.copy_(new),
+    "data": lambda layer, new: setattr(layer.weight, "data", new),
+    "assignment": lambda layer, new: setattr(layer, "weight", new),
+    "flat": lambda layer, new: layer.weight.view(-1).copy_(new.flatten()),
+    "add_": lambda layer, new: layer.weight.add_(0.01 * new),
+    "transpose": lambda layer, new: layer.weight.T.add_(0.01 * new.T),
+    "part": lambda layer, _: layer.weight[0].zero_(),
+    "source": lambda layer, new: new.copy_(layer.weight),
+    "vector": lambda layer, _: torch.nn.utils.parameters_to_vector(layer.parameters()),
+    "cast": lambda layer, _: layer.weight.double(),
+    "row": lambda layer, _: layer.weight[0].tolist(),
+    "numpy": lambda layer, _: layer.weight.numpy(),
+    "pickled": lambda layer, new: pickle.loads(pickle.dumps(layer.weight)) - new,
 }
 
 
-@pytest.mark.parametrize(("name", "write"), DIRECT_WRITES.values(), ids=DIRECT_WRITES)
-def test_a_gpt2_refuses_stock_weights_that_would_land_transposed(name, write):
-    stock, name = small_llm("GPT2"), f"transformer.h.0.{name}"
-    layer = accelerate(copy.deepcopy(stock), quant=FP8_GROUP).get_submodule(name)
-    own, before = stock.get_submodule(name).weight, copy.deepcopy(layer.state_dict())
+@pytest.mark.parametrize("use", DIRECT_USES.values(), ids=DIRECT_USES)
+def test_a_gpt2_refuses_uses_that_could_mean_either_layout(use):
+    layer = accelerate(small_llm("GPT2"), quant=FP8_GROUP).transformer.h[0].attn.c_proj
+    before = copy.deepcopy(layer.state_dict())
     for each in (layer, copy.deepcopy(layer).float(), pickle.loads(pickle.dumps(layer))):
-        for new in (own, torch.randn_like(own)):
-            with pytest.raises(ValueError, match=r"Use weight\.T\.copy_"):
-                write(each, new)
+        with pytest.raises(ValueError, match=r"through weight\.as_stock\(\)"):
+            use(each, torch.randn(layer.weight.shape))
         assert_same_bits(each.state_dict(), before)
 
 

@@ -56,7 +56,7 @@ def test_pickled_accelerated_models(tmp_path):
         torch.testing.assert_close(actual, expected, **ROUNDING)
         assert calls[0]["scaled_mm" if "FP8" in name else "linear"] == (10 if "Wan" in name else 4)
         for layer in fp8_layers(model).values():
-            assert_same_bits(layer.weight.clone(), spotweld.dequantize(layer.quantized_weight))
+            assert_same_bits(layer.weight.dequantize(), spotweld.dequantize(layer.quantized_weight))
         if "FP8" in name:
             with pytest.raises(ValueError, match="would take its FP8 codes for weights"):
                 model.save_pretrained(tmp_path)

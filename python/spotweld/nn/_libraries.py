@@ -5,14 +5,14 @@ layer of ours. So the guards wrap methods of the libraries' classes. Other calls
 """
 
 import sys
-from functools import wraps
+from functools import cache, wraps
 from inspect import getattr_static
 from typing import Any
 
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from spotweld.nn import _distributed
+from spotweld.nn import _adapters
 from spotweld.nn._checkpoints import (
     Method,
     casting_no_codes,
@@ -22,7 +22,6 @@ from spotweld.nn._checkpoints import (
     reading_no_codes,
     refusing_codes,
 )
-from spotweld.nn._codes import Codes, refuse_values
 from spotweld.nn._weight import QuantizedWeight
 
 
@@ -31,14 +30,30 @@ def install_guards(*_: object) -> None:
     if torch.compiler.is_compiling():
         return
     for module, kind, name, guard in _GUARDS:
-        owner = getattr(sys.modules.get(module), kind, None)
-        method = None if owner is None else getattr(owner, name, None)
-        if method is not None and not hasattr(method, "_spotweld_guard"):
-            is_of_class = isinstance(getattr_static(owner, name), classmethod)
-            function = method.__func__ if is_of_class else method
-            guarded = wraps(function)(guard(function))
-            vars(guarded)["_spotweld_guard"] = True
-            setattr(owner, name, classmethod(guarded) if is_of_class else guarded)
+        _install(getattr(sys.modules.get(module), kind, None), name, guard)
+    if base := getattr(sys.modules.get("peft.tuners.tuners_utils"), "BaseTunerLayer", None):
+        _guard_adapters(base)
+
+
+def _install(owner: Any, name: str, guard: Method) -> None:
+    method = None if owner is None else getattr(owner, name, None)
+    if method is not None and not hasattr(method, "_spotweld_guard"):
+        is_of_class = isinstance(getattr_static(owner, name), classmethod)
+        function = method.__func__ if is_of_class else method
+        guarded = wraps(function)(guard(function))
+        vars(guarded)["_spotweld_guard"] = True
+        setattr(owner, name, classmethod(guarded) if is_of_class else guarded)
+
+
+@cache
+def _guard_adapters(kind: Any) -> None:
+    """Each kind of PEFT adapter has its own methods to merge and unmerge."""
+    if "merge" in vars(kind):
+        _install(kind, "merge", _adapters.keeping_the_weight)
+    if "unmerge" in vars(kind):
+        _install(kind, "unmerge", _adapters.restoring_the_weight)
+    for subclass in kind.__subclasses__():
+        _guard_adapters(subclass)
 
 
 def require_fusable(attention: Any) -> None:
@@ -74,20 +89,6 @@ def _offloading_codes(initialize: Method) -> Method:
     return __init__
 
 
-def _refusing_beforehand(unmerge: Method) -> Method:
-    """PEFT forgets that an adapter was merged before it writes the weight, which may raise."""
-
-    def checked(module: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        for adapter in module.modules():
-            if getattr(adapter, "merged_adapters", None):
-                weight = getattr(adapter.get_base_layer(), "weight", None)
-                if isinstance(_distributed.local(weight), Codes):
-                    refuse_values("unmerging an adapter")
-        return unmerge(module, *arguments, **keywords)
-
-    return checked
-
-
 _GUARDS = (
     ("torch.nn", "Module", "_load_from_state_dict", casting_no_codes),
     ("torch.distributed.checkpoint", "FileSystemReader", "read_data", reading_no_codes),
@@ -107,8 +108,8 @@ _GUARDS = (
     ("transformers.modeling_utils", "PreTrainedModel", "save_pretrained", refusing_codes),
     ("diffusers.models.modeling_utils", "ModelMixin", "save_pretrained", refusing_codes),
     ("diffusers.hooks.group_offloading", "ModuleGroup", "__init__", _offloading_codes),
-    ("peft.tuners.tuners_utils", "BaseTuner", "unmerge_adapter", _refusing_beforehand),
-    ("peft.tuners.lora.layer", "Linear", "unmerge", _refusing_beforehand),
+    ("peft.tuners.tuners_utils", "BaseTuner", "unmerge_adapter", _adapters.refusing_beforehand),
+    ("peft.tuners.lora", "dora", "dequantize_module_weight", _adapters.giving_values),
 )
 
 install_guards()

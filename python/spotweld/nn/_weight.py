@@ -1,6 +1,6 @@
 """A quantized weight that other code can read and write as an ordinary tensor of its values."""
 
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
@@ -25,31 +25,52 @@ class QuantizedWeight(Wrapper):
 
     scale: Tensor
     scheme: Scheme
-    was_transposed = False
-    """Whether the stock layer held it as `[in, out]`, as GPT-2's do."""
+    was_transposed: bool
+    """Whether the stock layer held it as `[in, out]`, as GPT-2's do.
+
+    Other code could then mean either layout, so its values are reached only through `as_stock` and
+    `dequantize`.
+    """
 
     def __new__(cls, data: Tensor, requires_grad: bool = False) -> Codes:  # type: ignore[misc]
         """Offloading rebuilds a parameter through its class, and moves the scales by themselves."""
         return Codes(data)
 
     @classmethod
-    def _of(cls, q: Quantized, dtype: torch.dtype, view: Tensor | None = None) -> Self:
+    def _of(
+        cls,
+        q: Quantized,
+        dtype: torch.dtype,
+        view: Tensor | None = None,
+        was_transposed: bool = False,
+    ) -> Self:
         """A view holds all of `q` too. Its strides are those that it has in the whole matrix."""
         self = cls._around(
             q.data, q.data.new_empty(q.shape, device="meta") if view is None else view, dtype
         )
-        self.scale, self.scheme = q.scale, q.scheme
+        self.scale, self.scheme, self.was_transposed = q.scale, q.scheme, was_transposed
         return self
 
     def _over(self, q: Quantized, view: Tensor | None = None) -> Self:
         """A view or a copy of this weight."""
-        weight = self._of(q, self.dtype, view)
-        weight.was_transposed = self.was_transposed
-        return weight
+        return self._of(q, self.dtype, view, self.was_transposed)
 
     def dequantize(self) -> Tensor:
         """The values, as a plain tensor."""
         return self._part_of(self._matrix(self.dtype))
+
+    def as_stock(self) -> Tensor:
+        """A view to read or write in the stock layer's layout, which for GPT-2 is `[in, out]`."""
+        view: Any = self.t() if self.was_transposed else self.detach()
+        view.was_transposed = False
+        return cast(Tensor, view)
+
+    def _require_one_layout(self, use: object) -> None:
+        if self.was_transposed:
+            raise ValueError(
+                "QuantizedLinear: weight must be read and written through weight.as_stock(), as it "
+                f"is [out, in] and the Conv1D's was [in, out], got {use}"
+            )
 
     def _parts(self) -> Quantized:
         return Quantized(self.codes, self.scale, self.scheme)
@@ -77,8 +98,6 @@ class QuantizedWeight(Wrapper):
     def _write(self, matrix: Tensor) -> None:
         if matrix.numel() > 0 and not matrix.is_meta:
             values = matrix.float() if matrix.dtype == torch.float64 else matrix
-            if self.was_transposed and self.stride() != (1, matrix.shape[1]):
-                _require_same_layout(values.float(), self._matrix(torch.float32))
             self._store(requantize(values, self._parts()))
 
     def _with(self, values: Tensor) -> "QuantizedWeight":
@@ -131,25 +150,28 @@ class QuantizedWeight(Wrapper):
         return pytree.tree_map(lambda view: self._over(q, view), views)
 
     def tolist(self) -> Any:
+        self._require_one_layout("tolist")
         return self.dequantize().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
         """Read-only, as a write to it would not reach the weight."""
+        self._require_one_layout("numpy")
         array = self.dequantize().numpy(force=force)
         array.setflags(write=False)
         return array
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return ["codes", "scale"], (self.scheme, self.dtype, self.storage_offset())
+        context = (self.scheme, self.dtype, self.storage_offset(), self.was_transposed)
+        return ["codes", "scale"], context
 
     @staticmethod
     def __tensor_unflatten__(
         parts: dict[str, Tensor], context: Any, shape: Any, strides: Any
     ) -> "QuantizedWeight":
-        scheme, dtype, offset = context
+        scheme, dtype, offset, was_transposed = context
         q = Quantized(parts["codes"], parts["scale"], scheme)
         view = torch.empty(q.shape, device="meta").as_strided(shape, strides, offset)
-        return QuantizedWeight._of(q, dtype, view)
+        return QuantizedWeight._of(q, dtype, view, was_transposed)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self._moved() if self._is_whole() else self.clone()
@@ -159,13 +181,14 @@ class QuantizedWeight(Wrapper):
         if not self._is_whole():
             return self.clone().__reduce_ex__(protocol)
         parts = (self.codes.view(torch.uint8), as_picklable(self.scale))
-        return QuantizedWeight._from_bytes, (*parts, self.scheme, self.dtype)
+        return QuantizedWeight._from_bytes, (*parts, self.scheme, self.dtype, self.was_transposed)
 
     @classmethod
-    def _from_bytes(cls, codes: Tensor, scale: Tensor, scheme: Scheme, dtype: torch.dtype) -> Self:
-        return cls._of(
-            Quantized(codes.view(scheme.dtype), scale.view(scheme.scale_dtype), scheme), dtype
-        )
+    def _from_bytes(
+        cls, codes: Tensor, scale: Tensor, scheme: Scheme, dtype: torch.dtype, was_transposed: bool
+    ) -> Self:
+        q = Quantized(codes.view(scheme.dtype), scale.view(scheme.scale_dtype), scheme)
+        return cls._of(q, dtype, was_transposed=was_transposed)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return (
@@ -178,26 +201,13 @@ def as_picklable(tensor: Tensor) -> Tensor:
     return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
 
 
-def _require_same_layout(new: Tensor, old: Tensor) -> None:
-    """Refuses values that may be `[in, out]`, which a square or a flat tensor does not show.
-
-    Those that were computed from the weight, as by merging an adapter, resemble it more than they
-    do its transpose. Unrelated values resemble neither.
-    """
-    as_is, transposed = (new * old).sum(), (new * old.t().reshape(old.shape)).sum()
-    if new.any() and not as_is - transposed > 0.1 * new.norm() * old.norm():
-        raise ValueError(
-            "QuantizedLinear: weight must be given new values through its transpose, as it is "
-            "[out, in] and the Conv1D's was [in, out], got a direct write. Use weight.T.copy_."
-        )
-
-
 def _on_values(function: Any, arguments: Any, keywords: Any) -> Any:
     """Runs any operator on plain values, and quantizes those that it wrote."""
     targets = pytree.tree_leaves(_written(function, arguments, keywords))
     written = {t.codes.data_ptr(): t for t in targets if isinstance(t, QuantizedWeight)}
     matrices = {address: t._matrix(t.dtype) for address, t in written.items()}
     weights: dict[int, Tensor] = {}
+    treats_all_alike = bool(written) and _treats_all_alike(function, arguments, keywords)
 
     def plain(tensor: Tensor) -> Tensor:
         if isinstance(tensor, Codes):
@@ -209,6 +219,8 @@ def _on_values(function: Any, arguments: Any, keywords: Any) -> Any:
                     "Give codes to load_state_dict, or to the layer's quantized_weight."
                 )
             return tensor
+        if not (treats_all_alike and tensor._is_whole()):
+            tensor._require_one_layout(function)
         if not any(tensor is target for target in targets):
             return tensor.dequantize()
         values = tensor._part_of(matrices[tensor.codes.data_ptr()])
@@ -222,6 +234,13 @@ def _on_values(function: Any, arguments: Any, keywords: Any) -> Any:
     for address, weight in written.items():
         weight._write(matrices[address])
     return pytree.tree_map_only(Tensor, lambda tensor: weights.get(id(tensor), tensor), result)
+
+
+def _treats_all_alike(function: Any, arguments: Any, keywords: Any) -> bool:
+    """Whether a write, such as `zero_` or `mul_` by a number, means the same in either layout."""
+    tensors = [t for t in pytree.tree_leaves((arguments, keywords)) if isinstance(t, Tensor)]
+    is_pointwise = torch.Tag.pointwise in function.tags or function is aten.zero_.default
+    return function.namespace in _COLLECTIVES or (is_pointwise and len(tensors) == 1)
 
 
 def _written(function: Any, arguments: Any, keywords: Any) -> list[Any]:
@@ -244,6 +263,7 @@ def _to_copy(weight: QuantizedWeight, dtype: torch.dtype | None = None, **option
         return weight._moved(**options)
     if dtype == weight.scheme.dtype:
         return Codes(aten._to_copy(weight.codes, **options))
+    weight._require_one_layout(f"a cast to {dtype}")
     return aten._to_copy(weight._matrix(dtype), **options)
 
 
