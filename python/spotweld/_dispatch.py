@@ -60,7 +60,7 @@ def define(
         for index, (argument, tensor) in enumerate(zip(names, tensors, strict=True)):
             if index < required or tensor is not None:
                 _require_local_values(name, argument, tensor, tensors[0])
-        return [_scalar(name, *kind, value) for kind, value in zip(declared, values, strict=True)]
+        return [_scalar(name, *pair) for pair in zip(declared, values, strict=True)]
 
     def through_dispatcher(tensors: Tensors, scalars: Scalars) -> None:
         numbers = checked(tensors, scalars)
@@ -173,7 +173,8 @@ def require_integer(operator: str, name: str, value: object) -> int:
     return number
 
 
-def _scalar(operator: str, kind: str, name: str, value: Any) -> Any:
+def _scalar(operator: str, declaration: Sequence[str], value: Any) -> Any:
+    kind, name = declaration
     value = from_numpy(value)
     if kind == "int":
         require_integer(operator, name, value)

@@ -102,6 +102,16 @@ def test_one_replaced_parameter_is_noticed(part):
     assert error(model(tokens).logits, stock(tokens).logits) < 1e-5
 
 
+@EITHER_QUANT
+def test_a_parametrized_bias_is_used(quant):
+    stock, tokens = make_llm("Qwen2"), make_tokens()
+    model = spotweld.accelerate(copy.deepcopy(stock), quant=quant)
+    for m in (stock, model):
+        layer = m.get_submodule("model.layers.1.self_attn.v_proj")
+        torch.nn.utils.parametrize.register_parametrization(layer, "bias", torch.nn.Sigmoid())
+    assert error(model(tokens).logits, stock(tokens).logits) < bound(quant)
+
+
 @pytest.mark.models
 @pytest.mark.parametrize("name", LLMS)
 def test_a_checkpoint_is_a_stock_one(name, tmp_path):

@@ -267,3 +267,22 @@ def test_the_compiler_and_functional_calls_follow_the_weight():
         assert_same_bits(compiled(x), both(x))
         layer.bfloat16().weight.normal_()
     assert_same_bits(torch.export.export(layer, (x,)).module()(x), layer(x))
+
+
+def test_a_replaced_scale_buffer_is_refused_until_it_is_assigned():
+    layer, x = make(), torch.randn(3, K, dtype=BF16)
+    before, larger = layer(x), layer.weight_scale_inv * 4
+    accelerate.utils.set_module_tensor_to_device(layer, "weight_scale_inv", "cpu", value=larger)
+    for use in (lambda: layer(x), layer.state_dict, layer.float):
+        with pytest.raises(ValueError, match="weight_scale_inv must be set by assignment"):
+            use()
+    layer.weight_scale_inv = larger
+    assert_same_bits(layer(x), before * 4)
+
+
+def test_a_weight_assigned_in_inference_mode_can_be_loaded_outside_it():
+    layer, source = make(), make()
+    with torch.inference_mode():
+        layer.weight.data = torch.randn(N, K, dtype=BF16)
+    layer.load_state_dict(source.state_dict())
+    assert_same_bits(values_of(layer), values_of(source))

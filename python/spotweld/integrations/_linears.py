@@ -24,6 +24,7 @@ from spotweld.integrations._replacing import replaces
 from spotweld.integrations._speed import suits_kernel
 from spotweld.nn import QuantizedLinear, QuantizedWeight, _distributed
 from spotweld.nn._codes import Codes
+from spotweld.nn._stored import SCALE
 from spotweld.quant import quantize
 
 Activations = Tensor | Quantized
@@ -81,7 +82,10 @@ _WEIGHTS = (Parameter, QuantizedWeight, Codes)
 
 
 def _is_direct(layer: Any) -> bool:
-    return is_direct(layer, _LAYERS) and type(layer._parameters.get("weight")) in _WEIGHTS
+    """A parametrization takes its tensor out of the layer's parameters."""
+    if not is_direct(layer, _LAYERS):
+        return False
+    return type(layer._parameters.get("weight")) in _WEIGHTS and "bias" in layer._parameters
 
 
 def _may_fuse(layers: Sequence[Any], x: Activations) -> bool:
@@ -159,7 +163,8 @@ def _project_quantized(
 ) -> Tensor | None:
     if len({w.scheme._text for w in weights}) > 1:  # One has loaded another scheme in place.
         return None
-    codes, scale = merged([w.codes for w in weights]), merged([w.scale for w in weights])
+    codes = merged([w.codes for w in weights])
+    scale = merged([layer._buffers[SCALE] for layer in layers])
     dtype = x.dtype if isinstance(x, Tensor) else layers[0].dtype
     if codes is None or scale is None or not isinstance(a := shared_input(layers, x), Quantized):
         return None

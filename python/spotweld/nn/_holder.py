@@ -12,6 +12,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.nn import Parameter
 
 from spotweld._dispatch import is_distributed, require_tensor
@@ -40,6 +41,8 @@ class WeightHolder(BakedSettings):
         """The codes and the scales themselves, with no copy."""
         weight = self._parameters["weight"]
         if type(weight) is QuantizedWeight:
+            if not is_compiling() and self._buffers[SCALE] is not weight.scale:
+                _require_same_memory(self._buffers[SCALE], weight.scale)
             return Quantized._of_checked_parts(weight.codes, weight.scale, weight.scheme)
         return Quantized(
             _distributed.map_local(_codes_of, weight), self._buffers[SCALE], self.scheme
@@ -91,7 +94,9 @@ class WeightHolder(BakedSettings):
             self.register_parameter(name, value)
         elif name == SCALE and self._is_wrapped():
             scheme = _stored.with_dtype_of(require_tensor(NAME, name, value), self.scheme)
-            scale = _stored.scale(name, value, scheme, self._parameters["weight"].shape)
+            weight = self._parameters["weight"]
+            scale = _stored.scale(name, value, scheme, weight.shape)
+            self._buffers[SCALE] = getattr(weight, "scale", scale)  # It may have been replaced.
             with self._plain_weight():
                 self.scheme, self._buffers[SCALE] = scheme, scale
         elif name in ("scheme", "dtype") and self._is_wrapped():
@@ -249,6 +254,14 @@ class WeightHolder(BakedSettings):
         elif self._buffers[SCALE].itemsize == 1:
             self._buffers[SCALE] = self._buffers[SCALE].view(self.scheme.scale_dtype)
         install_guards()
+
+
+def _require_same_memory(buffer: Tensor, scale: Tensor) -> None:
+    """`register_buffer` and `functional_call` replace the buffer, unseen by the weight."""
+    if buffer.data_ptr() != scale.data_ptr():
+        raise ValueError(
+            f"{NAME}: {SCALE} must be set by assignment or load_state_dict, got a replaced buffer"
+        )
 
 
 def _follows(old: Any, new: Any) -> bool:

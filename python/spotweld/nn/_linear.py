@@ -175,7 +175,7 @@ class QuantizedLinear(WeightHolder, torch.nn.Linear):
         return scaled_mm(
             a,
             self.quantized_weight,
-            self._parameters["bias"],
+            self._parameters["bias"] if type(self) is QuantizedLinear else self.bias,
             activation=activation,
             residual=residual,
             quant=quant,

@@ -107,7 +107,8 @@ class QuantizedWeight(Wrapper):
                 f"QuantizedLinear: weight shape must be {list(self.codes.shape)}, "
                 f"got {list(values.shape)}"
             )
-        weight = self._moved(device=values.device)
+        with torch.inference_mode(self.codes.is_inference()):
+            weight = self._moved(device=values.device)
         weight.copy_(values.detach())
         return weight
 
