@@ -3,7 +3,7 @@
 set(SPOTWELD_GENERATED_INCLUDE ${PROJECT_BINARY_DIR}/include)
 
 block()
-  set(own_include "#include \"([a-z]+/[a-z0-9_]+\\.(hpp|cuh))\"")
+  set(own_include "#include \"([a-z_]+/[a-z0-9_/]+\\.(hpp|cuh))\"")
   set(pending gemm/scaled_functor.cuh)
   while(pending)
     list(POP_FRONT pending header)

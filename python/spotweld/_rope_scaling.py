@@ -26,7 +26,7 @@ _UNRELATED_KEYS = ("max_position_embeddings", "llama_4_scaling_beta")
 
 
 class Scaling(NamedTuple):
-    """In the order and with the meanings of src/bindings/ffi_rope.cpp."""
+    """In the order and with the meanings of src/bindings/ffi/ffi_rope.cpp."""
 
     kind: int = 0
     factor: float = 1.0

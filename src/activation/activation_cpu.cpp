@@ -3,8 +3,8 @@
 
 #include "activation/activation_functions.hpp"
 #include "activation/activation_params.hpp"
-#include "quant/fp8_cpu.hpp"
-#include "quant/store_cpu.hpp"
+#include "quant/cpu/fp8_cpu.hpp"
+#include "quant/cpu/store_cpu.hpp"
 #include "simd/math.hpp"
 #include "simd/parallel.hpp"
 

@@ -1,8 +1,8 @@
-// What the activations' front door hands to their back ends.
+// What the activations' entry point hands to their back ends.
 #pragma once
 
 #include "core/rows.hpp"
-#include "gpu/queue.hpp"
+#include "gpu/runtime/queue.hpp"
 #include "quant/encoded.hpp"
 #include "simd/isa.hpp"
 #include "spotweld/activation.hpp"

@@ -1,7 +1,7 @@
 // out = function(x) * up, element by element, in FP32 with one rounding.
 #include "activation/activation_functions.hpp"
 #include "activation/activation_params.hpp"
-#include "quant/elementwise.cuh"
+#include "quant/cuda/elementwise.cuh"
 
 namespace spotweld {
 namespace {

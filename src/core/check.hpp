@@ -1,4 +1,4 @@
-// Argument validation for the front doors. Every failure is a std::invalid_argument that reads
+// Argument validation for the entry points. Every failure is a std::invalid_argument that reads
 // "<operator>: <argument> <property> must be <expected>, got <actual>".
 #pragma once
 

@@ -1,4 +1,4 @@
-// The front door of `linear`, for callers inside the library that choose its kind of kernel.
+// The entry point of `linear`, for callers inside the library that choose its kind of kernel.
 #pragma once
 
 #include <cstdint>

@@ -3,22 +3,22 @@
 namespace spotweld {
 
 void linear_cuda(const SkinnyParams& p, const gpu::Queue& queue) {
-  if (p.dtype() == DType::kFloat32) return gemm::linear_scalar(p, queue);
+  if (p.dtype() == DType::kFloat32) return gemm::linear_simt(p, queue);
   gemm::linear_skinny(p, queue);
 }
 
 void linear_cuda(const LinearParams& p, const gpu::Queue& queue) {
   using namespace gemm;
-  if (p.dtype() == DType::kFloat32) return linear_scalar(p, queue);
-  if (!queue.has_wgmma() || !suits_hopper(p)) return linear_portable(p, queue);
-  linear_hopper(p, plan_tiles(kCandidates, p.shape, queue.cluster_capacity()), queue);
+  if (p.dtype() == DType::kFloat32) return linear_simt(p, queue);
+  if (!queue.has_wgmma() || !suits_hopper(p)) return linear_sm80(p, queue);
+  linear_sm90(p, plan_tiles(kCandidates, p.shape, queue.cluster_capacity()), queue);
 }
 
 void linear_cuda(const LinearStack& stack, const gpu::Queue& queue) {
   using namespace gemm;
-  if (stack.first.dtype() == DType::kFloat32) return linear_scalar(stack, queue);
+  if (stack.first.dtype() == DType::kFloat32) return linear_simt(stack, queue);
   if (stack.first.shape.m <= kMaxSkinnyRows) return linear_skinny(stack, queue);
-  linear_portable(stack, queue);
+  linear_sm80(stack, queue);
 }
 
 }  // namespace spotweld

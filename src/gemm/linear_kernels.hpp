@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gemm/gemm_params.hpp"
-#include "gemm/tiling.hpp"
+#include "gemm/schedule/tiling.hpp"
 
 namespace spotweld::gemm {
 
@@ -22,17 +22,17 @@ inline unsigned count_of(const LinearStack& stack) { return stack.count; }
 
 /// Float32 operands.
 template <class Matmuls>
-void linear_scalar(const Matmuls& matmuls, const gpu::Queue& queue);
+void linear_simt(const Matmuls& matmuls, const gpu::Queue& queue);
 
 /// The rest take float16 and bfloat16.
 void linear_skinny(const SkinnyParams& p, const gpu::Queue& queue);
 void linear_skinny(const LinearStack& stack, const gpu::Queue& queue);
 
 template <class Matmuls>
-void linear_portable(const Matmuls& matmuls, const gpu::Queue& queue);
+void linear_sm80(const Matmuls& matmuls, const gpu::Queue& queue);
 
-/// The copy engine can read both operands.
+/// TMA can read both operands.
 bool suits_hopper(const LinearParams& p);
-void linear_hopper(const LinearParams& p, const Tiling& tiling, const gpu::Queue& queue);
+void linear_sm90(const LinearParams& p, const Tiling& tiling, const gpu::Queue& queue);
 
 }  // namespace spotweld::gemm

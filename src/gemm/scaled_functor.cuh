@@ -4,11 +4,11 @@
 
 #include <type_traits>
 
-#include "gemm/scaled_hopper.cuh"
 #include "gemm/scaled_mm.hpp"
-#include "gemm/scaled_portable.cuh"
-#include "gemm/scaled_skinny.cuh"
-#include "gpu/probe.cuh"
+#include "gemm/skinny/scaled_skinny.cuh"
+#include "gemm/sm80/scaled_sm80.cuh"
+#include "gemm/sm90/scaled_sm90.cuh"
+#include "gpu/runtime/probe.cuh"
 #include "info/version.hpp"
 
 namespace spotweld::gemm {

@@ -5,10 +5,10 @@
 #include <optional>
 #include <type_traits>
 
-#include "gemm/hopper_pipeline.cuh"
-#include "gemm/quantized_output.cuh"
+#include "gemm/epilogue/quantized_output.cuh"
 #include "gemm/scaled_params.hpp"
-#include "gemm/tiling.hpp"
+#include "gemm/schedule/tiling.hpp"
+#include "gemm/sm90/pipeline.cuh"
 
 namespace spotweld::gemm {
 
@@ -18,11 +18,11 @@ template <class Output>
 void scaled_skinny(const ScaledParams& p, const Output& output, const gpu::Queue& queue);
 
 template <class Output>
-void scaled_hopper(const ScaledParams& p, const Output& output, const Tiling& tiling,
-                   const gpu::Queue& queue);
+void scaled_sm90(const ScaledParams& p, const Output& output, const Tiling& tiling,
+                 const gpu::Queue& queue);
 
 template <class Output>
-void scaled_portable(const ScaledParams& p, const Output& output, const gpu::Queue& queue);
+void scaled_sm80(const ScaledParams& p, const Output& output, const gpu::Queue& queue);
 
 /// E4M3, in blocks that are whole steps wide.
 inline bool has_usual_format(const ScaledMatrix& matrix) {
@@ -38,7 +38,7 @@ SPOTWELD_INLINE bool scales_columns(const ScaledMatrix& weight) {
   return weight.block_rows.divisor() % kGroupColumns != 0;
 }
 
-/// The experts' weights as rows of one matrix, if the copy engine can read them so.
+/// The experts' weights as rows of one matrix, if TMA can read them so.
 inline std::optional<Stack> experts_of(const ScaledParams& p) {
   if (p.groups.experts <= 1)
     return p.groups && p.groups.experts == 0 ? std::nullopt : std::optional(Stack());
@@ -52,8 +52,8 @@ inline bool suits_hopper(const ScaledParams& p) {
   const std::optional<Stack> experts = experts_of(p);
   return has_usual_formats(p) && experts &&
          (!scales_columns(p.b) || p.b.block_columns.divisor() >= p.shape.k) &&
-         suits_copy_engine(p.a.codes, p.shape.m, p.shape.k) &&
-         suits_copy_engine(p.b.codes, experts->rows_spanned(p.shape.n), p.shape.k);
+         gpu::suits_tma(p.a.codes, p.shape.m, p.shape.k) &&
+         gpu::suits_tma(p.b.codes, experts->rows_spanned(p.shape.n), p.shape.k);
 }
 
 /// Each Output gets the same sums.
@@ -62,15 +62,15 @@ void launch_scaled(const ScaledParams& p, const Output& output, const gpu::Queue
   if (!p.groups && p.shape.m <= kMaxSkinnyRows && has_usual_formats(p)) {
     return scaled_skinny(p, output, queue);
   }
-  if (!queue.has_wgmma() || !suits_hopper(p)) return scaled_portable(p, output, queue);
+  if (!queue.has_wgmma() || !suits_hopper(p)) return scaled_sm80(p, output, queue);
   const gpu::ClusterCapacity& capacity = queue.cluster_capacity();
   if constexpr (std::is_same_v<Output, UsualOutput>) {
-    scaled_hopper(p, output,
-                  p.groups ? plan_grouped_tiles(p.shape, p.groups.count, capacity)
-                           : plan_tiles(kScaledCandidates, p.shape, capacity),
-                  queue);
+    scaled_sm90(p, output,
+                p.groups ? plan_grouped_tiles(p.shape, p.groups.count, capacity)
+                         : plan_tiles(kScaledCandidates, p.shape, capacity),
+                queue);
   } else {
-    scaled_hopper(p, output, plan_wide_tiles(p.shape, capacity), queue);
+    scaled_sm90(p, output, plan_wide_tiles(p.shape, capacity), queue);
   }
 }
 

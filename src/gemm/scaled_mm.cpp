@@ -3,7 +3,7 @@
 #include <string>
 
 #include "core/check.hpp"
-#include "gemm/front_door.hpp"
+#include "gemm/entry_point.hpp"
 #include "gemm/scaled_operands.hpp"
 #include "quant/encoded.hpp"
 

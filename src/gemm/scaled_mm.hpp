@@ -1,4 +1,4 @@
-// The front doors of the quantized matmuls, for callers inside the library and its headers.
+// The entry points of the quantized matmuls, for callers inside the library and its headers.
 #pragma once
 
 #include <optional>

@@ -8,8 +8,8 @@
 namespace spotweld {
 namespace {
 
-Divider block_size(std::int64_t size) {
-  return Divider(size == 0 ? kWholeAxis : std::min(size, kWholeAxis));
+FastDivmod block_size(std::int64_t size) {
+  return FastDivmod(size == 0 ? kWholeAxis : std::min(size, kWholeAxis));
 }
 
 /// The logical shape, if the last byte of a row is full.

@@ -1,14 +1,14 @@
-// What the front doors of the quantized matmuls hand to their back ends. Their extents are below
+// What the entry points of the quantized matmuls hand to their back ends. Their extents are below
 // 2^31, so rows and columns are counted in 32 bits.
 #pragma once
 
 #include <cstdint>
 
-#include "core/divider.hpp"
+#include "core/fast_divmod.hpp"
 #include "core/fault.hpp"
 #include "gemm/gemm_params.hpp"
-#include "quant/fp8_format.hpp"
-#include "quant/scale_tiles.hpp"
+#include "quant/formats/fp8.hpp"
+#include "quant/formats/scale_tiles.hpp"
 
 namespace spotweld {
 
@@ -22,7 +22,7 @@ inline constexpr int kGroupColumns = 128;
 struct ScaledMatrix {
   Matrix codes;   ///< Of bytes. Its dtype is the scheme's.
   Matrix scales;  ///< A row for each row of blocks, or the start of the tiles. Also the scheme's.
-  Divider block_rows, block_columns;
+  FastDivmod block_rows, block_columns;
   bool tiled = false;  ///< Swizzled MXFP8 and NVFP4.
   ScaleTiles tiles = {};
   const float* global_scale = nullptr;

@@ -11,7 +11,7 @@
 
 #include "core/formats.hpp"
 #include "gpu/floats.cuh"
-#include "gpu/team.hpp"
+#include "gpu/rows/team.hpp"
 #include "spotweld/dtype.hpp"
 
 namespace spotweld::gpu {

@@ -10,14 +10,14 @@ namespace spotweld::gpu {
 
 template <int N>
 struct Floats {
-  float lane[N];
+  float data[N];
 
   /// The floats whose element `i` is `make(i)`.
   template <class Make>
   __device__ __forceinline__ static Floats from(Make make) {
     Floats result;
 #pragma unroll
-    for (int i = 0; i < N; ++i) result.lane[i] = make(i);
+    for (int i = 0; i < N; ++i) result.data[i] = make(i);
     return result;
   }
 
@@ -25,24 +25,24 @@ struct Floats {
     return from([&](int) { return value; });
   }
 
-  __device__ float operator[](int i) const { return lane[i]; }
+  __device__ float operator[](int i) const { return data[i]; }
 
   /// Part number `index`, of those with M elements each.
   template <int M>
   __device__ Floats<M> part(int index) const {
-    return Floats<M>::from([&](int i) { return lane[index * M + i]; });
+    return Floats<M>::from([&](int i) { return data[index * M + i]; });
   }
 
   /// The floats that `function` makes of each of these.
   template <class Function>
   __device__ __forceinline__ Floats map(Function function) const {
-    return from([&](int i) { return function(lane[i]); });
+    return from([&](int i) { return function(data[i]); });
   }
 
   /// NaN if any element is.
   __device__ float largest() const {
     if constexpr (N == 1) {
-      return lane[0];
+      return data[0];
     } else {
       return max_or_nan(part<N / 2>(0).largest(), part<N / 2>(1).largest());
     }
@@ -50,21 +50,21 @@ struct Floats {
 
   __device__ float sum() const {
     if constexpr (N == 1) {
-      return lane[0];
+      return data[0];
     } else {
-      return Floats<N / 2>::from([&](int i) { return lane[i] + lane[i + N / 2]; }).sum();
+      return Floats<N / 2>::from([&](int i) { return data[i] + data[i + N / 2]; }).sum();
     }
   }
 
   __device__ float sum_of_squares() const {
-    float total = lane[0] * lane[0];
+    float total = data[0] * data[0];
 #pragma unroll
-    for (int i = 1; i < N; ++i) total = fmaf(lane[i], lane[i], total);
+    for (int i = 1; i < N; ++i) total = fmaf(data[i], data[i], total);
     return total;
   }
 
   __device__ Floats operator-() const {
-    return from([&](int i) { return -lane[i]; });
+    return from([&](int i) { return -data[i]; });
   }
   __device__ friend Floats operator+(const Floats& a, const Floats& b) {
     return from([&](int i) { return a[i] + b[i]; });

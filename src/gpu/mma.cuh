@@ -47,14 +47,14 @@ __device__ __forceinline__ void mma_packs(float* sums, uint4 upper, uint4 lower,
 }
 
 /// Of an 8 x 8 matrix of 16-bit values, of which lane l has pair l % 4 of row l / 4.
-__device__ __forceinline__ std::uint32_t transposed(std::uint32_t pair) {
+__device__ __forceinline__ std::uint32_t movmatrix_trans(std::uint32_t pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
   return pair;
 }
 
 /// Four 8 x 8 matrices of 16-bit values, a word of each to a lane. Lane l gives the address in
 /// shared memory of row l % 8 of matrix l / 8.
-__device__ __forceinline__ uint4 load_matrices(unsigned address) {
+__device__ __forceinline__ uint4 ldmatrix_x4(unsigned address) {
   uint4 words;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
@@ -64,7 +64,7 @@ __device__ __forceinline__ uint4 load_matrices(unsigned address) {
 }
 
 /// Its inverse, which needs Hopper.
-__device__ __forceinline__ void store_matrices(unsigned address, uint4 words) {
+__device__ __forceinline__ void stmatrix_x4(unsigned address, uint4 words) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
                "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
                : "memory");

@@ -5,7 +5,7 @@
 
 namespace spotweld::gpu {
 
-__device__ __forceinline__ unsigned shared_address(const void* pointer) {
+__device__ __forceinline__ unsigned smem_address(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
 
@@ -17,7 +17,7 @@ __device__ __forceinline__ unsigned pinned(unsigned value) {
 /// The same for where a variable in shared memory is.
 template <class Value>
 __device__ __forceinline__ Value& pinned_shared(Value& variable) {
-  return *static_cast<Value*>(__cvta_shared_to_generic(pinned(shared_address(&variable))));
+  return *static_cast<Value*>(__cvta_shared_to_generic(pinned(smem_address(&variable))));
 }
 
 /// The same address, whose arithmetic the compiler cannot then put off until it is used.
@@ -27,27 +27,27 @@ __device__ __forceinline__ void* computed_now(void* address) {
 }
 
 /// Blocks until the previous kernel in the stream has finished and its writes are visible.
-__device__ __forceinline__ void wait_for_predecessor() {
+__device__ __forceinline__ void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
 /// In place of a wait: drops whatever L1 has from before the kernels that have finished.
-__device__ __forceinline__ void see_finished_kernels() {
+__device__ __forceinline__ void fence_acquire_gpu() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.acquire.gpu;" ::: "memory");
 #endif
 }
 
 /// Lets the next kernel in the stream start, once every block of this one has said so or exited.
-__device__ __forceinline__ void release_successor() {
+__device__ __forceinline__ void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-/// A hint that reads nothing, so it is safe before wait_for_predecessor().
+/// A hint that reads nothing, so it is safe before pdl_wait().
 __device__ __forceinline__ void prefetch_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
@@ -86,31 +86,29 @@ __device__ __forceinline__ uint4 load_shared_pack(unsigned address) {
 }
 
 /// Starts a 4-byte copy to shared memory, through L1.
-__device__ __forceinline__ void copy_word_async(void* shared, const void* global) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)),
-               "l"(global));
+__device__ __forceinline__ void cp_async_4(void* shared, const void* global) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(smem_address(shared)), "l"(global));
 }
 
 /// Starts a 16-byte copy to shared memory, past L1.
-__device__ __forceinline__ void copy_pack_async(void* shared, const void* global) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),
-               "l"(global)
+__device__ __forceinline__ void cp_async_16(void* shared, const void* global) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(smem_address(shared)), "l"(global)
                : "memory");
 }
 
 /// Blocks until this thread's asynchronous copies have landed.
-__device__ __forceinline__ void wait_for_copies() {
+__device__ __forceinline__ void cp_async_wait_all() {
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
 /// Makes a group of the asynchronous copies that this thread has started since the last one.
-__device__ __forceinline__ void commit_copies() {
+__device__ __forceinline__ void cp_async_commit() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }
 
 /// Blocks until all but its latest kPending groups have landed.
 template <int kPending>
-__device__ __forceinline__ void wait_for_copy_groups() {
+__device__ __forceinline__ void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 

@@ -4,20 +4,20 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "gpu/team.hpp"
+#include "gpu/rows/team.hpp"
 
 namespace spotweld::gpu {
 
-inline constexpr unsigned kWholeWarp = 0xFFFFFFFF;
+inline constexpr unsigned kFullMask = 0xFFFFFFFF;
 
 /// Where blockDim.x is whole warps.
-__device__ __forceinline__ unsigned this_lane() { return threadIdx.x % kWarpSize; }
-__device__ __forceinline__ unsigned this_warp() { return threadIdx.x / kWarpSize; }
+__device__ __forceinline__ unsigned lane_id() { return threadIdx.x % kWarpSize; }
+__device__ __forceinline__ unsigned warp_id() { return threadIdx.x / kWarpSize; }
 __device__ __forceinline__ unsigned warps_in_block() { return blockDim.x / kWarpSize; }
 
 /// A value of 4 or 8 bytes, and the word that carries it through shuffles and shared memory.
 template <class Value>
-struct Carried {
+struct AsWord {
   __device__ __forceinline__ static std::uint64_t word(const Value& value) {
     std::uint64_t word = 0;
     memcpy(&word, &value, sizeof value);
@@ -38,14 +38,14 @@ __device__ __forceinline__ Value lane_reduce(Value value, unsigned lanes, Combin
 #pragma unroll
   for (unsigned distance = kFirstDistance; distance < kWarpSize; distance *= 2) {
     if (distance >= lanes) break;
-    const auto mine = static_cast<Word>(Carried<Value>::word(value));
-    value = combine(value, Carried<Value>::value(__shfl_xor_sync(kWholeWarp, mine, distance)));
+    const auto mine = static_cast<Word>(AsWord<Value>::word(value));
+    value = combine(value, AsWord<Value>::value(__shfl_xor_sync(kFullMask, mine, distance)));
   }
   return value;
 }
 
 __device__ __forceinline__ std::uint32_t warp_sum(std::uint32_t value) {
-  return __reduce_add_sync(kWholeWarp, value);
+  return __reduce_add_sync(kFullMask, value);
 }
 
 /// The instruction adds 32 bits, so this goes in three parts that leave room for their carries.
@@ -61,7 +61,7 @@ __device__ __forceinline__ std::uint64_t warp_sum(std::uint64_t value) {
 }
 
 template <class Int>
-struct Landing {
+struct SearchResult {
   unsigned item;
   Int within;  ///< How far into the item the point is.
 };
@@ -69,26 +69,26 @@ struct Landing {
 /// Lays items end to end, N of them from each lane in turn, and finds the one that covers `point`.
 /// A point past them all lands in an item after the last.
 template <class Int, int N>
-__device__ __forceinline__ Landing<Int> warp_land(const Int (&lengths)[N], Int point) {
+__device__ __forceinline__ SearchResult<Int> warp_search(const Int (&lengths)[N], Int point) {
   Int ends[N] = {lengths[0]};
 #pragma unroll
   for (int i = 1; i < N; ++i) ends[i] = ends[i - 1] + lengths[i];
   Int end = ends[N - 1];
 #pragma unroll
   for (unsigned distance = 1; distance < kWarpSize; distance *= 2) {
-    const Int before = __shfl_up_sync(kWholeWarp, end, distance);
-    if (this_lane() >= distance) end += before;
+    const Int before = __shfl_up_sync(kFullMask, end, distance);
+    if (lane_id() >= distance) end += before;
   }
-  const unsigned lane = min(__popc(__ballot_sync(kWholeWarp, end <= point)), kWarpSize - 1);
+  const unsigned lane = min(__popc(__ballot_sync(kFullMask, end <= point)), kWarpSize - 1);
 
   const Int in_lane = point - (end - ends[N - 1]);
-  Landing<Int> mine{this_lane() * N, in_lane};
+  SearchResult<Int> mine{lane_id() * N, in_lane};
 #pragma unroll
   for (int i = 0; i < N; ++i) {
     const bool passed = ends[i] <= in_lane;
     mine = {mine.item + passed, mine.within - passed * lengths[i]};
   }
-  return {__shfl_sync(kWholeWarp, mine.item, lane), __shfl_sync(kWholeWarp, mine.within, lane)};
+  return {__shfl_sync(kFullMask, mine.item, lane), __shfl_sync(kFullMask, mine.within, lane)};
 }
 
 }  // namespace spotweld::gpu

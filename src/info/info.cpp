@@ -1,6 +1,6 @@
 #include "spotweld/info.hpp"
 
-#include "gpu/queue.hpp"
+#include "gpu/runtime/queue.hpp"
 #include "simd/isa.hpp"
 
 namespace spotweld {

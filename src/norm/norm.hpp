@@ -1,4 +1,4 @@
-// The front door of `rmsnorm`, for callers inside the library that go by another name.
+// The entry point of `rmsnorm`, for callers inside the library that go by another name.
 #pragma once
 
 #include <string_view>

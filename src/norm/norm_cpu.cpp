@@ -3,8 +3,8 @@
 // it again, which is why nothing is written before the last pass: an output may be one of the
 // inputs.
 #include "norm/norm_steps.hpp"
-#include "quant/fp8_cpu.hpp"
-#include "quant/store_cpu.hpp"
+#include "quant/cpu/fp8_cpu.hpp"
+#include "quant/cpu/store_cpu.hpp"
 #include "simd/parallel.hpp"
 #include "simd/row_sum.hpp"
 

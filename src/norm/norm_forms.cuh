@@ -5,9 +5,9 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "gpu/packs.cuh"
+#include "gpu/rows/packs.cuh"
 #include "norm/norm_params.hpp"
-#include "quant/store.cuh"
+#include "quant/cuda/store.cuh"
 
 namespace spotweld::gpu {
 

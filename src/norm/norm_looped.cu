@@ -7,10 +7,10 @@
 #include <algorithm>
 #include <type_traits>
 
-#include "gpu/prefetch.cuh"
+#include "gpu/rows/prefetch.cuh"
 #include "norm/norm_steps.hpp"
-#include "quant/fp8_groups.cuh"
-#include "quant/store.cuh"
+#include "quant/cuda/fp8_groups.cuh"
+#include "quant/cuda/store.cuh"
 
 namespace spotweld {
 namespace {
@@ -28,7 +28,7 @@ struct LoopedParams {
 template <class T, StoreFamily kFamily>
 __global__ __maxnreg__(80) void looped_norm_kernel(const __grid_constant__ LoopedParams params) {
   const NormParams& p = params.norm;
-  release_successor();
+  pdl_launch_dependents();
   if (team_row<std::int64_t>() >= p.grid.rows) return;
   const RowIndex index = p.grid.locate(team_row<std::int64_t>());
   const NormOperands<Row> rows = operands_of(p, index);
@@ -39,7 +39,7 @@ __global__ __maxnreg__(80) void looped_norm_kernel(const __grid_constant__ Loope
   p.for_each_matrix([&](const Rows& operand) {
     team_prefetch_l2(operand[index], blockIdx.y * block_columns, end);
   });
-  wait_for_predecessor();
+  pdl_wait();
 
   const float input_scale = p.load_input_scale();
   const auto reader = [](AnyPack<T> where) {
@@ -100,12 +100,12 @@ __global__ __maxnreg__(80) void looped_norm_kernel(const __grid_constant__ Loope
     write_fp8_groups<T>(p.out, index, p.grid.width, blockIdx.y, gridDim.y, team,
                         [&](AnyPack<T> where) { return normalized(where, compute(where)); });
     if (!p.residual_out) return;
-    sync_cluster();  // Other threads read this one's columns, of what may be the same tensor.
+    cluster_sync();  // Other threads read this one's columns, of what may be the same tensor.
     for_each_turn([&](std::int64_t turn, AnyPack<T> where) {
       store(p.residual_out[index], where, recall(turn, where));
     });
   } else {
-    const Fragment<T, 1, AnyPack> first_turn(blockIdx.y * params.turns, p.grid.width);
+    const RowFragment<T, 1, AnyPack> first_turn(blockIdx.y * params.turns, p.grid.width);
     std::conditional_t<kFamily == StoreFamily::kPlain, PlainStore<T, AnyPack>,
                        BlockScaledStore<T, AnyPack>>
         out(p.out, index);

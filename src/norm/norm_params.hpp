@@ -1,11 +1,11 @@
-// What the norms' front door hands to their back ends.
+// What the norms' entry point hands to their back ends.
 #pragma once
 
 #include <cstdint>
 
 #include "core/rows.hpp"
-#include "gpu/queue.hpp"
-#include "gpu/team.hpp"
+#include "gpu/rows/team.hpp"
+#include "gpu/runtime/queue.hpp"
 #include "quant/encoded.hpp"
 #include "simd/isa.hpp"
 

@@ -1,6 +1,6 @@
 // The norm for rows that stay in registers: every byte is read once and written once.
 //
-// A team takes a row, and each thread kPacks packs of it (gpu/team.hpp). The thread issues the
+// A team takes a row, and each thread kPacks packs of it (gpu/rows/team.hpp). The thread issues the
 // loads of all row operands first, so one trip to memory serves them all, and then runs the steps
 // of norm_steps.hpp in FP32. Rounding happens only in the two stores.
 //
@@ -11,10 +11,10 @@
 #include <optional>
 #include <type_traits>
 
-#include "gpu/prefetch.cuh"
+#include "gpu/rows/prefetch.cuh"
 #include "norm/norm_forms.cuh"
 #include "norm/norm_steps.hpp"
-#include "quant/store.cuh"
+#include "quant/cuda/store.cuh"
 
 namespace spotweld::gpu {
 
@@ -29,12 +29,12 @@ __global__ __maxnreg__((register_limit<T, kPacks, kForm, kFamily>())) void resid
   constexpr bool kEarlyWeights = fetches_weights(kForm, kPacks);
   const NormParams p = specialized<T, kForm>(params.norm);
   const PrefetchPlan& prefetch = params.prefetch;
-  release_successor();
+  pdl_launch_dependents();
   const auto row = team_row<std::uint32_t>();
   if (row >= static_cast<std::uint32_t>(p.grid.rows)) return;
   TeamReducer team;
   const CompactRowIndex index = p.grid.locate(row);
-  const Fragment<T, kPacks> mine(blockIdx.y, p.grid.width);
+  const RowFragment<T, kPacks> mine(blockIdx.y, p.grid.width);
   const auto reader = [](auto where) {
     return [where](const auto& operand) { return load<T>(operand, where); };
   };
@@ -54,7 +54,7 @@ __global__ __maxnreg__((register_limit<T, kPacks, kForm, kFamily>())) void resid
   constexpr bool kEarlyStore = kFamily == StoreFamily::kFp8 && kForm != Form::kModulated;
   std::optional<StoreOf<kFamily, T, kPacks>> out;
   if constexpr (kEarlyStore) out.emplace(p.out, index).look_ahead(mine, prefetch.in_first_wave());
-  wait_for_predecessor();
+  pdl_wait();
 
   // Vectors that get no registers until they are used would miss then, and queue behind the rows'
   // traffic. Warming L1 takes 768 rows from 11.2 to 9.8 µs.
@@ -84,7 +84,7 @@ __global__ __maxnreg__((register_limit<T, kPacks, kForm, kFamily>())) void resid
   const float input_scale = p.load_input_scale();
   auto r =
       mine.join([&](auto where) { return residual_sum(p, fetched, input_scale, reader(where)); });
-  if constexpr (!kEarlyWeights) wait_for_copies();
+  if constexpr (!kEarlyWeights) cp_async_wait_all();
   const auto store_sum = [&] {
     if (!p.residual_out) return;
     const Row residual_out = p.residual_out[index];

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "quant/block_format.hpp"
+#include "quant/formats/microscaled.hpp"
 #include "quant/operand.hpp"
 #include "quant/rewrite.hpp"
 

@@ -1,4 +1,4 @@
-// A tensor that may be quantized, as kernels read and write it, and the front doors' part in that.
+// A tensor that may be quantized, as kernels read and write it, and the entry points' part in that.
 #pragma once
 
 #include <cstdint>
@@ -7,8 +7,8 @@
 
 #include "core/check.hpp"
 #include "core/rows.hpp"
-#include "quant/fp8_blocks.hpp"
-#include "quant/scale_tiles.hpp"
+#include "quant/formats/fp8_blocks.hpp"
+#include "quant/formats/scale_tiles.hpp"
 #include "spotweld/quant.hpp"
 
 namespace spotweld {

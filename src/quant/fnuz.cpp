@@ -1,4 +1,4 @@
-// The front door of to_e4m3fnuz.
+// The entry point of to_e4m3fnuz.
 #include "core/check.hpp"
 #include "quant/encoded.hpp"
 #include "quant/max_rules.hpp"

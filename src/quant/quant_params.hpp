@@ -1,10 +1,10 @@
-// What the quantizers' front door hands to their back ends.
+// What the quantizers' entry point hands to their back ends.
 #pragma once
 
 #include <cstdint>
 
 #include "core/rows.hpp"
-#include "gpu/queue.hpp"
+#include "gpu/runtime/queue.hpp"
 #include "quant/encoded.hpp"
 #include "simd/isa.hpp"
 

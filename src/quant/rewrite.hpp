@@ -5,8 +5,8 @@
 #include <optional>
 
 #include "core/rows.hpp"
-#include "gpu/queue.hpp"
-#include "quant/fp8_blocks.hpp"
+#include "gpu/runtime/queue.hpp"
+#include "quant/formats/fp8_blocks.hpp"
 
 namespace spotweld {
 

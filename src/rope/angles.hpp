@@ -4,7 +4,7 @@
 #include <cmath>
 #include <cstdint>
 
-#include "core/divider.hpp"
+#include "core/fast_divmod.hpp"
 #include "core/formats.hpp"
 #include "core/rows.hpp"
 #include "rope/frequencies.hpp"
@@ -51,7 +51,7 @@ struct AngleTables {
 /// and each axis has frequencies of its own.
 struct VideoAngles {
   Frequencies frequencies;
-  Divider frames, height, width;
+  FastDivmod frames, height, width;
   std::int64_t first_pair[3];
   double inverse_pairs[3];
 

@@ -123,7 +123,7 @@ void run(const Check& check, RopeParams& p, const QueriesAndKeys& in, const Quer
   bind(p, 0, in.q, out.q);
   bind(p, 1, in.k, out.k);
   p.tokens = tokens;
-  p.sequence = Divider(in.q.shape[-3]);
+  p.sequence = FastDivmod(in.q.shape[-3]);
   if (in.q.device.is_cpu()) return simd::dispatch([&]<simd::Isa kIsa> { rope_cpu<kIsa>(p); });
   const gpu::Queue queue(in.q.device, stream);
   if constexpr (gpu::kBuilt) {
@@ -183,9 +183,9 @@ VideoAngles video_angles(const Check& check, const VideoRotation& r, const Tenso
   VideoAngles angles{.frequencies = {.log2_base = std::log2(r.base),
                                      .inverse_factor = 1 / r.factor,
                                      .amplitude = r.attention_factor},
-                     .frames = Divider(grid[0]),
-                     .height = Divider(grid[1]),
-                     .width = Divider(grid[2]),
+                     .frames = FastDivmod(grid[0]),
+                     .height = FastDivmod(grid[1]),
+                     .width = FastDivmod(grid[2]),
                      .first_pair = {0, channels[0] / 2, (channels[0] + channels[1]) / 2},
                      .inverse_pairs = {}};
   angles.frequencies.set_ramp(r.low, r.high);

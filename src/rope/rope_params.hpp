@@ -1,11 +1,11 @@
-// What RoPE's front door hands to its back ends.
+// What RoPE's entry point hands to its back ends.
 #pragma once
 
 #include <cstdint>
 
 #include "core/fault.hpp"
 #include "core/rows.hpp"
-#include "gpu/queue.hpp"
+#include "gpu/runtime/queue.hpp"
 #include "rope/angles.hpp"
 #include "simd/isa.hpp"
 
@@ -27,7 +27,7 @@ struct RopeParams {
 
   HeadTensor tensors[kTensors];
   std::uint32_t tokens = 0;  ///< Of all batch items.
-  Divider sequence;
+  FastDivmod sequence;
   std::int64_t head_dim = 0;
   std::int64_t pairs = 0;
   bool interleaved = false;

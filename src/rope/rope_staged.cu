@@ -13,7 +13,7 @@
 #include <type_traits>
 
 #include "core/inverse_root.hpp"
-#include "gpu/prefetch.cuh"
+#include "gpu/rows/prefetch.cuh"
 #include "rope/units.cuh"
 
 namespace spotweld {
@@ -26,7 +26,7 @@ struct StagedParams {
   HeadUnits units;
   std::uint32_t first_group[RopeParams::kTensors] = {};  ///< Of each tensor.
   std::uint32_t groups = 0;
-  Divider token_blocks = {};
+  FastDivmod token_blocks = {};
   PrefetchPlan prefetch = {};
 };
 
@@ -100,7 +100,7 @@ __device__ __noinline__ void report_bad_position_ids(const StagedParams& params)
   const RopeParams& p = params.rope;
   const std::uint32_t block = blockIdx.x - p.tokens * params.token_blocks.divisor();
   const std::uint32_t number = (block * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
-  wait_for_predecessor();
+  pdl_wait();
   if (number >= p.tokens) return;
   const std::int64_t row = p.tables.row_of(p.token(number));
   p.faults.report(Fault::of_index(Fault::kPositionId, row, p.tables.rows));
@@ -115,7 +115,7 @@ __global__ __maxnreg__(72) void rope_kernel(const __grid_constant__ StagedParams
   using Data = typename Work::Data;
   const RopeParams& p = params.rope;
   const PrefetchPlan& prefetch = params.prefetch;
-  release_successor();
+  pdl_launch_dependents();
   const auto [token_number, block] = params.token_blocks(blockIdx.x);
   if (token_number >= p.tokens) return report_bad_position_ids(params);
   const Token token = p.token(token_number);
@@ -124,7 +124,7 @@ __global__ __maxnreg__(72) void rope_kernel(const __grid_constant__ StagedParams
   Group<T, Where> group(params, token, round + threadIdx.y);
   const bool early = prefetch.in_first_wave() && group.has_unit();
   if (early) group.prefetch(mine, 0);
-  wait_for_predecessor();
+  pdl_wait();
 
   // The position id, the first unit and its weights are all on their way before anything waits.
   const TokenAngles source = p.angles_of(token);
@@ -139,7 +139,7 @@ __global__ __maxnreg__(72) void rope_kernel(const __grid_constant__ StagedParams
     }
   }
   const Angles angles(source, p.pairs, staged);
-  if constexpr (kWhole && kNormalizes) wait_for_copies();
+  if constexpr (kWhole && kNormalizes) cp_async_wait_all();
 
   const bool leads = prefetch.leads() && token.place + prefetch.distance() < p.sequence.divisor();
   TeamReducer team;
@@ -219,13 +219,12 @@ LaunchShape plan_teams(StagedParams& params, const Queue& queue) {
   int teams = 1;
   int rounds = 1;
   if (threads <= kWarpSize) {
-    const bool small =
-        std::int64_t{p.tokens} * params.groups * threads <= queue.multiprocessors() * 4096;
+    const bool small = std::int64_t{p.tokens} * params.groups * threads <= queue.sm_count() * 4096;
     teams =
         round_up(std::min<int>(params.groups, (small ? 128 : 64) / threads), kWarpSize / threads);
     rounds = small ? 1 : kUnits;
   }
-  params.token_blocks = Divider(ceil_div(params.groups, teams * rounds));
+  params.token_blocks = FastDivmod(ceil_div(params.groups, teams * rounds));
   return {.grid = dim3(p.tokens * params.token_blocks.divisor()), .block = dim3(threads, teams)};
 }
 

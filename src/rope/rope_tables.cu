@@ -1,6 +1,6 @@
 // RoPE's tables: a thread to each angle. This runs once for a model, and is bound by FP64.
-#include "gpu/launch.cuh"
 #include "gpu/ptx.cuh"
+#include "gpu/runtime/launch.cuh"
 #include "rope/rope_tables.hpp"
 
 namespace spotweld {
@@ -9,9 +9,9 @@ namespace {
 constexpr int kThreads = 128;
 
 __global__ void rope_tables_kernel(const __grid_constant__ TableParams p) {
-  gpu::release_successor();
+  gpu::pdl_launch_dependents();
   const std::int64_t angle = std::int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  gpu::wait_for_predecessor();
+  gpu::pdl_wait();
   if (angle < p.positions * p.pairs) p.write(angle / p.pairs, angle % p.pairs);
 }
 

@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "core/rows.hpp"
-#include "gpu/queue.hpp"
+#include "gpu/runtime/queue.hpp"
 #include "rope/frequencies.hpp"
 
 namespace spotweld {

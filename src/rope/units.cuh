@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "core/divider.hpp"
-#include "gpu/access.cuh"
-#include "quant/codes.cuh"
+#include "core/fast_divmod.hpp"
+#include "gpu/rows/access.cuh"
+#include "quant/cuda/codes.cuh"
 #include "rope/rope_params.hpp"
 
 namespace spotweld::gpu {
@@ -22,7 +22,7 @@ struct HeadUnits {
 
   Region rotary, rest;
   std::uint32_t rotary_units;
-  Divider count;
+  FastDivmod count;
 
   HeadUnits(const RopeParams& p, std::uint32_t pack_size) {
     const auto pairs = static_cast<std::uint32_t>(p.pairs);
@@ -31,7 +31,7 @@ struct HeadUnits {
     rotary_units = ceil_div(pairs, pack_size);
     rotary = {0, p.interleaved ? std::min(rotary_units * pack_size, 2 * pairs) : pairs, 2 * pairs};
     rest = {2 * pairs, std::min(2 * pairs + rest_units * pack_size, head_dim), head_dim};
-    count = Divider(rotary_units + rest_units);
+    count = FastDivmod(rotary_units + rest_units);
   }
 };
 
@@ -146,8 +146,8 @@ class LookedUpAngles {
 #pragma unroll 1
     for (int i = 0; i < kPackSize<T>; ++i) {
       const Angle angle = angles_[min((i < kHalf ? low : high) + i % kHalf, last_pair_)];
-      result.cos.lane[i] = angle.cos;
-      result.sin.lane[i] = angle.sin;
+      result.cos.data[i] = angle.cos;
+      result.sin.data[i] = angle.sin;
     }
     return result;
   }

@@ -13,7 +13,7 @@
 #include <cstdint>
 
 #include "core/mass.hpp"
-#include "core/selection.hpp"
+#include "core/radix_select.hpp"
 
 namespace spotweld {
 

@@ -8,7 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "gpu/access.cuh"
+#include "gpu/rows/access.cuh"
 #include "gpu/warp.cuh"
 #include "sampling/draw.hpp"
 
@@ -65,7 +65,7 @@ class Share {
   __device__ __forceinline__ Share(const Row& row, int width, int part_packs)
       : row_(row, width),
         part_packs_(part_packs),
-        begin_((blockIdx.y * kThreads + this_warp() * kWarpSize) * part_packs) {}
+        begin_((blockIdx.y * kThreads + warp_id() * kWarpSize) * part_packs) {}
 
   /// The places of one part of the warp's run.
   __device__ __forceinline__ int first_place(int part) const {
@@ -106,12 +106,12 @@ class HeldShare : public Share<T, 512> {
       : Base(row, width, part_packs) {
     extern __shared__ uint4 block_packs[];
     pack_0_ =
-        pinned(shared_address(block_packs) - blockIdx.y * Base::kThreads * part_packs * kPackBytes);
+        pinned(smem_address(block_packs) - blockIdx.y * Base::kThreads * part_packs * kPackBytes);
   }
 
   __device__ __forceinline__ void start_loading() const {
     const int whole_end = min(end(), row_.whole_end());
-    int pack = begin_ + this_lane();
+    int pack = begin_ + lane_id();
     const auto assemble_next = [&] {
       held<Pack<T>>(pack) =
           pack < row_.count() ? row_.assemble(pack) : Pack<T>::narrow(Values<T>::all(-kInfinity));
@@ -120,14 +120,14 @@ class HeldShare : public Share<T, 512> {
     if (pack < row_.first_whole()) assemble_next();
 #pragma unroll 1
     for (; pack < whole_end; pack += kWarpSize) {
-      copy_pack_async(&held<Pack<T>>(pack), row_.address_of(pack));
+      cp_async_16(&held<Pack<T>>(pack), row_.address_of(pack));
     }
 #pragma unroll 1
     while (pack < end()) assemble_next();
   }
 
   __device__ __forceinline__ void finish_loading() const {
-    wait_for_copies();
+    cp_async_wait_all();
     __syncwarp();
   }
 
@@ -136,7 +136,7 @@ class HeldShare : public Share<T, 512> {
   /// Calls `visit(index, pack)` for each of this thread's.
   template <class Visit>
   __device__ __forceinline__ void for_each_pack(Visit visit) const {
-    const int first = first_pack(this_lane());
+    const int first = first_pack(lane_id());
     visit(first, read(first));
 #pragma unroll 1
     for (int index = first + 1; index < first + part_packs_; index += 2) {
@@ -151,11 +151,10 @@ class HeldShare : public Share<T, 512> {
   template <class Visit>
   __device__ __forceinline__ void for_each_of_few(bool have_some, float floor, Visit visit) const {
 #pragma unroll 1
-    for (unsigned lanes = __ballot_sync(kWholeWarp, have_some); lanes != 0; lanes &= lanes - 1) {
+    for (unsigned lanes = __ballot_sync(kFullMask, have_some); lanes != 0; lanes &= lanes - 1) {
       const int first = this->first_place(__ffs(lanes) - 1);
 #pragma unroll 1
-      for (int place = first + this_lane(); place < first + this->part_places();
-           place += kWarpSize) {
+      for (int place = first + lane_id(); place < first + this->part_places(); place += kWarpSize) {
         if (value_at(place) >= floor) visit(Token{value_at(place), row_.column_at(place)});
       }
     }
@@ -197,13 +196,13 @@ class RereadShare : public Share<T, 1024> {
 
   template <class Visit>
   __device__ __forceinline__ void for_each_pack(Visit visit) const {
-    sweep(begin_ + this_lane(), end(), kWarpSize, visit);
+    sweep(begin_ + lane_id(), end(), kWarpSize, visit);
   }
 
   /// The same for the part that has this lane's number.
   template <class Visit>
   __device__ __forceinline__ void for_each_pack_of_part(Visit visit) const {
-    sweep(first_pack(this_lane()), first_pack(this_lane() + 1), 1, visit);
+    sweep(first_pack(lane_id()), first_pack(lane_id() + 1), 1, visit);
   }
 
  private:

@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "gpu/masses.cuh"
-#include "gpu/tally.cuh"
+#include "gpu/sm90/cluster_scan.cuh"
 #include "sampling/draw.hpp"
 
 namespace spotweld::gpu {
@@ -34,7 +34,7 @@ class WarpTokens {
       std::uint64_t masses[kEach];
 #pragma unroll
       for (int i = 0; i < kEach; ++i) masses[i] = mass_of(e[i], scale_);
-      const auto [item, within] = warp_land(masses, point);
+      const auto [item, within] = warp_search(masses, point);
       if (item < kAtOnce || first + kAtOnce >= count_) return at_(first + item);
       point = within;
     }
@@ -46,7 +46,7 @@ class WarpTokens {
 
   __device__ __forceinline__ Floats<kEach> values_from(int first) const {
     return Floats<kEach>::from([&](int i) {
-      const int index = first + this_lane() * kEach + i;
+      const int index = first + lane_id() * kEach + i;
       return index < count_ ? at_(index).value : -kInfinity;
     });
   }
@@ -56,15 +56,16 @@ class WarpTokens {
   MassScale scale_;
 };
 
-/// The whole cluster makes one of these before announce_mailboxes(), and makes each call.
+/// The whole cluster makes one of these before cluster_arrive_after_init(), and makes each call.
 template <class Share>
 class RowTokens {
  public:
   using T = typename Share::Element;
 
-  __device__ __forceinline__ RowTokens(const Share& share, const MassScale& scale, Tally& tally)
+  __device__ __forceinline__ RowTokens(const Share& share, const MassScale& scale,
+                                       ClusterScan& tally)
       : share_(share), scale_(scale), tally_(tally) {
-    if (threadIdx.x == 0) picked().open();
+    if (threadIdx.x == 0) picked().init();
   }
 
   /// Comes first, and returns the largest of this thread's values, or NaN if it has one.
@@ -104,7 +105,7 @@ class RowTokens {
     in_warp_ = warp_sum(mine_);
     const std::uint64_t by_warp = tally_.by_warp(in_warp_);
     const std::uint64_t by_block = tally_.by_block(warp_sum(by_warp));
-    ahead_ = (this_lane() < blockIdx.y ? by_block : 0) + (this_lane() < this_warp() ? by_warp : 0);
+    ahead_ = (lane_id() < blockIdx.y ? by_block : 0) + (lane_id() < warp_id() ? by_warp : 0);
     return warp_sum(by_block);
   }
 
@@ -113,7 +114,7 @@ class RowTokens {
     if (threadIdx.x == 0) picked().expect(1);
     if (point < in_warp_) {
       const Token token = pick_in_warp(weights, floor, point);
-      if (this_lane() < gridDim.y) picked().send(this_lane(), 0, token);
+      if (lane_id() < gridDim.y) picked().send(lane_id(), 0, token);
     }
     const Token result = *picked().receive(picks_++);
     return result;
@@ -126,7 +127,7 @@ class RowTokens {
     if constexpr (!Share::kLanesHaveParts) {
       share_.for_each_pack_of_part(adding_to(in_part = 0, weights, floor));
     }
-    const auto [part, within] = warp_land({in_part}, point);
+    const auto [part, within] = warp_search({in_part}, point);
     const auto at = [&, first = share_.first_place(part)](int i) {
       return Token{share_.value_at(first + i), share_.column_at(first + i)};
     };
@@ -147,7 +148,7 @@ class RowTokens {
 
   const Share& share_;
   MassScale scale_;
-  Tally& tally_;
+  ClusterScan& tally_;
   float largest_ = -kInfinity;
   unsigned picks_ = 0;
   // The last weighing. The lanes' `ahead_` add up to the mass of the warps before this one.

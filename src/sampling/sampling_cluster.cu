@@ -10,7 +10,7 @@
 #include <bit>
 #include <cstdint>
 
-#include "gpu/selection.cuh"
+#include "gpu/radix_select.cuh"
 #include "sampling/row_share.cuh"
 #include "sampling/row_tokens.cuh"
 #include "sampling/sampling_params.hpp"
@@ -37,20 +37,20 @@ __global__ __maxnreg__(64) void sampling_kernel(const __grid_constant__ Params p
   __shared__ Number options[Option::kCount];
   __shared__ std::uint64_t first_bits;
   __shared__ Reply reply;
-  release_successor();
-  if (p.sources) wait_for_predecessor();
+  pdl_launch_dependents();
+  if (p.sources) pdl_wait();
   const Request request = p.request(blockIdx.x);
   const Share share(p.logits[request.source], p.grid.width, params.part_packs);
-  wait_for_predecessor();
+  pdl_wait();
   share.start_loading();
 
-  Tally tally;
+  ClusterScan tally;
   RowTokens row(share, p.scale, tally);
   GroupMaxima maxima;
   ShortList list;
-  announce_mailboxes();
+  cluster_arrive_after_init();
   // A warp for each of these, so that their latencies overlap.
-  if (const int option = this_warp() - 2; this_lane() == 0 && option < Option::kCount) {
+  if (const int option = warp_id() - 2; lane_id() == 0 && option < Option::kCount) {
     if (option >= 0) options[option] = p.options[option].read(p.row_of(option, request));
     if (option == -1) reply = p.reply_to(request);
   }
@@ -87,7 +87,7 @@ __global__ __maxnreg__(64) void sampling_kernel(const __grid_constant__ Params p
   if (k > 0 && k <= list.kMaxK && list.gather(row, floor, tally)) {
     if (blockIdx.y != 0) return;
     const auto kept = list.keep_top<Share::kThreads>(k, p.scale);
-    if (this_warp() == 0) draw_from(kept);
+    if (warp_id() == 0) draw_from(kept);
     return;
   }
   if (k > 1) {
@@ -120,8 +120,7 @@ void sample_in_clusters(const SamplingParams& p, const Queue& queue) {
       return Held::shared_bytes(Held::part_packs(packs, blocks)) <= kMaxSharedBytes;
     };
     const auto gains_from_more = [&](int blocks) {
-      return Held::part_packs(packs, blocks) > 1 &&
-             2 * blocks * p.grid.rows <= queue.multiprocessors();
+      return Held::part_packs(packs, blocks) > 1 && 2 * blocks * p.grid.rows <= queue.sm_count();
     };
     int blocks = 1;
     while (blocks < max_blocks && (!fits(blocks) || gains_from_more(blocks))) blocks *= 2;

@@ -1,11 +1,11 @@
-// What the sampler's front door hands to its back ends, and how they read and answer it.
+// What the sampler's entry point hands to its back ends, and how they read and answer it.
 #pragma once
 
 #include <cstdint>
 
 #include "core/fault.hpp"
 #include "core/rows.hpp"
-#include "gpu/queue.hpp"
+#include "gpu/runtime/queue.hpp"
 #include "sampling/draw.hpp"
 #include "sampling/philox.hpp"
 #include "simd/isa.hpp"

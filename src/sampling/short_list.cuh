@@ -7,7 +7,7 @@
 
 #include <cstdint>
 
-#include "gpu/tally.cuh"
+#include "gpu/sm90/cluster_scan.cuh"
 #include "sampling/row_tokens.cuh"
 
 namespace spotweld::gpu {
@@ -17,17 +17,17 @@ inline constexpr unsigned kListSize = 256;
 inline constexpr int kListEach = kListSize / kWarpSize;
 
 __device__ __forceinline__ float warp_largest(float value) {
-  return from_ordered_key(__reduce_max_sync(kWholeWarp, ordered_key(value)));
+  return from_ordered_key(__reduce_max_sync(kFullMask, ordered_key(value)));
 }
 
-/// Every warp of a cluster has all of them. Make this before announce_mailboxes().
+/// Every warp of a cluster has all of them. Make this before cluster_arrive_after_init().
 class GroupMaxima {
  public:
   static constexpr int kMaxThreads = kListSize * kWarpSize;  ///< Of a cluster.
 
   __device__ __forceinline__ GroupMaxima() {
     if (threadIdx.x != 0) return;
-    shared().mailbox.open();
+    shared().mailbox.init();
     shared().mailbox.expect(kListSize);
   }
 
@@ -41,7 +41,7 @@ class GroupMaxima {
                   ? warp_largest(largest)
                   : lane_reduce(largest, lanes, [](float a, float b) { return max_or_nan(a, b); });
     const unsigned group = (blockIdx.y * kThreads + threadIdx.x) >> (__ffs(lanes) - 1);
-    wait_for_mailboxes();
+    cluster_wait();
     if (const unsigned block = threadIdx.x & (lanes - 1); block < gridDim.y) {
       shared().mailbox.send(block, group, largest);
     }
@@ -49,8 +49,7 @@ class GroupMaxima {
 
   __device__ __forceinline__ void receive() {
     all_ = shared().mailbox.receive();
-    mine_ =
-        mine_.from([&](int i) { return all_[i / 4 * 4 * kWarpSize + this_lane() * 4 + i % 4]; });
+    mine_ = mine_.from([&](int i) { return all_[i / 4 * 4 * kWarpSize + lane_id() * 4 + i % 4]; });
   }
 
   /// NaN if any is. On a GPU, the NaN that arithmetic gives has the highest key.
@@ -63,13 +62,13 @@ class GroupMaxima {
 
   /// The whole block, once: the best of 32 of the maxima that `k` of them reach, or else -inf.
   __device__ __forceinline__ float bound_for(unsigned k) const {
-    if (this_warp() < kWarps) {
+    if (warp_id() < kWarps) {
       const auto tried = Floats<kWarpSize / kWarps>::from([&](int i) {
-        const float bound = all_[(i * kWarps + this_warp()) * kListEach];
+        const float bound = all_[(i * kWarps + warp_id()) * kListEach];
         const std::uint32_t reach = where_at_least(mine_, bound, mine_.all(1)).sum();
         return warp_sum(reach) >= k ? bound : -kInfinity;
       });
-      if (this_lane() == 0) shared().bounds.lane[this_warp()] = tried.largest();
+      if (lane_id() == 0) shared().bounds.data[warp_id()] = tried.largest();
     }
     __syncthreads();
     return shared().bounds.largest();
@@ -92,7 +91,7 @@ class GroupMaxima {
   Floats<kListEach> mine_;
 };
 
-/// Make this before announce_mailboxes(), and synchronize the block before gather().
+/// Make this before cluster_arrive_after_init(), and synchronize the block before gather().
 class ShortList {
  public:
   /// From a larger k, the bound would mostly let too many through.
@@ -100,13 +99,13 @@ class ShortList {
 
   __device__ __forceinline__ ShortList() {
     if (threadIdx.x != 0) return;
-    shared().gathered.open();
+    shared().gathered.init();
     shared().count = 0;
   }
 
   /// The whole cluster sends the first block the row's tokens from `bound` up, if they fit.
   template <class Row>
-  __device__ __forceinline__ bool gather(const Row& row, float bound, Tally& tally) {
+  __device__ __forceinline__ bool gather(const Row& row, float bound, ClusterScan& tally) {
     Shared& memory = shared();
     row.for_each_of_few(bound, [&](const Token& token) {
       if (const unsigned place = atomicInc(&memory.count, ~0U); place < kListSize) {
@@ -119,7 +118,7 @@ class ShortList {
     count_ = warp_sum(by_block);
     if (count_ > kListSize) return false;
 
-    const unsigned start = warp_sum(this_lane() < blockIdx.y ? by_block : 0);
+    const unsigned start = warp_sum(lane_id() < blockIdx.y ? by_block : 0);
     if (threadIdx.x < own) memory.gathered.send(0, start + threadIdx.x, memory.own[threadIdx.x]);
     return true;
   }
@@ -136,13 +135,13 @@ class ShortList {
     __syncthreads();  // `own` has been sent, and is free for the result.
     const Token* tokens = memory.gathered.receive();
 #pragma unroll 1
-    for (unsigned first = this_warp() * kWarpSize / kLanes; first < count_;
+    for (unsigned first = warp_id() * kWarpSize / kLanes; first < count_;
          first += kThreads / kLanes) {
-      const Token mine = tokens[first + this_lane() / kLanes];
+      const Token mine = tokens[first + lane_id() / kLanes];
       std::uint32_t larger = 0, earlier = 0;
 #pragma unroll 1
       for (unsigned start = 0; start < count_; start += kWarpSize) {
-        const Token* others = tokens + start + this_lane() % kLanes * (kWarpSize / kLanes);
+        const Token* others = tokens + start + lane_id() % kLanes * (kWarpSize / kLanes);
         // A difference's sign bit is cheaper to add than a comparison.
 #pragma unroll
         for (int i = 0; i < kWarpSize / kLanes; ++i) {
@@ -152,7 +151,7 @@ class ShortList {
       }
       std::uint32_t ranks = larger << 16 | earlier;
       ranks = lane_reduce(ranks, kLanes, [](auto a, auto b) { return a + b; });
-      if (this_lane() % kLanes == 0 && first + this_lane() / kLanes < count_) {
+      if (lane_id() % kLanes == 0 && first + lane_id() / kLanes < count_) {
         memory.own[ranks & 0xFFFF] = {ranks >> 16 < k ? mine.value : -kInfinity, mine.column};
       }
     }

@@ -1,7 +1,7 @@
 // Run-time choice among the builds of the CPU kernels.
 //
 // Each *_cpu.cpp is compiled once per instruction set, and defines its entry points as
-// specializations for simd::kThisIsa. A front door reaches the right one through dispatch().
+// specializations for simd::kThisIsa. A entry point reaches the right one through dispatch().
 #pragma once
 
 #include <array>

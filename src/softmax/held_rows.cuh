@@ -1,13 +1,13 @@
 // The ways in which a thread holds its part of a row between softmax's three steps.
 //
-// Each is made before wait_for_predecessor(), and is then asked to load(), and in turn for its
+// Each is made before pdl_wait(), and is then asked to load(), and in turn for its
 // largest() value, for its mass() below a peak, and to store() its results.
 #pragma once
 
 #include <cstdint>
 
 #include "gpu/masses.cuh"
-#include "gpu/prefetch.cuh"
+#include "gpu/rows/prefetch.cuh"
 #include "softmax/mask.cuh"
 #include "softmax/softmax_params.hpp"
 
@@ -61,11 +61,11 @@ class WidenedRow {
   const RowParams& params_;
   RowIndexOf<Int> index_;
   Row in_, out_;
-  Fragment<T, kPacks, Where> mine_;
+  RowFragment<T, kPacks, Where> mine_;
   Floats<kValues> values_;
 };
 
-/// As memory has it, with the exponentials computed twice. A multiprocessor then holds twice as
+/// As memory has it, with the exponentials computed twice. An SM then holds twice as
 /// much of a 16-bit row, which hides a cluster's two exchanges. There is no mask.
 ///
 /// The row may be misaligned, if the output is misaligned alike. The elements before its first
@@ -90,7 +90,7 @@ class PackedRow {
 
   __device__ __forceinline__ void load() {
     fetch(fetched_, in_, mine_);
-    for_each_end([&](int end, int column) { ends_.lane[end] = in_.as<T>()[column]; });
+    for_each_end([&](int end, int column) { ends_.data[end] = in_.as<T>()[column]; });
     if (params_.prefetch.leads()) params_.prefetch.request_ahead(in_, params_.softmax.x, mine_);
   }
 
@@ -112,7 +112,7 @@ class PackedRow {
 
   __device__ __forceinline__ void store(float peak, float normalizer) const {
     // The assembler cannot see through a shuffle. It would otherwise spill to compute them once.
-    const auto same_peak = Values<T>::all(__shfl_sync(kWholeWarp, peak, lane_in_warp()));
+    const auto same_peak = Values<T>::all(__shfl_sync(kFullMask, peak, lane_in_warp()));
     for_each_pack([&](auto where, const Pack<T>& pack) {
       const Values<T> y = exponentials(pack.widen(), same_peak) * Values<T>::all(normalizer);
       store_pack(out_, where, Pack<T>::narrow(y));
@@ -143,7 +143,7 @@ class PackedRow {
   const RowParams& params_;
   Row in_, out_;
   int head_, tail_;
-  Fragment<T, kPacks> mine_;
+  RowFragment<T, kPacks> mine_;
   Fetched<T, kPacks> fetched_;
   Floats<2> ends_ = Floats<2>::all(-kInfinity);
 };
@@ -190,8 +190,8 @@ class RereadRow {
   __device__ __forceinline__ void sweep(Run run) const {
 #pragma unroll 1
     for (std::int64_t step = blockIdx.y;; step += gridDim.y) {
-      const Fragment<T, kPacks, AnyPack> mine(step, params_.softmax.grid.width,
-                                              AnyPack<T>::skew_of(out_));
+      const RowFragment<T, kPacks, AnyPack> mine(step, params_.softmax.grid.width,
+                                                 AnyPack<T>::skew_of(out_));
       if (!mine[0].inside) return;
       Fetched<T, kPacks> fetched;
       fetch(fetched, in_, mine);

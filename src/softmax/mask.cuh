@@ -5,7 +5,7 @@
 #include <type_traits>
 
 #include "core/formats.hpp"
-#include "gpu/access.cuh"
+#include "gpu/rows/access.cuh"
 #include "softmax/softmax_params.hpp"
 
 namespace spotweld::gpu {
@@ -44,7 +44,7 @@ __device__ __forceinline__ Values<T> masked(Values<T> x, const Row& mask, const 
 /// The same for a fragment. All of the mask's loads go out before anything waits for those of x.
 template <class T, int kPacks, template <class> class Where>
 __device__ __forceinline__ auto masked(const Fetched<T, kPacks>& fetched, const Row& mask,
-                                       const Fragment<T, kPacks, Where>& fragment) {
+                                       const RowFragment<T, kPacks, Where>& fragment) {
   const auto inside = [&](auto values_of) {
     return fragment.join([&](auto where) {
       return where.inside_or(values_of(load<T>(fetched, where), where), -kInfinity);

@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "core/divider.hpp"
+#include "core/fast_divmod.hpp"
 #include "gpu/masses.cuh"
 #include "softmax/mask.cuh"
 #include "softmax/softmax_params.hpp"
@@ -18,7 +18,7 @@ namespace {
 using namespace gpu;
 
 constexpr int kThreads = 256;
-constexpr int kMaxKept = 16;   // Packs for each thread: three blocks fit a multiprocessor.
+constexpr int kMaxKept = 16;   // Packs for each thread: three blocks fit an SM.
 constexpr int kMaxAcross = 8;  // Packs in a strip: a 128-byte line.
 
 /// Combines each of a thread's N values with those of the threads that have the same columns.
@@ -27,8 +27,7 @@ __device__ __forceinline__ void reduce_columns(Value (&values)[N], Combine combi
   constexpr int kWarps = kThreads / kWarpSize;
   for (unsigned distance = blockDim.x; distance < kWarpSize; distance *= 2) {
 #pragma unroll
-    for (Value& value : values)
-      value = combine(value, __shfl_xor_sync(kWholeWarp, value, distance));
+    for (Value& value : values) value = combine(value, __shfl_xor_sync(kFullMask, value, distance));
   }
   __shared__ Value by_warp[kWarps][N][kMaxAcross];
   const unsigned me = threadIdx.y * blockDim.x + threadIdx.x;
@@ -51,17 +50,17 @@ __device__ __forceinline__ void reduce_columns(Value (&values)[N], Combine combi
 
 struct ColumnParams {
   SoftmaxParams softmax;
-  Divider strips;     ///< In a matrix.
+  FastDivmod strips;  ///< In a matrix.
   std::int64_t kept;  ///< Packs that a thread has room for.
 };
 
 /// A thread's part of a strip: the same pack of every blockDim.y-th row.
 template <class T, template <class> class Where>
-class Strip {
+class OperandFragment {
   using Int = typename Where<T>::Int;
 
  public:
-  __device__ __forceinline__ explicit Strip(const ColumnParams& params)
+  __device__ __forceinline__ explicit OperandFragment(const ColumnParams& params)
       : where(column_of_turn<T, Int>(params.strips(blockIdx.x).remainder),
               params.softmax.grid.width),
         turns(where.inside ? ceil_div(static_cast<Int>(params.softmax.grid.extent[0]) - threadIdx.y,
@@ -89,13 +88,13 @@ __global__ __launch_bounds__(kThreads, 3) void column_softmax_kernel(
     const __grid_constant__ ColumnParams params) {
   using Int = typename Where<T>::Int;
   const SoftmaxParams& p = params.softmax;
-  release_successor();
-  const Strip<T, Where> strip(params);
+  pdl_launch_dependents();
+  const OperandFragment<T, Where> strip(params);
   const Where<T>& where = strip.where;
   const auto kept = static_cast<Int>(params.kept);
   extern __shared__ uint4 packs[];
   uint4* mine = packs + threadIdx.y * blockDim.x + threadIdx.x;
-  wait_for_predecessor();
+  pdl_wait();
 
   bool loaded = false;
   const auto sweep = [&](auto run) {
@@ -106,12 +105,12 @@ __global__ __launch_bounds__(kThreads, 3) void column_softmax_kernel(
       for (int i = 0; i < count && !loaded; ++i) {
         const Row in = strip.row(p.x, first + i);
         if (where.is_one_access(in, kPackBytes)) {
-          copy_pack_async(mine + i * kThreads, in.as<T>() + where.column);
+          cp_async_16(mine + i * kThreads, in.as<T>() + where.column);
         } else {
           mine[i * kThreads] = load_pack<T>(in, where).bits;
         }
       }
-      wait_for_copies();
+      cp_async_wait_all();
 #pragma unroll 2
       for (int i = 0; i < count; ++i) {
         const Values<T> x = Pack<T>{mine[i * kThreads]}.widen();
@@ -125,7 +124,7 @@ __global__ __launch_bounds__(kThreads, 3) void column_softmax_kernel(
   sweep([&](Int, const Values<T>& x) {
     largest = Values<T>::from([&](int i) { return max_or_nan(largest[i], x[i]); });
   });
-  reduce_columns(largest.lane, max_or_nan);
+  reduce_columns(largest.data, max_or_nan);
   const Values<T> peak = largest.map(peak_of);
 
   std::uint64_t mass[kPackSize<T>] = {};
@@ -156,7 +155,7 @@ void softmax_down_columns(const SoftmaxParams& p, const Queue& queue) {
   const std::uint32_t strips = ceil_div(packs, across);
   const std::uint32_t kept = std::min<std::int64_t>(ceil_div(length, block.y), kMaxKept);
   const LaunchShape shape{dim3(p.matrices() * strips), block, kept * kThreads * sizeof(uint4)};
-  const ColumnParams params{p, Divider(strips), kept};
+  const ColumnParams params{p, FastDivmod(strips), kept};
   with_dtype(p.x.first.dtype, [&]<class T> {
     launch(takes_whole_packs(p) ? column_softmax_kernel<T, WholePack>
                                 : column_softmax_kernel<T, AnyPack>,

@@ -1,10 +1,10 @@
-// What softmax's front door hands to its back ends.
+// What softmax's entry point hands to its back ends.
 #pragma once
 
 #include <cstdint>
 
 #include "core/rows.hpp"
-#include "gpu/queue.hpp"
+#include "gpu/runtime/queue.hpp"
 #include "simd/isa.hpp"
 #include "softmax/softmax_steps.hpp"
 

@@ -14,19 +14,19 @@ template <class HeldRow>
 __global__ __maxnreg__(HeldRow::kRegisters) void softmax_kernel(
     const __grid_constant__ RowParams params) {
   const SoftmaxParams& p = params.softmax;
-  release_successor();
+  pdl_launch_dependents();
   const auto row = team_row<typename HeldRow::Int>();
   if (row >= p.grid.rows) return;
   TeamReducer team;
   HeldRow mine(params, p.grid.locate(row));
-  wait_for_predecessor();
+  pdl_wait();
 
   mine.load();
   const float peak = peak_of(team.largest(mine.largest()));
   mine.store(peak, normalizer_of(team.sum(mine.mass(peak)), peak, p.scale));
 }
 
-/// For threads with eight packs, of which a multiprocessor holds 1024: the smallest block that
+/// For threads with eight packs, of which an SM holds 1024: the smallest block that
 /// leaves few of those unused and covers the row. More clusters of small blocks fit at once.
 int dense_block_threads(std::int64_t packs, int max_blocks) {
   for (const int threads : {128, 160, 256, 320}) {
@@ -39,7 +39,7 @@ int dense_block_threads(std::int64_t packs, int max_blocks) {
 /// A small batch is spread thin, for latency. A large one packs wide rows into few threads.
 RowTeam team_for(std::int64_t packs, std::int64_t rows, int max_each, const Queue& queue) {
   const int max_blocks = queue.cluster_blocks();
-  const bool large_batch = rows * packs > queue.multiprocessors() * 2048;
+  const bool large_batch = rows * packs > queue.sm_count() * 2048;
   int each = packs <= RowTeam::kMinThreads ? 1 : 2;
   if (large_batch && packs > 512) each = packs > 1024 ? max_each : 4;
   for (;; each *= 2) {

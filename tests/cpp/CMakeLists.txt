@@ -5,42 +5,13 @@ if(NOT GTest_FOUND)
 endif()
 include(GoogleTest)
 
-add_executable(spotweld_tests
-  abi_test.cpp
-  capi_arguments_test.cpp
-  capi_dsa_block_test.cpp
-  capi_operators_test.cpp
-  capi_test.cpp
-  divider_test.cpp
-  dsa_block_test.cpp
-  formats_test.cpp
-  fp8_test.cpp
-  kernel_table_test.cpp
-  latent_test.cpp
-  linear_test.cpp
-  norm_test.cpp
-  operators_test.cpp
-  overlap_test.cpp
-  quant_test.cpp
-  queue_errors_test.cpp
-  rows_test.cpp
-  sampling_test.cpp
-  scaled_mm_test.cpp
-  team_test.cpp
-  tiling_test.cpp)
+file(GLOB tests CONFIGURE_DEPENDS */*_test.cpp)
+add_executable(spotweld_tests ${tests})
 if(SPOTWELD_WITH_CUDA)
-  target_sources(spotweld_tests PRIVATE
-    gpu_attention_test.cu
-    gpu_capi_test.cu
-    gpu_context_test.cu
-    gpu_dsa_block_test.cu
-    gpu_dsa_test.cu
-    gpu_fault_test.cu
-    gpu_gemm_test.cu
-    gpu_scaled_mm_test.cu
-    gpu_support.cu
-    gpu_test.cu)
+  file(GLOB gpu_tests CONFIGURE_DEPENDS */*.cu)
+  target_sources(spotweld_tests PRIVATE ${gpu_tests})
 endif()
+target_include_directories(spotweld_tests PRIVATE .)
 target_link_libraries(spotweld_tests PRIVATE spotweld_objects GTest::gtest_main)
 gtest_discover_tests(spotweld_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
 
@@ -74,23 +45,23 @@ foreach(language C Cpp Rust)
   add_test(NAME ${name} COMMAND ${CMAKE_COMMAND} -DLANGUAGE=${language}
     -DSOURCE=${PROJECT_SOURCE_DIR} -DBUILD=${PROJECT_BINARY_DIR} -DVERSION=${PROJECT_VERSION}
     -DPREFIX=${CMAKE_CURRENT_BINARY_DIR}/installed/${language} -DSANITIZE=${SPOTWELD_SANITIZE}
-    -P ${CMAKE_CURRENT_SOURCE_DIR}/check_installed.cmake)
+    -P ${CMAKE_CURRENT_SOURCE_DIR}/library/check_installed.cmake)
   set_tests_properties(${name} PROPERTIES SKIP_REGULAR_EXPRESSION "Skipped: ")
 endforeach()
 
 add_test(NAME CApi.HasEveryFunctionOfCpp COMMAND ${CMAKE_COMMAND}
   -DNM=${CMAKE_NM} -DSOURCE=${PROJECT_SOURCE_DIR} -DLIBRARY=$<TARGET_FILE:spotweld>
-  -P ${CMAKE_CURRENT_SOURCE_DIR}/check_c_api.cmake)
+  -P ${CMAKE_CURRENT_SOURCE_DIR}/library/check_c_api.cmake)
 
 function(add_exports_test name target)
   add_test(NAME ${name}.ExportsOnlyItsOwnSymbolsAndNeedsNoFramework COMMAND ${CMAKE_COMMAND}
     -DNM=${CMAKE_NM} -DOBJDUMP=${CMAKE_OBJDUMP} -DLIBRARY=$<TARGET_FILE:${target}> ${ARGN}
-    -P ${CMAKE_CURRENT_SOURCE_DIR}/check_exports.cmake)
+    -P ${CMAKE_CURRENT_SOURCE_DIR}/library/check_exports.cmake)
 endfunction()
 add_exports_test(Library spotweld -DEXPECTED=spotweld_rmsnorm
   -DSONAME=libspotweld.so.${PROJECT_VERSION_MAJOR})
 add_test(NAME Library.KeepsTheFunctionsOfItsMajorVersion COMMAND ${CMAKE_COMMAND}
-  -DNM=${CMAKE_NM} -DLIBRARY=$<TARGET_FILE:spotweld> -P ${CMAKE_CURRENT_SOURCE_DIR}/check_abi.cmake)
+  -DNM=${CMAKE_NM} -DLIBRARY=$<TARGET_FILE:spotweld> -P ${CMAKE_CURRENT_SOURCE_DIR}/library/check_abi.cmake)
 if(SPOTWELD_PYTHON)
   add_exports_test(PythonModule spotweld_ffi -DEXPECTED=__tvm_ffi_rmsnorm)
 endif()
@@ -99,6 +70,6 @@ if(TARGET spotweld_cpu_Avx2)
   foreach(isa Avx2 Avx512)
     add_test(NAME CpuBuilds.${isa}SharesNoFunction COMMAND ${CMAKE_COMMAND}
       -DNM=${CMAKE_NM} -DISA=${isa} "-DOBJECTS=$<TARGET_OBJECTS:spotweld_cpu_${isa}>"
-      -P ${CMAKE_CURRENT_SOURCE_DIR}/check_isa_symbols.cmake)
+      -P ${CMAKE_CURRENT_SOURCE_DIR}/library/check_isa_symbols.cmake)
   endforeach()
 endif()

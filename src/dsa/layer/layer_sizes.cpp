@@ -1,0 +1,91 @@
+#include "dsa/layer/layer_sizes.hpp"
+
+#include <algorithm>
+#include <string>
+
+#include "attention/sparse_mla/sparse_mla_params.hpp"
+#include "dsa/indexer/indexer.hpp"
+#include "dsa/top_k/select.hpp"
+#include "gemm/gemm_params.hpp"
+
+namespace spotweld::dsa {
+
+/// In a chunk. Only the scores grow with the context.
+constexpr std::int64_t kMaxScores = 32 << 20;
+
+LayerSizes LayerSizes::of(Check& check, const LayerWeights& w) {
+  const DType dtype = w.in_proj.dtype;
+  const Argument in_proj = check.input("in_proj", w.in_proj).floating();
+  require_rank(in_proj, w.in_proj, 2, "[R + C + 2 D + I, hidden]");
+  require_rank(check.input("q_norm", w.q_norm).dtype({DType::kFloat32}), w.q_norm, 1, "[R]");
+  const Argument key_up = check.input("key_up", w.key_up).dtype({dtype});
+  require_rank(key_up, w.key_up, 3, "[heads, C, query width]");
+  const Argument value_up = check.input("value_up", w.value_up).dtype({dtype});
+  require_rank(value_up, w.value_up, 3, "[heads, value width, C]");
+
+  LayerSizes s{.dtype = dtype,
+               .hidden = w.in_proj.shape[1],
+               .rank = w.q_norm.shape[0],
+               .latent = w.key_up.shape[1],
+               .heads = w.key_up.shape[0],
+               .query_width = w.key_up.shape[2],
+               .value_width = w.value_up.shape[1],
+               .index_heads = 0,
+               .index_width = check_key_weights(check, w.key, DType::kFloat32),
+               .selection = {w.top_k, w.key.ape.shape[0], w.selects_tail}};
+  const std::int64_t before_heads = s.rank + s.latent + 2 * s.index_width;
+  s.index_heads = w.in_proj.shape[0] - before_heads;
+  if (s.index_heads < 1) {
+    in_proj.fail("rows", "more than R + C + 2 D, " + std::to_string(before_heads),
+                 std::to_string(w.in_proj.shape[0]));
+  }
+  if (w.key_up.numel() == 0 || s.latent > kMaxLatentWidth || s.heads > LinearStack::kMaxCount) {
+    key_up.fail("shape", "[1 to 65535 heads, C from 1 to 1024, a query width above 0]",
+                to_string(w.key_up.shape));
+  }
+  if (s.index_width == 0) check.fail("ape shape", "of a D above 0", to_string(w.key.ape.shape));
+  value_up.shape({s.heads, s.value_width, s.latent});
+  check.input("kv_norm", w.kv_norm).dtype({DType::kFloat32}).shape({s.latent});
+  check.input("q_proj", w.q_proj)
+      .dtype({dtype})
+      .shape({s.heads * s.query_width + s.index_heads * s.index_width, s.rank});
+  check.input("out_proj", w.out_proj).dtype({dtype}).shape({s.hidden, s.heads * s.value_width});
+  check.finite_and_not_negative("eps", w.eps);
+  check_selection(check, s.selection);
+  return s;
+}
+
+std::int64_t LayerSizes::chunk_tokens(std::int64_t positions) const {
+  const std::int64_t pools = std::max<std::int64_t>(positions / selection.pool_size, 1);
+  return std::clamp<std::int64_t>(kMaxScores / pools, kMaxSkinnyRows, Layer::kChunkTokens);
+}
+
+Workspace LayerSizes::lay_out(Scratch& scratch, std::int64_t tokens, std::int64_t positions) const {
+  Workspace w{
+      .projected =
+          scratch.take(DType::kFloat32, {tokens, rank + latent + 2 * index_width + index_heads}),
+      .slots = scratch.take(DType::kInt64, {tokens}),
+      .q_latent = scratch.take(dtype, {tokens, rank}),
+      .queries = scratch.take(dtype, {tokens, heads * query_width + index_heads * index_width}),
+      .scores = scratch.take(DType::kFloat32, {tokens, positions / selection.pool_size}),
+      .indices = scratch.take(DType::kInt32, {tokens, selection.width()}),
+      .absorbed = scratch.take(dtype, {tokens, heads, latent}),
+      .values = scratch.take(dtype, {tokens, heads, value_width}),
+      .partials = {}};
+  w.partials = scratch.take(DType::kUInt8, {sparse_attention_scratch_bytes(w.absorbed, w.indices)});
+  return w;
+}
+
+std::int64_t LayerSizes::scratch_bytes(Device device, std::int64_t tokens,
+                                       std::int64_t positions) const {
+  // The scores are counted apart, so that a smaller table, with larger chunks, needs no more.
+  const std::int64_t most = std::min(tokens, Layer::kChunkTokens);
+  const std::int64_t pools = positions / selection.pool_size;
+  Scratch scratch(device);
+  lay_out(scratch, most, 0);
+  scratch.take(DType::kFloat32,
+               {std::min(most * pools, std::max(kMaxScores, kMaxSkinnyRows * pools))});
+  return scratch.bytes();
+}
+
+}  // namespace spotweld::dsa

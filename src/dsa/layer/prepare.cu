@@ -1,0 +1,57 @@
+// A block has a token. Its last warp finds the slot, which takes two trips to memory, while the
+// others normalize.
+#include "dsa/layer/prepare_params.hpp"
+#include "gpu/runtime/launch.cuh"
+#include "gpu/sm90/barrier.cuh"
+#include "gpu/warp.cuh"
+#include "gpu/weight_prefetch.cuh"
+
+namespace spotweld::dsa {
+namespace {
+
+using namespace gpu;
+
+constexpr int kWarps = 16;
+constexpr int kThreads = kWarps * kWarpSize;
+
+__global__ void __launch_bounds__(kThreads + kWarpSize)
+    prepare_kernel(const __grid_constant__ PrepareParams p) {
+  __shared__ float by_warp[kWarps];
+  const std::int64_t t = blockIdx.x;
+  const float* x = p.x[t].as<float>();
+  const float* weight = p.weight.as<float>();
+  const int width = p.width;
+  pdl_launch_dependents();
+  for (int i = threadIdx.x * 32; t == 0 && i < width; i += blockDim.x * 32) {
+    prefetch_l2(weight + i * p.weight.step);
+  }
+  if (t == 0 && warp_id() == kWarps) prefetch_l2(p.tokens.positions.data);
+  pdl_wait();
+  if (t >= p.tokens.count) return prefetch_weight(p.ahead, p.tokens.count);
+  if (warp_id() == kWarps) {
+    if (lane_id() == 0) p.slots[t] = p.slot_of(t);
+    return;
+  }
+
+  const auto add = [](float a, float b) { return a + b; };
+  float squares = 0;
+#pragma unroll 4
+  for (int i = threadIdx.x; i < width; i += kThreads) squares = fmaf(x[i], x[i], squares);
+  squares = lane_reduce(squares, kWarpSize, add);
+  if (lane_id() == 0) by_warp[warp_id()] = squares;
+  NamedBarrier{1, kThreads}.sync();
+  const float r = p.inverse_rms(lane_reduce(by_warp[lane_id() % kWarps], kWarps, add));
+#pragma unroll 4
+  for (int i = threadIdx.x; i < width; i += kThreads) {
+    set_value(p.out[t], i, x[i] * r * weight[i * p.weight.step]);
+  }
+}
+
+}  // namespace
+
+void prepare_cuda(const PrepareParams& p, const Queue& queue) {
+  const unsigned blocks = with_prefetch_ctas(p.tokens.count, p.ahead, queue);
+  launch(prepare_kernel, {.grid = blocks, .block = kThreads + kWarpSize}, queue, p);
+}
+
+}  // namespace spotweld::dsa

@@ -1,0 +1,35 @@
+#include <cstdint>
+
+#include "gemm/cpu/blocked_cpu.hpp"
+#include "gemm/cpu/epilogue_cpu.hpp"
+#include "gemm/cpu/skinny_cpu.hpp"
+#include "gemm/gemm_params.hpp"
+
+namespace spotweld {
+namespace {
+
+using namespace simd;
+
+template <class Layout>
+auto finisher(const EpilogueOn<Layout>& epilogue) {
+  return [&epilogue](std::int64_t row, Columns columns, const Floats& product) {
+    finish_product(epilogue, row, columns, product);
+  };
+}
+
+}  // namespace
+
+template <>
+void linear_cpu<kThisIsa>(const SkinnyParams& p) {
+  with_dtype(p.dtype(),
+             [&]<class T> { skinny_matmul<T>(p.shape, p.x, p.weight, finisher(p.epilogue)); });
+}
+
+template <>
+void linear_cpu<kThisIsa>(const LinearParams& p) {
+  with_dtype(p.dtype(), [&]<class T> {
+    blocked_matmul(p.shape, PlainOperand<T>{p.x}, PlainOperand<T>{p.weight}, finisher(p.epilogue));
+  });
+}
+
+}  // namespace spotweld

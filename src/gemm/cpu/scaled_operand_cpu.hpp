@@ -1,0 +1,115 @@
+// A quantized operand of the CPU matmul. Every code is a float16 times a power of two, so a few
+// steps on 16-bit lanes and the processor's own conversion decode it.
+#pragma once
+
+#include <cstdint>
+
+#include "gemm/cpu/blocked_cpu.hpp"
+#include "gemm/scaled_params.hpp"
+#include "quant/cpu/codes_cpu.hpp"
+
+namespace spotweld::simd {
+inline namespace SPOTWELD_ISA {
+
+/// The float16 that has a code's exponent and mantissa fields, or a NaN.
+template <DType kDType>
+SPOTWELD_INLINE std::uint16_t as_float16(std::uint8_t code) {
+  constexpr std::uint16_t kNan = 0x7E00;
+  if constexpr (kDType == DType::kFloat4E2M1x2) return (code & 8) << 12 | (code & 7) << 9;
+  if constexpr (kDType == DType::kFloat8E5M2) return code << 8;
+  const auto half = static_cast<std::uint16_t>(static_cast<std::int8_t>(code) << 7 & 0xBF80);
+  if constexpr (kDType == DType::kFloat8E4M3Fnuz) return half == 0x8000 ? kNan : half;
+  return (half & 0x7FFF) == kE4m3Nan << 7 ? kNan : half;
+}
+
+/// What that must be multiplied by, since the exponents' biases differ.
+SPOTWELD_INLINE float float16_factor(DType dtype) {
+  if (dtype == DType::kFloat8E4M3) return 0x1p8F;
+  return dtype == DType::kFloat8E4M3Fnuz ? 0x1p7F : dtype == DType::kFloat8E5M2 ? 1 : 0x1p14F;
+}
+
+/// An operand of `blocked_matmul`: one expert's rows from `first_row` on, as code * scale in FP32.
+struct DecodedOperand {
+  const ScaledMatrix& matrix;
+  std::int64_t first_row;
+  int expert;
+
+  /// It is decoded all at once, so that its row, its format and each scale are looked up once.
+  class Slice {
+   public:
+    __attribute__((noinline)) void open(const DecodedOperand& operand, std::int64_t row,
+                                        Span slice) {
+      const ScaledMatrix& matrix = operand.matrix;
+      const auto index = static_cast<std::uint32_t>(operand.first_row + row);
+      Halves halves;
+      __builtin_memset(halves + kWidth, 0, sizeof(HalfWordRegister));
+      read(matrix.codes_of(index, operand.expert), slice, halves);
+      if (slice.count < kWidth) __builtin_memset(values_, 0, sizeof values_);
+
+      const Row scales = matrix.scales_of(index, operand.expert);
+      const float factor = float16_factor(matrix.dtype());
+      // A block's last register may reach into the next block, which then writes over it.
+      for (std::int64_t begin = 0, end = 0; begin < slice.count; begin = end) {
+        const auto column = static_cast<std::uint32_t>(slice.first + begin);
+        end += matrix.block_columns.divisor() - matrix.block_columns(column).remainder;
+        const float scale = matrix.scale(scales, column);
+        for (std::int64_t k = begin; k < end && k < slice.count; k += kRegisterLanes) {
+          HalfWordRegister stored;
+          __builtin_memcpy(&stored, halves + k, sizeof stored);
+          const FloatRegister values = Float16::widen(stored) * factor * scale;
+          __builtin_memcpy(values_ + k, &values, sizeof values);
+        }
+      }
+    }
+
+    SPOTWELD_INLINE Floats load(Span, int k) const {
+      return Floats::from([&](int i) {
+        FloatRegister part;
+        __builtin_memcpy(&part, values_ + k + i * kRegisterLanes, sizeof part);
+        return part;
+      });
+    }
+
+   private:
+    static constexpr int kWidth = ProductBlock::kSlice;
+    using Halves = std::uint16_t[kWidth + kRegisterLanes];
+
+    /// The slice's codes as float16. It prefetches those of the next.
+    SPOTWELD_INLINE static void read(const Row& codes, Span slice, Halves& halves) {
+      std::uint8_t staging[kWidth / kLanes][kLanes];
+      if (codes.dtype == DType::kFloat4E2M1x2) {
+        const Span pairs{slice.first / 2, ceil_div(slice.count, 2)};
+        const std::uint8_t* bytes = contiguous<kWidth / 2>(codes, pairs, staging);
+#pragma omp simd
+        for (int i = 0; i < kWidth / 2; ++i) {
+          halves[2 * i] = as_float16<DType::kFloat4E2M1x2>(bytes[i]);
+          halves[2 * i + 1] = as_float16<DType::kFloat4E2M1x2>(bytes[i] >> 4);
+        }
+        return;
+      }
+      const std::uint8_t* bytes = contiguous<kWidth>(codes, slice, staging);
+      with_fp8_format(codes.dtype, [&]<DType kDType> {
+#pragma omp simd
+        for (int i = 0; i < kWidth; ++i) halves[i] = as_float16<kDType>(bytes[i]);
+      });
+    }
+
+    /// Some bytes of a row, padded with zeros to kBytes: in place if they can be.
+    template <int kBytes>
+    SPOTWELD_INLINE static const std::uint8_t* contiguous(const Row& codes, Span bytes,
+                                                          std::uint8_t (*staging)[kLanes]) {
+      prefetch_lines<kBytes>(codes.data, bytes.end());
+      if (codes.step == 1 && bytes.count == kBytes) return codes.as<std::uint8_t>() + bytes.first;
+      __builtin_memset(staging, 0, kBytes);
+      for (int i = 0; i < bytes.count; i += kLanes) {
+        gather(codes, stretch_at(bytes.first + i, bytes.end()), staging[i / kLanes]);
+      }
+      return reinterpret_cast<const std::uint8_t*>(staging);
+    }
+
+    alignas(Floats) float values_[kWidth + kRegisterLanes];
+  };
+};
+
+}  // namespace SPOTWELD_ISA
+}  // namespace spotweld::simd

@@ -1,0 +1,98 @@
+// The epilogue in the accumulators' own layout, for a warp's strip of 16 rows by kColumns.
+#pragma once
+
+#include <cstdint>
+
+#include "gemm/epilogue/epilogue.cuh"
+#include "gpu/warp.cuh"
+
+namespace spotweld::gemm {
+
+/// Any residual is 16-bit, and can be read in pairs.
+inline bool suits_strip_epilogue(const EpilogueParams& epilogue) {
+  const Matrix& residual = epilogue.residual;
+  return !residual || (size_of(residual.first.dtype) == 2 && residual.aligned_to(4));
+}
+
+template <class T, int kColumns>
+class StripEpilogue {
+ public:
+  using Values = Floats<kColumns / 2>;
+
+  __device__ StripEpilogue(const EpilogueParams& epilogue, const GemmShape& shape)
+      : epilogue_(epilogue), shape_(shape) {}
+
+  /// Starts the loads of a strip's bias and residual. They keep the bits as they are, so nothing
+  /// waits for them yet.
+  __device__ __forceinline__ void fetch(int row, int column) {
+    if (epilogue_.bias) fetch_bias(column);
+    if (epilogue_.residual) fetch_residual(row, column);
+  }
+
+  /// Tells the compiler that nothing fetched is needed any more, which frees its registers.
+  __device__ __forceinline__ void forget() { fetched_ = {}; }
+
+  /// For the strip that was last fetched.
+  __device__ __forceinline__ Values operator()(Values y) const {
+    if (epilogue_.bias) y = y + fetched_bias();
+    if (epilogue_.activation != Activation::kNone) y = activate(epilogue_.activation, y);
+    if (epilogue_.residual) y = y + fetched_residual();
+    return y;
+  }
+
+ private:
+  /// A lane takes every 32nd column.
+  __device__ __forceinline__ void fetch_bias(int first) {
+    const Row& bias = epilogue_.bias;
+#pragma unroll
+    for (int i = 0; i < kColumns / 32; ++i) {
+      const std::int64_t at =
+          min(first + 32 * i + int(gpu::lane_id()), int(shape_.n) - 1) * bias.step;
+      fetched_.bias[i] = bias.dtype == DType::kFloat32 ? bias.as<std::uint32_t>()[at]
+                                                       : bias.as<std::uint16_t>()[at];
+    }
+  }
+
+  /// In the accumulators' layout.
+  __device__ __forceinline__ Values fetched_bias() const {
+    const auto mine = Floats<kColumns / 32>::from([&](int i) {
+      if (epilogue_.bias.dtype == DType::kFloat32) return from_bits(fetched_.bias[i]);
+      return as_half<T>(epilogue_.bias.dtype,
+                        [&]<class Half> { return Pack<Half>{{fetched_.bias[i]}}.widen()[0]; });
+    });
+    const auto pairs = Floats<kColumns / 4>::from([&](int i) {
+      const unsigned column = i / 2 % 4 * 8 + gpu::lane_id() % 4 * 2 + i % 2;
+      return __shfl_sync(gpu::kFullMask, mine[i / 8], column);
+    });
+    return Values::from([&](int i) { return pairs[i / 4 * 2 + i % 2]; });
+  }
+
+  __device__ __forceinline__ void fetch_residual(int first_row, int first_column) {
+    const int column = first_column + gpu::lane_id() % 4 * 2;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = min(first_row + 8 * half + int(gpu::lane_id()) / 4, int(shape_.m) - 1);
+      const auto* start = epilogue_.residual[row].template as<std::uint16_t>() + column;
+#pragma unroll
+      for (int i = 0; i < kColumns / 8; ++i) {
+        if (column + 8 * i >= int(shape_.n)) continue;
+        fetched_.residual[2 * i + half] = *reinterpret_cast<const std::uint32_t*>(start + 8 * i);
+      }
+    }
+  }
+
+  __device__ __forceinline__ Values fetched_residual() const {
+    return as_half<T>(epilogue_.residual.first.dtype, [&]<class Half> {
+      return Values::from(
+          [&](int i) { return Pack<Half>{{fetched_.residual[i / 2]}}.widen()[i % 2]; });
+    });
+  }
+
+  const EpilogueParams& epilogue_;
+  const GemmShape& shape_;
+  struct {
+    std::uint32_t bias[kColumns / 32], residual[kColumns / 4];
+  } fetched_ = {};
+};
+
+}  // namespace spotweld::gemm

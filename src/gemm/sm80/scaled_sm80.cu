@@ -1,0 +1,8 @@
+#include "gemm/sm80/scaled_sm80.cuh"
+
+namespace spotweld::gemm {
+
+template void scaled_sm80(const ScaledParams&, const UsualOutput&, const gpu::Queue&);
+template void scaled_sm80(const ScaledParams&, const QuantizedGroups&, const gpu::Queue&);
+
+}  // namespace spotweld::gemm

@@ -1,0 +1,149 @@
+// Loads and stores of a row's packs.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "gpu/rows/packs.cuh"
+#include "gpu/rows/unaligned.cuh"
+
+namespace spotweld::gpu {
+
+/// Starts the load of a pack's columns of a row of Element. If that is wider than T, they fill two
+/// packs, and `part` says which.
+template <class Element, class T, template <class> class Where>
+__device__ __forceinline__ Pack<Element> load_pack(const Row& row, const Where<T>& where,
+                                                   int part = 0) {
+  const Element* start = row.as<Element>();
+  if constexpr (std::is_same_v<Where<T>, AnyPack<T>>) {
+    if (!where.is_one_access(row, kPackSize<T> * sizeof(Element))) {
+      const int skipped = part * kPackSize<Element>;
+      if (!where.inside) return {};
+      return load_unaligned(start + (where.column + skipped) * row.step, row.step,
+                            where.behind + skipped, where.ahead - skipped);
+    }
+  }
+  return {reinterpret_cast<const uint4*>(start + where.column)[part]};
+}
+
+/// The pack's columns of a row of Element, which is T or float.
+template <class Element, class T, template <class> class Where>
+__device__ __forceinline__ Values<T> load_as(const Row& row, const Where<T>& where) {
+  constexpr int kEach = kPackSize<Element>;
+  Values<Element> parts[kPackSize<T> / kEach];
+#pragma unroll
+  for (int i = 0; i < kPackSize<T> / kEach; ++i)
+    parts[i] = load_pack<Element>(row, where, i).widen();
+  return Values<T>::from([&](int i) { return parts[i / kEach][i % kEach]; });
+}
+
+template <class Element, class T, int kPacks, template <class> class Where>
+__device__ __forceinline__ auto load_as(const Row& row,
+                                        const RowFragment<T, kPacks, Where>& fragment) {
+  return fragment.join([&](const Where<T>& where) { return load_as<Element>(row, where); });
+}
+
+/// Some columns of a row that holds either T or float.
+template <class T, class Where>
+__device__ __forceinline__ auto load(const Row& row, const Where& where) {
+  if (std::is_same_v<T, float> || row.dtype == DType::kFloat32) return load_as<float>(row, where);
+  return load_as<T>(row, where);
+}
+
+/// A fragment as memory holds it. Nothing waits for its loads until it is widened.
+template <class T, int kPacks>
+struct Fetched {
+  Pack<T> packs[kPacks];
+};
+
+/// Starts the loads of a row of T, if it is present.
+template <class T, int kPacks, template <class> class Where>
+__device__ __forceinline__ void fetch(Fetched<T, kPacks>& target, const Row& row,
+                                      const RowFragment<T, kPacks, Where>& fragment) {
+  if (!row) return;
+  fragment.for_each(
+      [&](const Where<T>& where) { target.packs[where.turn] = load_pack<T>(row, where); });
+}
+
+/// Lets a formula take fetched operands and rows alike.
+template <class T, int kPacks, template <class> class Where>
+__device__ __forceinline__ auto load(const Fetched<T, kPacks>& fetched, const Where<T>& where) {
+  return fetched.packs[where.turn].widen();
+}
+
+template <class T, int kPacks, template <class> class Where>
+__device__ __forceinline__ auto load(const Fetched<T, kPacks>& fetched,
+                                     const RowFragment<T, kPacks, Where>& fragment) {
+  return fragment.join([&](const Where<T>& where) { return load<T>(fetched, where); });
+}
+
+/// Like Fetched, for a row that holds either T or float.
+template <class T, int kPacks>
+struct FetchedWeights {
+  static constexpr int kParts = sizeof(float) / sizeof(T);
+
+  uint4 bits[kPacks][kParts];
+  bool floats;
+};
+
+template <class T, int kPacks>
+__device__ __forceinline__ void fetch(FetchedWeights<T, kPacks>& target, const Row& row,
+                                      const RowFragment<T, kPacks>& fragment) {
+  target.floats = target.kParts == 1 || row.dtype == DType::kFloat32;
+  if (!row) return;
+  fragment.for_each([&](const WholePack<T>& where) {
+    const auto* first = reinterpret_cast<const uint4*>(
+        row.data + where.column * (target.floats ? sizeof(float) : sizeof(T)));
+    target.bits[where.turn][0] = first[0];
+    if (target.kParts == 2 && target.floats) target.bits[where.turn][target.kParts - 1] = first[1];
+  });
+}
+
+template <class T, int kPacks>
+__device__ __forceinline__ auto load(const FetchedWeights<T, kPacks>& fetched,
+                                     const RowFragment<T, kPacks>& fragment) {
+  if (!fetched.floats) {
+    return fragment.join([&](auto where) { return Pack<T>{fetched.bits[where.turn][0]}.widen(); });
+  }
+  return fragment.join([&](auto where) {
+    return Values<T>::from(
+        [&](int i) { return Pack<float>{fetched.bits[where.turn][i / 4]}.widen()[i % 4]; });
+  });
+}
+
+template <class T>
+__device__ __forceinline__ void store_pack(const Row& row, const WholePack<T>& where,
+                                           Pack<T> pack) {
+  if (where.inside) *reinterpret_cast<uint4*>(row.as<T>() + where.column) = pack.bits;
+}
+
+template <class T>
+__device__ __forceinline__ void store_pack(const Row& row, const AnyPack<T>& where, Pack<T> pack) {
+  if (where.is_one_access(row, kPackBytes)) {
+    *reinterpret_cast<uint4*>(row.as<T>() + where.column) = pack.bits;
+  } else if (where.inside) {
+    store_elements(row.as<T>() + where.column * row.step, row.step, -where.behind, where.ahead,
+                   pack);
+  }
+}
+
+/// Stores a team's packs of one turn. The whole team must call this together.
+template <class T, template <class> class Where>
+__device__ __forceinline__ void store(const Row& row, const Where<T>& where, const Pack<T>& pack) {
+  if constexpr (std::is_same_v<Where<T>, AnyPack<T>>) {
+    T* first = row.as<T>() + where.column;
+    const bool misaligned = reinterpret_cast<std::uintptr_t>(first) % kPackBytes != 0;
+    if (row.step == 1 && misaligned && blockDim.x >= kWarpSize) {
+      return store_spliced(first, where.ahead, pack);
+    }
+  }
+  store_pack(row, where, pack);
+}
+
+template <class T, template <class> class Where>
+__device__ __forceinline__ void store(const Row& row, const Where<T>& where,
+                                      const Values<T>& values) {
+  store(row, where, Pack<T>::narrow(values));
+}
+
+}  // namespace spotweld::gpu

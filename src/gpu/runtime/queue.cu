@@ -1,0 +1,198 @@
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <utility>
+
+#include "core/fault.hpp"
+#include "gpu/rows/team.hpp"
+#include "gpu/runtime/driver.cuh"
+#include "gpu/runtime/launch.cuh"
+#include "gpu/runtime/probe.cuh"
+#include "gpu/runtime/queue.hpp"
+#include "gpu/runtime/queue_errors.hpp"
+#include "spotweld/errors.hpp"
+#include "spotweld/info.hpp"
+
+namespace spotweld::gpu {
+
+/// What is remembered about a CUDA context.
+struct Context {
+  explicit Context(const DeviceFacts& facts) : facts(facts) {}
+
+  const DeviceFacts facts;
+  std::once_flag is_mapped;
+  Fault* fault_record = nullptr;
+};
+
+namespace {
+
+void (*const probe)() = probe_kernel<DeviceFacts>;
+
+/// Throws if `status`, from looking up a kernel, means that the build has no code for the device.
+void check_covered(cudaError_t status, int device) {
+  if (status == cudaSuccess) return;
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, device));
+  const int arch = properties.major * 10 + properties.minor;
+  // The runtime may refuse a GPU that it no longer supports with some other error.
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction ||
+      arch < kOldestArch) {
+    cudaGetLastError();
+    throw DeviceError(uncovered_message(build_info().cuda_archs, properties.name, arch));
+  }
+}
+
+/// It is a Queue's first call to CUDA, and so the one that meets a driver that is too old.
+int current_device() {
+  int device = 0;
+  const cudaError_t status = cudaGetDevice(&device);
+  if (int version = 0;
+      status == cudaErrorInsufficientDriver && cudaDriverGetVersion(&version) == cudaSuccess) {
+    cudaGetLastError();
+    throw DeviceError(old_driver_message(CUDART_VERSION, version));
+  }
+  check(status);
+  return device;
+}
+
+/// The thread's current context is read and set by the driver, which unlike the runtime creates
+/// none.
+struct Driver {
+  DriverFunction<PFN_cuCtxGetCurrent_v4000> get_current{"cuCtxGetCurrent", 4000};
+  DriverFunction<PFN_cuCtxSetCurrent_v4000> set_current{"cuCtxSetCurrent", 4000};
+  DriverFunction<PFN_cuCtxGetId_v12000> get_id{"cuCtxGetId", 12000};
+  DriverFunction<PFN_cuCtxGetDevResource_v12040> get_resource{"cuCtxGetDevResource", 12040};
+  DriverFunction<PFN_cuStreamGetCtx_v9020> get_stream_context{"cuStreamGetCtx", 9020};
+};
+
+const Driver& driver() {
+  static const Driver kDriver;
+  return kDriver;
+}
+
+/// For blocks that each need an SM to themselves.
+void measure_clusters(int device, Stream stream, DeviceFacts& facts) {
+  int shared_bytes = 0;
+  check(cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
+  check(cudaFuncSetAttribute(probe, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+  check(cudaFuncSetAttribute(probe, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
+  cudaLaunchConfig_t config{.gridDim = RowTeam::kMaxBlocks,
+                            .blockDim = RowTeam::kMaxThreads,
+                            .dynamicSmemBytes = static_cast<std::size_t>(shared_bytes),
+                            .stream = stream};
+  check(cudaOccupancyMaxPotentialClusterSize(&facts.cluster_blocks, probe, &config));
+  facts.cluster_blocks = std::clamp(facts.cluster_blocks, 1, RowTeam::kMaxBlocks);
+
+  facts.cluster_capacity[1] = facts.sm_count;
+  const unsigned largest = std::min<int>(facts.cluster_blocks, facts.cluster_capacity.size() - 1);
+  for (unsigned blocks = 2; blocks <= largest; ++blocks) {
+    cudaLaunchAttribute size{.id = cudaLaunchAttributeClusterDimension,
+                             .val = {.clusterDim = {blocks, 1, 1}}};
+    config.gridDim = blocks;
+    config.attrs = &size;
+    config.numAttrs = 1;
+    check(cudaOccupancyMaxActiveClusters(&facts.cluster_capacity[blocks], probe, &config));
+  }
+}
+
+/// `device` must be the current one, and `context` that of the stream.
+DeviceFacts measure(int device, CUcontext context, Stream stream) {
+  cudaFuncAttributes attributes{};
+  const cudaError_t status = cudaFuncGetAttributes(&attributes, probe);
+  check_covered(status, device);
+  check(status);
+  DeviceFacts facts{.target = target_of(attributes)};
+  // A driver from before green contexts cannot say.
+  if (CUdevResource share{};
+      driver().get_resource.unchecked(context, &share, CU_DEV_RESOURCE_TYPE_SM) == CUDA_SUCCESS) {
+    facts.sm_count = static_cast<int>(share.sm.smCount);
+  } else {
+    check(cudaDeviceGetAttribute(&facts.sm_count, cudaDevAttrMultiProcessorCount, device));
+  }
+  if (facts.target.arch >= 90) measure_clusters(device, stream, facts);
+  return facts;
+}
+
+/// That of the stream, which is measured on first use.
+Context& context_of(int device, Stream stream) {
+  using Key =
+      std::pair<CUcontext, unsigned long long>;  // A handle may be reused, but an id is not.
+  Key key;
+  if (driver().get_stream_context.unchecked(stream, &key.first) != CUDA_SUCCESS) {
+    check(cudaSetDevice(device));  // After cudaDeviceReset(), this starts the context again.
+    driver().get_stream_context(stream, &key.first);
+  }
+  driver().get_id(key.first, &key.second);
+  constinit thread_local std::pair<Key, Context*> last;
+  if (last.first == key) return *last.second;
+
+  static std::mutex mutex;
+  static auto& known = *new std::map<Key, Context>;  // Other threads may still call during exit.
+  const std::lock_guard lock(mutex);
+  auto found = known.find(key);
+  if (found == known.end()) found = known.emplace(key, measure(device, key.first, stream)).first;
+  last = {key, &found->second};
+  return found->second;
+}
+
+/// Makes the host's fault record writable by the current device, and returns its address there.
+Fault* map_fault_record() {
+  Fault* record = device_fault_record();
+  // The first call may come during a capture, whose default mode forbids registering memory.
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  check(cudaThreadExchangeStreamCaptureMode(&mode));
+  static std::mutex registering;
+  const std::lock_guard lock(registering);
+  cudaPointerAttributes attributes{};
+  cudaError_t status = cudaPointerGetAttributes(&attributes, record);
+  if (status == cudaSuccess && attributes.type == cudaMemoryTypeUnregistered) {
+    status =
+        cudaHostRegister(record, sizeof *record, cudaHostRegisterPortable | cudaHostRegisterMapped);
+  }
+  void* mapped = nullptr;
+  if (status == cudaSuccess) status = cudaHostGetDevicePointer(&mapped, record, 0);
+  check(cudaThreadExchangeStreamCaptureMode(&mode));
+  check(status);
+  return static_cast<Fault*>(mapped);
+}
+
+}  // namespace
+
+Queue::Queue(Device device, Stream stream) : stream_(stream) {
+  const bool is_current = current_device() == device.index;
+  CUcontext current = nullptr;
+  driver().get_current(&current);
+  if (current == nullptr || !is_current) {
+    check(cudaSetDevice(device.index));
+    context_to_restore_ = current;
+  }
+  try {
+    context_ = &context_of(device.index, stream);
+    facts_ = context_->facts;
+    path_ = facts_.target.arch >= 90 ? path_limit() : Path::kPortable;
+  } catch (...) {
+    restore_context();
+    throw;
+  }
+}
+
+Queue::~Queue() { restore_context(); }
+
+void Queue::restore_context() const {
+  if (context_to_restore_) driver().set_current.unchecked(*context_to_restore_);
+}
+
+Fault* Queue::fault_record() const {
+  std::call_once(context_->is_mapped, [&] { context_->fault_record = map_fault_record(); });
+  return context_->fault_record;
+}
+
+bool Queue::is_capturing() const {
+  cudaStreamCaptureStatus capture{};
+  check(cudaStreamIsCapturing(stream_, &capture));
+  return capture != cudaStreamCaptureStatusNone;
+}
+
+void Queue::synchronize() const { check(cudaStreamSynchronize(stream_)); }
+
+}  // namespace spotweld::gpu

@@ -1,0 +1,127 @@
+// The latent cache on the CPU: a thread to a token. A write makes one pass for the sum of squares,
+// and then normalizes and encodes a tile at a time.
+#include "kv_cache/latent_entry_cpu.hpp"
+#include "kv_cache/latent_params.hpp"
+#include "quant/cpu/codes_cpu.hpp"
+#include "simd/parallel.hpp"
+#include "simd/row_sum.hpp"
+
+namespace spotweld::dsa {
+namespace {
+
+using namespace simd;
+
+constexpr DType kCodes = DType::kFloat8E4M3;
+
+/// It skips NaN. Magnitudes order as their bits do, and an integer maximum vectorizes.
+float largest_magnitude(const float (&tile)[kTileWidth]) {
+  std::uint32_t largest = 0;
+#pragma omp simd reduction(max : largest)
+  for (const float value : tile) {
+    const std::uint32_t bits = is_nan(value) ? 0 : bits_of(magnitude(value));
+    largest = bits > largest ? bits : largest;
+  }
+  return from_bits(largest);
+}
+
+template <class T>
+float inverse_rms(const WriteParams& p, const Row& kv) {
+  RowSum squares;
+  for_each_stretch(p.grid.width, [&](Columns columns) {
+    const Floats x = load_as<T>(kv, columns);
+    squares.add(columns, x * x);
+  });
+  return p.inverse_rms(squares.total());
+}
+
+template <class T>
+void write_rope(const PagedCache& cache, const Entry<false>& entry, const Row& rope,
+                const Divisor& divisor) {
+  for_each_stretch(kRopeWidth, [&](Columns columns) {
+    const Floats loaded = rope ? load_as<T>(rope, columns) : Floats::all(0);
+    float values[kLanes];
+    __builtin_memcpy(values, &loaded, sizeof values);
+    if (cache.layout == EntryLayout::kWithRope) {
+      const Columns codes{entry.width + columns.first, kLanes};
+      return store_codes<kCodes>(values, rope ? divisor : Divisor{1, 1, 1}, false, entry.bytes,
+                                 codes);
+    }
+    for (int i = 0; i < kLanes; ++i) {
+      entry.put<std::uint16_t>(entry.rope_at(static_cast<int>(columns.first) + i),
+                               encode_bf16(values[i]));
+    }
+  });
+}
+
+template <class T>
+__attribute__((flatten)) void write_token(const WriteParams& p, const RowIndex& index) {
+  const PagedCache& cache = p.cache;
+  const std::int64_t slot = p.slots[index].index_at(0);
+  if (!cache.holds(slot)) return;
+  const Entry<false> entry = cache.entry(slot);
+  const Row kv = p.kv[index];
+  const Floats r = Floats::all(p.weight ? inverse_rms<T>(p, kv) : 1);
+
+  Divisor divisor = cache.divisor(cache.load_scale());
+  for (std::int64_t begin = 0; begin < cache.width; begin += kTileWidth) {
+    const std::int64_t end = cache.width - begin < kTileWidth ? cache.width : begin + kTileWidth;
+    alignas(64) float tile[kTileWidth];
+    for_each_stretch(begin, end, false, [&](Columns columns) {
+      prefetch<T>(kv, columns, p.kv.stride_bytes[0]);
+      Floats y = load_as<T>(kv, columns);
+      if (p.weight) y = y * r * load<T>(p.weight, columns);
+      __builtin_memcpy(tile + (columns.first - begin), &y, sizeof y);
+    });
+    if (cache.layout == EntryLayout::kTiled) {
+      const auto [scale, inverse] = TileScale::of(largest_magnitude(tile));
+      entry.put(entry.scale_at(begin), bits_of(scale));
+      divisor = {inverse, 1, 1};
+    }
+    for_each_stretch(begin, end, false, [&](Columns columns) {
+      store_codes<kCodes>(tile + (columns.first - begin), divisor, !cache.device_scale, entry.bytes,
+                          columns);
+    });
+  }
+  if (cache.layout != EntryLayout::kPlain) write_rope<T>(cache, entry, p.rope[index], divisor);
+}
+
+template <class T>
+__attribute__((flatten)) void gather_token(const GatherParams& p, const RowIndex& index) {
+  const PagedCache& cache = p.cache;
+  const Row out = p.out[index];
+  const std::int64_t slot = p.slots[index].index_at(0);
+  if (!cache.holds(slot)) {
+    const Floats filler = Floats::all(GatherParams::filler(slot));
+    return for_each_stretch(p.grid.width, [&](Columns at) { store<T>(out, at, filler); });
+  }
+  const Entry<false> entry = cache.entry(slot);
+  const float scale = cache.load_scale();
+  const bool tiled = cache.layout == EntryLayout::kTiled;
+  for_each_stretch(p.grid.width, [&](Columns columns) {
+    if (!tiled || columns.first < cache.width) {  // Without tiles, RoPE values are more codes.
+      return store<T>(out, columns, load_latent(cache, entry, columns, scale));
+    }
+    float values[kLanes];
+    const auto first = static_cast<int>(columns.first - cache.width);
+    for (int i = 0; i < kLanes; ++i) values[i] = p.rope_value(entry, first + i, scale);
+    store<T>(out, columns, __builtin_bit_cast(Floats, values));
+  });
+}
+
+}  // namespace
+
+template <>
+void latent_write_cpu<kThisIsa>(const WriteParams& p) {
+  with_dtype(p.kv.first.dtype, [&]<class T> {
+    for_each_row(p.grid, [&](const RowIndex& index) { write_token<T>(p, index); });
+  });
+}
+
+template <>
+void latent_gather_cpu<kThisIsa>(const GatherParams& p) {
+  with_dtype(p.out.first.dtype, [&]<class T> {
+    for_each_row(p.grid, [&](const RowIndex& index) { gather_token<T>(p, index); });
+  });
+}
+
+}  // namespace spotweld::dsa

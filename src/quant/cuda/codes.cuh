@@ -1,0 +1,82 @@
+// A pack's values as narrow codes, and those codes in memory.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "gpu/rows/access.cuh"
+#include "quant/formats/fp8.hpp"
+
+namespace spotweld::gpu {
+
+/// The codes of one pack of T, the first in the lowest bits.
+template <class T, int kCodeBits = 8>
+struct PackCodes {
+  static constexpr int kBytes = kPackSize<T> * kCodeBits / 8;
+  static constexpr int kCodesPerByte = 8 / kCodeBits;
+  using Word = std::conditional_t<kBytes == 8, std::uint64_t,
+                                  std::conditional_t<kBytes == 4, std::uint32_t, std::uint16_t>>;
+
+  /// `encode_pair(first, second)` gives two codes.
+  template <class EncodePair>
+  __device__ __forceinline__ static Word encode(const Values<T>& scaled, EncodePair encode_pair) {
+    Word codes = 0;
+#pragma unroll
+    for (int i = 0; i < kPackSize<T>; i += 2) {
+      codes |= static_cast<Word>(encode_pair(scaled[i], scaled[i + 1])) << (i * kCodeBits);
+    }
+    return codes;
+  }
+
+  /// The pack must be inside the row.
+  template <class Where>
+  __device__ __forceinline__ static void store(const Row& row, const Where& where, Word codes) {
+    const auto first = where.column / kCodesPerByte;
+    if (where.is_one_access(row, kBytes)) {
+      *reinterpret_cast<Word*>(row.data + first) = codes;
+      return;
+    }
+    for (int i = 0; i * kCodesPerByte < where.count(); ++i) {
+      row.as<std::uint8_t>()[(first + i) * row.step] = codes >> (8 * i);
+    }
+  }
+
+  template <class Where>
+  __device__ __forceinline__ static Word load(const Row& row, const Where& where) {
+    const auto first = where.column / kCodesPerByte;
+    if (where.is_one_access(row, kBytes)) return *reinterpret_cast<const Word*>(row.data + first);
+    Word codes = 0;
+    for (int i = 0; i * kCodesPerByte < where.count(); ++i) {
+      codes |= Word{row.as<std::uint8_t>()[(first + i) * row.step]} << (8 * i);
+    }
+    return codes;
+  }
+};
+
+/// The correctly rounded quotients, in five instructions each. Given a correctly rounded inverse,
+/// one correction by the exact remainder is enough.
+template <int N>
+__device__ __forceinline__ Floats<N> divide(const Floats<N>& values, const Divisor& divisor,
+                                            bool reciprocal) {
+  constexpr float kPastEveryCode = 0x1p20F;  // An infinity would leave a NaN remainder.
+  const float correction = reciprocal ? 0.0F : divisor.inverse;
+  return values.map([&](float value) {
+    const float x = clamp_or_nan(value * divisor.shift, kPastEveryCode);
+    const float estimate = x * divisor.inverse;
+    return fmaf(-fmaf(estimate, divisor.significand, -x), correction, estimate);  // Keeps a -0.
+  });
+}
+
+/// E4M3FNUZ has no instruction, so only the kernels for unusual calls are built with it.
+template <class T, bool kWithFnuz = false>
+__device__ __forceinline__ auto fp8_codes(const Values<T>& scaled, DType dtype) {
+  using Codes = PackCodes<T>;
+  if (kWithFnuz && dtype == DType::kFloat8E4M3Fnuz) {
+    return Codes::encode(
+        scaled, [](float a, float b) { return encode_e4m3fnuz(a) | encode_e4m3fnuz(b) << 8; });
+  }
+  if (dtype == DType::kFloat8E5M2) return Codes::encode(scaled, encode_e5m2_pair);
+  return Codes::encode(scaled, encode_e4m3_pair);
+}
+
+}  // namespace spotweld::gpu

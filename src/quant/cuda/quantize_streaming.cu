@@ -1,0 +1,26 @@
+// quantize, for scales that are static or that each lie in one row: the identity, into a store.
+#include "quant/cuda/elementwise.cuh"
+#include "quant/quant_params.hpp"
+
+namespace spotweld {
+namespace {
+
+using namespace gpu;
+
+struct Identity {
+  static constexpr int kInputs = 1;
+  static constexpr bool kStoresPlain = false;
+
+  template <class T>
+  __device__ Pack<T> operator()(const Pack<T>& x, const Pack<T>&, bool) const {
+    return x;
+  }
+};
+
+}  // namespace
+
+void quantize_cuda(const QuantParams& p, const Queue& queue) {
+  launch_elementwise<Identity>({p.grid, p.plain, {}, p.encoded, {}}, queue);
+}
+
+}  // namespace spotweld

@@ -1,0 +1,105 @@
+// The matmul kernels' bounds, every tiling, and dependent launch. The operands are small whole
+// numbers, whose sums are exact in any order, so the CPU's bytes are the right ones.
+#include "gemm/gpu_gemm_support.cuh"
+#include "gemm/linear_kernels.hpp"
+
+namespace spotweld::testing {
+namespace {
+
+/// x @ weight^T + bias + residual.
+struct Matmul {
+  Matmul(GemmShape size, DType dtype, DType out_dtype, int offset = 0, unsigned seed = 0)
+      : shape(size),
+        expected(out_dtype, {size.m, size.n}),
+        blank(expected, offset),
+        out(expected, offset) {
+    std::vector<HostTensor> host;
+    for (const Dims& dims : {Dims{size.m, size.k}, {size.n, size.k}, {size.n}, {size.m, size.n}}) {
+      host.push_back(whole_numbers(dtype, dims, 4 * seed + host.size() + 1));
+      inputs.emplace_back(host.back(), offset);
+    }
+    call(host, expected.view());
+  }
+
+  template <class Tensors>
+  static void call(const Tensors& t, const TensorView& result) {
+    linear(t[0].view(), t[1].view(), {.bias = t[2].view(), .residual = t[3].view()}, result);
+  }
+
+  void run() const { call(inputs, out.view()); }
+
+  void run(const gemm::Tiling& tiling, const gpu::Queue& queue) const {
+    check(cudaMemcpy(out.view().data, blank.view().data, out.size(), cudaMemcpyDeviceToDevice));
+    gemm::linear_sm90({shape,
+                       matrix_of(inputs[0]),
+                       matrix_of(inputs[1]),
+                       {matrix_of(inputs[2]).first, {}, matrix_of(inputs[3]), matrix_of(out)}},
+                      tiling, queue);
+  }
+
+  GemmShape shape;
+  HostTensor expected;
+  std::vector<DeviceTensor> inputs;
+  DeviceTensor blank, out;
+};
+
+TEST_P(Gpu, LinearStaysInsideItsBuffersAtAnyAlignment) {
+  for (const GemmShape shape : {GemmShape{1, 1, 1},
+                                {1, 24, 1160},
+                                {16, 37, 261},
+                                {7, 3304, 136},
+                                {17, 8, 8},
+                                {33, 40, 1160},
+                                {131, 137, 72},
+                                {130, 136, 77}}) {
+    for (const DType dtype : kActivationDTypes) {
+      for (const int offset : {0, 3}) {
+        const Matmul matmul(shape, dtype, dtype == DType::kFloat16 ? DType::kFloat32 : dtype,
+                            offset);
+        matmul.run();
+        EXPECT_TRUE(matmul.out.bytes() == matmul.expected.bytes())
+            << describe(shape) << " " << name_of(dtype) << " " << offset;
+      }
+    }
+  }
+}
+
+TEST_P(Gpu, EveryTilingGivesTheSameProduct) {
+  const gpu::Queue queue(Device::cuda(), nullptr);
+  if (!queue.has_wgmma()) GTEST_SKIP() << "this path has one tile";
+  const GemmShape shape{393, 328, 392};
+  for (const auto& [dtype, out_dtype] : {std::pair{DType::kBFloat16, DType::kBFloat16},
+                                         std::pair{DType::kFloat16, DType::kFloat32}}) {
+    const Matmul large(shape, dtype, out_dtype), small({137, 72, 648}, dtype, out_dtype);
+    for (const gemm::Candidate& candidate : gemm::kCandidates) {
+      int runs = 0;
+      for (const auto& [matmul, capacity] :
+           {std::pair{&large, kCrowded}, std::pair{&small, queue.cluster_capacity()}}) {
+        const auto tiling = gemm::lay_out(candidate, matmul->shape, capacity);
+        if (!tiling) continue;
+        matmul->run(*tiling, queue);
+        ++runs;
+        EXPECT_TRUE(matmul->out.bytes() == matmul->expected.bytes())
+            << "candidate " << &candidate - gemm::kCandidates << " " << describe(matmul->shape);
+      }
+      EXPECT_GT(runs, 0);
+    }
+  }
+}
+
+TEST_P(Gpu, LinearReadsNothingBeforeThePredecessorHasFinished) {
+  for (const GemmShape shape : {GemmShape{3, 40, 264}, {40, 32, 1024}, {130, 136, 64}}) {
+    for (const DType dtype : {DType::kBFloat16, DType::kFloat32}) {
+      const Matmul source(shape, dtype, dtype, 0, 1), late(shape, dtype, dtype);
+      source.run();  // This loads the kernel.
+      LateCopies copies;
+      copies.add(late.inputs, source.inputs);
+      copies.launch();
+      late.run();
+      EXPECT_TRUE(late.out.bytes() == source.expected.bytes()) << describe(shape);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace spotweld::testing
