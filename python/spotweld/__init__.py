@@ -1,10 +1,9 @@
 """Fused inference operators for LLMs and video diffusion."""
 
 from spotweld import activation, compat, dsa, gemm, nn, norm, quant, reference, rope, sampling
-from spotweld._check import check
-from spotweld._native import BUILD as _BUILD
-from spotweld._softmax import softmax
-from spotweld.activation import geglu, gelu, swiglu
+from spotweld._core.faults import check
+from spotweld._core.native import BUILD as _BUILD
+from spotweld.activation import geglu, gelu, softmax, swiglu
 from spotweld.gemm import grouped_scaled_mm, linear, scaled_mm
 from spotweld.integrations import Report, accelerate, report
 from spotweld.norm import (

@@ -1,3 +1,35 @@
-from spotweld._cli import main
+"""The `spotweld` command."""
 
-raise SystemExit(main())
+import argparse
+import sys
+from collections.abc import Sequence
+
+from spotweld._core.info import describe
+from spotweld.bench import _run as bench
+
+
+def _info(arguments: argparse.Namespace) -> None:
+    for key, value in describe().items():
+        print(f"{key:<9} {value}")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="spotweld", description="Fused inference operators.")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    commands.add_parser("info", help="print the build and the back ends in use").set_defaults(
+        run=_info
+    )
+    timer = commands.add_parser("bench", help="time the operators beside their peers")
+    timer.set_defaults(run=bench.run)
+    bench.add_arguments(timer)
+    arguments = parser.parse_args(argv)
+    try:
+        arguments.run(arguments)
+    except ValueError as error:
+        print(error, file=sys.stderr)
+        return 2
+    return 0
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,20 +1,21 @@
-"""GELU, and the gated activations of LLMs' feed-forward layers."""
+"""GELU, softmax, and the gated activations of LLMs' feed-forward layers."""
 
 from typing import Unpack, overload
 
 from torch import Tensor
 
-from spotweld import _dispatch, _outputs
-from spotweld._outputs import RESULT_ARGUMENTS, Scales
-from spotweld._quantized import Quantized
-from spotweld._scheme import Scheme
+from spotweld._core import dispatch, outputs
+from spotweld._core.outputs import RESULT_ARGUMENTS, Scales
+from spotweld._core.quantized import Quantized
+from spotweld._core.scheme import Scheme
 
-__all__ = ["geglu", "gelu", "swiglu"]
+__all__ = ["geglu", "gelu", "softmax", "swiglu"]
 
 _TENSORS = ["x", *RESULT_ARGUMENTS]
-_gelu = _dispatch.define("gelu", _TENSORS, ["str? scheme", "int form"])
-_swiglu = _dispatch.define("swiglu", _TENSORS, ["str? scheme", "int dim"])
-_geglu = _dispatch.define("geglu", _TENSORS, ["str? scheme", "int dim", "int form"])
+_gelu = dispatch.define("gelu", _TENSORS, ["str? scheme", "int form"])
+_swiglu = dispatch.define("swiglu", _TENSORS, ["str? scheme", "int dim"])
+_geglu = dispatch.define("geglu", _TENSORS, ["str? scheme", "int dim", "int form"])
+_softmax = dispatch.define("softmax", ["x", "mask", "out!"], ["int dim"])
 
 
 @overload
@@ -50,10 +51,10 @@ def gelu(
         out: Where to write. It may be `x`.
     """
     form = _form("gelu", approximate)
-    y, outputs, scheme = _outputs.result("gelu", x, (quant, quant_scale, quant_global_scale), out)
-    _gelu((x, *outputs), (scheme, form), out is not None)
+    y, written, scheme = outputs.result("gelu", x, (quant, quant_scale, quant_global_scale), out)
+    _gelu((x, *written), (scheme, form), out is not None)
     if quant is not None:
-        _outputs.finish(y, outputs)
+        outputs.finish(y, written)
     return y
 
 
@@ -84,10 +85,10 @@ def swiglu(
     The keywords are those of `gelu`, but `out` has the shape of a half and lies apart from `x`.
     """
     quantization = (quant, quant_scale, quant_global_scale)
-    y, outputs, scheme = _outputs.result("swiglu", x, quantization, out, _half("swiglu", x, dim))
-    _swiglu((x, *outputs), (scheme, dim), out is not None)
+    y, written, scheme = outputs.result("swiglu", x, quantization, out, _half("swiglu", x, dim))
+    _swiglu((x, *written), (scheme, dim), out is not None)
     if quant is not None:
-        _outputs.finish(y, outputs)
+        outputs.finish(y, written)
     return y
 
 
@@ -123,10 +124,10 @@ def geglu(
     """`gelu(gate, approximate) * up`, with the halves and keywords of `swiglu`."""
     form = _form("geglu", approximate)
     quantization = (quant, quant_scale, quant_global_scale)
-    y, outputs, scheme = _outputs.result("geglu", x, quantization, out, _half("geglu", x, dim))
-    _geglu((x, *outputs), (scheme, dim, form), out is not None)
+    y, written, scheme = outputs.result("geglu", x, quantization, out, _half("geglu", x, dim))
+    _geglu((x, *written), (scheme, dim, form), out is not None)
     if quant is not None:
-        _outputs.finish(y, outputs)
+        outputs.finish(y, written)
     return y
 
 
@@ -139,8 +140,8 @@ def _form(operator: str, approximate: str) -> int:
 
 def _half(operator: str, x: Tensor, dim: int) -> list[int]:
     """The shape of a half. The compiler goes on with it before the native code has checked `x`."""
-    shape = list(_dispatch.require_tensor(operator, "x", x).shape)
-    dim = _dispatch.require_integer(operator, "dim", dim)
+    shape = list(dispatch.require_tensor(operator, "x", x).shape)
+    dim = dispatch.require_integer(operator, "dim", dim)
     rank = len(shape)
     if rank == 0:
         raise ValueError(f"{operator}: x rank must be at least 1, got 0")
@@ -150,3 +151,21 @@ def _half(operator: str, x: Tensor, dim: int) -> list[int]:
         raise ValueError(f"{operator}: x shape must be even along dim {dim}, got {shape}")
     shape[dim] //= 2
     return shape
+
+
+def softmax(
+    x: Tensor, dim: int = -1, mask: Tensor | None = None, *, out: Tensor | None = None
+) -> Tensor:
+    """`exp(x - max) / sum` along `dim`, in one launch.
+
+    A row with nothing left but -inf gives zeros, where `torch.softmax` gives NaN.
+
+    Args:
+        x: Any shape and strides, as float32, float16 or bfloat16.
+        mask: Broadcasts to `x`, with no copy. A bool mask keeps the elements where it is True, and
+            ignores the others even if they are NaN. One of float32 or the dtype of `x` is added.
+        out: Where to write. It may be `x`.
+    """
+    y = outputs.empty_like("softmax", x) if out is None else out
+    _softmax((x, mask, y), (dim,), out is not None)
+    return y

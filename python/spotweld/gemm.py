@@ -6,26 +6,26 @@ from typing import Unpack, overload
 import torch
 from torch import Tensor
 
-from spotweld import _dispatch, _outputs
-from spotweld._outputs import RESULT_ARGUMENTS, Scales
-from spotweld._quantized import Quantized, require_global_scale
-from spotweld._scheme import Scheme, scheme_text
+from spotweld._core import dispatch, outputs
+from spotweld._core.outputs import RESULT_ARGUMENTS, Scales
+from spotweld._core.quantized import Quantized, require_global_scale
+from spotweld._core.scheme import Scheme, scheme_text
 
 __all__ = ["grouped_scaled_mm", "linear", "scaled_mm"]
 
-_linear = _dispatch.define(
+_linear = dispatch.define(
     "linear", ["x", "weight", "bias", "residual", "out!"], ["int activation"], required=2
 )
 _FACTORS = ["a.data", "a.scale", "b.data", "b.scale", "a.global_scale", "b.global_scale"]
 _SCHEMES = ["str a_scheme", "str b_scheme"]
-_scaled_mm = _dispatch.define(
+_scaled_mm = dispatch.define(
     "scaled_mm",
     [*_FACTORS, "bias", "residual", *RESULT_ARGUMENTS],
     [*_SCHEMES, "str? scheme", "int activation", "int dtype"],
     required=4,
 )
-_naive_mm = _dispatch.define("naive_scaled_mm", [*_FACTORS, "out!"], _SCHEMES, required=4)
-_grouped_mm = _dispatch.define(
+_naive_mm = dispatch.define("naive_scaled_mm", [*_FACTORS, "out!"], _SCHEMES, required=4)
+_grouped_mm = dispatch.define(
     "grouped_scaled_mm",
     [*_FACTORS, "offsets", "expert_ids", "out!"],
     [*_SCHEMES, "bool naive", "bool out_is_new"],
@@ -64,10 +64,7 @@ def linear(
         y = _empty_product(x, weight, out_dtype)
     else:
         y = out
-        if (
-            out_dtype is not None
-            and _dispatch.require_tensor("linear", "out", y).dtype != out_dtype
-        ):
+        if out_dtype is not None and dispatch.require_tensor("linear", "out", y).dtype != out_dtype:
             raise ValueError(f"linear: out dtype must be out_dtype, {out_dtype}, got {y.dtype}")
     _linear((x, weight, bias, residual, y), (function,), out is not None)
     return y
@@ -149,16 +146,14 @@ def scaled_mm(
     y: Tensor | Quantized
     if quant is None:
         target = a.data.new_empty(*shape, dtype=out_dtype) if out is None else out
-        y, outputs, scheme = _outputs.result("scaled_mm", a.data, quantization, target)
+        y, written, scheme = outputs.result("scaled_mm", a.data, quantization, target)
     else:
-        y, outputs, scheme = _outputs.quantized_result(
-            "scaled_mm", a.data, quantization, out, shape
-        )
+        y, written, scheme = outputs.quantized_result("scaled_mm", a.data, quantization, out, shape)
         fused = quant_scale is None and _can_fuse(y)
-        outputs += (None if fused else a.data.new_empty(shape, dtype=out_dtype),)
+        written += (None if fused else a.data.new_empty(shape, dtype=out_dtype),)
     scalars = (*schemes, scheme, function, dtype)
-    _scaled_mm((*factors, bias, residual, *outputs), scalars, out is not None)
-    _outputs.finish(y, outputs)
+    _scaled_mm((*factors, bias, residual, *written), scalars, out is not None)
+    outputs.finish(y, written)
     return y
 
 
@@ -187,7 +182,7 @@ def grouped_scaled_mm(
     """
     factors, schemes, shape = _factors("grouped_scaled_mm", a, b, 3)
     if offsets is None or expert_ids is None:
-        _dispatch.require_tensors("grouped_scaled_mm", offsets=offsets, expert_ids=expert_ids)
+        dispatch.require_tensors("grouped_scaled_mm", offsets=offsets, expert_ids=expert_ids)
     _dtype_number("grouped_scaled_mm", out_dtype)
     y = a.data.new_empty(shape, dtype=out_dtype) if out is None else out
     _grouped_mm((*factors, offsets, expert_ids, y), (*schemes, False, out is None), out is not None)
@@ -241,7 +236,7 @@ def _can_fuse(y: Quantized) -> bool:
 
 def _factors(
     operator: str, a: Quantized, b: Quantized, b_rank: int
-) -> tuple[_dispatch.Tensors, tuple[str, str], list[int]]:
+) -> tuple[dispatch.Tensors, tuple[str, str], list[int]]:
     """The _FACTORS and the _SCHEMES of a call, and the shape of its product."""
     if not (isinstance(a, Quantized) and isinstance(b, Quantized)):
         name, wrong = ("b", b) if isinstance(a, Quantized) else ("a", a)
@@ -273,7 +268,7 @@ def _empty_product(x: Tensor, weight: Tensor, dtype: torch.dtype | None) -> Tens
         or x.is_nested
         or weight.is_nested
     ):
-        _dispatch.require_tensors("linear", x=x, weight=weight)
+        dispatch.require_tensors("linear", x=x, weight=weight)
     shape, weight_shape = list(x.shape), weight.shape
     if not shape:
         raise ValueError("linear: x rank must be at least 1, got 0")

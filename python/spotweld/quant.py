@@ -5,9 +5,18 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from spotweld import _dispatch, _outputs, _scales, _scheme
-from spotweld._quantized import Quantized, new_global_scale, require_global_scale
-from spotweld._scheme import FP8_BLOCK, FP8_GROUP, FP8_ROW, FP8_TENSOR, MXFP8, NVFP4, Scheme
+from spotweld._core import dispatch, outputs, scales
+from spotweld._core.quantized import Quantized, new_global_scale, require_global_scale
+from spotweld._core.scheme import (
+    FP8_BLOCK,
+    FP8_GROUP,
+    FP8_ROW,
+    FP8_TENSOR,
+    MXFP8,
+    NVFP4,
+    Scheme,
+    scheme_text,
+)
 
 __all__ = [
     "FP8_BLOCK",
@@ -23,11 +32,11 @@ __all__ = [
     "to_e4m3fnuz",
 ]
 
-_quantize_nvfp4 = _dispatch.define("quantize_nvfp4", ["x", "global_scale!", "out!", "out_scale!"])
-_dequantize = _dispatch.define(
+_quantize_nvfp4 = dispatch.define("quantize_nvfp4", ["x", "global_scale!", "out!", "out_scale!"])
+_dequantize = dispatch.define(
     "dequantize", ["data", "scale", "global_scale", "out!"], ["str scheme"]
 )
-_to_e4m3fnuz = _dispatch.define(
+_to_e4m3fnuz = dispatch.define(
     "to_e4m3fnuz", ["data", "scale", "out!", "out_scale!"], ["str scheme", "str out_scheme"]
 )
 
@@ -53,7 +62,7 @@ def quantize(
             one that it was made with.
         out: Where to write; see `Quantized.empty`.
     """
-    q, arguments, text = _outputs.quantized_result(
+    q, arguments, text = outputs.quantized_result(
         "quantize", x, (scheme, scale, global_scale), out, names=("scheme", "scale")
     )
     if text == NVFP4._text and scale is None and arguments[1] is None:
@@ -61,8 +70,8 @@ def quantize(
         _quantize_nvfp4((x, derived, q.data, q.scale), (), out is not None)
         q.global_scale = q._derived_scale = derived
     else:
-        _outputs.launch_quantize((x, *arguments), (text, False), out is not None)
-        _outputs.finish(q, arguments)
+        outputs.launch_quantize((x, *arguments), (text, False), out is not None)
+        outputs.finish(q, arguments)
     return q
 
 
@@ -77,7 +86,7 @@ def dequantize(
         if dtype not in (torch.float32, torch.float16, torch.bfloat16):
             raise ValueError(f"dequantize: dtype must be float32, float16 or bfloat16, got {dtype}")
         values = torch.empty(q.shape, dtype=dtype, device=q.device)
-    elif _dispatch.require_tensor("dequantize", "out", values).shape != q.shape:
+    elif dispatch.require_tensor("dequantize", "out", values).shape != q.shape:
         raise ValueError(f"dequantize: out shape must be {list(q.shape)}, got {list(values.shape)}")
     _dequantize((q.data, q.scale, q.global_scale, values), (text,), out is not None)
     return values
@@ -116,6 +125,6 @@ def _checked(operator: str, name: str, q: object) -> str:
     """The text of the scheme of a quantized argument."""
     if not isinstance(q, Quantized):
         raise ValueError(f"{operator}: {name} must be a Quantized, got {type(q).__name__}")
-    text = _scheme.scheme_text(operator, f"{name}.scheme", q.scheme)
-    _scales.require_scale(operator, f"{name}.scale", q.scale, q.scheme, q.shape, q.device)
+    text = scheme_text(operator, f"{name}.scheme", q.scheme)
+    scales.require_scale(operator, f"{name}.scale", q.scale, q.scheme, q.shape, q.device)
     return text

@@ -5,7 +5,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from helpers import HAS_GPU
-from spotweld import _native, check
+from spotweld import check
+from spotweld._core import native
 from spotweld.integrations import _speed
 
 settings.register_profile(
@@ -23,13 +24,13 @@ CUDA_BACKENDS = [pytest.param(name, marks=pytest.mark.cuda) for name in ("tuned"
 
 
 def limit_backend(name):
-    _native.export("limit_backend")(name)
+    native.export("limit_backend")(name)
     _speed._has_wgmma.cache_clear()
 
 
 def _use(name):
     on_cpu = name in CPU_BACKENDS
-    active = _native.export("cpu_backend") if on_cpu else lambda: _native.export("cuda_backend")(0)
+    active = native.export("cpu_backend") if on_cpu else lambda: native.export("cuda_backend")(0)
     before = active()
     limit_backend(name)
     try:
@@ -64,7 +65,7 @@ def limit_cpu():
         limit_backend(backend)
         torch.set_num_threads(threads)
 
-    before = _native.export("cpu_backend")(), torch.get_num_threads()
+    before = native.export("cpu_backend")(), torch.get_num_threads()
     yield limit
     limit(*before)
 

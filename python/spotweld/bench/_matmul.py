@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from spotweld import _native
+from spotweld._core import native
 from spotweld.bench._timing import Call, rotation_size
 
 SKINNY_ROWS = 16
@@ -21,7 +21,7 @@ _Operands = TypeVar("_Operands")
 
 @contextmanager
 def portable_path(device: torch.device) -> Iterator[None]:
-    limit, before = _native.export("limit_backend"), _native.export("cuda_backend")(device.index)
+    limit, before = native.export("limit_backend"), native.export("cuda_backend")(device.index)
     limit("portable")
     try:
         yield

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import torch
 
-from spotweld import _native
-from spotweld._info import describe
+from spotweld._core import native
+from spotweld._core.info import describe
 from spotweld.bench import (
     _activation,
     _charts,
@@ -92,7 +92,7 @@ def _options(peers: tuple[str, ...]) -> tuple[Options, list[str]]:
     """What can be run here, and a line for each thing that cannot or was not asked for."""
     unasked = [peer for peer in PEERS if peer not in peers]
     skipped = [f"{listed(unasked)}, which --peers leaves out"] if unasked else []
-    if torch.cuda.is_available() and _native.BUILD["cuda_version"]:
+    if torch.cuda.is_available() and native.BUILD["cuda_version"]:
         gpu = torch.device("cuda", torch.cuda.current_device())
         missing = [module for module in _OPTIONAL if find_spec(module) is None]
         skipped += [f"whatever needs {name} (pip install {_OPTIONAL[name]})" for name in missing]

@@ -6,10 +6,10 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from spotweld._dispatch import from_numpy, is_number, require_tensors
-from spotweld._quantized import Quantized
-from spotweld._scales import require_scale
-from spotweld._scheme import FP8_DTYPES, Scheme
+from spotweld._core.dispatch import from_numpy, is_number, require_tensors
+from spotweld._core.quantized import Quantized
+from spotweld._core.scales import require_scale
+from spotweld._core.scheme import FP8_DTYPES, Scheme
 
 _SCHEMES = {dtype: Scheme(dtype, (0, 0), torch.float32, reciprocal=True) for dtype in FP8_DTYPES}
 

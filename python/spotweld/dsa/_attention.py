@@ -2,17 +2,17 @@
 
 from torch import Tensor
 
-from spotweld import _dispatch, _outputs
+from spotweld._core import dispatch, outputs
 from spotweld.dsa._shapes import shape_of
 
-_attend = _dispatch.define(
+_attend = dispatch.define(
     "sparse_attention",
     ["q", "cache", "indices", "block_table", "positions", "seq_ids", "scale_tensor", "out!"],
     ["float scale", "float cache_scale"],
     required=5,
     takes_scratch=True,
 )
-_head_linear = _dispatch.define("head_linear", ["x", "weight", "out!"], required=2)
+_head_linear = dispatch.define("head_linear", ["x", "weight", "out!"], required=2)
 
 
 def sparse_attention(
@@ -40,7 +40,7 @@ def sparse_attention(
         cache_scale: `latent_write`'s `scale`.
         out: Where to write. It may be `q`.
     """
-    y = _outputs.empty_like("sparse_attention", q, "q") if out is None else out
+    y = outputs.empty_like("sparse_attention", q, "q") if out is None else out
     tensor, number = (cache_scale, 1.0) if isinstance(cache_scale, Tensor) else (None, cache_scale)
     tensors = (q, cache, indices, block_table, positions, seq_ids, tensor, y)
     _attend(tensors, (scale, number), out is not None)

@@ -3,23 +3,23 @@
 import torch
 from torch import Tensor
 
-from spotweld import _dispatch
+from spotweld._core import dispatch
 from spotweld.dsa._shapes import shape_of
 
 _TOKENS = ["block_table", "positions", "seq_ids"]
-_write = _dispatch.define(
+_write = dispatch.define(
     "index_write",
     ["key", "gate", "norm_weight", "norm_bias", "ape", "keys!", "pools!", *_TOKENS],
     ["float eps"],
     required=9,
 )
-_scores = _dispatch.define(
+_scores = dispatch.define(
     "index_scores",
     ["q", "weights", "pools", *_TOKENS, "out!"],
     ["int pool_size", "float scale"],
     required=5,
 )
-_select = _dispatch.define(
+_select = dispatch.define(
     "select_tokens",
     ["scores", "positions", "out!"],
     ["int top_k", "int pool_size", "bool tail"],
@@ -129,8 +129,8 @@ def select_tokens(
     operator = "select_tokens"
     if out is None:
         tokens = shape_of(operator, "scores", scores, "[T, pools]")[0]
-        top_k = _dispatch.require_integer(operator, "top_k", top_k)
-        pool_size = _dispatch.require_integer(operator, "pool_size", pool_size)
+        top_k = dispatch.require_integer(operator, "top_k", top_k)
+        pool_size = dispatch.require_integer(operator, "pool_size", pool_size)
         fits = 0 < pool_size <= top_k <= 2**30  # Otherwise the native code says what is wrong.
         width = top_k + (pool_size - 1 if tail else 0) if fits else 0
         indices = scores.new_empty((tokens, width), dtype=torch.int32)

@@ -3,18 +3,18 @@
 import torch
 from torch import Tensor
 
-from spotweld import _dispatch
+from spotweld._core import dispatch
 
 ROPE_WIDTH = 64
 """The RoPE values in an entry that has them."""
 
-_write = _dispatch.define(
+_write = dispatch.define(
     "latent_write",
     ["kv", "cache!", "slots", "weight", "rope", "scale_tensor"],
     ["float eps", "float scale"],
     required=3,
 )
-_gather = _dispatch.define(
+_gather = dispatch.define(
     "latent_gather",
     ["slots", "cache", "scale_tensor", "out!"],
     ["int width", "float scale"],
@@ -79,12 +79,12 @@ def latent_gather(
         `[*slots.shape, D]`, or `[*slots.shape, D + 64]` with RoPE.
     """
     operator = "latent_gather"
-    _dispatch.require_tensor(operator, "slots", slots)
-    width = _dispatch.require_integer(operator, "width", width)
+    dispatch.require_tensor(operator, "slots", slots)
+    width = dispatch.require_integer(operator, "width", width)
     if width < 0:
         raise ValueError(f"{operator}: width must be at least 0, got {width}")
     # The result is allocated before the native code can compare the two.
-    entry = _dispatch.require_tensor(operator, "cache", cache).shape[-1:]
+    entry = dispatch.require_tensor(operator, "cache", cache).shape[-1:]
     if entry and width > entry[0]:
         raise ValueError(
             f"{operator}: width must be at most the cache entry size, {entry[0]}, got {width}"
@@ -95,7 +95,7 @@ def latent_gather(
     if out is None:
         result = slots.new_empty(shape, dtype=dtype or torch.bfloat16)
     else:
-        result = _dispatch.require_tensor(operator, "out", out)
+        result = dispatch.require_tensor(operator, "out", out)
         if list(out.shape) != shape:
             raise ValueError(f"{operator}: out shape must be {shape}, got {list(out.shape)}")
         if dtype not in (None, out.dtype):

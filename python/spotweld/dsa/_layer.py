@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from spotweld import _dispatch, _outputs, _settings
-from spotweld._settings import BakedSettings, note_capture
+from spotweld._core import dispatch, outputs, settings
+from spotweld._core.settings import BakedSettings, note_capture
 from spotweld.dsa import _transformers
 from spotweld.dsa._cache import Cache
 
@@ -17,7 +17,7 @@ _VECTORS = ("q_norm", "kv_norm", "key_norm_weight", "key_norm_bias", "ape")
 _WEIGHTS = ("in_proj", *_VECTORS, "q_proj", "key_up", "value_up", "out_proj")
 _RANKS = dict(zip(_WEIGHTS, (2, 1, 1, 1, 1, 2, 2, 3, 3, 2), strict=True))
 _DEFAULTS = {"eps": 1e-5, "key_eps": 1e-6, "top_k": 2048, "tail": True, "cache_scale": 1.0}
-_run = _dispatch.define(
+_run = dispatch.define(
     "dsa_layer",
     ["x", "latents!", "keys!", "pools!", "block_table", "positions", *_WEIGHTS, "seq_ids", "out!"],
     ["float eps", "float key_eps", "int top_k", "bool tail", "float cache_scale"],
@@ -86,7 +86,7 @@ class Layer(BakedSettings):
         vectors = (q_norm, kv_norm, key_norm_weight, key_norm_bias, ape)
         weights = (in_proj, *vectors, q_proj, key_up, value_up, out_proj)
         for name, weight in zip(_WEIGHTS, weights, strict=True):
-            kept = _dispatch.require_tensor("dsa.Layer", name, weight).detach()
+            kept = dispatch.require_tensor("dsa.Layer", name, weight).detach()
             if kept.dim() != (rank := _RANKS[name]):
                 raise ValueError(
                     f"dsa.Layer: {name} shape must be of rank {rank}, got {list(kept.shape)}"
@@ -115,8 +115,8 @@ class Layer(BakedSettings):
     def new_cache(self, num_pages: int, page_size: int = 64) -> Cache:
         """Zeros, on the layer's device. `page_size` is in tokens, and a multiple of a pool's."""
         pool_size, width = self.ape.shape
-        _dispatch.require_integer("new_cache", "num_pages", num_pages)
-        _dispatch.require_integer("new_cache", "page_size", page_size)
+        dispatch.require_integer("new_cache", "num_pages", num_pages)
+        dispatch.require_integer("new_cache", "page_size", page_size)
         if num_pages < 0:
             raise ValueError(f"new_cache: num_pages must be at least 0, got {num_pages}")
         if page_size < 1 or page_size % pool_size != 0:
@@ -165,7 +165,7 @@ class Layer(BakedSettings):
                 f"dsa.Layer: cache_scale must be the one that wrote the cache, {written_with}, got "
                 f"{self.cache_scale}. To write over all its pages, set cache.scale to None first."
             )
-        y = _outputs.empty_like("dsa.Layer", x) if out is None else out
+        y = outputs.empty_like("dsa.Layer", x) if out is None else out
         weights = [self._parameters[name] for name in _WEIGHTS]
         scalars = (self.eps, self.key_eps, self.top_k, self.tail, self.cache_scale)
         _run((x, *cache, block_table, positions, *weights, seq_ids, y), scalars, True)
@@ -184,7 +184,7 @@ class Layer(BakedSettings):
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(state, prefix, keep_vars)
         share = {"shard": _shard_of(self.group), "heads": len(self.key_up)}
-        state[f"{prefix}settings"] = _settings.to_tensor(self._current_settings() | share)
+        state[f"{prefix}settings"] = settings.to_tensor(self._current_settings() | share)
 
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
@@ -233,14 +233,14 @@ def _shard_of(group: Any) -> tuple[int, int]:
 
 def _read(name: str, tensor: Tensor, group: Any, heads: int) -> dict[str, Any]:
     """A whole layer's settings suit a shard only if it has been given a part of the heads."""
-    settings = _settings.from_tensor("dsa.Layer", name, tensor)
-    stored, ours = tuple(settings.pop("shard", (0, 1))), _shard_of(group)
-    is_cut = settings.pop("heads", heads) > heads and stored == (0, 1)
+    values = settings.from_tensor("dsa.Layer", name, tensor)
+    stored, ours = tuple(values.pop("shard", (0, 1))), _shard_of(group)
+    is_cut = values.pop("heads", heads) > heads and stored == (0, 1)
     if stored != ours and not is_cut:
         raise ValueError(
             f"dsa.Layer: {name} must be those of rank {ours[0]} of {ours[1]}, as group says, got "
             f"the heads of rank {stored[0]} of {stored[1]}"
         )
-    if settings.keys() != _DEFAULTS.keys():
-        raise ValueError(f"dsa.Layer: {name} must hold {list(_DEFAULTS)}, got {list(settings)}")
-    return settings
+    if values.keys() != _DEFAULTS.keys():
+        raise ValueError(f"dsa.Layer: {name} must hold {list(_DEFAULTS)}, got {list(values)}")
+    return values

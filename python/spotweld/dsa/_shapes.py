@@ -2,7 +2,7 @@
 
 from torch import Size
 
-from spotweld._dispatch import require_tensor
+from spotweld._core.dispatch import require_tensor
 
 
 def shape_of(operator: str, name: str, tensor: object, form: str) -> Size:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from spotweld._scheme import Scheme
+from spotweld._core.scheme import Scheme
 from spotweld.integrations import _fp8
 from spotweld.integrations._entries import Entry, Report
 from spotweld.integrations._families import SUPPORTED, denoisers_of, roots_of

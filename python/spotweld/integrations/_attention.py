@@ -8,14 +8,14 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.utils._device import DeviceContext
 
-from spotweld import _dispatch, _outputs
+from spotweld._core import dispatch, outputs
 from spotweld.integrations._speed import HALVES, has_wgmma
 
 _WIDTH = 128
 _PACK = 8
 """Values in 16 bytes."""
 
-_dense_attention = _dispatch.define("dense_attention", ["q", "k", "v", "out!"], required=4)
+_dense_attention = dispatch.define("dense_attention", ["q", "k", "v", "out!"], required=4)
 
 
 def is_offered(device: torch.device, dtype: torch.dtype, width: int) -> bool:
@@ -25,7 +25,7 @@ def is_offered(device: torch.device, dtype: torch.dtype, width: int) -> bool:
     return has_wgmma(device.index) and _is_pytorchs_default()
 
 
-@_dispatch.constant_when_compiled
+@dispatch.constant_when_compiled
 def _is_pytorchs_default() -> bool:
     """A program that has limited or replaced PyTorch's attention gets what it asked for."""
     cuda: Any = torch.backends.cuda
@@ -64,6 +64,6 @@ def _is_packed(x: Tensor) -> bool:
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    out = _outputs.empty_like("dense_attention", q, "q")
+    out = outputs.empty_like("dense_attention", q, "q")
     _dense_attention((q, k, v, out), (), False)
     return out

@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from spotweld._dispatch import is_distributed
-from spotweld._scheme import FP8_BLOCK, FP8_GROUP, FP8_ROW, FP8_TENSOR, PRESETS, Scheme
+from spotweld._core.dispatch import is_distributed
+from spotweld._core.scheme import FP8_BLOCK, FP8_GROUP, FP8_ROW, FP8_TENSOR, PRESETS, Scheme
 from spotweld.integrations._modules import keeps_stock_forward, swap_class
 from spotweld.nn import QuantizedLinear, _distributed
 from spotweld.quant import Quantized

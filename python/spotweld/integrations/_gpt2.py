@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers import pytorch_utils
 from transformers.models.gpt2 import modeling_gpt2
 
-from spotweld._scheme import FP8_GROUP
+from spotweld._core.scheme import FP8_GROUP
 from spotweld.integrations._activations import FUSABLE, fusable_name
 from spotweld.integrations._families import Family
 from spotweld.integrations._linears import (

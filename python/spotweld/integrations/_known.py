@@ -12,7 +12,7 @@ from inspect import getclosurevars
 from types import FunctionType, ModuleType
 from typing import Any
 
-from spotweld._dispatch import constant_when_compiled
+from spotweld._core.dispatch import constant_when_compiled
 from spotweld.integrations._fingerprints import FINGERPRINTS, fingerprint
 
 _TRUSTED = ("spotweld.", "torch.nn.modules.")

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.nn import Parameter, functional
 
-from spotweld._dispatch import is_distributed
-from spotweld._quantized import Quantized
-from spotweld._scheme import Scheme
-from spotweld._settings import note_capture
+from spotweld._core.dispatch import is_distributed
+from spotweld._core.quantized import Quantized
+from spotweld._core.scheme import Scheme
+from spotweld._core.settings import note_capture
 from spotweld.activation import gelu
 from spotweld.gemm import linear, scaled_mm
 from spotweld.integrations._merged import can_merge, merge, merged

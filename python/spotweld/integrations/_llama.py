@@ -19,7 +19,7 @@ from transformers.models.mistral import modeling_mistral
 from transformers.models.qwen2 import modeling_qwen2
 from transformers.models.qwen3 import modeling_qwen3
 
-from spotweld._dispatch import is_distributed
+from spotweld._core.dispatch import is_distributed
 from spotweld.activation import geglu, swiglu
 from spotweld.integrations._activations import FUSABLE, fusable_name
 from spotweld.integrations._entries import Entry

@@ -7,7 +7,7 @@ from functools import partial
 
 from torch import nn
 
-from spotweld._scheme import PRESETS, Scheme
+from spotweld._core.scheme import PRESETS, Scheme
 from spotweld.integrations import _fp8
 from spotweld.integrations._families import Family, families
 from spotweld.integrations._known import home_of, objection_to

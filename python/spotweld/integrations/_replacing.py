@@ -5,7 +5,7 @@ from functools import cache, wraps
 from types import ModuleType
 from typing import Any, TypeVar
 
-from spotweld._dispatch import constant_when_compiled
+from spotweld._core.dispatch import constant_when_compiled
 from spotweld.integrations._known import deprecated_keywords, objection_to, parameters_of
 from spotweld.integrations._modules import has_hub_kernels
 

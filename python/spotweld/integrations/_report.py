@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from spotweld._dispatch import is_distributed
-from spotweld._scheme import PRESETS
+from spotweld._core.dispatch import is_distributed
+from spotweld._core.scheme import PRESETS
 from spotweld.integrations import _speed
 from spotweld.integrations._entries import Entry, Report
 from spotweld.integrations._families import Family, families, roots_of

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from spotweld import _native
-from spotweld._dispatch import constant_when_compiled
+from spotweld._core import native
+from spotweld._core.dispatch import constant_when_compiled
 
 HALVES = (torch.bfloat16, torch.float16)
 
@@ -20,8 +20,8 @@ _NARROW = 1536
 _LONG = 1536
 """From this K on, the CPU's kernel spends little of its time on finishing sums."""
 
-_has_wgmma = cache(_native.export("has_wgmma"))
-_cpu_backend = _native.export("cpu_backend")
+_has_wgmma = cache(native.export("has_wgmma"))
+_cpu_backend = native.export("cpu_backend")
 
 
 @constant_when_compiled

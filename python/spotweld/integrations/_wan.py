@@ -15,7 +15,7 @@ from diffusers.models.normalization import FP32LayerNorm
 from diffusers.models.transformers import transformer_wan as stock
 from torch import Tensor, nn
 
-from spotweld._scheme import Scheme
+from spotweld._core.scheme import Scheme
 from spotweld.integrations._entries import Entry
 from spotweld.integrations._families import Family
 from spotweld.integrations._known import objection_to

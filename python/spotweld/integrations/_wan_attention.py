@@ -8,8 +8,8 @@ from diffusers.models.attention_dispatch import _AttentionBackendRegistry, _nati
 from diffusers.models.transformers import transformer_wan as stock
 from torch import Tensor
 
-from spotweld._dispatch import is_distributed
-from spotweld._scheme import Scheme
+from spotweld._core.dispatch import is_distributed
+from spotweld._core.scheme import Scheme
 from spotweld.integrations._attention import attend, is_offered, suits_kernel
 from spotweld.integrations._known import home_of, objection_to
 from spotweld.integrations._linears import Activations, input_scheme, shared_input

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
-from spotweld._scheme import FP8_DTYPES
+from spotweld._core.scheme import FP8_DTYPES
 from spotweld.nn import _distributed, _stored
 from spotweld.nn._stored import SCALE
 from spotweld.nn._weight import QuantizedWeight

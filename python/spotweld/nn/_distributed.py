@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spotweld._dispatch import is_distributed
-from spotweld._scales import fp8_scale_shape
-from spotweld._scheme import Scheme
+from spotweld._core.dispatch import is_distributed
+from spotweld._core.scales import fp8_scale_shape
+from spotweld._core.scheme import Scheme
 from spotweld.quant import Quantized, quantize
 
 

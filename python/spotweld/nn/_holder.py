@@ -15,10 +15,10 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import Parameter
 
-from spotweld._dispatch import is_distributed, require_tensor
-from spotweld._scales import fp8_scale_shape
-from spotweld._scheme import Scheme
-from spotweld._settings import BakedSettings
+from spotweld._core.dispatch import is_distributed, require_tensor
+from spotweld._core.scales import fp8_scale_shape
+from spotweld._core.scheme import Scheme
+from spotweld._core.settings import BakedSettings
 from spotweld.nn import _distributed, _stored
 from spotweld.nn._codes import Codes, Wrapper, refuse_values
 from spotweld.nn._libraries import install_guards

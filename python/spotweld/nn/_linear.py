@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from spotweld import _dispatch
-from spotweld._dispatch import is_distributed
-from spotweld._scales import fp8_scale_shape
-from spotweld._scheme import FP8_BLOCK, FP8_TENSOR, PRESETS, Scheme
-from spotweld._settings import note_capture
+from spotweld._core import dispatch
+from spotweld._core.dispatch import is_distributed
+from spotweld._core.scales import fp8_scale_shape
+from spotweld._core.scheme import FP8_BLOCK, FP8_TENSOR, PRESETS, Scheme
+from spotweld._core.settings import note_capture
 from spotweld.gemm import scaled_mm
 from spotweld.nn import _distributed, _stored
 from spotweld.nn._holder import WeightHolder
@@ -56,7 +56,7 @@ class QuantizedLinear(WeightHolder, torch.nn.Linear):
     ) -> None:
         torch.nn.Module.__init__(self)  # nn.Linear's would allocate a plain weight.
         for name, size in (("in_features", in_features), ("out_features", out_features)):
-            _dispatch.require_integer("QuantizedLinear", name, size)
+            dispatch.require_integer("QuantizedLinear", name, size)
             if size < 0:
                 raise ValueError(f"QuantizedLinear: {name} must be at least 0, got {size}")
         require_fp8("scheme", scheme)

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spotweld._dispatch import is_distributed, require_tensor
-from spotweld._scheme import Scheme
+from spotweld._core.dispatch import is_distributed, require_tensor
+from spotweld._core.scheme import Scheme
 from spotweld.nn._distributed import on_rows, whole
 from spotweld.nn._hooks import is_observed
 from spotweld.norm import add_layernorm, add_rmsnorm, layernorm, rmsnorm

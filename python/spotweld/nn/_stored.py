@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spotweld import _dispatch, _settings
-from spotweld._scales import fp8_scale_shape, require_scale
-from spotweld._scheme import (
+from spotweld._core import dispatch, settings
+from spotweld._core.scales import fp8_scale_shape, require_scale
+from spotweld._core.scheme import (
     FP8_BLOCK,
     FP8_GROUP,
     FP8_ROW,
@@ -41,11 +41,11 @@ def scheme_to_tensor(scheme: Scheme) -> Tensor:
     """Fields that have their defaults are left out, so a release may add more."""
     values = {f.name: v for f in fields(scheme) if (v := getattr(scheme, f.name)) != f.default}
     dtypes = {name: str(values[name]).removeprefix("torch.") for name in _DTYPE_FIELDS}
-    return _settings.to_tensor(values | dtypes)
+    return settings.to_tensor(values | dtypes)
 
 
 def scheme_from_tensor(name: str, tensor: Any) -> Scheme:
-    values = _settings.from_tensor(NAME, name, tensor)
+    values = settings.from_tensor(NAME, name, tensor)
     try:
         scheme = Scheme(**values | {key: getattr(torch, values[key]) for key in _DTYPE_FIELDS})
     except (AttributeError, KeyError, TypeError) as error:
@@ -99,6 +99,6 @@ def require_float(name: str, dtype: object) -> None:
 
 
 def require_bias(bias: Tensor, rows: int) -> None:
-    require_float("bias dtype", _dispatch.require_tensor(NAME, "bias", bias).dtype)
+    require_float("bias dtype", dispatch.require_tensor(NAME, "bias", bias).dtype)
     if bias.shape != (rows,):
         raise ValueError(f"{NAME}: bias shape must be [{rows}], got {list(bias.shape)}")

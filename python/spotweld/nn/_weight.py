@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from spotweld._scheme import FP8_DTYPES, PRESETS, Scheme
+from spotweld._core.scheme import FP8_DTYPES, PRESETS, Scheme
 from spotweld.nn._codes import Codes, Wrapper, aten, refuse_values
 from spotweld.nn._rounding import requantize
 from spotweld.quant import Quantized, dequantize

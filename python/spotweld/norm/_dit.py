@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spotweld._dispatch import Tensors, require_tensor, require_tensors
-from spotweld._quantized import Quantized
-from spotweld._scheme import MXFP8, NVFP4, values_per_byte
+from spotweld._core.dispatch import Tensors, require_tensor, require_tensors
+from spotweld._core.quantized import Quantized
+from spotweld._core.scheme import MXFP8, NVFP4, values_per_byte
 from spotweld.norm._modulated import norm_into, norm_into_new
 
 

@@ -4,20 +4,20 @@ from typing import Any, TypedDict, Unpack, overload
 
 from torch import Tensor, empty_like, strided
 
-from spotweld import _dispatch, _outputs
-from spotweld._dispatch import Tensors
-from spotweld._quantized import Quantized
-from spotweld._scheme import PLAIN, Scheme
+from spotweld._core import dispatch, outputs
+from spotweld._core.dispatch import Tensors
+from spotweld._core.quantized import Quantized
+from spotweld._core.scheme import PLAIN, Scheme
 
 _SUM = ["x", "residual", "gate", "gate_bias", "input_scale"]
 _INPUTS = [*_SUM, "weight", "bias", "scale", "scale_bias", "shift", "shift_bias"]
 
-_modulated_layernorm = _dispatch.define(
+_modulated_layernorm = dispatch.define(
     "modulated_layernorm",
-    [*_INPUTS, "residual_out!", *_outputs.RESULT_ARGUMENTS],
+    [*_INPUTS, "residual_out!", *outputs.RESULT_ARGUMENTS],
     ["str? scheme", "float eps"],
 )
-_gated_residual = _dispatch.define("gated_residual", [*_SUM, "out!"])
+_gated_residual = dispatch.define("gated_residual", [*_SUM, "out!"])
 
 
 class _Operands(TypedDict, total=False):
@@ -109,7 +109,7 @@ def modulated_layernorm(
     modulation = (weight, bias, scale, scale_bias, shift, shift_bias)
     if out is None and quant is None and quant_scale is None and quant_global_scale is None:
         return norm_into_new(x, terms + modulation, eps)
-    r, y = _outputs.pair("modulated_layernorm", out, "(residual_out, y)")
+    r, y = outputs.pair("modulated_layernorm", out, "(residual_out, y)")
     quantization = (quant, quant_scale, quant_global_scale)
     sum_is_x = residual is None and gate is None and input_scale is None
     # A plain `y` could be a view of `x`, and only a call that writes both refuses that.
@@ -122,7 +122,7 @@ def norm_into(
     x: Tensor,
     inputs: Tensors,
     eps: float,
-    quantization: _outputs.Quantization,
+    quantization: outputs.Quantization,
     wants_sum: bool,
     r: Tensor | None,
     y: Tensor | Quantized | None,
@@ -130,17 +130,17 @@ def norm_into(
     """`modulated_layernorm` without its keywords, which would add a tenth to a wrapper's cost."""
     user_outputs = r is not None or y is not None
     if r is None and wants_sum:
-        r = _outputs.empty_like("modulated_layernorm", x)
-    y, y_arguments, scheme = _outputs.result("modulated_layernorm", x, quantization, y)
+        r = outputs.empty_like("modulated_layernorm", x)
+    y, y_arguments, scheme = outputs.result("modulated_layernorm", x, quantization, y)
     _modulated_layernorm((*inputs, r, *y_arguments), (scheme, eps), user_outputs)
-    _outputs.finish(y, y_arguments)
+    outputs.finish(y, y_arguments)
     return x if r is None else r, y
 
 
 def norm_into_new(x: Tensor, inputs: Tensors, eps: float) -> tuple[Tensor, Tensor]:
     """The usual call, with two new plain outputs, by the shortest way."""
     usual = type(x) is Tensor and x.layout is strided and x.is_contiguous()
-    r = empty_like(x) if usual else _outputs.empty_like("modulated_layernorm", x)
+    r = empty_like(x) if usual else outputs.empty_like("modulated_layernorm", x)
     y = empty_like(r)
     _modulated_layernorm((*inputs, r, None, None, y, None, None), (PLAIN, eps), False)
     return r, y
@@ -160,7 +160,7 @@ def gated_residual(
     The arguments and the result are those of `modulated_layernorm`. `out` may be `x` or `residual`.
     """
     if residual is None or gate is None:
-        _dispatch.require_tensors("gated_residual", residual=residual, gate=gate)
-    r = _outputs.empty_like("gated_residual", x) if out is None else out
+        dispatch.require_tensors("gated_residual", residual=residual, gate=gate)
+    r = outputs.empty_like("gated_residual", x) if out is None else out
     _gated_residual((x, residual, gate, gate_bias, input_scale, r), (), out is not None)
     return r

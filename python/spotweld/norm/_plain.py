@@ -4,23 +4,23 @@ from typing import Unpack, overload
 
 from torch import Tensor
 
-from spotweld import _dispatch, _outputs
-from spotweld._outputs import RESULT_ARGUMENTS, Scales
-from spotweld._quantized import Quantized
-from spotweld._scheme import Scheme
+from spotweld._core import dispatch, outputs
+from spotweld._core.outputs import RESULT_ARGUMENTS, Scales
+from spotweld._core.quantized import Quantized
+from spotweld._core.scheme import Scheme
 
 _RMS = ["str? scheme", "float eps", "float weight_offset"]
 _LAYER = ["str? scheme", "float eps"]
 _ADDED = ["residual_out!", *RESULT_ARGUMENTS]
 
-_rmsnorm = _dispatch.define("rmsnorm", ["x", "weight", *RESULT_ARGUMENTS], _RMS, required=2)
-_layernorm = _dispatch.define(
+_rmsnorm = dispatch.define("rmsnorm", ["x", "weight", *RESULT_ARGUMENTS], _RMS, required=2)
+_layernorm = dispatch.define(
     "layernorm", ["x", "weight", "bias", *RESULT_ARGUMENTS], _LAYER, required=2
 )
-_add_rmsnorm = _dispatch.define(
+_add_rmsnorm = dispatch.define(
     "add_rmsnorm", ["x", "residual", "weight", *_ADDED], _RMS, required=3
 )
-_add_layernorm = _dispatch.define(
+_add_layernorm = dispatch.define(
     "add_layernorm", ["x", "residual", "weight", "bias", *_ADDED], _LAYER, required=3
 )
 
@@ -68,12 +68,10 @@ def rmsnorm(
             the second.
         out: Where to write. It may be `x`.
     """
-    y, outputs, scheme = _outputs.result(
-        "rmsnorm", x, (quant, quant_scale, quant_global_scale), out
-    )
-    _rmsnorm((x, weight, *outputs), (scheme, eps, weight_offset), out is not None)
+    y, written, scheme = outputs.result("rmsnorm", x, (quant, quant_scale, quant_global_scale), out)
+    _rmsnorm((x, weight, *written), (scheme, eps, weight_offset), out is not None)
     if quant is not None:
-        _outputs.finish(y, outputs)
+        outputs.finish(y, written)
     return y
 
 
@@ -113,12 +111,12 @@ def layernorm(
 
     `bias` takes the forms of `weight`, and the other arguments are those of `rmsnorm`.
     """
-    y, outputs, scheme = _outputs.result(
+    y, written, scheme = outputs.result(
         "layernorm", x, (quant, quant_scale, quant_global_scale), out
     )
-    _layernorm((x, weight, bias, *outputs), (scheme, eps), out is not None)
+    _layernorm((x, weight, bias, *written), (scheme, eps), out is not None)
     if quant is not None:
-        _outputs.finish(y, outputs)
+        outputs.finish(y, written)
     return y
 
 
@@ -216,16 +214,16 @@ def add_layernorm(
 
 def _add(
     operator: str,
-    launch: _dispatch.Launch,
-    inputs: tuple[Tensor, *_dispatch.Tensors],
-    scalars: _dispatch.Scalars,
-    quantization: _outputs.Quantization,
+    launch: dispatch.Launch,
+    inputs: tuple[Tensor, *dispatch.Tensors],
+    scalars: dispatch.Scalars,
+    quantization: outputs.Quantization,
     out: object,
 ) -> tuple[Tensor, Tensor | Quantized]:
-    r, y = (None, None) if out is None else _outputs.pair(operator, out, "(residual_out, y)")
+    r, y = (None, None) if out is None else outputs.pair(operator, out, "(residual_out, y)")
     if r is None:
-        r = _outputs.empty_like(operator, inputs[0])
-    y, outputs, scheme = _outputs.result(operator, inputs[0], quantization, y)
-    launch((*inputs, r, *outputs), (scheme, *scalars), out is not None)
-    _outputs.finish(y, outputs)
+        r = outputs.empty_like(operator, inputs[0])
+    y, written, scheme = outputs.result(operator, inputs[0], quantization, y)
+    launch((*inputs, r, *written), (scheme, *scalars), out is not None)
+    outputs.finish(y, written)
     return r, y

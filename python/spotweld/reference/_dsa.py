@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from spotweld._scheme import FP8_TENSOR, Scheme
+from spotweld._core.scheme import FP8_TENSOR, Scheme
 from spotweld.dsa import ROPE_WIDTH
 from spotweld.reference._fp8 import decode, encode, quantize
 from spotweld.reference._norm import rmsnorm

@@ -2,8 +2,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spotweld._quantized import Quantized
-from spotweld._scheme import Scheme
+from spotweld._core.quantized import Quantized
+from spotweld._core.scheme import Scheme
 
 _NO_INVERSE = 2.0**-128  # The largest scale whose inverse overflows FP32.
 

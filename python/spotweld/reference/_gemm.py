@@ -3,7 +3,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from spotweld._quantized import Quantized
+from spotweld._core.quantized import Quantized
 from spotweld.reference._activation import gelu
 from spotweld.reference._quant import dequantize
 

@@ -2,8 +2,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spotweld._quantized import Quantized
-from spotweld._scheme import NVFP4, Scheme, scheme_text
+from spotweld._core.quantized import Quantized
+from spotweld._core.scheme import NVFP4, Scheme, scheme_text
 from spotweld.reference import _fp8
 
 _E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)

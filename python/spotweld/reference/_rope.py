@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spotweld._rope_scaling import read_base, read_scaling, rotary_width
 from spotweld.reference._norm import rmsnorm
+from spotweld.rope._scaling import read_base, read_scaling, rotary_width
 
 
 def precompute_rope_embeddings(

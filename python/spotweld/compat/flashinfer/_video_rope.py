@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from spotweld import _dispatch, _outputs
+from spotweld._core import dispatch, outputs
 
 _OPERATOR = "fused_qk_rmsnorm_rope"
 _GRID = ["ppf", "pph", "ppw", "num_frame_channels", "num_height_channels", "num_width_channels"]
 _YARN = ["factor", "low", "high", "attention_factor"]
 
-_launch = _dispatch.define(
+_launch = dispatch.define(
     _OPERATOR,
     ["q", "k", "v", "q_weight", "k_weight", "q_out!", "k_out!", "v_out!"],
     [
@@ -78,9 +78,9 @@ def fused_qk_rmsnorm_rope(
     q, k, v = _split(
         qkv, head_dim, num_heads_q=num_heads_q, num_heads_k=num_heads_k, num_heads_v=num_heads_v
     )
-    weights: _dispatch.Tensors = (None, None)
+    weights: dispatch.Tensors = (None, None)
     if is_qk_norm:
-        _dispatch.require_tensors(_OPERATOR, q_weight=q_weight, k_weight=k_weight)
+        dispatch.require_tensors(_OPERATOR, q_weight=q_weight, k_weight=k_weight)
         weights = (q_weight.flatten(), k_weight.flatten())
     user_outputs = not (q_out is None and k_out is None and v_out is None)
     q_out = _output_for(q, q_out, output_fp8)
@@ -98,13 +98,13 @@ def _output_for(x: Tensor, out: Tensor | None, fp8: bool) -> Tensor:
         return out
     if fp8:
         return x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
-    return _outputs.empty_like(_OPERATOR, x)
+    return outputs.empty_like(_OPERATOR, x)
 
 
 def _split(qkv: Tensor, head_dim: int, **heads: int) -> tuple[Tensor, ...]:
-    _dispatch.require_tensor(_OPERATOR, "qkv", qkv)
+    dispatch.require_tensor(_OPERATOR, "qkv", qkv)
     for name, count in {**heads, "head_dim": head_dim}.items():
-        _dispatch.require_integer(_OPERATOR, name, count)
+        dispatch.require_integer(_OPERATOR, name, count)
         if count < 0:
             raise ValueError(f"{_OPERATOR}: {name} must be at least 0, got {count}")
     total = sum(heads.values())

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from spotweld import _dispatch
 from spotweld import rope as _rope
+from spotweld._core import dispatch
 
 __all__ = ["apply_rope_with_cos_sin_cache", "apply_rope_with_cos_sin_cache_inplace"]
 
@@ -47,10 +47,10 @@ def _views(
     operator: str, positions: Tensor, query: Tensor, key: Tensor, head_size: int, cache: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The tensors that `apply_rotary_pos_emb` takes."""
-    _dispatch.require_tensors(
+    dispatch.require_tensors(
         operator, positions=positions, query=query, key=key, cos_sin_cache=cache
     )
-    _dispatch.require_integer(operator, "head_size", head_size)
+    dispatch.require_integer(operator, "head_size", head_size)
     if cache.ndim != 2 or cache.shape[1] % 2 != 0:
         raise ValueError(
             f"{operator}: cos_sin_cache shape must be [rows, R] with R even, "

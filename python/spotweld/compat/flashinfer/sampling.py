@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Generator, Tensor
 
-from spotweld import _dispatch
-from spotweld._sampling_options import integer, key, real
+from spotweld._core import dispatch
+from spotweld.sampling._options import integer, key, real
 
 __all__ = [
     "min_p_sampling_from_probs",
@@ -29,7 +29,7 @@ _Samples = Tensor | tuple[Tensor, Tensor]
 _INTEGERS = (torch.int64, torch.int32)
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
-_native = _dispatch.define(
+_native = dispatch.define(
     "flashinfer_sampling",
     ["input", "indices", "top_k", "top_p", "min_p", "seed", "offset", "out!", "valid!"],
     [
@@ -80,7 +80,7 @@ class _Call:
         operator, indices = self.operator, self.indices
         probabilities = operator.endswith("probs")
         name = "probs" if probabilities else "logits"
-        x = _dispatch.require_tensor(operator, name, self.input)
+        x = dispatch.require_tensor(operator, name, self.input)
         if order not in ("top_k_first", "joint"):
             expected = "'top_k_first' or 'joint'"
             raise ValueError(f"{operator}: filter_apply_order must be {expected}, got {order!r}")
@@ -90,7 +90,7 @@ class _Call:
         if indices is None:
             ids = x.new_empty(x.shape[:1], dtype=torch.int32)
         else:
-            ids = torch.empty_like(_dispatch.require_tensor(operator, "indices", indices))
+            ids = torch.empty_like(dispatch.require_tensor(operator, "indices", indices))
         valid = torch.empty_like(ids, dtype=torch.bool) if return_valid else None
         # As in FlashInfer, a seed and an offset replace the generator.
         generator = self.generator if self.seed is None else None

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from spotweld import _dispatch, gemm
+from spotweld import gemm
+from spotweld._core import dispatch
 from spotweld.compat.max import _operands
 from spotweld.compat.max._operands import Matmul
 
@@ -143,8 +144,8 @@ def naive_blockwise_scaled_fp8_grouped_matmul(
     """
     operator = "naive_blockwise_scaled_fp8_grouped_matmul"
     call = Matmul(operator, c, a, b, a_scales, b_scales, transpose_b, b_rank=3)
-    _dispatch.require_integer(operator, "max_num_tokens_per_expert", max_num_tokens_per_expert)
-    _dispatch.require_integer(operator, "num_active_experts", num_active_experts)
+    dispatch.require_integer(operator, "max_num_tokens_per_expert", max_num_tokens_per_expert)
+    dispatch.require_integer(operator, "num_active_experts", num_active_experts)
     routing = _routing(call, a_offsets, expert_ids, num_active_experts)
     _naive(call, scales_granularity_mnk, elementwise_lambda_fn, routing)
 
@@ -175,7 +176,7 @@ def _routing(
     call: Matmul, offsets: Tensor, expert_ids: Tensor, groups: int | None = None
 ) -> tuple[Tensor, Tensor]:
     """The signed offsets and the ids of the first `groups` groups, or of all."""
-    _dispatch.require_tensor(call.operator, "c", call.c)
+    dispatch.require_tensor(call.operator, "c", call.c)
     _operands.require(call, "a_offsets", offsets, (torch.uint32, torch.int32, torch.int64), 1)
     _operands.require(call, "expert_ids", expert_ids, (torch.int32, torch.int64), 1)
     if groups is None:

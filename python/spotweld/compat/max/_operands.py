@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from spotweld._dispatch import require_tensor
-from spotweld._quantized import Quantized
-from spotweld._scales import fp8_scale_shape
-from spotweld._scheme import FLOAT_SCALE_DTYPES, FP8_DTYPES, SCALE_DTYPES, Scheme
+from spotweld._core.dispatch import require_tensor
+from spotweld._core.quantized import Quantized
+from spotweld._core.scales import fp8_scale_shape
+from spotweld._core.scheme import FLOAT_SCALE_DTYPES, FP8_DTYPES, SCALE_DTYPES, Scheme
 
 Block = tuple[int, int]
 

@@ -6,20 +6,20 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from spotweld import _dispatch, _outputs
-from spotweld._scales import fp8_scale_shape
-from spotweld._scheme import FP8_DTYPES, SCALE_DTYPES, Scheme
+from spotweld._core import dispatch, outputs
+from spotweld._core.scales import fp8_scale_shape
+from spotweld._core.scheme import FP8_DTYPES, SCALE_DTYPES, Scheme
 from spotweld.compat._static_fp8 import static_output
 from spotweld.quant import quantize
 
 _SCALE_UB = 1200.0
 
-_zero_scale = _dispatch.define("zero_scale_global_kernel", ["scale!"])
-_spread_scale = _dispatch.define("spread_scale", ["scale", "scales!"], required=2)
-_raise_scale = _dispatch.define(
+_zero_scale = dispatch.define("zero_scale_global_kernel", ["scale!"])
+_spread_scale = dispatch.define("spread_scale", ["scale", "scales!"], required=2)
+_raise_scale = dispatch.define(
     "max_reduction_scale_kernel", ["input", "scale!"], ["str scheme"], required=2
 )
-_convert = _dispatch.define("convert_e4m3fn_to_e4m3fnuz", ["input", "out!"], required=2)
+_convert = dispatch.define("convert_e4m3fn_to_e4m3fnuz", ["input", "out!"], required=2)
 
 
 def quantize_static_scaled_fp8(
@@ -119,8 +119,8 @@ def _grouped_scheme(
     scale_ub: float,
 ) -> Scheme:
     """Checks the arguments under MAX's names and layouts."""
-    _dispatch.require_tensors(operator, input=input, out=out, scales=scales)
-    _dispatch.require_integer(operator, "group_size", group_size)
+    dispatch.require_tensors(operator, input=input, out=out, scales=scales)
+    dispatch.require_integer(operator, "group_size", group_size)
     if input.dim() != rank:
         raise ValueError(f"{operator}: input rank must be {rank}, got {input.dim()}")
     if group_size < 1 and group_size != -1:
@@ -146,4 +146,4 @@ def _grouped_scheme(
 
 def _quantize(input: Tensor, scheme: Scheme, out: Tensor, scale: Tensor) -> None:
     rounds_maxima = scheme.scale_dtype != torch.float8_e8m0fnu
-    _outputs.launch_quantize((input, None, None, out, scale), (scheme._text, rounds_maxima), True)
+    outputs.launch_quantize((input, None, None, out, scale), (scheme._text, rounds_maxima), True)

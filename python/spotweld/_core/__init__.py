@@ -1,0 +1,1 @@
+"""The private plumbing under every operator: the native library, dispatch and outputs."""

@@ -1,0 +1,120 @@
+"""Turns a sampler's options into the arguments of a native operator, which validates them.
+
+Each option crosses as a pair: a tensor or None, and the number that stands in for None.
+"""
+
+import ctypes
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Generator, SymInt, Tensor
+from torch.compiler import is_compiling
+
+from spotweld._core.compiled import define_opaque
+from spotweld._core.dispatch import (
+    constant_when_compiled,
+    from_numpy,
+    is_capturing,
+    is_number,
+    require_tensor,
+)
+
+_INT64_MAX = 2**63 - 1
+
+
+def real(operator: str, name: str, value: object) -> tuple[Tensor | None, float]:
+    if type(value) is float:
+        return None, value
+    if isinstance(value, Tensor):
+        return value, 0.0
+    if is_number(value):
+        return None, from_numpy(value)
+    raise ValueError(f"{operator}: {name} must be a number or a tensor, got {type(value).__name__}")
+
+
+def integer(operator: str, name: str, value: object) -> tuple[Tensor | None, int]:
+    """One of 64 unsigned bits becomes the signed one with the same bits."""
+    if type(value) is not int:
+        if isinstance(value, Tensor):
+            return (value.view(torch.int64) if value.dtype == torch.uint64 else value), 0
+        value = from_numpy(value)
+        if not isinstance(value, (Integral, SymInt)):
+            kind = type(value).__name__
+            raise ValueError(f"{operator}: {name} must be an integer or a tensor, got {kind}")
+    number: int = value if isinstance(value, (int, SymInt)) else int(value)  # type: ignore[assignment]
+    if not -(2**63) <= number < 2**64:
+        raise ValueError(f"{operator}: {name} must be within 64 bits, got {number}")
+    return None, number - 2**64 if number > _INT64_MAX else number
+
+
+def fresh_seed(operator: str, logits: Tensor, generator: Generator | None) -> Tensor:
+    """Drawn on the device by PyTorch, which also renews it on each replay of a CUDA graph."""
+    device = require_tensor(operator, "logits", logits).device
+    if generator is not None and (
+        not isinstance(generator, Generator) or generator.device.type != device.type
+    ):
+        actual = generator.device if isinstance(generator, Generator) else type(generator).__name__
+        raise ValueError(f"{operator}: generator must be a Generator on {device}, got {actual}")
+    # Two floats have 48 random bits or more. On an H100, `randint` takes 0.5 µs longer.
+    if generator is not None and is_compiling():
+        floats = torch.empty(2, dtype=torch.float32, device=device)
+        torch.ops.spotweld.fill_from_generator(floats, _keep_generator(id(generator)))
+    else:
+        source: dict[str, Any] = {} if generator is None else {"generator": generator}
+        floats = torch.rand(2, dtype=torch.float32, device=device, **source)
+    return floats.view(torch.int64)[0]
+
+
+# The compiler puts no generator into a graph, and hands none to a function that it runs while
+# tracing. It does guard on an object's `id`, so the graph holds that and looks the generator up.
+_COMPILED_GENERATORS: dict[int, Generator] = {}
+
+
+@constant_when_compiled
+def _keep_generator(address: int) -> int:
+    """Runs once, while the frame that is being compiled holds the generator."""
+    _COMPILED_GENERATORS[address] = ctypes.cast(address, ctypes.py_object).value
+    return address
+
+
+def _fill_from_generator(out: Tensor, address: int) -> None:
+    out.uniform_(generator=_COMPILED_GENERATORS[address])
+
+
+define_opaque(
+    "fill_from_generator",
+    ["Tensor(a!) out", "int address"],
+    _fill_from_generator,
+    torch.Tag.cudagraph_unsafe,
+)
+
+
+def key(
+    operator: str, logits: Tensor, seed: object, offset: object, generator: Generator | None
+) -> tuple[tuple[Tensor | None, int], tuple[Tensor | None, int]]:
+    """The seed and the offset."""
+    if seed is None:
+        if offset is not None:
+            raise ValueError(f"{operator}: seed must be given with an offset, got None")
+        return (fresh_seed(operator, logits, generator), 0), (None, 0)
+    if generator is not None:
+        raise ValueError(f"{operator}: generator must be None with a seed, got {generator}")
+    seeds = integer(operator, "seed", seed)
+    if offset is None:
+        raise ValueError(
+            f"{operator}: offset must be given with a seed, got None. The same pair draws the same "
+            "token, so pass the number of the step, or use a seeded generator= in place of both."
+        )
+    offsets = integer(operator, "offset", offset)
+    # The native code refuses two numbers, but cannot tell this seed from one that a graph renews.
+    if seeds[0] is not None and offsets[0] is None and is_capturing(seeds[0]):
+        raise ValueError(
+            f"{operator}: offset must be a tensor in a CUDA graph, or every replay would repeat "
+            "the draw, got a number"
+        )
+    return seeds, offsets
+
+
+def one_per_row(operator: str, logits: Tensor, dtype: torch.dtype) -> Tensor:
+    return require_tensor(operator, "logits", logits).new_empty(logits.shape[:-1], dtype=dtype)

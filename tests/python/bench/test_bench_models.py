@@ -1,0 +1,182 @@
+"""`spotweld bench models`, on models small enough for a CPU."""
+
+import json
+import weakref
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import spotweld
+from spotweld.__main__ import main
+from spotweld.bench import _models, _run
+from spotweld.bench._architectures import Qwen3, Wan
+from spotweld.bench._case import OURS, READ, Options
+from spotweld.bench._decoding import OURS_IN_BF16, Decoding, static_step, weight_bytes
+from spotweld.bench._lineup import Lineup, compare
+
+CPU = torch.device("cpu")
+WAN = Wan(layers=2, heads=1, ffn_width=256, text_width=32, text_tokens=4, grid=(2, 2, 3))
+QWEN = Qwen3(
+    layers=2, width=128, heads=2, kv_heads=1, ffn_width=256, vocabulary=512, prefill_tokens=24
+)
+DECODING = Decoding(2, context=6, cache_length=8, prompt=2, new_tokens=3)
+
+
+@pytest.fixture
+def bench(monkeypatch, tmp_path, capsys):
+    """Runs the command on the small models, and gives its JSON and what it printed."""
+
+    def run(*arguments, device=CPU, peers=("eager",)):
+        def cases(options):
+            gpu = device if device.type == "cuda" else None
+            return _models.cases_of([WAN, QWEN], [DECODING], replace(options, gpu=gpu))
+
+        monkeypatch.setitem(_run._FAMILIES, "models", cases)
+        path = tmp_path / "run.json"
+        assert main(["bench", "models", *arguments, "--json", str(path), "--peers", *peers]) == 0
+        return json.loads(path.read_text()), capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def built(monkeypatch):
+    """Weak references to the stock models that get built. No two may be alive at once."""
+    models = []
+
+    def build(original, architecture, device):
+        assert not any(model() for model in models)
+        model = original(architecture, device)
+        models.append(weakref.ref(model))
+        return model
+
+    for kind in (Wan, Qwen3):
+        monkeypatch.setattr(kind, "build", lambda *args, f=kind.build: build(f, *args))
+    return models
+
+
+def test_every_case_runs_and_shows_its_ratios(bench, built, default_device):
+    content, printed = bench(device=default_device)
+    on_gpu = default_device.type == "cuda"
+    assert len(built) == 2
+    assert len(content["results"]) == 10 + 4 * on_gpu
+    for record in content["results"]:
+        table, values = record["table"], record["values"]
+        (row,) = [
+            line
+            for line in printed.split(f"### {table}\n")[1].split("###")[0].splitlines()
+            if line.startswith(f"| {record['case']} ")
+        ]
+        if "FP8 linears" in table:
+            assert 0.5 < values[OURS] / values["BF16"] < 0.52
+            assert f" {values[OURS] / values['BF16']:.1%} |" in row
+        elif "Peak memory" in table:
+            assert f" {values[OURS] / values['eager']:.1%} |" in row
+        else:
+            baselines = ["eager"]
+            baselines += [OURS_IN_BF16] * ("Decoding" in table and "FP8" in record["case"])
+            assert set(values) == {OURS, *baselines, *[READ] * (on_gpu and "graph" in table)}
+            assert "differs from the stock model by" in record["notes"][0]
+            shown = [float(cell.strip()[:-1]) for cell in row.split("|") if cell.endswith("x ")]
+            ratios = [values[name] / values[OURS] for name in baselines]
+            assert shown == pytest.approx(ratios, abs=0.006)
+
+
+def test_a_filter_builds_only_what_its_cases_need(bench, built, monkeypatch):
+    quants = []
+    monkeypatch.setattr(spotweld, "accelerate", lambda model, quant: quants.append(quant) or model)
+    content, _ = bench("--filter", "batch 2, BF16", peers=())
+    assert [list(record["values"]) for record in content["results"]] == [[OURS], [OURS]]
+    assert (len(built), quants) == (1, [None])
+
+
+@pytest.mark.parametrize("works", [True, False])
+def test_torch_compile_is_a_peer_of_wan_if_it_works(bench, monkeypatch, works):
+    def backend(graph, inputs):
+        graphs.append(graph)
+        assert works, "no compiler"
+        return graph
+
+    graphs = []
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    content, printed = bench("--filter", "from text, BF16", peers=("torch.compile",))
+    (record,) = content["results"]
+    assert len(graphs) == 1
+    assert ("Speed-up over torch.compile" in printed) == works
+    assert record["notes"][1].startswith(f"torch.compile {'differs' if works else 'left out'}")
+
+
+def test_a_model_that_does_not_fit_is_skipped(bench, monkeypatch):
+    def build(architecture, device):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(Wan, "build", build)
+    content, printed = bench("--filter", ", BF16")
+    assert {record["case"].split(",")[0] for record in content["results"]} == {Qwen3.name}
+    assert f"{WAN}, BF16, as it does not fit" in printed
+
+
+def test_a_missing_package_leaves_the_other_model(monkeypatch):
+    monkeypatch.setattr(_models, "find_spec", lambda name: None if name == "diffusers" else name)
+    names = [case.name for case in _models.cases(Options((), torch.device("cuda")))]
+    assert names
+    assert all(name.startswith("Qwen3-8B") for name in names)
+
+
+def test_without_a_gpu_it_says_what_it_skipped(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert main(["bench", "models"]) == 0
+    assert "Skipped the GPU cases, as there is no GPU." in capsys.readouterr().out
+
+
+def test_the_default_sizes_are_the_published_models():
+    meta = torch.device("meta")
+    assert Wan().build(meta).num_parameters() == 4_999_787_712
+    qwen = Qwen3().build(meta)
+    assert qwen.num_parameters() == 8_190_735_360
+    assert weight_bytes(qwen) == 2 * (8_190_735_360 - 151936 * 4096)
+
+
+def test_wan_has_the_dtypes_of_from_pretrained(tmp_path):
+    def dtypes(model):
+        return {name: t.dtype for name, t in (*model.named_parameters(), *model.named_buffers())}
+
+    model = WAN.build(CPU)
+    model.save_pretrained(tmp_path)
+    assert dtypes(model) == dtypes(model.from_pretrained(tmp_path, torch_dtype=torch.bfloat16))
+    assert torch.get_default_dtype() == torch.float32
+
+
+class NoHostTraffic(TorchDispatchMode):
+    """Refuses what a CUDA graph cannot hold: reading a tensor, or making one of Python data."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        assert not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*func.tags}
+        assert func != torch.ops.aten.lift_fresh.default
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("precision", [None, "BF16", "FP8"])
+@torch.no_grad()
+def test_a_step_stays_at_its_position_and_off_the_host(precision):
+    lineup = Lineup(QWEN, CPU)
+    model = (lineup.accelerated(precision) if precision else lineup.stock).model
+    tokens = torch.randint(QWEN.vocabulary, (2, 7))
+    step = static_step(model, tokens, cache_length=8)
+    first = step()
+    with NoHostTraffic():
+        later = [step() for _ in range(3)]
+    assert all(torch.equal(logits, first) for logits in later)
+    whole = model(tokens, logits_to_keep=1).logits
+    assert (first - whole).norm() < 0.1 * whole.norm()
+
+
+def test_only_a_gross_difference_is_an_error():
+    stock = torch.randn(1000)
+    assert compare(OURS, 1.25 * stock, stock) == "spotweld differs from the stock model by 25.00%"
+    for wrong in (torch.randn(1000), torch.zeros(1000), stock * torch.nan, stock * torch.inf):
+        with pytest.raises(AssertionError, match="differs from the stock model"):
+            compare(OURS, wrong, stock)
