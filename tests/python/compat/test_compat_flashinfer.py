@@ -18,6 +18,7 @@ from helpers import (
     short_name,
 )
 from spotweld.compat import flashinfer
+from video import CHANNELS, GRID, video_arguments
 
 ROPE = "positions, query, key, head_size, cos_sin_cache, is_neox=True"
 DRAW = "deterministic=True, generator=None, check_nan=False, seed=None, offset=None"
@@ -130,17 +131,7 @@ def test_rope_with_a_cache_on_a_packed_qkv(is_neox, tokens, default_device):
         flashinfer.apply_rope_with_cos_sin_cache(*arguments[:4], cos[:, 1:])
 
 
-GRID, CHANNELS = (2, 3, 5), (44, 42, 42)
 YARN = {"factor": 4.0, "low": 3.0, "high": 11.5, "attention_factor": 1.25}
-
-
-def video_arguments(tokens, heads, dtype, device):
-    qkv = torch.randn(*tokens, sum(heads) * 128, device=device).to(dtype)
-    weights = [torch.randn(count * 128, device=device).to(dtype) for count in heads[:2]]
-    names = ["qkv", "q_weight", "k_weight", "ppf", "pph", "ppw"]
-    names += [f"num_{axis}_channels" for axis in ("frame", "height", "width")]
-    names += [f"num_heads_{name}" for name in "qkv"]
-    return dict(zip(names, [qkv, *weights, *GRID, *CHANNELS, *heads], strict=True), head_dim=128)
 
 
 def video_tables(tokens, factor=1.0, low=0.0, high=1.0, attention_factor=1.0):

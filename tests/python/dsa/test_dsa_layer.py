@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from test_promises_pytorch import compiled
 from torch.utils import _pytree as pytree
 
 from dsa_calls import (
@@ -21,6 +20,7 @@ from helpers import (
     assert_nothing_written_around,
     assert_rounded_once,
     assert_same_bits,
+    compiled,
     framed,
     launches_of,
     padded_rows,

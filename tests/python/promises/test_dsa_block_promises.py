@@ -4,7 +4,6 @@ from itertools import product
 
 import pytest
 import torch
-from test_promises_pytorch import compiled
 
 from dsa_calls import (
     BF16,
@@ -20,6 +19,7 @@ from helpers import (
     LAYOUTS,
     assert_nothing_written_around,
     assert_same_bits,
+    compiled,
     framed,
     launches_of,
     raw,

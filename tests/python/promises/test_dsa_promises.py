@@ -5,12 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from test_promises_pytorch import compiled, launches_of
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _pytree as pytree
 
 from caches import EXTRA_BYTES, blank_cache, gather_arguments, write_arguments
-from helpers import assert_same_bits, raw
+from helpers import assert_same_bits, compiled, launches_of, raw
 from operators import clone, tensor_names
 from spotweld.dsa import latent_gather, latent_write
 

@@ -8,7 +8,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from helpers import assert_same_bits, launches_of, raw
+from helpers import assert_same_bits, compiled, launches_of, raw
 from operators import (
     OPERATORS,
     QUANTIZED_MATMULS,
@@ -24,11 +24,6 @@ EVERY = OPERATORS + QUANTIZED_MATMULS
 every_operator = pytest.mark.parametrize("op", EVERY, ids=repr)
 in_place_operators = pytest.mark.parametrize("op", [o for o in EVERY if o.replaces], ids=repr)
 SHAPE = (2, 5, 96)
-
-
-def compiled(function, **options):
-    torch.compiler.reset()
-    return torch.compile(function, fullgraph=True, **options)
 
 
 def tensors_of(tree):

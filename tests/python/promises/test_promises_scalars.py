@@ -3,17 +3,16 @@
 import numpy as np
 import pytest
 import torch
-from test_compat_flashinfer import video_arguments
-from test_promises_pytorch import compiled
 from torch._dynamo.backends.common import aot_autograd
 
 import dsa_calls
 import spotweld
 from caches import gather_arguments, write_arguments
-from helpers import assert_same_bits, launches_of
+from helpers import assert_same_bits, compiled, launches_of
 from operators import OPERATORS, clone
 from spotweld import dsa
 from spotweld.compat import flashinfer
+from video import video_arguments
 
 STEPS = 10  # PyTorch compiles a function eight times at most.
 FIRST_VALUES = {"top_k": 8, "k": 8, "seed": 5, "offset": 5, "seq_len": 5, "base": 99.0}

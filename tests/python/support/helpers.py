@@ -63,6 +63,11 @@ def assert_rounded_once(actual, exact, fp32_error):
     )
 
 
+def compiled(function, **options):
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=True, **options)
+
+
 def launches_of(call):
     torch.cuda.synchronize()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
