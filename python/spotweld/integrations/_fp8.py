@@ -149,4 +149,4 @@ def _become(layer: Any, quantized: QuantizedLinear) -> None:
     layer._parameters.update(quantized._parameters)
     layer._buffers.update(quantized._buffers)
     swap_class(layer, QuantizedLinear)
-    layer._keep(quantized.weight, quantized.weight_scale_inv)
+    layer._set_weight(quantized.weight, quantized.weight_scale_inv)

@@ -120,7 +120,7 @@ def project(
     if not _may_fuse((layer,), x):
         y = layer(x)
         if activation is not None:
-            y = _distributed.on_elements(partial(gelu, approximate=GELU_FORMS[activation]), y)
+            y = _distributed.map_elements(partial(gelu, approximate=GELU_FORMS[activation]), y)
         return y if residual is None else residual + y
     if isinstance(layer, QuantizedLinear):
         return layer.forward(x, activation=activation, residual=residual, quant=quant)

@@ -38,8 +38,8 @@ from spotweld.integrations._modules import is_direct
 from spotweld.integrations._norms import add_and_normalize, normalize
 from spotweld.integrations._replacing import derive, stock_parameters
 from spotweld.integrations._speed import is_on_hopper
-from spotweld.nn._distributed import columns, from_columns, local
-from spotweld.nn._norms import RowNorm, readable
+from spotweld.nn._distributed import from_local_columns, local, local_columns
+from spotweld.nn._norms import RowNorm, as_operand
 from spotweld.norm import add_rmsnorm, rmsnorm
 from spotweld.rope import apply_rotary_pos_emb, qk_norm_rope
 
@@ -50,10 +50,10 @@ _UNUSED_BY_SDPA = ("position_ids", "use_cache", "output_hidden_states")
 class _Norm(RowNorm):
     weight: Tensor
     variance_epsilon: float
-    _alone, _after_add = staticmethod(rmsnorm), staticmethod(add_rmsnorm)
+    _norm, _add_norm = staticmethod(rmsnorm), staticmethod(add_rmsnorm)
 
     def _arguments(self, x: Tensor) -> tuple[Any, ...]:
-        return readable(self.weight, x), self.variance_epsilon
+        return as_operand(self.weight, x), self.variance_epsilon
 
 
 class _MLP(MergedReader):
@@ -109,7 +109,7 @@ class _Attention(MergedReader):
     ) -> tuple[Tensor, Tensor | None]:
         (q, k, v), projected = self._project(hidden_states)
         (cos, sin), half = position_embeddings, self.head_dim // 2
-        q, k = self._rotate(q, k, readable(cos[..., :half], q), readable(sin[..., :half], q))
+        q, k = self._rotate(q, k, as_operand(cos[..., :half], q), as_operand(sin[..., :half], q))
         tokens = q.shape[:2]
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         if past_key_values is not None:
@@ -117,7 +117,7 @@ class _Attention(MergedReader):
             extra = {"kwargs": kwargs} if stock_parameters(type(self))[3] == "cache" else {}
             k, v = past_key_values.update(k, v, self.layer_idx, **extra)
         attended, weights = self._attend(q, k, v, attention_mask, kwargs)
-        attended = from_columns(attended.reshape(*tokens, -1), projected)
+        attended = from_local_columns(attended.reshape(*tokens, -1), projected)
         return project(self._modules["o_proj"], attended), weights
 
     def report_entry(self) -> Entry:
@@ -134,7 +134,7 @@ class _Attention(MergedReader):
         if together is None:
             x = shared_input(layers, x)
             outputs = [layer(x) for layer in layers]
-            q, k, v = (columns(y).unflatten(-1, (-1, self.head_dim)) for y in outputs)
+            q, k, v = (local_columns(y).unflatten(-1, (-1, self.head_dim)) for y in outputs)
             self._require_paired_heads(q.shape[-2], k.shape[-2])
             return (q, k, v), outputs[2]
         heads = [layer._parameters["weight"].shape[0] // self.head_dim for layer in layers]

@@ -34,7 +34,7 @@ def add_and_normalize(
 ) -> tuple[Tensor, Activations]:
     """`residual + x`, and `normalize` of that."""
     if is_direct(norm, RowNorm) and x.dtype == residual.dtype and x.shape == residual.shape:
-        both: tuple[Tensor, Activations] = norm._in_one_launch(
+        both: tuple[Tensor, Activations] = norm._fused_add_norm(
             x, residual, quant=offered_scheme(reader, x)
         )
         return both

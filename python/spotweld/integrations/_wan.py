@@ -24,10 +24,10 @@ from spotweld.integrations._modules import is_direct, is_idle
 from spotweld.integrations._norms import RMSNorm
 from spotweld.integrations._replacing import replaces
 from spotweld.integrations._wan_attention import WanAttnProcessor, query_scheme
-from spotweld.nn._distributed import whole
+from spotweld.nn._distributed import gathered
 from spotweld.nn._hooks import is_observed
 from spotweld.nn._libraries import require_fusable
-from spotweld.nn._norms import readable
+from spotweld.nn._norms import as_operand
 from spotweld.norm import gated_residual, modulated_layernorm
 
 _STOCK_PROCESSOR: Any = stock.WanAttnProcessor
@@ -118,8 +118,8 @@ class WanTransformerBlock(stock.WanTransformerBlock):  # type: ignore[misc]
         x = hidden_states
         # Each modulation is a slot of temb plus the same slot of the table, summed in the kernel.
         # temb is [B, S, 6, H] with a timestep for each token, and otherwise [B, 6, H].
-        slots = readable(temb if temb.ndim == 4 else temb.unsqueeze(1), x).unbind(2)
-        table = readable(self.scale_shift_table[0], x).unbind(0)
+        slots = as_operand(temb if temb.ndim == 4 else temb.unsqueeze(1), x).unbind(2)
+        table = as_operand(self.scale_shift_table[0], x).unbind(0)
 
         def modulation(shift: int, scale: int) -> dict[str, Any]:
             return {
@@ -134,7 +134,7 @@ class WanTransformerBlock(stock.WanTransformerBlock):  # type: ignore[misc]
         x, n = modulated_layernorm(
             x, eps=self.norm1.eps, quant=quant, out=(x, None), **modulation(0, 1)
         )
-        attended = whole(self.attn1(n, None, None, rotary_emb)).to(x.dtype)
+        attended = gathered(self.attn1(n, None, None, rotary_emb)).to(x.dtype)
 
         if isinstance(self.norm2, nn.Identity):
             n = x = gated_residual(attended, x, slots[2], gate_bias=table[2])
@@ -145,19 +145,19 @@ class WanTransformerBlock(stock.WanTransformerBlock):  # type: ignore[misc]
                 residual=x,
                 gate=slots[2],
                 gate_bias=table[2],
-                weight=readable(self.norm2.weight, x),
-                bias=readable(self.norm2.bias, x),
+                weight=as_operand(self.norm2.weight, x),
+                bias=as_operand(self.norm2.bias, x),
                 eps=self.norm2.eps,
                 quant=quant,
             )
-        attended = whole(self.attn2(n, encoder_hidden_states, None, None)).to(x.dtype)
+        attended = gathered(self.attn2(n, encoder_hidden_states, None, None)).to(x.dtype)
 
         quant = self.ffn.offered_scheme() if is_direct(self.ffn, FeedForward) else None
         x, n = modulated_layernorm(
             attended, residual=x, eps=self.norm3.eps, quant=quant, **modulation(3, 4)
         )
         del attended  # The feed-forward layer is the block's peak of memory.
-        return gated_residual(whole(self.ffn(n)).to(x.dtype), x, slots[5], gate_bias=table[5])
+        return gated_residual(gathered(self.ffn(n)).to(x.dtype), x, slots[5], gate_bias=table[5])
 
 
 _UNFUSED_WARNING = (

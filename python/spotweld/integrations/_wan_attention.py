@@ -16,8 +16,14 @@ from spotweld.integrations._linears import Activations, input_scheme, shared_inp
 from spotweld.integrations._modules import is_direct
 from spotweld.integrations._replacing import replaces
 from spotweld.nn import RMSNorm
-from spotweld.nn._distributed import across_columns, columns, from_columns, local, whole
-from spotweld.nn._norms import readable
+from spotweld.nn._distributed import (
+    from_local_columns,
+    gathered,
+    local,
+    local_columns,
+    norm_across_ranks,
+)
+from spotweld.nn._norms import as_operand
 from spotweld.rope import apply_rotary_pos_emb, qk_norm_rope
 
 _TEXT_TOKENS = 512  # An image-to-video model's context is an image's tokens, and then these.
@@ -47,18 +53,20 @@ class WanAttnProcessor(stock.WanAttnProcessor):  # type: ignore[misc]
             layers = (attn.to_kv,) if attn.fused_projections else (attn.to_k, attn.to_v)
             k, v = _outputs(layers, hidden_states if context is None else context, 2)
         width = _head_width(attn, rotary_emb)
-        q, k = _normalize_and_rotate(attn, columns(q), columns(k), rotary_emb, width)
+        q, k = _normalize_and_rotate(attn, local_columns(q), local_columns(k), rotary_emb, width)
 
         # Only the video's own tokens are split over ranks.
         parallel_config = self._parallel_config if context is None else None
-        attended = self._attend(q, k, _heads(columns(v), width), attention_mask, parallel_config)
+        attended = self._attend(
+            q, k, _heads(local_columns(v), width), attention_mask, parallel_config
+        )
         if image is not None:
             fused = attn.fused_projections
             layers = (attn.to_added_kv,) if fused else (attn.add_k_proj, attn.add_v_proj)
             k, v = _outputs(layers, image, 2)
-            k = _heads(_normalize(attn.norm_added_k, columns(k), attn.add_k_proj), width)
-            attended = attended + self._attend(q, k, _heads(columns(v), width), None, None)
-        return attn.to_out[1](attn.to_out[0](from_columns(attended, v)))
+            k = _heads(_normalize(attn.norm_added_k, local_columns(k), attn.add_k_proj), width)
+            attended = attended + self._attend(q, k, _heads(local_columns(v), width), None, None)
+        return attn.to_out[1](attn.to_out[0](from_local_columns(attended, v)))
 
     def describe_attention(self, attn: Any) -> str:
         """Which kernel a call with no mask takes."""
@@ -113,7 +121,7 @@ def _outputs(layers: Sequence[Any], x: Activations, count: int) -> Sequence[Tens
     outputs: Sequence[Tensor] = [layer(x) for layer in layers]
     if len(layers) == count:
         return outputs
-    y: Tensor = whole(outputs[0])
+    y: Tensor = gathered(outputs[0])
     weight: Any = getattr(layers[0], "weight", None)
     if is_distributed(weight) and y.shape[-1] < weight.shape[0]:
         raise ValueError(
@@ -140,7 +148,7 @@ def _is_shard(x: Tensor, norm: Any) -> bool:
 
 def _normalize(norm: Any, x: Tensor, projection: Any) -> Any:
     if _is_shard(x, norm) and is_distributed(projection.weight):
-        return across_columns(norm, x, projection.weight)
+        return norm_across_ranks(norm, x, projection.weight)
     return local(norm(x))
 
 
@@ -149,7 +157,7 @@ def _normalize_and_rotate(
 ) -> tuple[Tensor, Tensor]:
     q_norm, k_norm = attn.norm_q, attn.norm_k
     if tables is not None:  # They are [1, S, 1, D], with each angle twice.
-        cos, sin = readable(tables[0][:, :, 0, 0::2], q), readable(tables[1][:, :, 0, 1::2], q)
+        cos, sin = as_operand(tables[0][:, :, 0, 0::2], q), as_operand(tables[1][:, :, 0, 1::2], q)
         if is_direct(q_norm, RMSNorm) and is_direct(k_norm, RMSNorm) and not _is_shard(q, q_norm):
             (q_weight, eps), (k_weight, k_eps) = q_norm._arguments(q), k_norm._arguments(k)
             if eps == k_eps:

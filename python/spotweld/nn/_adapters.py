@@ -1,7 +1,8 @@
-"""The guards around PEFT's adapters, which merge by adding to a weight and unmerge by subtracting.
+"""Guards for merging PEFT adapters into a quantized weight, and for unmerging them.
 
-Each of those writes rounds an FP8 weight, and the errors would pile up. So a merged adapter keeps
-a copy of the earlier weight in host memory, which is freed when it is unmerged or unloaded.
+PEFT merges by adding to the weight and unmerges by subtracting. Each write rounds an FP8 weight,
+and the errors would accumulate. So a merged adapter keeps a backup of the earlier weight in host
+memory. Unmerging restores the backup, and unloading the adapter frees it.
 """
 
 from collections.abc import Iterator
@@ -16,30 +17,34 @@ from spotweld.nn._checkpoints import Method
 from spotweld.nn._codes import Codes, refuse_values
 from spotweld.nn._weight import QuantizedWeight
 
-_KEPT = "_spotweld_unmerged"
+_BACKUP = "_spotweld_unmerged"
 
 
-def keeping_the_weight(merge: Method) -> Method:
+def guard_merge(merge: Method) -> Method:
+    """Makes an adapter's `merge` back up the weight first."""
+
     def guarded(adapter: Any, /, *arguments: Any, **keywords: Any) -> Any:
         if not isinstance(weight := _weight_of(adapter), QuantizedWeight):
             return merge(adapter, *arguments, **keywords)
-        unmerged = _take_kept(adapter) if adapter.merged else weight._moved(device="cpu")
+        unmerged = _take_backup(adapter) if adapter.merged else weight._moved(device="cpu")
         try:
-            with _layout_known(weight):
+            with _without_layout_check(weight):
                 return merge(adapter, *arguments, **keywords)
         finally:  # Of several adapters, some may be merged before one raises.
             if adapter.merged and unmerged is not None:
-                vars(adapter)[_KEPT] = unmerged, _checksum(_weight_of(adapter))
+                vars(adapter)[_BACKUP] = unmerged, _checksum(_weight_of(adapter))
 
     return guarded
 
 
-def restoring_the_weight(unmerge: Method) -> Method:
+def guard_unmerge(unmerge: Method) -> Method:
+    """Makes an adapter's `unmerge` restore the backup."""
+
     def guarded(adapter: Any, /, *arguments: Any, **keywords: Any) -> Any:
         if not isinstance(weight := _weight_of(adapter), QuantizedWeight):
-            return refusing_beforehand(unmerge)(adapter, *arguments, **keywords)
-        unmerged = _take_kept(adapter)
-        with _layout_known(weight):
+            return guard_unmerge_of_codes(unmerge)(adapter, *arguments, **keywords)
+        unmerged = _take_backup(adapter)
+        with _without_layout_check(weight):
             result = unmerge(adapter, *arguments, **keywords)
         if unmerged is not None and not adapter.merged:
             _weight_of(adapter).data.copy_(unmerged)
@@ -48,8 +53,12 @@ def restoring_the_weight(unmerge: Method) -> Method:
     return guarded
 
 
-def refusing_beforehand(unmerge: Method) -> Method:
-    """PEFT forgets that an adapter was merged before it writes the weight, which may raise."""
+def guard_unmerge_of_codes(unmerge: Method) -> Method:
+    """Refuses to unmerge from a sharded or offloaded weight, before PEFT starts.
+
+    PEFT marks an adapter as unmerged before it writes the weight, so an error from the write itself
+    would leave that mark wrong.
+    """
 
     def checked(module: Any, /, *arguments: Any, **keywords: Any) -> Any:
         for adapter in module.modules():
@@ -61,20 +70,20 @@ def refusing_beforehand(unmerge: Method) -> Method:
     return checked
 
 
-def giving_values(read: Method) -> Method:
-    """DoRA reads the weight in each call, and knows its layout."""
+def guard_dora_read(read: Method) -> Method:
+    """Lets DoRA read a GPT-2 weight, which refuses readers that might assume the wrong layout."""
 
     def guarded(*arguments: Any, **keywords: Any) -> Any:
         weight = read(*arguments, **keywords)
-        is_withheld = isinstance(weight, QuantizedWeight) and weight.was_transposed
-        return weight.dequantize() if is_withheld else weight
+        refuses_reads = isinstance(weight, QuantizedWeight) and weight.was_transposed
+        return weight.dequantize() if refuses_reads else weight
 
     return guarded
 
 
 @contextmanager
-def _layout_known(weight: QuantizedWeight) -> Iterator[None]:
-    """An adapter takes the layer for the `nn.Linear` that it is, whatever it was before."""
+def _without_layout_check(weight: QuantizedWeight) -> Iterator[None]:
+    """Lifts a GPT-2 weight's layout check. An adapter rightly treats the layer as `nn.Linear`."""
     was_transposed, weight.was_transposed = weight.was_transposed, False
     try:
         yield
@@ -86,14 +95,14 @@ def _weight_of(adapter: Any) -> Any:
     return getattr(adapter.get_base_layer(), "weight", None)
 
 
-def _take_kept(adapter: Any) -> Any:
-    """The weight from before the merges, or None if something else has written it since."""
-    unmerged, checksum = vars(adapter).pop(_KEPT, (None, None))
+def _take_backup(adapter: Any) -> Any:
+    """Removes and returns the backup, or None if the weight was written after the merge."""
+    unmerged, checksum = vars(adapter).pop(_BACKUP, (None, None))
     is_current = checksum is not None and torch.equal(checksum, _checksum(_weight_of(adapter)))
     return unmerged if is_current else None
 
 
 def _checksum(weight: QuantizedWeight) -> Tensor:
-    """The sums of each row's and each column's bytes. An inference tensor counts no writes."""
+    """Row and column sums of the bytes. An inference tensor has no version counter to ask."""
     parts = (weight.codes.view(torch.uint8), weight.scale.view(torch.uint8))
     return torch.cat([part.sum(dim, dtype=torch.int32) for part in parts for dim in (0, 1)]).cpu()

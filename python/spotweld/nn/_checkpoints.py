@@ -1,4 +1,4 @@
-"""The guards that keep other libraries from saving or loading FP8 codes as plain weights."""
+"""Guards that keep other libraries from saving or loading FP8 codes as plain weights."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -18,7 +18,7 @@ def is_quantized(layer: object) -> bool:
     return hasattr(type(layer), "quantized_weight")
 
 
-def refusing_codes(save: Method) -> Method:
+def guard_save_pretrained(save: Method) -> Method:
     def save_pretrained(model: Any, /, *arguments: Any, **keywords: Any) -> Any:
         _require_loadable(model)
         return save(model, *arguments, **keywords)
@@ -28,7 +28,7 @@ def refusing_codes(save: Method) -> Method:
 
 def _require_loadable(model: Any) -> None:
     """Raises unless `from_pretrained` would give back each quantized layer of the model."""
-    # With an adapter of its own loaded, a transformers model saves nothing but that.
+    # A transformers model that has loaded an adapter saves only the adapter.
     if getattr(model, "_hf_peft_config_loaded", False) and hasattr(model, "get_adapter_state_dict"):
         return
     has_config = getattr(getattr(model, "config", None), "quantization_config", None) is not None
@@ -42,8 +42,9 @@ def _require_loadable(model: Any) -> None:
 
 
 def _is_as_loaded(layer: Any) -> bool:
-    """Whether it was a checkpoint's FP8 layer, and computes as the model's config describes."""
-    if not hasattr(layer, "activation_scheme"):  # transformers' layer leaves these two behind.
+    """Whether the layer came from an FP8 checkpoint and still matches the model's config."""
+    # `activation_scheme` and `block_size` remain from transformers' FP8Linear.
+    if not hasattr(layer, "activation_scheme"):
         return False
     return bool(
         layer.scheme.block == tuple(layer.block_size or (0, 0))
@@ -52,8 +53,8 @@ def _is_as_loaded(layer: Any) -> bool:
     )
 
 
-def casting_no_codes(load: Method) -> Method:
-    """A plain layer would take the codes if their scales were left out, or with `strict=False`."""
+def guard_load_state_dict(load: Method) -> Method:
+    """Stops a plain layer from casting FP8 codes to weights, as it would with `strict=False`."""
 
     def _load_from_state_dict(
         layer: Any, /, state_dict: Any, prefix: str, *rest: Any, **keywords: Any
@@ -69,8 +70,8 @@ def casting_no_codes(load: Method) -> Method:
     return _load_from_state_dict
 
 
-def reading_no_codes(read: Method) -> Method:
-    """torch.distributed.checkpoint reads only the keys that it is asked for, and casts them."""
+def guard_distributed_load(read: Method) -> Method:
+    """Stops torch.distributed.checkpoint from casting FP8 codes and skipping their scales."""
 
     def read_data(reader: Any, /, plan: Any, planner: Any) -> Any:
         stored = getattr(getattr(planner, "metadata", None), "state_dict_metadata", {})
@@ -86,11 +87,11 @@ def reading_no_codes(read: Method) -> Method:
     return read_data
 
 
-# The two methods below are private to their libraries. Whatever a release passes to them or gets
-# from them, the loading of other models must not suffer.
+# The next two guards wrap private methods, whose arguments and results may change in any release.
+# They must never break the loading of other models, so they pass on whatever they do not recognize.
 
 
-def checking_transformers_keys(adjust: Method) -> Method:
+def guard_transformers_load(adjust: Method) -> Method:
     def checked(model: Any, /, *arguments: Any, **keywords: Any) -> Any:
         for argument in (*arguments, *keywords.values()):
             _require_no_lost_scales(model, getattr(argument, "unexpected_keys", ()))
@@ -99,7 +100,7 @@ def checking_transformers_keys(adjust: Method) -> Method:
     return checked
 
 
-def checking_diffusers_keys(load: Method) -> Method:
+def guard_diffusers_load(load: Method) -> Method:
     def checked(*arguments: Any, **keywords: Any) -> Any:
         match result := load(*arguments, **keywords):
             case (Module() as model, _, list(unexpected_keys), *_):
@@ -110,7 +111,7 @@ def checking_diffusers_keys(load: Method) -> Method:
 
 
 def _require_no_lost_scales(model: Any, unused_keys: Iterable[str]) -> None:
-    """`from_pretrained` only logs the keys that it has no use for."""
+    """Raises if `from_pretrained` loaded codes without their scales, which it would only log."""
     base = f"{getattr(model, 'base_model_prefix', '')}."
     scales = {key.removeprefix(base) for key in unused_keys if key.endswith(SCALE)}
     for name, weight in model.named_parameters() if scales else ():
@@ -119,7 +120,10 @@ def _require_no_lost_scales(model: Any, unused_keys: Iterable[str]) -> None:
 
 
 def _may_be_codes(weight: Tensor) -> bool:
-    """A checkpoint that was dequantized may still list its scales. Zeros need none."""
+    """Whether the weight is not all zeros, and each of its values is an FP8 number.
+
+    Scales alone prove nothing, because a checkpoint that was dequantized may still list them.
+    """
     weight = _distributed.local(weight.detach())
     if weight.is_meta or weight.itemsize == 1:
         return True

@@ -1,4 +1,4 @@
-"""A weight's codes apart from their scales, as they are in a shard or while they are offloaded."""
+"""A weight's FP8 codes without their scales, which is the form of a shard or offloaded weight."""
 
 from typing import Any, NoReturn, Self
 
@@ -13,7 +13,7 @@ _MOVES = {
     *(aten._pin_memory, aten._to_copy, aten.cat, aten.clone, aten.constant_pad_nd, aten.copy_),
     *(aten.empty_like, aten.is_pinned, aten.new_empty, aten.new_zeros, aten.record_stream),
 }
-"""With the views, these are what sharding and offloading do to a parameter."""
+"""The operators, besides views, that sharding and offloading apply to a parameter."""
 
 _NO_MEMORY = (
     "QuantizedLinear: weight must be dequantized to be shared as plain memory, got its storage, "
@@ -22,15 +22,15 @@ _NO_MEMORY = (
 
 
 class Wrapper(Tensor):
-    """A tensor that holds a weight's codes, and decides what each operator does with them."""
+    """A tensor subclass that holds a weight's codes. `_run` handles each operator on it."""
 
     codes: Tensor
     _is_param = True
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
-    def _around(cls, codes: Tensor, like: Tensor, dtype: torch.dtype) -> Self:
-        """With the shape and strides of `like`."""
+    def _wrap(cls, codes: Tensor, like: Tensor, dtype: torch.dtype) -> Self:
+        """Wraps `codes` in a tensor that has the shape and strides of `like`."""
         # A view is an inference tensor only if its base is, whichever mode it is made in.
         with torch.inference_mode(codes.is_inference()):
             self = Tensor._make_wrapper_subclass(
@@ -60,13 +60,13 @@ class Wrapper(Tensor):
         raise NotImplementedError
 
     def _become(self, other: Self) -> None:
-        """What `tensor.data = other` does for a plain tensor."""
+        """Takes over the contents of `other`, as `tensor.data = other` does for a plain tensor."""
         _DATA.__set__(self, other)
         self.codes.data = other.codes
         vars(self).update(vars(other), codes=self.codes)
 
     def data_ptr(self) -> int:
-        """No address has the values. Offloading asks every parameter for one."""
+        """Returns null, since the values are not in memory. Offloading needs some answer."""
         return 0
 
     def is_shared(self) -> bool:
@@ -74,11 +74,13 @@ class Wrapper(Tensor):
 
 
 class Codes(Wrapper):
-    """They can be moved, cut and gathered. Whatever would take them for values raises.
+    """Codes that can be moved, split and gathered. An operator that needs values raises.
 
     Attributes:
         origin: For a shard, the row and column of the whole weight at which it starts.
     """
+
+    __module__ = "spotweld.nn"
 
     origin: tuple[int, int]
 
@@ -92,7 +94,7 @@ class Codes(Wrapper):
                 f"QuantizedLinear: weight must be rebuilt from its codes, got {codes.dtype}. Use "
                 "load_state_dict for codes, and weight.copy_ for values."
             )
-        self = cls._around(codes.detach(), codes, codes.dtype)
+        self = cls._wrap(codes.detach(), codes, codes.dtype)
         self.origin = origin
         return self
 
@@ -109,7 +111,7 @@ class Codes(Wrapper):
     @classmethod
     def _run(cls, function: Any, arguments: Any, keywords: Any) -> Any:
         operator = function.overloadpacket
-        if function.name() == "c10d::scatter_":  # As bytes, which every back end can send.
+        if function.name() == "c10d::scatter_":  # Not every back end can send FP8 tensors.
             as_bytes = pytree.tree_map_only(cls, lambda t: t.codes.view(torch.uint8), arguments)
             return arguments[0], function(*as_bytes, **keywords)[1]
         tensors = [t for t in pytree.tree_leaves((arguments, keywords)) if isinstance(t, Tensor)]
@@ -131,13 +133,13 @@ class Codes(Wrapper):
     def fsdp_pre_all_gather(
         self, mesh: Any, shape: Any, strides: Any, module: Any, policy: Any
     ) -> Any:
-        """FSDP gathers bytes, which no mixed precision policy casts, in shards of equal size."""
+        """Gives FSDP bytes, which mixed precision does not cast, padded to equal shards."""
         missing = -(-shape[0] // mesh.size()) - len(self) if self.shape[1] == shape[1] else 0
         part = self.codes.view(torch.uint8)
         return (torch.nn.functional.pad(part, (0, 0, 0, missing)) if missing else part,), None
 
     def fsdp_post_all_gather(self, parts: Any, *rest: Any, out: Tensor | None = None) -> Any:
-        if out is not None:  # It is a view of the parts already.
+        if out is not None:  # `out` is already a view of the gathered bytes.
             return None
         return Codes(parts[0].view(self.dtype), origin=self.origin), parts
 
@@ -149,7 +151,7 @@ class Codes(Wrapper):
         return Codes(parts["codes"], origin=origin)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        """As bytes, because `pickle.loads` cannot read an FP8 tensor."""
+        """Pickles the codes as bytes, because `pickle.loads` cannot read an FP8 tensor."""
         return Codes._from_bytes, (self.codes.view(torch.uint8), self.dtype, self.origin)
 
     @classmethod

@@ -1,7 +1,7 @@
-"""Keeps a module's quantized weight right through assignments, moves, copies and state dicts.
+"""Keeps a module's quantized weight consistent through assignments, moves, copies and state dicts.
 
-The codes are behind the parameter `weight`, and their scales are a buffer. So `parameters()` gives
-what it gave before the layer was quantized, and a loop over it cannot come upon the scales.
+The parameter `weight` wraps the codes, and their scales are a buffer. So `parameters()` lists the
+same names as before the layer was quantized, and a loop over the parameters never meets a scale.
 """
 
 from collections.abc import Callable, Iterator
@@ -28,7 +28,7 @@ from spotweld.quant import Quantized
 
 
 class WeightHolder(BakedSettings):
-    """The state of a `QuantizedLinear`."""
+    """The base class of `QuantizedLinear`, which manages its tensors."""
 
     _parameters: dict[str, Any]
     _buffers: dict[str, Any]
@@ -48,8 +48,8 @@ class WeightHolder(BakedSettings):
             _distributed.map_local(_codes_of, weight), self._buffers[SCALE], self.scheme
         )
 
-    def _hold(self, codes: Any, scale: Tensor, origin: tuple[int, int] = (0, 0)) -> None:
-        """Makes these the weight. `origin` is where this rank's shard of the codes starts."""
+    def _set_codes(self, codes: Any, scale: Tensor, origin: tuple[int, int] = (0, 0)) -> None:
+        """Wraps codes and scales as the weight. `origin` is where this rank's shard starts."""
         weight: Any
         if is_distributed(codes):
             shards = _distributed.map_local(partial(Codes, origin=origin), codes)
@@ -57,20 +57,22 @@ class WeightHolder(BakedSettings):
         elif codes.is_meta or scale.is_meta:
             weight = Codes(codes)
         else:
-            weight = QuantizedWeight._of(Quantized(codes, scale, self.scheme), self.dtype)
-        self._keep(weight, scale)
+            weight = QuantizedWeight._from_quantized(
+                Quantized(codes, scale, self.scheme), self.dtype
+            )
+        self._set_weight(weight, scale)
 
-    def _keep(self, weight: Any, scale: Tensor) -> None:
+    def _set_weight(self, weight: Any, scale: Tensor) -> None:
         self._parameters["weight"], self._buffers[SCALE] = weight, scale
-        if "nf" in vars(self):  # transformers' Conv1D leaves it behind.
+        if "nf" in vars(self):  # The layer was a transformers Conv1D.
             weight.was_transposed = True
         install_guards()
 
     @contextmanager
     def _plain_weight(self) -> Iterator[None]:
-        """Shows the methods of `nn.Module` the codes as an ordinary parameter.
+        """Exposes the codes as an ordinary parameter, for the methods of `nn.Module` to work on.
 
-        Unless they put another in its place, `weight` is afterwards the object that it was.
+        Afterwards `weight` is the same object as before, unless they replaced the parameter.
         """
         old, q = self._parameters["weight"], self.quantized_weight
         with torch.inference_mode(q.data.is_inference()):
@@ -82,8 +84,8 @@ class WeightHolder(BakedSettings):
             codes = self._parameters["weight"]
             with torch.inference_mode(codes.is_inference()):
                 origin = getattr(_distributed.local(old), "origin", (0, 0))
-                self._hold(codes.detach(), self._buffers[SCALE], origin)
-            if codes is plain and _follows(old, self._parameters["weight"]):
+                self._set_codes(codes.detach(), self._buffers[SCALE], origin)
+            if codes is plain and _update_in_place(old, self._parameters["weight"]):
                 self._parameters["weight"] = old
 
     def _is_wrapped(self) -> bool:
@@ -96,7 +98,7 @@ class WeightHolder(BakedSettings):
             scheme = _stored.with_dtype_of(require_tensor(NAME, name, value), self.scheme)
             weight = self._parameters["weight"]
             scale = _stored.scale(name, value, scheme, weight.shape)
-            self._buffers[SCALE] = getattr(weight, "scale", scale)  # It may have been replaced.
+            self._buffers[SCALE] = getattr(weight, "scale", scale)  # Undo `register_buffer`.
             with self._plain_weight():
                 self.scheme, self._buffers[SCALE] = scheme, scale
         elif name in ("scheme", "dtype") and self._is_wrapped():
@@ -108,26 +110,26 @@ class WeightHolder(BakedSettings):
             super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
-        if name in ("weight", SCALE):  # A parametrization would take it, and never be called.
+        if name in ("weight", SCALE):  # A parametrization deletes it, and would never be run.
             raise ValueError(f"{NAME}: {name} must stay in the layer, got a request to delete it")
         super().__delattr__(name)
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
-        """A new `weight` is quantized, unless it is a quantized one."""
+        """Quantizes a new `weight`, unless it is quantized already."""
         if name != "weight" or not self._is_wrapped():
             return super().register_parameter(name, param)
         old = self._parameters[name]
         new: Any = require_tensor(NAME, name, param)
-        if isinstance(_distributed.local(new), Codes):  # A parallel style or FSDP has cut it.
+        if isinstance(_distributed.local(new), Codes):  # A parallel style or FSDP has sharded it.
             self._parameters[name] = new
             return None
         if not (type(new) is QuantizedWeight and new._is_whole() and new.shape == old.shape):
             if type(old) is not QuantizedWeight or is_distributed(new):
                 refuse_values("an assignment")
-            new = old._with(new)
+            new = old._with_values(new)
         if new.scheme.block != self.scheme.block:
             self.input_scheme = _stored.default_input_scheme(new.scheme)
-        self._keep(new, new.scale)
+        self._set_weight(new, new.scale)
         self.scheme = new.scheme
         return None
 
@@ -136,11 +138,11 @@ class WeightHolder(BakedSettings):
         device = self._parameters["weight"].device
         dtype = fn(torch.empty(0, dtype=self.dtype, device=device)).dtype
         if dtype.itemsize == 1 and "_diffusers_hook" in vars(self):
-            return self  # Layerwise casting asks for FP8 between calls, which the weight is.
-        if dtype.itemsize == 1:  # It would ruin the bias, where float64 can be undone.
+            return self  # Layerwise casting asks for FP8 storage, which the weight already has.
+        if dtype.itemsize == 1:  # FP8 would destroy the bias. Float64 is harmless, and is allowed.
             _stored.require_float("dtype", dtype)
 
-        def casting_only_the_bias(tensor: Tensor) -> Tensor:
+        def cast_only_the_bias(tensor: Tensor) -> Tensor:
             if any(tensor is t for t in (self._parameters["weight"], *self._buffers.values())):
                 probe = fn(torch.empty(0, dtype=tensor.dtype, device=tensor.device))
                 if probe.dtype != tensor.dtype:
@@ -148,13 +150,13 @@ class WeightHolder(BakedSettings):
             return fn(tensor)
 
         with self._plain_weight():
-            super()._apply(casting_only_the_bias, recurse)  # type: ignore[no-untyped-call]
+            super()._apply(cast_only_the_bias, recurse)  # type: ignore[no-untyped-call]
             self.dtype = dtype
         return self
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         q = self.quantized_weight
-        state[f"{prefix}weight"] = state[prefix + SCALE] = None  # They come first.
+        state[f"{prefix}weight"] = state[prefix + SCALE] = None  # Put these keys first.
         super()._save_to_state_dict(state, prefix, True)
         state[prefix + SCALE] = q.scale
         if not keep_vars:
@@ -163,7 +165,7 @@ class WeightHolder(BakedSettings):
                 if prefix + name in state:
                     state[prefix + name] = state[prefix + name].detach()
             setattr(state[f"{prefix}weight"], _stored.NEEDS_SCALES, True)
-        # A standard state dict has no key for the block, and its scales' shape may fit another.
+        # The shape of the scales can fit several block sizes, so the metadata records the block.
         getattr(state, "_metadata", {}).get(prefix[:-1], {})["block"] = self.scheme.block
         if not _stored.is_standard(self.scheme, self.input_scheme):
             state[f"{prefix}scheme"] = _stored.scheme_to_tensor(self.scheme)
@@ -172,7 +174,7 @@ class WeightHolder(BakedSettings):
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
     ) -> None:
-        """PyTorch casts what it loads. Here codes need the right dtype, and no scale is rounded."""
+        """Loads without PyTorch's casts: codes must have their dtype, and no scale is rounded."""
         assign = metadata.get("assign_to_params_buffers", False)
         try:
             scheme, input_scheme = self._check_state(state, prefix, assign)
@@ -182,14 +184,14 @@ class WeightHolder(BakedSettings):
             rest[-1].append(str(error))  # The messages that load_state_dict raises together.
             return
         with self._plain_weight():
-            self._make_room(scheme, state.get(prefix + STATIC_SCALE))
+            self._reallocate(scheme, state.get(prefix + STATIC_SCALE))
             self.scheme, self.input_scheme = scheme, input_scheme
             super()._load_from_state_dict(state, prefix, metadata, *rest)
         if assign:
             self._is_captured = False
 
     def _check_state(self, state: dict[str, Any], prefix: str, assign: bool) -> list[Scheme]:
-        """Gives the weight's and the input's schemes, and puts the tensors in the layer's form."""
+        """Validates and reshapes the tensors in `state`. Returns the weight and input schemes."""
         scheme, input_scheme = (
             _stored.scheme_from_tensor(key, state.pop(key)) if key in state else getattr(self, name)
             for name in ("scheme", "input_scheme")
@@ -208,10 +210,10 @@ class WeightHolder(BakedSettings):
         scale_dtype = self.scheme.scale_dtype
         if isinstance(scale := state.get(scale_key), Tensor):
             if not is_distributed(self._buffers[SCALE]) and not assign:
-                scale = _distributed.whole(scale)
+                scale = _distributed.gathered(scale)
             scheme = _stored.with_dtype_of(scale, scheme)
             state[scale_key] = _stored.scale(scale_key, scale, scheme, shape)
-            # Float32 holds any scale, so it goes into the memory that graphs read.
+            # A float32 buffer holds any scale exactly. It is kept, as CUDA graphs may read it.
             if assign or scale_dtype != torch.float32:
                 scale_dtype = scheme.scale_dtype
         scheme = replace(scheme, scale_dtype=scale_dtype)
@@ -222,7 +224,7 @@ class WeightHolder(BakedSettings):
                 self._require_unchanged(NAME, prefix + STATIC_SCALE, None, "a tensor")
         return [scheme, input_scheme]
 
-    def _make_room(self, scheme: Scheme, static_scale: Tensor | None) -> None:
+    def _reallocate(self, scheme: Scheme, static_scale: Tensor | None) -> None:
         """Replaces the tensors whose shape or dtype does not suit what is about to be loaded."""
         codes, scale = self._parameters["weight"], self._buffers[SCALE]
         if scheme.dtype != self.scheme.dtype:
@@ -234,7 +236,7 @@ class WeightHolder(BakedSettings):
             self._buffers[STATIC_SCALE] = torch.ones((), dtype=torch.float32, device=codes.device)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A whole weight has its scales with it. Any others go as bytes, if they are FP8."""
+        """A `QuantizedWeight` pickles its own scales. Otherwise FP8 scales are saved as bytes."""
         is_whole = type(self._parameters["weight"]) is QuantizedWeight
         scale = None if is_whole else as_picklable(self._buffers[SCALE])
         return super().__getstate__() | {"_buffers": self._buffers | {SCALE: scale}}
@@ -244,28 +246,28 @@ class WeightHolder(BakedSettings):
         weight = self._parameters["weight"]
         if SCALE in self._parameters:  # Version 1 has plain parameters, with the codes as bytes.
             scale, static = self._parameters.pop(SCALE), self._parameters.pop(STATIC_SCALE, None)
-            self._hold(
+            self._set_codes(
                 weight.detach().view(self.scheme.dtype),
                 scale.detach().view(self.scheme.scale_dtype),
             )
             self._buffers[STATIC_SCALE] = None if static is None else static.detach()
         elif type(weight) is QuantizedWeight:
-            self._keep(weight, weight.scale)
+            self._set_weight(weight, weight.scale)
         elif self._buffers[SCALE].itemsize == 1:
             self._buffers[SCALE] = self._buffers[SCALE].view(self.scheme.scale_dtype)
         install_guards()
 
 
 def _require_same_memory(buffer: Tensor, scale: Tensor) -> None:
-    """`register_buffer` and `functional_call` replace the buffer, unseen by the weight."""
+    """Raises if `register_buffer` or `functional_call` replaced the scales behind the weight."""
     if buffer.data_ptr() != scale.data_ptr():
         raise ValueError(
             f"{NAME}: {SCALE} must be set by assignment or load_state_dict, got a replaced buffer"
         )
 
 
-def _follows(old: Any, new: Any) -> bool:
-    """Has the old weight hold what the new one does, if it can."""
+def _update_in_place(old: Any, new: Any) -> bool:
+    """Makes the object `old` hold the contents of `new`. Returns whether that was possible."""
     if is_distributed(old):
         return bool(old.device == new.device)  # Its codes were written in place.
     if type(old) is not type(new) or not torch._has_compatible_shallow_copy_type(old, new):

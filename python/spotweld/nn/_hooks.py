@@ -1,11 +1,14 @@
-"""Whether anything would notice that a fusion skipped the call of a module."""
+"""Detects the hooks and wrappers that a fusion would bypass if it did not call a module."""
 
 from torch import nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 
 def is_wrapped(module: nn.Module) -> bool:
-    """Whether the instance has a `forward` of its own. Removing a wrapper leaves the class's."""
+    """Whether the instance overrides its class's `forward`.
+
+    Libraries remove a wrapper by storing the class's bound method, which does not count.
+    """
     forward = module.__dict__.get("forward")
     return forward is not None and getattr(forward, "__func__", None) is not type(module).forward
 

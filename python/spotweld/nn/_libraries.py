@@ -1,7 +1,8 @@
-"""Guards the few places in other libraries where the weight alone cannot keep a model right.
+"""Installs guards on the methods of other libraries that could corrupt a quantized model.
 
-A layer cannot reach the model that holds it, and a stock model that loads its state dict has no
-layer of ours. So the guards wrap methods of the libraries' classes. Other calls pass through.
+A quantized layer cannot make these checks itself: it cannot reach the model that holds it, and a
+stock model that loads its state dict has no such layer. So a guard wraps a method of the library's
+class. Calls that involve no quantized weight pass through unchanged.
 """
 
 import sys
@@ -15,18 +16,18 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from spotweld.nn import _adapters
 from spotweld.nn._checkpoints import (
     Method,
-    casting_no_codes,
-    checking_diffusers_keys,
-    checking_transformers_keys,
+    guard_diffusers_load,
+    guard_distributed_load,
+    guard_load_state_dict,
+    guard_save_pretrained,
+    guard_transformers_load,
     is_quantized,
-    reading_no_codes,
-    refusing_codes,
 )
 from spotweld.nn._weight import QuantizedWeight
 
 
 def install_guards(*_: object) -> None:
-    """In the libraries that have been imported. It runs again whenever a model is built."""
+    """Guards the libraries imported so far. It runs again whenever a parameter is registered."""
     if torch.compiler.is_compiling():
         return
     for module, kind, name, guard in _GUARDS:
@@ -49,15 +50,15 @@ def _install(owner: Any, name: str, guard: Method) -> None:
 def _guard_adapters(kind: Any) -> None:
     """Each kind of PEFT adapter has its own methods to merge and unmerge."""
     if "merge" in vars(kind):
-        _install(kind, "merge", _adapters.keeping_the_weight)
+        _install(kind, "merge", _adapters.guard_merge)
     if "unmerge" in vars(kind):
-        _install(kind, "unmerge", _adapters.restoring_the_weight)
+        _install(kind, "unmerge", _adapters.guard_unmerge)
     for subclass in kind.__subclasses__():
         _guard_adapters(subclass)
 
 
 def require_fusable(attention: Any) -> None:
-    """diffusers would make one plain layer of an attention's quantized projections."""
+    """Raises if diffusers would concatenate quantized projections into one plain layer."""
     is_fused = getattr(attention, "fused_projections", False)
     if not is_fused and any(map(is_quantized, attention.modules())):
         raise ValueError(
@@ -66,7 +67,9 @@ def require_fusable(attention: Any) -> None:
         )
 
 
-def _fusing_all_or_none(fuse: Method) -> Method:
+def _guard_fuse_projections(fuse: Method) -> Method:
+    """Checks every attention module first, so that a refusal leaves the model unchanged."""
+
     def checked(model: Any, /, *arguments: Any, **keywords: Any) -> Any:
         for module in model.modules():
             if getattr(module, "_supports_qkv_fusion", False):
@@ -76,8 +79,8 @@ def _fusing_all_or_none(fuse: Method) -> Method:
     return checked
 
 
-def _offloading_codes(initialize: Method) -> Method:
-    """diffusers offloads a group to disk through safetensors, which takes only plain tensors."""
+def _guard_disk_offload(initialize: Method) -> Method:
+    """Makes diffusers offload the codes to disk, since safetensors takes only plain tensors."""
 
     def __init__(group: Any, /, *arguments: Any, **keywords: Any) -> None:
         initialize(group, *arguments, **keywords)
@@ -89,27 +92,33 @@ def _offloading_codes(initialize: Method) -> Method:
     return __init__
 
 
+# Each row is a Python module, the class or submodule in it, the method to wrap, and its guard.
 _GUARDS = (
-    ("torch.nn", "Module", "_load_from_state_dict", casting_no_codes),
-    ("torch.distributed.checkpoint", "FileSystemReader", "read_data", reading_no_codes),
+    ("torch.nn", "Module", "_load_from_state_dict", guard_load_state_dict),
+    ("torch.distributed.checkpoint", "FileSystemReader", "read_data", guard_distributed_load),
     (
         "transformers.modeling_utils",
         "PreTrainedModel",
         "_adjust_missing_and_unexpected_keys",
-        checking_transformers_keys,
+        guard_transformers_load,
     ),
     (
         "diffusers.models.modeling_utils",
         "ModelMixin",
         "_load_pretrained_model",
-        checking_diffusers_keys,
+        guard_diffusers_load,
     ),
-    ("diffusers.models.attention", "AttentionMixin", "fuse_qkv_projections", _fusing_all_or_none),
-    ("transformers.modeling_utils", "PreTrainedModel", "save_pretrained", refusing_codes),
-    ("diffusers.models.modeling_utils", "ModelMixin", "save_pretrained", refusing_codes),
-    ("diffusers.hooks.group_offloading", "ModuleGroup", "__init__", _offloading_codes),
-    ("peft.tuners.tuners_utils", "BaseTuner", "unmerge_adapter", _adapters.refusing_beforehand),
-    ("peft.tuners.lora", "dora", "dequantize_module_weight", _adapters.giving_values),
+    (
+        "diffusers.models.attention",
+        "AttentionMixin",
+        "fuse_qkv_projections",
+        _guard_fuse_projections,
+    ),
+    ("transformers.modeling_utils", "PreTrainedModel", "save_pretrained", guard_save_pretrained),
+    ("diffusers.models.modeling_utils", "ModelMixin", "save_pretrained", guard_save_pretrained),
+    ("diffusers.hooks.group_offloading", "ModuleGroup", "__init__", _guard_disk_offload),
+    ("peft.tuners.tuners_utils", "BaseTuner", "unmerge_adapter", _adapters.guard_unmerge_of_codes),
+    ("peft.tuners.lora", "dora", "dequantize_module_weight", _adapters.guard_dora_read),
 )
 
 install_guards()

@@ -1,4 +1,4 @@
-"""A linear layer with an FP8 weight. docs/scaled_mm.md gives its stored format."""
+"""A linear layer with an FP8 weight."""
 
 from typing import Any, Self
 
@@ -54,7 +54,7 @@ class QuantizedLinear(WeightHolder, torch.nn.Linear):
         *,
         scheme: Scheme = FP8_BLOCK,
     ) -> None:
-        torch.nn.Module.__init__(self)  # nn.Linear's would allocate a plain weight.
+        torch.nn.Module.__init__(self)  # nn.Linear.__init__ would allocate a plain weight.
         for name, size in (("in_features", in_features), ("out_features", out_features)):
             dispatch.require_integer("QuantizedLinear", name, size)
             if size < 0:
@@ -67,10 +67,12 @@ class QuantizedLinear(WeightHolder, torch.nn.Linear):
         self.dtype = torch.get_default_dtype() if dtype is None else dtype
         require_float("dtype", self.dtype)
         shape = (out_features, in_features)
-        # Registered as any layer's is, so that `init_empty_weights` can put it on "meta".
+        # It is first an ordinary parameter, so that `init_empty_weights` can move it to "meta".
         self.weight = _frozen(torch.zeros(shape, dtype=scheme.dtype, device=device))
         codes = self.weight.detach()
-        self._hold(codes, codes.new_ones(fp8_scale_shape(shape, scheme), dtype=scheme.scale_dtype))
+        self._set_codes(
+            codes, codes.new_ones(fp8_scale_shape(shape, scheme), dtype=scheme.scale_dtype)
+        )
         self.register_buffer(STATIC_SCALE, None)
         self.register_parameter(
             "bias", _frozen(torch.zeros(out_features, dtype=dtype, device=device)) if bias else None
@@ -125,7 +127,7 @@ class QuantizedLinear(WeightHolder, torch.nn.Linear):
         if dtype is None:
             dtype = torch.bfloat16 if bias is None else bias.dtype
         layer = cls(codes.shape[1], codes.shape[0], False, "meta", dtype, scheme=scheme)
-        layer._hold(codes, scale)
+        layer._set_codes(codes, scale)
         layer.bias = None if bias is None else _frozen(bias.contiguous())
         return layer
 
@@ -189,7 +191,7 @@ class QuantizedLinear(WeightHolder, torch.nn.Linear):
         static = self._buffers[STATIC_SCALE]
         if static is None:
             return quantize(x, self.input_scheme)
-        return quantize(x, FP8_TENSOR, scale=_distributed.whole(static).float())
+        return quantize(x, FP8_TENSOR, scale=_distributed.gathered(static).float())
 
     def _forward_across_ranks(self, x: Any, activation: str | None) -> Tensor:
         name, weight, scheme = "QuantizedLinear", self.weight, self.scheme
@@ -203,7 +205,7 @@ class QuantizedLinear(WeightHolder, torch.nn.Linear):
 
         def multiply(part: Tensor, local: Any, bias: Tensor | None) -> Tensor:
             if type(local) is QuantizedWeight:
-                b = local._parts()
+                b = local._quantized()
             else:
                 scale = _distributed.local_scale(self._buffers[SCALE], weight, shape, scheme)
                 b = Quantized(getattr(local, "codes", local), scale, scheme)

@@ -8,29 +8,32 @@ from torch import Tensor
 
 from spotweld._core.dispatch import is_distributed, require_tensor
 from spotweld._core.scheme import Scheme
-from spotweld.nn._distributed import on_rows, whole
+from spotweld.nn._distributed import gathered, map_rows
 from spotweld.nn._hooks import is_observed
 from spotweld.norm import add_layernorm, add_rmsnorm, layernorm, rmsnorm
 from spotweld.quant import quantize
 
 
-def readable(tensor: Any, x: Tensor) -> Any:
-    """`tensor` as the kernels take it beside `x`: all on this rank, and in a dtype that suits."""
-    tensor = whole(tensor)
+def as_operand(tensor: Any, x: Tensor) -> Any:
+    """Gathers a weight or table onto this rank, in a dtype that the kernels accept with `x`."""
+    tensor = gathered(tensor)
     return tensor if tensor is None or tensor.dtype in (x.dtype, torch.float32) else tensor.float()
 
 
 class RowNorm(torch.nn.Module):
-    """The calls of a norm module. A subclass names the operators and gives their arguments."""
+    """The base of the fused norm modules.
 
-    _alone: Any
-    _after_add: Any
+    A subclass sets `_norm` and `_add_norm` to its operators, and defines `_arguments`.
+    """
+
+    _norm: Any
+    _add_norm: Any
 
     def forward(self, x: Tensor, *, quant: Scheme | None = None) -> Any:
         """The norm of `x`: a tensor, or with `quant` a `Quantized`."""
         if is_distributed(x):
-            return on_rows(type(self).__name__, partial(RowNorm.forward, self), x, quant=quant)
-        return self._alone(x, *self._arguments(x), quant=quant)
+            return map_rows(type(self).__name__, partial(RowNorm.forward, self), x, quant=quant)
+        return self._norm(x, *self._arguments(x), quant=quant)
 
     def add_and_normalize(
         self, x: Tensor, residual: Tensor, *, quant: Scheme | None = None
@@ -40,22 +43,23 @@ class RowNorm(torch.nn.Module):
         A module with a hook or another `forward` is called on the sum, so that those run too.
         """
         if not is_observed(self) and type(self).forward is RowNorm.forward:
-            return self._in_one_launch(x, residual, quant=quant)
+            return self._fused_add_norm(x, residual, quant=quant)
         name = type(self).__name__
         total = require_tensor(name, "x", x) + require_tensor(name, "residual", residual)
         return total, self(total) if quant is None else quantize(self(total), quant)
 
-    def _in_one_launch(
+    def _fused_add_norm(
         self, x: Tensor, residual: Tensor, *, quant: Scheme | None = None
     ) -> tuple[Tensor, Any]:
         total: Tensor
         if is_distributed(x) or is_distributed(residual):
-            total, y = on_rows(type(self).__name__, self._in_one_launch, x, residual, quant=quant)
+            total, y = map_rows(type(self).__name__, self._fused_add_norm, x, residual, quant=quant)
         else:
-            total, y = self._after_add(x, residual, *self._arguments(x), quant=quant)
+            total, y = self._add_norm(x, residual, *self._arguments(x), quant=quant)
         return total, y
 
     def _arguments(self, x: Tensor) -> tuple[Any, ...]:
+        """The operators' arguments after the input: the weight, any bias, and epsilon."""
         raise NotImplementedError
 
 
@@ -74,14 +78,14 @@ class _TorchNorm(RowNorm):
     def _weight(self, x: Tensor) -> Any:
         require_tensor(type(self).__name__, "x", x)
         weight = self.weight
-        return x.new_ones(self.normalized_shape) if weight is None else readable(weight, x)
+        return x.new_ones(self.normalized_shape) if weight is None else as_operand(weight, x)
 
 
 class RMSNorm(_TorchNorm, torch.nn.RMSNorm):
     """`torch.nn.RMSNorm` over the last dimension, with its arguments and state dict."""
 
     __module__ = "spotweld.nn"
-    _alone, _after_add = staticmethod(rmsnorm), staticmethod(add_rmsnorm)
+    _norm, _add_norm = staticmethod(rmsnorm), staticmethod(add_rmsnorm)
 
     def _arguments(self, x: Tensor) -> tuple[Any, ...]:
         return self._weight(x), torch.finfo(torch.float32).eps if self.eps is None else self.eps
@@ -91,7 +95,7 @@ class LayerNorm(_TorchNorm, torch.nn.LayerNorm):
     """`torch.nn.LayerNorm` over the last dimension, with its arguments and state dict."""
 
     __module__ = "spotweld.nn"
-    _alone, _after_add = staticmethod(layernorm), staticmethod(add_layernorm)
+    _norm, _add_norm = staticmethod(layernorm), staticmethod(add_layernorm)
 
     def _arguments(self, x: Tensor) -> tuple[Any, ...]:
-        return self._weight(x), readable(self.bias, x), self.eps
+        return self._weight(x), as_operand(self.bias, x), self.eps

@@ -1,4 +1,8 @@
-"""Checks the tensors that a `QuantizedLinear` stores. docs/scaled_mm.md gives their format."""
+"""Validates and converts the tensors in a `QuantizedLinear`'s state dict.
+
+`weight` holds the FP8 codes and `weight_scale_inv` their multipliers, as in transformers' FP8
+checkpoints. A layer with unusual schemes also stores `scheme` and `input_scheme`, as tensors.
+"""
 
 from collections.abc import Sequence
 from dataclasses import fields, replace
@@ -23,7 +27,7 @@ from spotweld._core.scheme import (
 NAME = "QuantizedLinear"
 SCALE, STATIC_SCALE = "weight_scale_inv", "activation_scale"
 NEEDS_SCALES = "_spotweld_needs_scales"
-"""An attribute that marks a state dict's codes. With a subclass, torch.compile would fail."""
+"""The attribute that marks a state dict's codes. A tensor subclass would break torch.compile."""
 _DTYPE_FIELDS = ("dtype", "scale_dtype")
 
 
@@ -32,13 +36,13 @@ def default_input_scheme(scheme: Scheme) -> Scheme:
 
 
 def is_standard(scheme: Scheme, input_scheme: Scheme) -> bool:
-    """Whether the shapes and dtypes of a layer's tensors say all that there is to say."""
+    """Whether the schemes follow from the tensors' shapes and dtypes, and need not be stored."""
     is_preset = replace(scheme, scale_dtype=torch.float32) in (FP8_BLOCK, FP8_ROW, FP8_TENSOR)
     return is_preset and input_scheme == default_input_scheme(scheme)
 
 
 def scheme_to_tensor(scheme: Scheme) -> Tensor:
-    """Fields that have their defaults are left out, so a release may add more."""
+    """Omits the fields that have their default, so that a later release can add fields."""
     values = {f.name: v for f in fields(scheme) if (v := getattr(scheme, f.name)) != f.default}
     dtypes = {name: str(values[name]).removeprefix("torch.") for name in _DTYPE_FIELDS}
     return settings.to_tensor(values | dtypes)
@@ -62,21 +66,21 @@ def codes(name: str, tensor: Tensor, scheme: Scheme) -> Tensor:
     return tensor.detach().contiguous().view(scheme.dtype)
 
 
-def scale(name: str, tensor: Tensor, scheme: Scheme, of: Sequence[int]) -> Tensor:
-    """A matrix, though checkpoints also hold a channel's scale as `[N]` and a tensor's as `[]`."""
-    require_scale(NAME, name, tensor, scheme, of, tensor.device)
-    shape = fp8_scale_shape(of, scheme)
+def scale(name: str, tensor: Tensor, scheme: Scheme, weight_shape: Sequence[int]) -> Tensor:
+    """The scales as a matrix. Checkpoints may have `[N]` per channel, or `[]` per tensor."""
+    require_scale(NAME, name, tensor, scheme, weight_shape, tensor.device)
+    shape = fp8_scale_shape(weight_shape, scheme)
     flat = scheme.block[1] == 0 and tensor.dim() < 2 and tensor.numel() == shape[0]
     if not flat and list(tensor.shape) != shape:
         raise ValueError(
             f"{NAME}: {name} shape must be {shape} for blocks of {scheme.block} in a "
-            f"weight of {list(of)}, got {list(tensor.shape)}"
+            f"weight of {list(weight_shape)}, got {list(tensor.shape)}"
         )
     return tensor.detach().reshape(shape).contiguous().view(scheme.scale_dtype)
 
 
 def with_dtype_of(tensor: Tensor, scheme: Scheme) -> Scheme:
-    """The scheme for these scales. Bytes stand for the dtype that it has."""
+    """`scheme` with the dtype of these scales. Raw bytes leave its scale dtype unchanged."""
     return replace(scheme, scale_dtype=tensor.dtype) if tensor.dtype in SCALE_DTYPES else scheme
 
 

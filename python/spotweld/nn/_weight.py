@@ -33,31 +33,31 @@ class QuantizedWeight(Wrapper):
     """
 
     def __new__(cls, data: Tensor, requires_grad: bool = False) -> Codes:  # type: ignore[misc]
-        """Offloading rebuilds a parameter through its class, and moves the scales by themselves."""
+        """Returns `Codes`: offloading rebuilds a parameter this way, without its scales."""
         return Codes(data)
 
     @classmethod
-    def _of(
+    def _from_quantized(
         cls,
         q: Quantized,
         dtype: torch.dtype,
         view: Tensor | None = None,
         was_transposed: bool = False,
     ) -> Self:
-        """A view holds all of `q` too. Its strides are those that it has in the whole matrix."""
-        self = cls._around(
+        """Wraps `q`. A view also holds all of `q`, and takes its shape and strides from `view`."""
+        self = cls._wrap(
             q.data, q.data.new_empty(q.shape, device="meta") if view is None else view, dtype
         )
         self.scale, self.scheme, self.was_transposed = q.scale, q.scheme, was_transposed
         return self
 
-    def _over(self, q: Quantized, view: Tensor | None = None) -> Self:
-        """A view or a copy of this weight."""
-        return self._of(q, self.dtype, view, self.was_transposed)
+    def _rewrap(self, q: Quantized, view: Tensor | None = None) -> Self:
+        """Wraps `q` with this weight's dtype and layout flag."""
+        return self._from_quantized(q, self.dtype, view, self.was_transposed)
 
     def dequantize(self) -> Tensor:
         """The values, as a plain tensor."""
-        return self._part_of(self._matrix(self.dtype))
+        return self._same_view_of(self._matrix(self.dtype))
 
     def as_stock(self) -> Tensor:
         """A view to read or write in the stock layer's layout, which for GPT-2 is `[in, out]`."""
@@ -72,21 +72,21 @@ class QuantizedWeight(Wrapper):
                 f"is [out, in] and the Conv1D's was [in, out], got {use}"
             )
 
-    def _parts(self) -> Quantized:
+    def _quantized(self) -> Quantized:
         return Quantized(self.codes, self.scale, self.scheme)
 
     def _matrix(self, dtype: torch.dtype) -> Tensor:
         is_half = dtype in (torch.float16, torch.bfloat16)
-        return dequantize(self._parts(), dtype if is_half else torch.float32).to(dtype)
+        return dequantize(self._quantized(), dtype if is_half else torch.float32).to(dtype)
 
-    def _part_of(self, matrix: Tensor) -> Tensor:
+    def _same_view_of(self, matrix: Tensor) -> Tensor:
         return matrix.as_strided(self.shape, self.stride(), self.storage_offset())
 
     def _is_whole(self) -> bool:
         return self.shape == self.codes.shape and self.is_contiguous()
 
-    def _is_like(self, other: Tensor) -> bool:
-        """Whether the other's codes and scales could be this one's."""
+    def _is_interchangeable(self, other: Tensor) -> bool:
+        """Whether the codes and scales of `other` can be copied into this weight unchanged."""
         if not isinstance(other, QuantizedWeight) or not (self._is_whole() and other._is_whole()):
             return False
         return other.scheme == self.scheme and other.shape == self.shape
@@ -98,9 +98,9 @@ class QuantizedWeight(Wrapper):
     def _write(self, matrix: Tensor) -> None:
         if matrix.numel() > 0 and not matrix.is_meta:
             values = matrix.float() if matrix.dtype == torch.float64 else matrix
-            self._store(requantize(values, self._parts()))
+            self._store(requantize(values, self._quantized()))
 
-    def _with(self, values: Tensor) -> "QuantizedWeight":
+    def _with_values(self, values: Tensor) -> "QuantizedWeight":
         """A weight of this shape and scheme with other values, in new memory on their device."""
         if values.shape != self.shape or not self._is_whole():
             raise ValueError(
@@ -114,7 +114,7 @@ class QuantizedWeight(Wrapper):
 
     def _moved(self, **options: Any) -> "QuantizedWeight":
         codes, scale = (aten._to_copy(t, **options) for t in (self.codes, self.scale))
-        return self._over(Quantized(codes, scale, self.scheme))
+        return self._rewrap(Quantized(codes, scale, self.scheme))
 
     @property
     def data(self) -> Tensor:
@@ -122,10 +122,10 @@ class QuantizedWeight(Wrapper):
 
     @data.setter
     def data(self, values: Tensor) -> None:
-        """As for any tensor, this leaves the old memory to whoever else refers to it."""
-        other: Any = values if self._is_like(values) else self._with(values)
+        """As with a plain tensor, existing views keep the old memory."""
+        other: Any = values if self._is_interchangeable(values) else self._with_values(values)
         self.scale.data = other.scale  # It is also the layer's buffer.
-        self._become(self._over(Quantized(other.codes, self.scale, self.scheme)))
+        self._become(self._rewrap(Quantized(other.codes, self.scale, self.scheme)))
 
     @classmethod
     def _run(cls, function: Any, arguments: Any, keywords: Any) -> Any:
@@ -145,10 +145,10 @@ class QuantizedWeight(Wrapper):
         return _on_values(function, arguments, keywords)
 
     def _view(self, function: Any, arguments: Any, keywords: Any) -> Any:
-        layout = self._part_of(self.codes.new_empty(self.codes.shape, device="meta"))
+        layout = self._same_view_of(self.codes.new_empty(self.codes.shape, device="meta"))
         q = Quantized(self.codes.detach(), self.scale.detach(), self.scheme)
         views = function(layout, *arguments, **keywords)
-        return pytree.tree_map(lambda view: self._over(q, view), views)
+        return pytree.tree_map(lambda view: self._rewrap(q, view), views)
 
     def tolist(self) -> Any:
         self._require_one_layout("tolist")
@@ -172,13 +172,13 @@ class QuantizedWeight(Wrapper):
         scheme, dtype, offset, was_transposed = context
         q = Quantized(parts["codes"], parts["scale"], scheme)
         view = torch.empty(q.shape, device="meta").as_strided(shape, strides, offset)
-        return QuantizedWeight._of(q, dtype, view, was_transposed)
+        return QuantizedWeight._from_quantized(q, dtype, view, was_transposed)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self._moved() if self._is_whole() else self.clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """As bytes, because `pickle.loads` cannot read an FP8 tensor."""
+        """Pickles the codes as bytes, because `pickle.loads` cannot read an FP8 tensor."""
         if not self._is_whole():
             return self.clone().__reduce_ex__(protocol)
         parts = (self.codes.view(torch.uint8), as_picklable(self.scale))
@@ -189,7 +189,7 @@ class QuantizedWeight(Wrapper):
         cls, codes: Tensor, scale: Tensor, scheme: Scheme, dtype: torch.dtype, was_transposed: bool
     ) -> Self:
         q = Quantized(codes.view(scheme.dtype), scale.view(scheme.scale_dtype), scheme)
-        return cls._of(q, dtype, was_transposed=was_transposed)
+        return cls._from_quantized(q, dtype, was_transposed=was_transposed)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return (
@@ -208,7 +208,7 @@ def _on_values(function: Any, arguments: Any, keywords: Any) -> Any:
     written = {t.codes.data_ptr(): t for t in targets if isinstance(t, QuantizedWeight)}
     matrices = {address: t._matrix(t.dtype) for address, t in written.items()}
     weights: dict[int, Tensor] = {}
-    treats_all_alike = bool(written) and _treats_all_alike(function, arguments, keywords)
+    ignores_layout = bool(written) and _ignores_layout(function, arguments, keywords)
 
     def plain(tensor: Tensor) -> Tensor:
         if isinstance(tensor, Codes):
@@ -220,11 +220,11 @@ def _on_values(function: Any, arguments: Any, keywords: Any) -> Any:
                     "Give codes to load_state_dict, or to the layer's quantized_weight."
                 )
             return tensor
-        if not (treats_all_alike and tensor._is_whole()):
+        if not (ignores_layout and tensor._is_whole()):
             tensor._require_one_layout(function)
         if not any(tensor is target for target in targets):
             return tensor.dequantize()
-        values = tensor._part_of(matrices[tensor.codes.data_ptr()])
+        values = tensor._same_view_of(matrices[tensor.codes.data_ptr()])
         weights[id(values)] = tensor
         return values
 
@@ -237,7 +237,7 @@ def _on_values(function: Any, arguments: Any, keywords: Any) -> Any:
     return pytree.tree_map_only(Tensor, lambda tensor: weights.get(id(tensor), tensor), result)
 
 
-def _treats_all_alike(function: Any, arguments: Any, keywords: Any) -> bool:
+def _ignores_layout(function: Any, arguments: Any, keywords: Any) -> bool:
     """Whether a write, such as `zero_` or `mul_` by a number, means the same in either layout."""
     tensors = [t for t in pytree.tree_leaves((arguments, keywords)) if isinstance(t, Tensor)]
     is_pointwise = torch.Tag.pointwise in function.tags or function is aten.zero_.default
@@ -259,7 +259,7 @@ def _written(function: Any, arguments: Any, keywords: Any) -> list[Any]:
 
 
 def _to_copy(weight: QuantizedWeight, dtype: torch.dtype | None = None, **options: Any) -> Any:
-    """A move keeps the codes. A cast rounds each value once, and not through the layer's dtype."""
+    """A move keeps the codes. A cast dequantizes straight to `dtype`, so it rounds only once."""
     if dtype in (None, weight.dtype):
         return weight._moved(**options)
     if dtype == weight.scheme.dtype:
@@ -269,14 +269,14 @@ def _to_copy(weight: QuantizedWeight, dtype: torch.dtype | None = None, **option
 
 
 def _copy(weight: QuantizedWeight, source: Any, non_blocking: bool = False) -> Any:
-    if not weight._is_like(source):
+    if not weight._is_interchangeable(source):
         return NotImplemented
-    weight._store(source._parts())
+    weight._store(source._quantized())
     return weight
 
 
 def _split(weight: QuantizedWeight, size: int, dim: int = 0) -> list[Codes]:
-    """Tensor parallelism and FSDP cut their shards so."""
+    """Splits the codes, since this is how tensor parallelism and FSDP make their shards."""
     origins = [
         (i, 0) if dim % 2 == 0 else (0, i) for i in range(0, weight.shape[dim] or 1, size or 1)
     ]
@@ -285,7 +285,7 @@ def _split(weight: QuantizedWeight, size: int, dim: int = 0) -> list[Codes]:
 
 
 def _new_zeros(weight: QuantizedWeight, shape: Any, **options: Any) -> Any:
-    """FSDP makes the memory of a shard so."""
+    """Allocates codes, since this is how FSDP allocates a padded shard."""
     is_shard = len(shape) == 2 and any(map(int.__eq__, shape, weight.shape))
     if not is_shard or options.get("dtype") is not None:
         return NotImplemented
@@ -294,7 +294,7 @@ def _new_zeros(weight: QuantizedWeight, shape: Any, **options: Any) -> Any:
 
 def _pin_memory(weight: QuantizedWeight, *device: Any) -> QuantizedWeight:
     q = Quantized(weight.codes.pin_memory(), weight.scale.pin_memory(), weight.scheme)
-    return weight._over(q)
+    return weight._rewrap(q)
 
 
 def _record_stream(weight: QuantizedWeight, stream: Any) -> None:
@@ -311,4 +311,4 @@ _ON_CODES: dict[Any, Any] = {
     aten.record_stream: _record_stream,
     aten.split: _split,
 }
-"""What is done to a whole weight without dequantizing it."""
+"""The operators that run on a whole weight's codes, without dequantizing them."""

@@ -440,6 +440,6 @@ def test_a_quantized_model_is_freed_without_the_collector():
 
 def test_the_loading_guards_pass_on_what_they_do_not_know():
     """Older releases of transformers give their method lists of keys."""
-    adjust = _checkpoints.checking_transformers_keys(lambda model, missing, unexpected: unexpected)
+    adjust = _checkpoints.guard_transformers_load(lambda model, missing, unexpected: unexpected)
     assert adjust(torch.nn.Identity(), ["a"], unexpected=["b"]) == ["b"]
-    assert _checkpoints.checking_diffusers_keys(lambda: {"model": 1})() == {"model": 1}
+    assert _checkpoints.guard_diffusers_load(lambda: {"model": 1})() == {"model": 1}
