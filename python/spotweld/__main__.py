@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from spotweld._core.info import describe
-from spotweld.bench import _run as bench
+from spotweld.bench import cli as bench
 
 
 def _info(arguments: argparse.Namespace) -> None:

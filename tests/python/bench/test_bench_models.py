@@ -11,11 +11,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import spotweld
 from spotweld.__main__ import main
-from spotweld.bench import _models, _run
-from spotweld.bench._architectures import Qwen3, Wan
-from spotweld.bench._case import OURS, READ, Options
-from spotweld.bench._decoding import OURS_IN_BF16, Decoding, static_step, weight_bytes
-from spotweld.bench._lineup import Lineup, compare
+from spotweld.bench.families import FAMILIES
+from spotweld.bench.families.models import suite
+from spotweld.bench.families.models.architectures import Qwen3, Wan
+from spotweld.bench.families.models.decoding import (
+    OURS_IN_BF16,
+    Decoding,
+    static_step,
+    weight_bytes,
+)
+from spotweld.bench.families.models.variants import Variants, compare
+from spotweld.bench.harness.case import OURS, READ, Options
 
 CPU = torch.device("cpu")
 WAN = Wan(layers=2, heads=1, ffn_width=256, text_width=32, text_tokens=4, grid=(2, 2, 3))
@@ -32,9 +38,9 @@ def bench(monkeypatch, tmp_path, capsys):
     def run(*arguments, device=CPU, peers=("eager",)):
         def cases(options):
             gpu = device if device.type == "cuda" else None
-            return _models.cases_of([WAN, QWEN], [DECODING], replace(options, gpu=gpu))
+            return suite.cases_of([WAN, QWEN], [DECODING], replace(options, gpu=gpu))
 
-        monkeypatch.setitem(_run._FAMILIES, "models", cases)
+        monkeypatch.setitem(FAMILIES, "models", cases)
         path = tmp_path / "run.json"
         assert main(["bench", "models", *arguments, "--json", str(path), "--peers", *peers]) == 0
         return json.loads(path.read_text()), capsys.readouterr().out
@@ -120,8 +126,8 @@ def test_a_model_that_does_not_fit_is_skipped(bench, monkeypatch):
 
 
 def test_a_missing_package_leaves_the_other_model(monkeypatch):
-    monkeypatch.setattr(_models, "find_spec", lambda name: None if name == "diffusers" else name)
-    names = [case.name for case in _models.cases(Options((), torch.device("cuda")))]
+    monkeypatch.setattr(suite, "find_spec", lambda name: None if name == "diffusers" else name)
+    names = [case.name for case in suite.cases(Options((), torch.device("cuda")))]
     assert names
     assert all(name.startswith("Qwen3-8B") for name in names)
 
@@ -162,8 +168,8 @@ class NoHostTraffic(TorchDispatchMode):
 @pytest.mark.parametrize("precision", [None, "BF16", "FP8"])
 @torch.no_grad()
 def test_a_step_stays_at_its_position_and_off_the_host(precision):
-    lineup = Lineup(QWEN, CPU)
-    model = (lineup.accelerated(precision) if precision else lineup.stock).model
+    variants = Variants(QWEN, CPU)
+    model = (variants.accelerated(precision) if precision else variants.stock).model
     tokens = torch.randint(QWEN.vocabulary, (2, 7))
     step = static_step(model, tokens, cache_length=8)
     first = step()

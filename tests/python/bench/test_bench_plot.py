@@ -7,9 +7,10 @@ from xml.etree import ElementTree
 import pytest
 
 from spotweld.__main__ import main
-from spotweld.bench import _report, _saved
-from spotweld.bench._case import Result
-from spotweld.bench._speedups import speedups
+from spotweld.bench.harness.case import Result
+from spotweld.bench.report import saved
+from spotweld.bench.report.speedups import speedups
+from spotweld.bench.report.tables import tables
 
 MACHINE = {"cpu": "Xeon, 16 threads, avx2 back end", "cuda:0": "H100, sm_90, tuned back end"}
 
@@ -41,7 +42,7 @@ HEADER = "| Case | spotweld | eager |\n|---|--:|--:|\n"
 def report(request, tmp_path):
     lines = [f"{key}: {value}" for key, value in MACHINE.items()]
     texts = {
-        "markdown": "\n".join([*lines, "", _report.tables(RECORDS)]),
+        "markdown": "\n".join([*lines, "", tables(RECORDS)]),
         "json": json.dumps({"version": 1, "machine": MACHINE, "results": RECORDS, "skipped": []}),
     }
     path = tmp_path / "report"
@@ -56,7 +57,7 @@ def labels(report, *arguments):
 
 
 def test_a_speedup_is_over_the_best_peer_and_the_rest_is_counted(report):
-    chart = speedups(*_saved.read(report))
+    chart = speedups(*saved.read(report))
     assert chart.title == "Speed-up over the best peer, on H100"
     assert chart.rows == {
         "FP8 models, over stock BF16": [3],

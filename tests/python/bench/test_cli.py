@@ -13,8 +13,9 @@ import spotweld
 from helpers import HAS_GPU
 from spotweld.__main__ import main
 from spotweld._core import native
-from spotweld.bench import _run
-from spotweld.bench._case import OURS, PEERS, race
+from spotweld.bench import cli
+from spotweld.bench.harness.case import OURS, PEERS
+from spotweld.bench.harness.memory_bound import time_memory_bound
 
 
 def run_python(*arguments, **environment):
@@ -128,8 +129,8 @@ def test_bench_beside_a_gpu_names_what_is_not_installed(cuda_version, monkeypatc
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(native, "BUILD", {"cuda_version": cuda_version})
-    monkeypatch.setattr(_run, "find_spec", lambda name: None)
-    options, skipped = _run._options(PEERS)
+    monkeypatch.setattr(cli, "find_spec", lambda name: None)
+    options, skipped = cli._options(PEERS)
     if cuda_version:
         assert options.peers == ("eager", "torch.compile")
         assert "whatever needs deep_gemm (pip install sgl-deep-gemm)" in skipped
@@ -144,8 +145,10 @@ def test_bench_times_no_wrong_result():
         assert torch.equal(output, -inputs["input"]), "wrong sign"
         return output
 
-    def run(contenders):
-        return race(lambda: {"input": torch.randn(64)}, contenders, verify, torch.device("cpu"))
+    def run(functions):
+        return time_memory_bound(
+            lambda: {"input": torch.randn(64)}, functions, verify, torch.device("cpu")
+        )
 
     result = run({OURS: torch.neg, "eager": torch.abs})
     assert (sorted(result.values), result.notes) == (["copy", OURS], ["eager left out: wrong sign"])

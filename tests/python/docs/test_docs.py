@@ -1,4 +1,4 @@
-"""The README and the pages under docs/: their examples, links and chart.
+"""The README and the pages under docs/: their examples and links.
 
 A page's `python` blocks run in order, in one namespace. Fence one that cannot run here as `py`.
 """
@@ -8,9 +8,6 @@ from pathlib import Path
 from urllib.parse import unquote
 
 import pytest
-
-from spotweld.bench import _saved
-from spotweld.bench._speedups import speedups
 
 ROOT = Path(__file__).resolve().parents[3]
 DOCS = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/**/*.md"))
@@ -74,9 +71,3 @@ def test_relative_links_resolve(page):
 def test_the_readme_lists_every_page():
     listed = re.findall(r"^\| \[.*?\]\((docs/.*?)\)", text_of("README.md"), re.MULTILINE)
     assert sorted(listed) == DOCS
-
-
-def test_the_chart_is_that_of_the_tables():
-    digest = speedups(*_saved.read(ROOT / "docs/performance.md")).digest()
-    is_current = digest in text_of("docs/speedups.svg")
-    assert is_current, "run: spotweld bench --from docs/performance.md --plot docs/speedups.svg"

@@ -1,0 +1,26 @@
+"""The cases of each family. A module's `cases` builds no tensor until one of them runs."""
+
+from collections.abc import Callable, Iterable
+from itertools import chain
+
+from spotweld.bench.families import activation, dit, norm, rope, softmax
+from spotweld.bench.families.dsa import block, latent_cache
+from spotweld.bench.families.matmul import linear, scaled_mm
+from spotweld.bench.families.models import suite
+from spotweld.bench.families.quant import formats, fp8
+from spotweld.bench.families.sampling import sampler
+from spotweld.bench.harness.case import Case, Options
+
+FAMILIES: dict[str, Callable[[Options], Iterable[Case]]] = {
+    "norm": norm.cases,
+    "softmax": softmax.cases,
+    "activation": activation.cases,
+    "rope": rope.cases,
+    "sampling": sampler.cases,
+    "dit": dit.cases,
+    "quant": lambda options: chain(fp8.cases(options), formats.cases(options)),
+    "linear": linear.cases,
+    "scaled_mm": scaled_mm.cases,
+    "dsa": lambda options: chain(latent_cache.cases(options), block.cases(options)),
+    "models": suite.cases,  # The models come late, because the final one stays in memory.
+}

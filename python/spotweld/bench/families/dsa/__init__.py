@@ -1,0 +1,1 @@
+"""The DSA operators: the latent cache alone, and a whole attention block."""

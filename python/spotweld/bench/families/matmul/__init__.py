@@ -1,0 +1,1 @@
+"""The 16-bit and FP8 matmuls."""

@@ -1,0 +1,122 @@
+"""`linear` beside PyTorch, which on a GPU is cuBLAS. A case is named M x N x K."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import spotweld
+from spotweld import reference
+from spotweld.bench.families.matmul.conditions import SKINNY_ROWS, portable_path, rotation
+from spotweld.bench.harness.case import HOST_TABLE, OURS, READ, Case, Options, Result
+from spotweld.bench.harness.limits import read_calls
+from spotweld.bench.harness.overheads import host_cost
+from spotweld.bench.harness.spot_check import checked_rows, spot_check
+from spotweld.bench.harness.timing import Call, keep_fastest, time_interleaved
+
+_GLM = [(512, 4096), (1536, 4096), (16384, 1536), (4096, 16384)]
+_LLAMA = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
+_WEIGHTS = {"GLM-5.3-Flash": _GLM, "Llama 3.1 8B": _LLAMA}
+
+
+def _eager_with_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """Uses cuBLASLt's fused GELU epilogue, which is the tanh approximation."""
+    return torch._addmm_activation(bias, x, weight.T, use_gelu=True)
+
+
+@dataclass(frozen=True)
+class _Matmul:
+    m: int
+    n: int
+    k: int
+    dtype: torch.dtype = torch.bfloat16
+    eager_dtype: torch.dtype | None = None
+    """The dtype that PyTorch gets the operands in, if it is not `dtype`."""
+    with_gelu: bool = False
+    portable: bool = False
+    cold: bool = True
+
+    def __str__(self) -> str:
+        name, dtype = f"{self.m} x {self.n} x {self.k}", str(self.dtype).removeprefix("torch.")
+        return name if self.dtype == torch.bfloat16 else f"{name}, {dtype}"
+
+    def operands(self, device: torch.device) -> list[Tensor]:
+        random = partial(torch.randn, device=device)
+        operands = [random(self.m, self.k), random(self.n, self.k).mul_(self.k**-0.5)]
+        return [t.to(self.dtype) for t in operands + [random(self.n)] * self.with_gelu]
+
+    def rotation(self, operands: list[Tensor]) -> list[list[Tensor]]:
+        out_bytes = self.m * self.n * operands[0].element_size()
+        return rotation(operands, self.m, out_bytes) if self.cold else [operands]
+
+    def implementations(self, sets: list[list[Tensor]], with_eager: bool) -> dict[str, list[Call]]:
+        """Returns the calls of each implementation, after verifying it."""
+        activation = "gelu_tanh" if self.with_gelu else None
+        ours = partial(spotweld.linear, activation=activation)
+        calls: dict[str, list[Call]] = {OURS: [partial(ours, *operands) for operands in sets]}
+        if with_eager:
+            eager = _eager_with_gelu if self.with_gelu else F.linear
+            theirs = sets
+            if self.eager_dtype is not None:
+                theirs = self.rotation([t.to(self.eager_dtype) for t in sets[0]])
+            calls["eager"] = [partial(eager, *operands) for operands in theirs]
+
+        x, *others = sets[0]
+        rows = checked_rows(self.m, x.device)
+        spot_check(calls, rows, reference.linear(x[rows], *others, activation=activation))
+        return calls
+
+    def run(self, peers: tuple[str, ...], device: torch.device) -> Result:
+        sets = self.rotation(self.operands(device))
+        weights = [operands[1] for operands in sets]
+        skinny = self.m <= SKINNY_ROWS
+        readers, notes = read_calls(weights) if skinny and device.type == "cuda" else ({}, [])
+        with portable_path(device) if self.portable else nullcontext():
+            times = time_interleaved(self.implementations(sets, "eager" in peers) | readers, device)
+        keep_fastest(times, readers, READ)
+        if skinny:
+            return Result(times, weights[0].nbytes, notes)
+        return Result(times, flops=2 * self.m * self.n * self.k)
+
+
+def _host_cost(device: torch.device) -> Result:
+    x, weight = (torch.randn(rows, 128, dtype=torch.bfloat16, device=device) for rows in (1, 128))
+    calls = {OURS: lambda: spotweld.linear(x, weight), "eager": lambda: F.linear(x, weight)}
+    return host_cost(calls, device)
+
+
+def _gpu_tables() -> Iterator[tuple[str, list[_Matmul]]]:
+    for rows in [(1, 8, 16), (32, 64, 128, 256, 512)]:
+        for model, shapes in _WEIGHTS.items():
+            title = f"linear, {rows[0]} to {rows[-1]} rows of {model}"
+            yield title, [_Matmul(m, *shape) for shape in shapes for m in rows]
+    yield "linear, 4096 rows", [_Matmul(4096, *shape) for shape in _GLM + _LLAMA]
+    yield "linear with bias and GELU", [_Matmul(27280, 14336, 3072, with_gelu=True)]
+    yield "linear, portable path", [_Matmul(4096, *s, portable=True) for s in _GLM + _LLAMA]
+
+
+def _cpu_tables() -> Iterator[tuple[str, list[_Matmul]]]:
+    half, full = torch.bfloat16, torch.float32
+    few = [(1, half), (8, half), (16, half), (1, full), (16, full)]
+    yield "linear, 1 to 16 rows", [_Matmul(m, *s, dtype) for m, dtype in few for s in _GLM]
+    # These are compute-bound, so they need no rotation of operands.
+    many = [(64, full), (512, full), (512, half)]
+    problems = [_Matmul(m, *s, dtype, full, cold=False) for m, dtype in many for s in _GLM]
+    yield "linear, more rows beside eager float32", problems
+
+
+def cases(options: Options) -> Iterator[Case]:
+    places = [("GPU", options.gpu, _gpu_tables()), ("CPU", torch.device("cpu"), _cpu_tables())]
+    for place, device, tables in places:
+        if device is None:
+            continue
+        for title, problems in tables:
+            for problem in problems:
+                run = partial(problem.run, options.peers, device)
+                yield Case(f"{title} on the {place}, µs", str(problem), run)
+    if options.gpu is not None:
+        yield Case(HOST_TABLE, "linear, beside F.linear", partial(_host_cost, options.gpu))

@@ -1,0 +1,1 @@
+"""The quantizers, alone and fused into other operators."""

@@ -1,0 +1,1 @@
+"""How a case is verified and timed. The harness knows no particular operator."""
