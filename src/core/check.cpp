@@ -1,3 +1,4 @@
+// The tests behind Check and Argument, and the text of their errors.
 #include "core/check.hpp"
 
 #include <algorithm>
@@ -11,9 +12,10 @@
 namespace spotweld {
 namespace {
 
+/// The Check of the operator that the user called on this thread, while that call lasts.
 constinit thread_local const Check* outermost_check = nullptr;
 
-/// "a, b or c", each name once.
+/// Formats the dtypes as "a, b or c", leaving out repeats.
 std::string list_of(std::initializer_list<DType> dtypes) {
   std::vector<DType> distinct;
   for (const DType dtype : dtypes) {
@@ -211,7 +213,7 @@ void Check::check_overlap(const Argument& argument, const Entry& output,
     argument.fail("strides", "such that no elements overlap", to_string(output.tensor->strides));
   }
   for (const Entry& other : std::span(entries_.data(), count_)) {
-    if (!output.bytes.meets(other.bytes)) continue;
+    if (!output.bytes.intersects(other.bytes)) continue;
     const bool replaceable =
         other.access == Access::kReadOrReplace || (own_input && other.tensor == own_input);
     if (replaceable && same_elements(*output.tensor, *other.tensor)) continue;

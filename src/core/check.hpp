@@ -1,5 +1,6 @@
-// Argument validation for the entry points. Every failure is a std::invalid_argument that reads
-// "<operator>: <argument> <property> must be <expected>, got <actual>".
+// Argument validation for the operators' entry points. The bindings only forward their arguments,
+// so C, C++ and Python users get the same errors. Every failure is a std::invalid_argument that
+// reads "<operator>: <argument> <property> must be <expected>, got <actual>".
 #pragma once
 
 #include <array>
@@ -25,10 +26,13 @@ requires std::is_arithmetic_v<Number> std::string to_string(Number value) {
   return text.str();
 }
 
+/// Returns "<op>: <subject> must be <expected>, got <actual>".
 std::string error_message(std::string_view op, std::string_view subject, std::string_view expected,
                           std::string_view actual);
 
-/// One tensor argument under test. The checks chain, and pass on an absent argument.
+/// One tensor argument of a call. Each method throws unless the tensor meets a requirement, and
+/// returns the argument so that requirements can be chained. An absent optional argument meets them
+/// all.
 class Argument {
  public:
   Argument(std::string_view op, std::string_view name, const TensorView* tensor)
@@ -36,20 +40,21 @@ class Argument {
 
   const Argument& dtype(std::initializer_list<DType> allowed) const;
   const Argument& shape(const Dims& expected) const;
-  /// A shape that broadcasts to `shape`.
+  /// Requires a shape that broadcasts to `shape`.
   const Argument& broadcasts_to(const Dims& shape) const;
 
-  /// Float32, float16 or bfloat16.
+  /// Requires float32, float16 or bfloat16.
   const Argument& floating() const;
-  /// The same, with a last dimension to work along.
+  /// Requires one of those three dtypes and at least one dimension.
   const Argument& activation() const;
-  /// The shape and dtype of `x`.
+  /// Requires the shape and dtype of `x`.
   const Argument& like(const TensorView& x) const;
-  /// Rows as wide as those of `x` that broadcast against it, in its dtype or float32.
+  /// Requires rows as wide as those of `x`, leading dimensions that broadcast to those of `x`, and
+  /// either the dtype of `x` or float32.
   const Argument& rows_for(const TensorView& x) const;
-  /// A single such row.
+  /// Requires a single row as wide as those of `x`, in the dtype of `x` or float32.
   const Argument& vector_for(const TensorView& x) const;
-  /// One float32.
+  /// Requires a single float32 element.
   const Argument& scalar() const;
 
   [[noreturn]] void fail(std::string_view property, std::string_view expected,
@@ -61,18 +66,19 @@ class Argument {
   const TensorView* tensor_;
 };
 
-/// The arguments of one call. Name the inputs first, then the outputs: each tensor is checked for
-/// being a valid view on the first one's device, and each output for overlap with all before it.
-/// The views must outlive this object.
+/// Validates the arguments of one call. Register the inputs first and then the outputs. Each tensor
+/// must be a valid view on the same device as the first, and an output must not overlap any tensor
+/// registered before it. The views must outlive this object.
 ///
-/// Naming the first tensor on a GPU also raises any fault of an earlier call (core/fault.hpp). An
-/// operator that calls others keeps its Check alive meanwhile, so that none of them stops it
-/// midway.
+/// If the first tensor is on a GPU, registering it also throws any fault that an earlier call's
+/// kernels recorded (core/fault.hpp). Only the outermost Check on a thread does that. An operator
+/// that calls other operators keeps its Check alive meanwhile, so an old fault cannot interrupt it
+/// halfway.
 class Check {
  public:
   enum class Access : std::uint8_t {
     kRead,
-    kReadOrReplace,  ///< An output may be this very tensor.
+    kReadOrReplace,  ///< The operator can work in place: an output may be this same view.
     kWrite,
   };
 
@@ -81,13 +87,14 @@ class Check {
   Check(const Check&) = delete;
   Check& operator=(const Check&) = delete;
 
-  /// The operator that the user called, of which this one may be a step.
-  std::string_view users_op() const { return outermost_->op_; }
+  /// The name of the operator that the user called, which may in turn have called this one.
+  std::string_view outermost_op() const { return outermost_->op_; }
 
   Argument input(std::string_view name, const TensorView& tensor, Access access = Access::kRead);
   Argument input(std::string_view name, const std::optional<TensorView>& tensor,
                  Access access = Access::kRead);
-  /// It may also be the very tensor `own_input`, which must be the object that input() was given.
+  /// Registers an output. If `own_input` is given, this output alone may be the same view as that
+  /// input. The pointer must be to the very object that was passed to input().
   Argument output(std::string_view name, const TensorView& tensor,
                   const TensorView* own_input = nullptr);
   Argument output(std::string_view name, const std::optional<TensorView>& tensor);
@@ -96,7 +103,8 @@ class Check {
   void finite_and_not_negative(std::string_view name, double value) const;
   void finite_and_above(std::string_view name, double value, double bound) const;
 
-  /// The axis of `x` that the argument "dim" means, counted from the front.
+  /// Validates the argument "dim", which may be negative, and returns it as an axis of `x` counted
+  /// from 0.
   int axis(std::int64_t dim, const TensorView& x) const;
 
   [[noreturn]] void fail(std::string_view subject, std::string_view expected,

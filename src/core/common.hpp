@@ -1,8 +1,9 @@
-// What code shared by the host and the device is written with.
+// The inlining macro and the small arithmetic helpers that host and device code share.
 #pragma once
 
-// Inlining is forced for more than speed. The CPU kernels are built once per instruction set, and
-// the linker would keep only one out-of-line copy of a function, perhaps the AVX-512 one.
+// SPOTWELD_INLINE marks a function that both the host and the device may call. Forced inlining is
+// needed for correctness: the CPU kernels are compiled once for each instruction set, and the
+// linker would keep a single out-of-line copy of a shared function, perhaps the AVX-512 one.
 #ifdef __CUDACC__
 #define SPOTWELD_INLINE __host__ __device__ __forceinline__
 #else

@@ -1,3 +1,4 @@
+// Reads the environment variables that select a back end.
 #pragma once
 
 #include <cstddef>
@@ -11,7 +12,8 @@
 
 namespace spotweld {
 
-/// Which of `choices` an environment variable holds, if it is set. Anything else is an error.
+/// Returns the index in `choices` of an environment variable's value, or nothing if the variable is
+/// unset or empty. Throws for any other value.
 inline std::optional<std::size_t> environment_choice(const char* variable,
                                                      std::span<const std::string_view> choices) {
   const char* value = std::getenv(variable);  // NOLINT(concurrency-mt-unsafe): never set here.

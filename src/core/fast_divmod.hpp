@@ -1,3 +1,4 @@
+// Integer division by a divisor that is fixed before a kernel is launched.
 #pragma once
 
 #include <bit>
@@ -7,8 +8,8 @@
 
 namespace spotweld {
 
-/// Divides numbers below 2^31 by one that the host chose, with a multiplication and a shift. A GPU
-/// has no instruction for it, and spends about twenty on an integer division.
+/// Divides numbers below 2^31 with one multiplication and a shift, using constants that the host
+/// computes. A GPU has no integer divide, and otherwise spends about twenty instructions on one.
 class FastDivmod {
  public:
   struct Result {
@@ -17,7 +18,7 @@ class FastDivmod {
   };
 
   FastDivmod() = default;
-  /// `divisor` is from 1 to 2^31.
+  /// `divisor` must be from 1 to 2^31.
   explicit FastDivmod(std::int64_t divisor)
       : divisor_(static_cast<std::uint32_t>(divisor)),
         shift_(std::bit_width(divisor_ - 1)),

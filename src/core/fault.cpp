@@ -1,3 +1,4 @@
+// The host side of fault reporting: the messages, and the record that GPU kernels write to.
 #include "core/fault.hpp"
 
 #include <sys/mman.h>
@@ -21,12 +22,13 @@ namespace {
 static_assert(offsetof(Fault, op) == 2 && offsetof(Fault, bound) == 4 && sizeof(Fault) == 16,
               "FaultSink::report packs the members in this order");
 
-struct Complaint {
+/// The parts of a fault's error message.
+struct FaultText {
   std::string_view argument;
   std::string expected, actual;
 };
 
-Complaint complaint_about(const Fault& fault) {
+FaultText describe(const Fault& fault) {
   const std::string value = std::to_string(fault.value), bound = std::to_string(fault.bound);
   const std::string below = "below " + bound, in_range = "at least 0 and " + below;
   const std::string in_row = " in row " + value;
@@ -52,7 +54,7 @@ Complaint complaint_about(const Fault& fault) {
   return {"a fault", "of a known kind", std::to_string(fault.kind)};
 }
 
-/// Gives each operator that may fault a number, as its name would not fit the record.
+/// Assigns a number to each operator name, because a Fault has no room for the name itself.
 class OperatorNames {
  public:
   std::uint16_t number_of(std::string_view name) {
@@ -68,15 +70,15 @@ class OperatorNames {
   }
 
  private:
-  /// Not a std::string, so that it outlives every static object.
+  /// A fixed array has no destructor, so names stay readable while static objects are destroyed.
   struct Name {
     std::array<char, 64> text;
     std::size_t size;
   };
 
-  /// Unless another thread has just taken the number.
+  /// Gives `number` to `name`, unless another thread has just taken that number.
   void add(std::uint16_t number, std::string_view name) {
-    const std::lock_guard lock(adding_);
+    const std::lock_guard lock(mutex_);
     if (count_ != number) return;
     Name& added = names_.at(number);
     added.size = name.copy(added.text.data(), added.text.size());
@@ -85,32 +87,33 @@ class OperatorNames {
 
   std::array<Name, 128> names_ = {};
   std::atomic<std::uint16_t> count_ = 0;
-  std::mutex adding_;
+  std::mutex mutex_;
 };
 
 constinit OperatorNames operator_names;
 
-/// Null until a kernel may report.
+/// The record that GPU kernels write to. It is null until a launch first needs it.
 constinit std::atomic<Fault*> device_record = nullptr;
 
-/// The message of the fault in the GPUs' record, which it clears, or "" if there is none.
+/// Clears the record and returns the message of the fault that it held, or "" if it held none.
 std::string take_device_fault(Fault& record) {
-  static std::mutex taking;
-  const std::lock_guard lock(taking);
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
   if (std::atomic_ref(record.kind).load() == Fault::kNone) return {};
   const Fault fault = record;
-  // A kernel takes the record as free once the first 8 bytes are all zero.
+  // Kernels treat the record as free once its first 8 bytes are all zero.
   std::atomic_ref(*reinterpret_cast<std::uint64_t*>(&record)).store(0);
-  const auto [argument, expected, actual] = complaint_about(fault);
+  const auto [argument, expected, actual] = describe(fault);
   return error_message(operator_names[fault.op], argument, expected, actual) +
          ", in an earlier call on the GPU";
 }
 
-/// A fault of a program's last calls has no later call to raise it, so one that is in the record at
-/// exit is printed.
+/// Allocates the record's page. A fault in a program's last calls has no later call to throw it, so
+/// the destructor prints any fault that is still recorded at exit.
 class RecordPage {
  public:
-  /// It is shared memory because fork() must not move it: the GPUs would keep the old page.
+  /// The mapping is MAP_SHARED so that fork() does not make it copy-on-write. The parent would
+  /// otherwise move to a new page while the GPUs kept writing to the old one.
   RecordPage() {
     void* page =
         mmap(nullptr, sizeof(Fault), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
@@ -133,11 +136,11 @@ class RecordPage {
 }  // namespace
 
 FaultSink::FaultSink(const Check& check, Fault* record)
-    : record_(record), op_(operator_names.number_of(check.users_op())) {}
+    : record_(record), op_(operator_names.number_of(check.outermost_op())) {}
 
 void raise_fault(const Check& check, const Fault& fault) {
   if (!fault) return;
-  const auto [argument, expected, actual] = complaint_about(fault);
+  const auto [argument, expected, actual] = describe(fault);
   check.fail(argument, expected, actual);
 }
 

@@ -1,9 +1,14 @@
-// Bad values inside tensors, which on a GPU only a kernel can see: an index out of range, or a row
-// with no token to draw.
+// How a bad value inside a tensor becomes an error. Such a value is called a fault: an index out of
+// range, for example, or a row of logits with no token to draw.
 //
-// The kernel stays inside its buffers, and writes a Fault to a record in mapped host memory. The
-// record keeps the first one until the host raises it, at the start of a later call or in check().
-// Good input therefore costs no launch, copy or synchronization, and a replayed graph reports too.
+// The CPU and GPU back ends share the test that makes a Fault. On the CPU the operator throws it
+// directly. On a GPU only the kernel can see the value, so the kernel stays inside its buffers and
+// reports to the FaultSink in its parameters. The sink writes to the fault record, which is a
+// single Fault in mapped host memory. The record keeps the first fault until the host throws it, at
+// the start of a later call or in spotweld::check().
+//
+// Good input therefore costs no extra launch, copy or synchronization, and a replayed CUDA graph
+// reports faults too.
 #pragma once
 
 #include <cstdint>
@@ -14,12 +19,12 @@ namespace spotweld {
 
 class Check;
 
-/// It fits one store, so the faults of two threads cannot mix.
+/// One bad value. A GPU thread writes all 16 bytes in one store, so two reports cannot mix.
 struct alignas(16) Fault {
-  /// fault.cpp has the message of each.
+  /// What was wrong. fault.cpp has the message for each kind.
   enum Kind : std::uint16_t {
     kNone,
-    // `value` is an index.
+    // For these kinds, `value` is the bad index and `bound` is the limit on it.
     kSlot,
     kPosition,
     kPositionId,
@@ -28,8 +33,8 @@ struct alignas(16) Fault {
     kSourceRow,
     kExpert,
     kOffset,
-    kFallingOffset,  ///< `bound` is the offset before it.
-    // `value` is the number of a sampler's row.
+    kFallingOffset,  ///< Here `bound` is the previous offset, which is larger.
+    // For the sampler's kinds, `value` is the number of the bad row.
     kNanLogits,
     kNanProbabilities,
     kNoLogit,
@@ -40,12 +45,12 @@ struct alignas(16) Fault {
   };
 
   Kind kind = kNone;
-  std::uint16_t op = 0;  ///< FaultSink fills it in.
+  std::uint16_t op = 0;  ///< The operator's number, which FaultSink fills in.
   std::uint32_t bound = 0;
   std::int64_t value = 0;
 
-  /// None if the index is from 0 to `count - 1`, or is padding: a negative slot or position, or
-  /// expert -1.
+  /// Tests an index. The result is no fault if the index is from 0 to `count - 1`, or if it marks
+  /// padding, as a negative slot, a negative position and expert -1 do.
   SPOTWELD_INLINE static Fault of_index(Kind kind, std::int64_t index, std::int64_t count) {
     const bool is_padding =
         kind == kSlot || kind == kPosition ? index < 0 : kind == kExpert && index == -1;
@@ -56,15 +61,17 @@ struct alignas(16) Fault {
   SPOTWELD_INLINE explicit operator bool() const { return kind != kNone; }
 };
 
-/// Where the kernels of one call report.
+/// The handle through which the kernels of one call report faults.
 class FaultSink {
  public:
   FaultSink() = default;
-  /// `record` is Queue::fault_record() on a GPU, and any Fault of the caller's on the CPU.
+  /// On a GPU, `record` is Queue::fault_record(). On the CPU it is any Fault that the caller owns.
   FaultSink(const Check& check, Fault* record);
 
-  /// Does nothing if there is no fault, or if the record has one already. On a GPU a report reads
-  /// host memory, so leave it to one thread of a row.
+  /// Records `fault`, unless it is kNone or the record already holds one. On a GPU a report reads
+  /// host memory, so only one thread of a row should make it. Even the branch around a report is
+  /// measurable in a kernel of a microsecond or two, so such kernels leave it to spare warps or
+  /// CTAs.
   SPOTWELD_INLINE void report(Fault fault) const {
     if (__builtin_expect(!fault, 1)) return;
 #ifdef __CUDA_ARCH__
@@ -87,13 +94,13 @@ class FaultSink {
   std::uint16_t op_ = 0;
 };
 
-/// Throws it, as an error of the call that `check` belongs to. Does nothing if there is no fault.
+/// Throws `fault` as an error of the call that `check` validates. Does nothing if it is kNone.
 void raise_fault(const Check& check, const Fault& fault);
 
-/// The record that all GPUs share. It has a page of host memory to itself.
+/// The host address of the fault record, which all GPUs share. It has a page to itself.
 Fault* device_fault_record();
 
-/// Throws std::invalid_argument for the fault in that record, if it has one, and clears it.
+/// If that record holds a fault, clears the record and throws std::invalid_argument.
 void raise_device_fault();
 
 }  // namespace spotweld

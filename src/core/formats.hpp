@@ -1,7 +1,8 @@
-// Conversions between FP32 and the narrow formats. Encoders round to nearest, ties to even, and
-// give the codes of NVIDIA's conversion instructions, NaN included.
+// Scalar conversions between FP32 and the narrow formats: BF16, FP16, FP8, FP4 and E8M0. A "code"
+// is a value's bit pattern in a narrow format. Encoders round to nearest, ties to even, and give
+// the same codes as NVIDIA's conversion instructions, NaN included.
 //
-// Nothing here branches, so a loop over these functions vectorizes on the CPU.
+// These functions use selects and no branches, so a CPU loop over them vectorizes.
 #pragma once
 
 #include <cstdint>
@@ -63,6 +64,7 @@ SPOTWELD_INLINE float at_least(float value, float limit) {
 #endif
 }
 
+/// Clamps `value` to [0, 1]. NaN becomes 0.
 SPOTWELD_INLINE float unit_clamp(float value) {
 #ifdef __CUDA_ARCH__
   return __saturatef(value);
@@ -71,7 +73,8 @@ SPOTWELD_INLINE float unit_clamp(float value) {
 #endif
 }
 
-/// a * b + c where the product needs no rounding, so it may be fused or not, whichever is faster.
+/// Returns a * b + c for a product that is exact. Fusing then cannot change the result, so each
+/// back end uses whichever form is faster.
 SPOTWELD_INLINE float exact_product_plus(float a, float b, float c) {
 #ifdef __CUDA_ARCH__
   return fmaf(a, b, c);
@@ -80,12 +83,13 @@ SPOTWELD_INLINE float exact_product_plus(float a, float b, float c) {
 #endif
 }
 
-/// 2^exponent, for exponents of normal floats.
+/// Returns 2^exponent. The result must be a normal float.
 SPOTWELD_INLINE float power_of_two(int exponent) {
   return from_bits(static_cast<std::uint32_t>(exponent + 127) << 23);
 }
 
-/// The finite magnitudes of a format with subnormals and fewer exponent bits than FP32.
+/// Converts the finite, non-negative values of a format that has subnormals and fewer exponent bits
+/// than FP32. Callers deal with the sign, saturation and NaN.
 template <int kMantissaBits, int kBias>
 struct Minifloat {
   static constexpr int kDroppedBits = 23 - kMantissaBits;
@@ -94,11 +98,11 @@ struct Minifloat {
 
   SPOTWELD_INLINE static std::uint32_t encode(float value) {
     const std::uint32_t bits = bits_of(value);
-    const std::uint32_t half_to_even = (1U << (kDroppedBits - 1)) - 1 + (bits >> kDroppedBits & 1);
-    const std::uint32_t normal = ((bits + half_to_even) >> kDroppedBits) - kRebias;
-    // The last place of this sum is worth one subnormal step, so the addition does the rounding.
-    const float carrier = power_of_two(kSubnormalExponent + 23);
-    const std::uint32_t subnormal = bits_of(value + carrier) - bits_of(carrier);
+    const std::uint32_t rounding_bias = (1U << (kDroppedBits - 1)) - 1 + (bits >> kDroppedBits & 1);
+    const std::uint32_t normal = ((bits + rounding_bias) >> kDroppedBits) - kRebias;
+    // One ulp of `value + magic` equals the format's smallest subnormal, so the addition rounds.
+    const float magic = power_of_two(kSubnormalExponent + 23);
+    const std::uint32_t subnormal = bits_of(value + magic) - bits_of(magic);
     return value < power_of_two(1 - kBias) ? subnormal : normal;
   }
 
@@ -124,7 +128,7 @@ SPOTWELD_INLINE std::uint32_t encode_f16(float value) {
 #ifdef __CUDA_ARCH__
   return __half_as_ushort(__float2half_rn(value));
 #else
-  // 65536 takes the code after the largest finite one, which is infinity's.
+  // Clamping to 65536 makes an overflow encode as infinity, the code after the largest finite one.
   const std::uint32_t code = Minifloat<10, 15>::encode(at_most(magnitude(value), 65536.0F));
   return is_nan(value) ? 0x7FFF : code | (bits_of(value) >> 16 & 0x8000);
 #endif
@@ -160,7 +164,7 @@ SPOTWELD_INLINE float decode_e4m3(std::uint32_t code) {
 #endif
 }
 
-/// Saturates at ±240. The code that would be -0 is NaN.
+/// Saturates at ±240. This format has no -0, and uses that code for NaN.
 SPOTWELD_INLINE std::uint32_t encode_e4m3fnuz(float value) {
   const std::uint32_t code = Minifloat<3, 8>::encode(at_most(magnitude(value), 240.0F));
   const std::uint32_t sign = code == 0 ? 0 : bits_of(value) >> 24 & 0x80;
@@ -172,7 +176,7 @@ SPOTWELD_INLINE float decode_e4m3fnuz(std::uint32_t code) {
   return from_bits((code & 0xFF) == kE4m3FnuzNan ? kNanBits : finite | (code & 0x80) << 24);
 }
 
-/// Saturates at ±57344, even an infinity.
+/// Saturates at ±57344. An infinity saturates too.
 SPOTWELD_INLINE std::uint32_t encode_e5m2(float value) {
 #if __CUDA_ARCH__ >= 890
   return __nv_cvt_float_to_fp8(value, __NV_SATFINITE, __NV_E5M2);
@@ -184,18 +188,19 @@ SPOTWELD_INLINE std::uint32_t encode_e5m2(float value) {
 
 SPOTWELD_INLINE float decode_e5m2(std::uint32_t code) { return decode_f16((code & 0xFF) << 8); }
 
-/// Saturates at ±6. The format has no NaN, which becomes +6.
+/// Saturates at ±6. The format has no NaN, so NaN encodes as +6.
 SPOTWELD_INLINE std::uint32_t encode_e2m1(float value) {
-  // Codes 0 to 7 mean 0, 0.5, 1, 1.5, 2, 3, 4 and 6: they rise by 4, 2 and 1 over three spans of
-  // length 2. Only the span that v ends in adds a fraction, and at 2^23 that addition rounds it.
-  // On a GPU all this is multiply-adds, twice as fast as comparisons.
+  // Codes 0 to 7 mean 0, 0.5, 1, 1.5, 2, 3, 4 and 6. As a function of v, the code is piecewise
+  // linear: it rises by 4 over [0, 2], by 2 over [2, 4] and by 1 over [4, 6]. The three ramps are
+  // added to 2^23, where one ulp is 1. At most one of them is fractional, so the sum rounds only
+  // once. On a GPU these multiply-adds are twice as fast as a chain of comparisons.
   const float v = at_most(magnitude(value), 6);
   float code = 8388608.0F;
   code = exact_product_plus(unit_clamp(0.5F * v), 4, code);
   code = exact_product_plus(unit_clamp(exact_product_plus(v, 0.5F, -1)), 2, code);
   code += unit_clamp(exact_product_plus(v, 0.5F, -2));
 #ifdef __CUDA_ARCH__
-  // Callers pass a product, and on the GPU a product that is NaN is never negative.
+  // NaN needs no test here: callers pass a product, and a GPU's NaN products have no sign bit.
   const std::uint32_t sign = bits_of(value) >> 28 & 8;
 #else
   const std::uint32_t sign = is_nan(value) ? 0 : bits_of(value) >> 28 & 8;
@@ -205,7 +210,7 @@ SPOTWELD_INLINE std::uint32_t encode_e2m1(float value) {
 
 SPOTWELD_INLINE float decode_e2m1(std::uint32_t code) {
 #ifdef __CUDA_ARCH__
-  // Laid over FP32's lowest exponents, and scaled back up. Subnormals cost a GPU nothing.
+  // Place the code in FP32's lowest exponents and scale it up. Subnormals are free on a GPU.
   return from_bits((code & 7) << 22 | (code & 8) << 28) * power_of_two(126);
 #else
   return from_bits(bits_of(Minifloat<1, 1>::decode(code & 7)) | (code & 8) << 28);

@@ -1,3 +1,4 @@
+// The CPU's range check of an index tensor.
 #include "core/indices.hpp"
 
 #include "core/rows.hpp"

@@ -1,3 +1,4 @@
+// Validates the values in a tensor of indices.
 #pragma once
 
 #include <cstdint>
@@ -7,8 +8,8 @@
 
 namespace spotweld {
 
-/// Throws for the first element of an int32 or int64 tensor that Fault::of_index() refuses, if the
-/// tensor is on the CPU. On a GPU the kernel that reads it must make the same test.
+/// Applies Fault::of_index() to each element of an int32 or int64 CPU tensor, and throws the first
+/// fault. It does nothing for a GPU tensor, which the kernel that reads it must test instead.
 void check_indices(const Check& check, Fault::Kind kind, const TensorView& indices,
                    std::int64_t count);
 

@@ -1,3 +1,4 @@
+// The normalizing factor that every RMSNorm and LayerNorm kernel uses.
 #pragma once
 
 #include "core/common.hpp"
@@ -5,8 +6,8 @@
 
 namespace spotweld {
 
-/// What a norm multiplies by: 1 / sqrt(mean_square + eps). It is NaN if the squares overflowed,
-/// which would otherwise pass for a row of zeros.
+/// Returns 1 / sqrt(mean_square + eps). If the sum of squares overflowed, the result is NaN and not
+/// 0, because 0 would silently turn the row into zeros.
 SPOTWELD_INLINE float inverse_root(float mean_square, float eps) {
   if (!is_finite(mean_square)) return from_bits(kNanBits);
 #ifdef __CUDA_ARCH__

@@ -1,3 +1,9 @@
+// Fixed-point sums of exponentials, for softmax and the sampler.
+//
+// Each exponential, which lies in [0, 1], is rounded to an integer multiple of 2^-b, and the
+// integers are added in 64 bits. Integer addition is associative, so a row's sum has the same bits
+// however the row is divided among threads. Kernels are therefore free to choose that division to
+// suit the batch size and the layout.
 #pragma once
 
 #include <algorithm>
@@ -8,9 +14,9 @@
 
 namespace spotweld {
 
-/// The fixed point for a row's exponentials: the finest at which their sum fits in 64 bits. Such a
-/// sum does not depend on its order. Up to a length of 2^19, rounding the terms costs it less than
-/// FP32's roundoff.
+/// Chooses b for rows of a given length: as many fraction bits as cannot overflow the sum, up to
+/// 50. For lengths up to 2^19, rounding the terms adds less error to the sum than one FP32
+/// rounding.
 class MassScale {
  public:
   explicit MassScale(std::int64_t length = 1) {
@@ -18,7 +24,7 @@ class MassScale {
     units_in_one_ = static_cast<float>(std::uint64_t{1} << fraction_bits);
   }
 
-  /// The mass of an exponential is this many times it, rounded to the nearest integer.
+  /// Returns 2^b. A value in fixed point is the value times this, rounded to the nearest integer.
   SPOTWELD_INLINE float units_in_one() const { return units_in_one_; }
 
  private:

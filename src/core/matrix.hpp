@@ -1,4 +1,4 @@
-// Two-dimensional operands, as kernels address them.
+// Operands whose rows a kernel addresses by a single row number.
 #pragma once
 
 #include <cstdint>
@@ -7,7 +7,7 @@
 
 namespace spotweld {
 
-/// Evenly spaced rows. The stride is zero if there is one row, or if one is broadcast.
+/// Rows that are a constant stride apart. The stride is zero for a single or broadcast row.
 struct Matrix {
   Row first;
   std::int64_t stride_bytes = 0;
@@ -19,7 +19,7 @@ struct Matrix {
   }
   SPOTWELD_INLINE explicit operator bool() const { return first.present; }
 
-  /// Every row is contiguous, and starts on a multiple of `bytes`.
+  /// True if every row is contiguous and starts at a multiple of `bytes`.
   SPOTWELD_INLINE bool aligned_to(unsigned bytes) const {
     return first.aligned_to(bytes) && stride_bytes % bytes == 0;
   }
@@ -30,7 +30,7 @@ inline Matrix matrix_of(const TensorView& matrix) {
   return {rows.first, rows.stride_bytes[0]};
 }
 
-/// Rows that need not be evenly spaced.
+/// Rows that may be unevenly spaced, so each row number is first located in a RowGrid.
 struct GridRows {
   RowGrid grid = {};
   Rows rows;

@@ -1,3 +1,4 @@
+// Conservative overlap tests for strided views.
 #include "core/overlap.hpp"
 
 #include <cstdint>
@@ -10,7 +11,8 @@ std::int64_t stride_bytes(const TensorView& tensor, int axis) {
   return tensor.strides[axis] * size_of(tensor.dtype);
 }
 
-/// The views take turns in memory with one of a's strides as the period, as column slices do.
+/// True if the views alternate in memory without touching, as two column slices of a matrix do.
+/// Each stride of `a` is tried as the period of the alternation.
 bool interleaved(const TensorView& a, const TensorView& b) {
   for (int axis = 0; axis < a.rank(); ++axis) {
     const std::int64_t period = std::abs(stride_bytes(a, axis));
@@ -45,12 +47,12 @@ bool same_elements(const TensorView& a, const TensorView& b) {
 }
 
 bool may_overlap(const TensorView& a, const TensorView& b) {
-  if (!footprint(a).meets(footprint(b))) return false;
+  if (!footprint(a).intersects(footprint(b))) return false;
   return a.numel() != 0 && b.numel() != 0 && !interleaved(a, b) && !interleaved(b, a);
 }
 
 bool may_overlap_itself(const TensorView& tensor) {
-  // Safe if every axis steps over all that the finer axes span.
+  // No elements overlap if each axis's stride exceeds the total span of the axes with smaller ones.
   for (int axis = 0; axis < tensor.rank(); ++axis) {
     if (tensor.shape[axis] <= 1) continue;
     const std::int64_t stride = std::abs(tensor.strides[axis]);

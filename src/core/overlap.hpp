@@ -1,5 +1,5 @@
-// Whether strided views share memory. The exact question is NP-hard, so the answers err toward
-// "may overlap"; they are exact for what slicing, chunking and transposing one buffer give.
+// Tests whether strided views share memory. The exact problem is NP-hard, so the answers err toward
+// "may overlap". They are exact for views made by slicing, chunking and transposing one buffer.
 #pragma once
 
 #include <cstdint>
@@ -12,19 +12,19 @@ struct ByteRange {
   std::int64_t begin;
   std::int64_t end;
 
-  bool meets(const ByteRange& other) const { return begin < other.end && other.begin < end; }
+  bool intersects(const ByteRange& other) const { return begin < other.end && other.begin < end; }
 };
 
-/// The bytes that the view spans. Given a period, axes that step by whole periods are left out:
-/// modulo the period, the result still covers the view.
+/// Returns the range of addresses that a view spans. If `period` is not 0, axes whose strides are
+/// multiples of it are ignored, so the range covers the view only modulo `period`.
 ByteRange footprint(const TensorView& tensor, std::int64_t period = 0);
 
-/// Both views put the same index at the same address.
+/// True if the two views map every index to the same address.
 bool same_elements(const TensorView& a, const TensorView& b);
 
 bool may_overlap(const TensorView& a, const TensorView& b);
 
-/// Two indices of the view may share an address.
+/// True if two different indices of the view may have the same address.
 bool may_overlap_itself(const TensorView& tensor);
 
 }  // namespace spotweld

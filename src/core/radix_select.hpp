@@ -1,5 +1,5 @@
-// Finding the k-th largest of many floats with no sort: a radix selection that each back end
-// drives with its own way to fill a histogram.
+// Radix selection: finds the k-th largest of many floats without sorting them. This file holds the
+// logic that the CPU and the GPU share. Each back end builds the histograms in its own way.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +12,7 @@ namespace spotweld {
 
 inline constexpr float kLowestFinite = std::numeric_limits<float>::lowest();
 
-/// An integer that orders as the float does. Both zeros have the key of +0.
+/// Maps a float to an unsigned key with the same order. Both zeros get the key of +0.
 SPOTWELD_INLINE std::uint32_t ordered_key(float value) {
   const std::uint32_t bits = bits_of(value + 0.0F);
   return bits > kMagnitudeMask ? ~bits : bits | ~kMagnitudeMask;
@@ -22,14 +22,17 @@ SPOTWELD_INLINE float from_ordered_key(std::uint32_t key) {
   return from_bits(key > kMagnitudeMask ? key & kMagnitudeMask : ~key);
 }
 
-/// The float for which `x >= it` means `x > value`. For +inf that is NaN.
+/// Returns the next float above `value`, so `x >= next_up(value)` means `x > value`. For +inf the
+/// result is NaN, which no `x` reaches.
 SPOTWELD_INLINE float just_above(float value) {
   const float next = from_ordered_key(ordered_key(value) + 1);
-  return next == value ? 0x1p-126F : next;  // A CPU can be set to take subnormals for zero.
+  // A CPU in denormals-are-zero mode sees the float after 0 as 0, so use the smallest normal one.
+  return next == value ? 0x1p-126F : next;
 }
 
-/// The first of `count` lengths, laid end to end, that covers `point`, or else `count`. What is
-/// left of `point` is how far into it that is.
+/// Lays `count` intervals end to end and returns the index of the one that contains `point`, or
+/// `count` if none does. On return, `point` is the offset from the start of that interval, or from
+/// the end of the last.
 template <class Lengths, class Int>
 SPOTWELD_INLINE int land(const Lengths& lengths, std::int64_t count, Int& point) {
   int item = 0;
@@ -37,84 +40,92 @@ SPOTWELD_INLINE int land(const Lengths& lengths, std::int64_t count, Int& point)
   return item;
 }
 
-/// Looks for a floor that keeps the values with fewer than k above them, and nothing else.
+/// Finds a top-k threshold. A value is at or above the threshold exactly if fewer than k values are
+/// greater than it, so ties with the k-th value are kept.
 ///
-/// It has a range of keys that the k-th value should be in, cut into bins from the top down. Until
-/// it is done(), count the values in each bin and tell it where number rank() landed.
+/// The state is a range of keys that should contain the k-th value, cut into kBins bins with bin 0
+/// at the top. Until done(), the caller runs rounds of three steps:
+/// 1. Count the values in each bin, using bin_of().
+/// 2. Find the bin that holds the value of rank(), counting from the top.
+/// 3. Call narrow_to_bin(), or continue_below() if the range holds too few values.
 class KthSearch {
  public:
   static constexpr unsigned kBins = 256;
 
-  /// The values are of `dtype`, and at most `peak`. Those below `lowest` are never kept. `guess` is
-  /// between the two, and saves the most rounds if it is a little under the k-th.
-  SPOTWELD_INLINE KthSearch(std::uint32_t k, DType dtype, float lowest, float guess, float peak)
+  /// The values came from `dtype`, and none exceeds `highest`. Values below `lowest` are never
+  /// kept. The first round searches from `guess`, which lies between the two, up to `highest`. A
+  /// guess a little below the k-th value saves the most rounds.
+  SPOTWELD_INLINE KthSearch(std::uint32_t k, DType dtype, float lowest, float guess, float highest)
       : rank_(k - 1),
-        spare_bits_(dtype == DType::kBFloat16  ? 16
-                    : dtype == DType::kFloat16 ? 13
-                                               : 0),
+        unused_bits_(dtype == DType::kBFloat16  ? 16
+                     : dtype == DType::kFloat16 ? 13
+                                                : 0),
         lowest_(ordered_key(lowest)) {
-    search(ordered_key(guess), ordered_key(peak));
+    set_range(ordered_key(guess), ordered_key(highest));
   }
 
   SPOTWELD_INLINE bool done() const { return done_; }
-  /// The bottom of the range, and in the end the result.
+  /// The bottom of the current range. Once done(), this is the result.
   SPOTWELD_INLINE float floor() const { return from_ordered_key(bottom_); }
-  /// The place of the k-th value among those in the range, from 0 at the top.
+  /// The rank of the k-th value among the values in the range, where the largest has rank 0.
   SPOTWELD_INLINE std::uint32_t rank() const { return rank_; }
 
-  /// kBins for a value, or its key, outside the range.
+  /// Returns the bin of a value or of its key, or kBins if that is outside the range.
   SPOTWELD_INLINE unsigned bin_of(float value) const { return bin_of(ordered_key(value)); }
   SPOTWELD_INLINE unsigned bin_of(std::uint32_t key) const {
-    const std::uint32_t depth = top_ - key;
-    return depth <= top_ - bottom_ ? depth >> shift_ : kBins;
+    const std::uint32_t below_top = top_ - key;
+    return below_top <= top_ - bottom_ ? below_top >> shift_ : kBins;
   }
 
-  /// The k-th value is number `within` of the `count` in `bin`.
-  SPOTWELD_INLINE void landed_in(unsigned bin, std::uint32_t within, std::uint32_t count) {
+  /// Ends a round in which the k-th value had rank `rank_in_bin` among the `count` values in `bin`.
+  SPOTWELD_INLINE void narrow_to_bin(unsigned bin, std::uint32_t rank_in_bin, std::uint32_t count) {
     const std::uint32_t top = top_ - (bin << shift_);
-    const std::uint32_t depth = (1U << shift_) - 1;
-    done_ = within + 1 == count || shift_ <= spare_bits_;  // All are kept, or all are equal.
-    rank_ = within;
-    search(top - bottom_ > depth ? top - depth : bottom_, top);
+    const std::uint32_t span = (1U << shift_) - 1;
+    // The search is over if all of the bin's values are kept, or if they must all be equal.
+    done_ = rank_in_bin + 1 == count || shift_ <= unused_bits_;
+    rank_ = rank_in_bin;
+    set_range(top - bottom_ > span ? top - span : bottom_, top);
   }
 
-  /// It is number `beyond` of the values under the range, if there are so many.
-  SPOTWELD_INLINE void landed_below(std::uint32_t beyond) {
+  /// Ends a round in which the range held too few values. The k-th value, if it exists, has rank
+  /// `rank_below` among the values below the range.
+  SPOTWELD_INLINE void continue_below(std::uint32_t rank_below) {
     done_ = bottom_ <= lowest_;
-    rank_ = beyond;
-    if (!done_) search(lowest_, bottom_ - 1);
+    rank_ = rank_below;
+    if (!done_) set_range(lowest_, bottom_ - 1);
   }
 
-  /// Does all that on one thread. `sweep(count)` calls `count(value)` for those from floor() up.
+  /// Runs all the rounds on one CPU thread. `sweep(count)` must call `count(value)` for at least
+  /// every value at or above threshold().
   template <class Sweep>
   void finish(Sweep sweep) {
     while (!done_) {
       std::uint32_t counts[kBins + 1] = {};
       sweep([&](float value) { ++counts[bin_of(value)]; });
-      std::uint32_t within = rank_;
-      const unsigned bin = land(counts, kBins, within);
-      bin < kBins ? landed_in(bin, within, counts[bin]) : landed_below(within);
+      std::uint32_t rank_in_bin = rank_;
+      const unsigned bin = land(counts, kBins, rank_in_bin);
+      bin < kBins ? narrow_to_bin(bin, rank_in_bin, counts[bin]) : continue_below(rank_in_bin);
     }
   }
 
  private:
-  SPOTWELD_INLINE void search(std::uint32_t bottom, std::uint32_t top) {
+  SPOTWELD_INLINE void set_range(std::uint32_t bottom, std::uint32_t top) {
     bottom_ = bottom;
     top_ = top;
-    const std::uint32_t depth = (top - bottom) | (kBins - 1);
+    const std::uint32_t span = (top - bottom) | (kBins - 1);
 #ifdef __CUDA_ARCH__
-    shift_ = __clz(kBins - 1) - __clz(depth);
+    shift_ = __clz(kBins - 1) - __clz(span);
 #else
-    shift_ = __builtin_clz(kBins - 1) - __builtin_clz(depth);
+    shift_ = __builtin_clz(kBins - 1) - __builtin_clz(span);
 #endif
   }
 
   std::uint32_t rank_;
-  int spare_bits_;  ///< The low bits of FP32 that the dtype does not have.
+  int unused_bits_;  ///< How many low mantissa bits of FP32 the dtype lacks.
   std::uint32_t lowest_;
   std::uint32_t bottom_ = 0;
   std::uint32_t top_ = 0;
-  int shift_ = 0;
+  int shift_ = 0;  ///< A bin is 2^shift_ keys wide.
   bool done_ = false;
 };
 

@@ -1,3 +1,4 @@
+// Turns tensor views into Rows, and merges their leading dimensions into a RowGrid.
 #include "core/rows.hpp"
 
 #include <algorithm>
@@ -13,12 +14,14 @@ Row row_of(const TensorView& tensor) {
   return {static_cast<std::byte*>(tensor.data), step, tensor.dtype, true};
 }
 
-/// Along a leading dimension, counted from the innermost. Zero if the tensor broadcasts along it.
+/// Returns the stride of a leading dimension, where dimension 0 is the innermost of them. The
+/// stride is zero if the tensor broadcasts along that dimension.
 std::int64_t row_stride_bytes(const TensorView& tensor, int dimension) {
   const int axis = tensor.rank() - 2 - dimension;
   return axis < 0 || tensor.shape[axis] == 1 ? 0 : tensor.strides[axis] * size_of(tensor.dtype);
 }
 
+/// ORs the strides together, so that one test covers the alignment or the size of them all.
 std::uint64_t all_bits(std::span<const std::int64_t> strides) {
   return std::accumulate(strides.begin(), strides.end(), std::uint64_t{0}, std::bit_or<>());
 }
@@ -51,21 +54,22 @@ const float* scalar_address(const std::optional<TensorView>& tensor) {
   return tensor ? static_cast<const float*>(tensor->data) : nullptr;
 }
 
-void RowSpace::bind(Rows& slot, const TensorView& tensor) {
-  slot.first = row_of(tensor);
+void RowSpace::bind(Rows& target, const TensorView& tensor) {
+  target.first = row_of(tensor);
   Operand& operand = operands_.at(operand_count_++);
-  operand.slot = &slot;
-  operand.data = slot.first.data;
+  operand.target = &target;
+  operand.data = target.first.data;
   for (int dimension = 0; dimension < shape_.rank() - 1; ++dimension) {
     operand.stride_bytes[dimension] = row_stride_bytes(tensor, dimension);
   }
 }
 
-void RowSpace::bind(Rows& slot, const std::optional<TensorView>& tensor) {
-  if (tensor) bind(slot, *tensor);
+void RowSpace::bind(Rows& target, const std::optional<TensorView>& tensor) {
+  if (tensor) bind(target, *tensor);
 }
 
-bool RowSpace::continues(const Axis& axis, int dimension) const {
+/// True if, in every operand, one step along `dimension` equals a whole pass along `axis`.
+bool RowSpace::can_merge(const Axis& axis, int dimension) const {
   if (keep_matrix_rows_ && axis.dimension == 0) return false;
   return std::all_of(operands_.begin(), operands_.begin() + operand_count_, [&](const Operand& o) {
     return o.stride_bytes[dimension] == o.stride_bytes[axis.dimension] * axis.extent;
@@ -77,7 +81,7 @@ void RowSpace::merge_dimensions() {
   for (int dimension = 0; dimension < shape_.rank() - 1; ++dimension) {
     const std::int64_t extent = shape_[-2 - dimension];
     if (extent == 1 && !(keep_matrix_rows_ && dimension == 0)) continue;
-    if (axis_count_ > 0 && continues(axes_[axis_count_ - 1], dimension)) {
+    if (axis_count_ > 0 && can_merge(axes_[axis_count_ - 1], dimension)) {
       axes_[axis_count_ - 1].extent *= extent;
     } else {
       axes_[axis_count_++] = {dimension, extent};
@@ -85,7 +89,7 @@ void RowSpace::merge_dimensions() {
   }
 }
 
-/// Returns how many grids cover the tensors.
+/// Fills in `grid` and the operands' strides, and returns how many grids cover the tensors.
 std::int64_t RowSpace::plan(RowGrid& grid) {
   if (std::count(shape_.begin(), shape_.end(), 0) > 0) return 0;
   merge_dimensions();
@@ -94,7 +98,7 @@ std::int64_t RowSpace::plan(RowGrid& grid) {
     grid.extent[axis] = axes_[axis].extent;
     grid.rows *= axes_[axis].extent;
     for (const Operand& operand : std::span(operands_.data(), operand_count_)) {
-      operand.slot->stride_bytes[axis] = operand.stride_bytes[axes_[axis].dimension];
+      operand.target->stride_bytes[axis] = operand.stride_bytes[axes_[axis].dimension];
     }
   }
   std::int64_t grids = 1;
@@ -102,7 +106,7 @@ std::int64_t RowSpace::plan(RowGrid& grid) {
   return grids;
 }
 
-/// Points the slots at one grid.
+/// Points each operand's Rows at the first row of grid number `index`.
 void RowSpace::seek(std::int64_t index) {
   for (const Operand& operand : std::span(operands_.data(), operand_count_)) {
     std::byte* data = operand.data;
@@ -111,7 +115,7 @@ void RowSpace::seek(std::int64_t index) {
       data += rest % axes_[axis].extent * operand.stride_bytes[axes_[axis].dimension];
       rest /= axes_[axis].extent;
     }
-    operand.slot->first.data = data;
+    operand.target->first.data = data;
   }
 }
 

@@ -1,5 +1,12 @@
-// Tensors as a row kernel sees them: a grid of rows, the same for every operand, and for each
-// operand the strides that find its rows. Broadcasting is a stride of zero.
+// How kernels address tensors. A tensor of shape [..., width] is a set of rows, each of which runs
+// along the last dimension.
+//   Row       is one row of one operand: its address, column stride and dtype.
+//   Rows      is all the rows of one operand: the first row, and a byte stride for each grid axis.
+//   RowGrid   is the index space that all operands of a call share: up to three axes of rows.
+//   RowSpace  builds the RowGrid and each operand's Rows from tensor views, on the host.
+//
+// A kernel finds row number r of an operand as `rows[grid.locate(r)]`. An operand that broadcasts
+// along an axis has a stride of zero there.
 #pragma once
 
 #include <array>
@@ -12,10 +19,10 @@
 
 namespace spotweld {
 
-/// Enough for [batch, frame, token] with a different operand broadcast along each.
+/// Three axes suffice for [batch, frame, token] with a different operand broadcast along each.
 inline constexpr int kRowAxes = 3;
 
-/// A row's place in the grid, innermost axis first.
+/// A row's coordinates in a RowGrid, innermost axis first.
 template <class Int>
 struct RowIndexOf {
   Int along[kRowAxes];
@@ -23,16 +30,19 @@ struct RowIndexOf {
 
 using RowIndex = RowIndexOf<std::int64_t>;
 
-/// For grids and strides that are compact(). An address then costs one multiply-add for each axis.
+/// 32-bit coordinates, for use when the grid and all the operands are compact(). A row's address
+/// then costs one multiply-add for each axis.
 using CompactRowIndex = RowIndexOf<std::uint32_t>;
 
+/// The rows that one launch covers. Row numbers run along axis 0 fastest.
 struct RowGrid {
   static constexpr std::int64_t kCompactWidth = 1 << 26;
 
-  std::int64_t extent[kRowAxes];
-  std::int64_t rows;
-  std::int64_t width;
+  std::int64_t extent[kRowAxes];  ///< Innermost axis first. An unused axis has extent 1.
+  std::int64_t rows;              ///< The product of the extents.
+  std::int64_t width;             ///< The number of columns in a row.
 
+  /// Converts a row number to coordinates. The common case of a single axis needs no division.
   template <class Int>
   SPOTWELD_INLINE RowIndexOf<Int> locate(Int row) const {
     const auto first = static_cast<Int>(extent[0]);
@@ -43,13 +53,14 @@ struct RowGrid {
     return {row % first, outer % second, outer / second};
   }
 
+  /// True if row and column numbers are small enough for 32-bit arithmetic.
   bool compact() const { return rows < (1 << 30) && width < kCompactWidth; }
 };
 
-/// One row of an operand.
+/// One row of an operand. An optional operand that was not given has rows that are not `present`.
 struct Row {
   std::byte* data = nullptr;
-  std::int64_t step = 1;  ///< Elements from one column to the next.
+  std::int64_t step = 1;  ///< The column stride, in elements.
   DType dtype = DType::kFloat32;
   bool present = false;
 
@@ -59,19 +70,19 @@ struct Row {
   }
   SPOTWELD_INLINE explicit operator bool() const { return present; }
 
-  /// An element of a row of int32 or int64.
+  /// Reads one element of an int32 or int64 row.
   SPOTWELD_INLINE std::int64_t index_at(std::int64_t column) const {
     return dtype == DType::kInt64 ? as<std::int64_t>()[column * step]
                                   : as<std::int32_t>()[column * step];
   }
 
-  /// Contiguous, and starting on a multiple of `bytes`. So is an absent row.
+  /// True if the row is contiguous and starts at a multiple of `bytes`, or is absent.
   SPOTWELD_INLINE bool aligned_to(unsigned bytes) const {
     return step == 1 && reinterpret_cast<std::uintptr_t>(data) % bytes == 0;
   }
 };
 
-/// All rows of an operand.
+/// All the rows of one operand, indexed by their coordinates in the call's RowGrid.
 struct Rows {
   Row first;
   std::int64_t stride_bytes[kRowAxes] = {};
@@ -86,16 +97,18 @@ struct Rows {
   }
   SPOTWELD_INLINE explicit operator bool() const { return first.present; }
 
+  /// True if every row is contiguous and starts at a multiple of `bytes`.
   bool aligned_to(unsigned bytes) const;
-  /// The strides fit in a CompactRowIndex's 32 unsigned bits.
+  /// True if the strides fit in 32 unsigned bits, as indexing by a CompactRowIndex requires.
   bool compact() const;
-  /// Each row of the grid is the same step from the one before it.
+  /// True if consecutive row numbers are a constant stride apart throughout `grid`.
   bool evenly_spaced(const RowGrid& grid) const;
-  /// All rows along the innermost axis are the same memory.
+  /// True if all the rows along the innermost axis are the same memory.
   SPOTWELD_INLINE bool broadcast() const { return stride_bytes[0] == 0; }
 };
 
-/// A tensor with at most kRowAxes leading dimensions, each of which becomes an axis of the grid.
+/// Returns the Rows of a tensor in which each leading dimension is a grid axis of its own. The
+/// tensor may have up to kRowAxes leading dimensions.
 Rows unmerged_rows(const TensorView& tensor);
 
 /// The first row of a tensor, or an absent row.
@@ -104,22 +117,25 @@ Row first_row(const std::optional<TensorView>& tensor);
 /// The address of a one-element float32 tensor, or null.
 const float* scalar_address(const std::optional<TensorView>& tensor);
 
-/// Maps the leading dimensions of a call's tensors onto a RowGrid, merging those that all operands
-/// step through evenly.
+/// Maps the leading dimensions of a call's tensors onto a RowGrid. Adjacent dimensions merge into
+/// one axis if every operand has a constant stride across them, so contiguous tensors of any rank
+/// need only one axis. Call bind() for each operand, and then for_each_grid().
 class RowSpace {
  public:
   /// `shape` is [..., width], and every operand broadcasts to its leading dimensions.
   explicit RowSpace(const Dims& shape) : shape_(shape) {}
 
-  /// for_each_grid will describe `tensor` in `slot`.
-  void bind(Rows& slot, const TensorView& tensor);
-  void bind(Rows& slot, const std::optional<TensorView>& tensor);
+  /// Adds an operand. for_each_grid() will write the description of `tensor` to `target`.
+  void bind(Rows& target, const TensorView& tensor);
+  void bind(Rows& target, const std::optional<TensorView>& tensor);
 
-  /// Makes grid axis 0 the second-last dimension alone, for layouts that treat it specially.
+  /// Keeps the second-last dimension unmerged as grid axis 0. Layouts with scales that span several
+  /// rows need this, because they depend on a row's index within its matrix.
   void keep_matrix_rows() { keep_matrix_rows_ = true; }
 
-  /// Fills in `grid` and the bound slots and calls `run`: never for an empty tensor, and more than
-  /// once only if more than kRowAxes dimensions are left after merging.
+  /// Fills in `grid` and the bound Rows, and calls `run()`. It makes no call for an empty tensor.
+  /// If more than kRowAxes axes remain after merging, it loops over the outer ones and calls
+  /// `run()` for each grid.
   template <class Run>
   void for_each_grid(RowGrid& grid, Run run) {
     const std::int64_t grids = plan(grid);
@@ -131,18 +147,19 @@ class RowSpace {
 
  private:
   struct Operand {
-    Rows* slot;
+    Rows* target;
     std::byte* data;
     std::int64_t stride_bytes[Dims::kMaxRank];  ///< By leading dimension, innermost first.
   };
 
-  /// Neighbouring dimensions merged into one, which has the strides of the innermost.
+  /// One or more adjacent dimensions after merging. `dimension` is the innermost of them, and
+  /// supplies the strides.
   struct Axis {
     int dimension;
     std::int64_t extent;
   };
 
-  bool continues(const Axis& axis, int dimension) const;
+  bool can_merge(const Axis& axis, int dimension) const;
   void merge_dimensions();
   std::int64_t plan(RowGrid& grid);
   void seek(std::int64_t index);

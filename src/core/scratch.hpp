@@ -1,4 +1,4 @@
-// A caller's scratch memory, cut into tensors.
+// Divides the scratch memory that a caller provides into temporary tensors.
 #pragma once
 
 #include <cstddef>
@@ -9,8 +9,8 @@
 
 namespace spotweld {
 
-/// Hands out contiguous tensors one after another. With no memory it only counts, so the same code
-/// answers a size query and lays the scratch out.
+/// A bump allocator of contiguous tensors. Given no memory, it only counts bytes, so the same code
+/// can both answer a size query and lay out the scratch.
 class Scratch {
  public:
   static constexpr int kAlignment = 16;
@@ -19,10 +19,10 @@ class Scratch {
       : device_(device), memory_(static_cast<std::byte*>(memory)) {}
 
   TensorView take(DType dtype, const Dims& shape) {
-    constexpr int kLineBytes = 128;
+    constexpr int kCacheLineBytes = 128;
     const TensorView tensor =
         TensorView::contiguous(memory_ ? memory_ + bytes_ : nullptr, dtype, device_, shape);
-    bytes_ += round_up(tensor.numel() * size_of(dtype), kLineBytes);
+    bytes_ += round_up(tensor.numel() * size_of(dtype), kCacheLineBytes);
     return tensor;
   }
 
@@ -34,7 +34,7 @@ class Scratch {
   std::int64_t bytes_ = 0;
 };
 
-/// Names the argument "scratch" to `check`, as an output.
+/// Registers the argument "scratch" with `check` as an output of at least `bytes` bytes.
 inline void check_scratch(Check& check, const TensorView& scratch, std::int64_t bytes) {
   const Argument argument = check.output("scratch", scratch).dtype({DType::kUInt8});
   if (scratch.rank() != 1 || scratch.shape[0] < bytes) {

@@ -1,3 +1,4 @@
+// The out-of-line parts of the public DType, Dims and TensorView.
 #include "spotweld/tensor.hpp"
 
 #include <functional>

@@ -1,3 +1,4 @@
+// The shape and stride arithmetic of the view functions.
 #include "core/views.hpp"
 
 #include <algorithm>

@@ -1,4 +1,5 @@
-// Other views of a tensor's memory. An axis is counted from the front, and must exist.
+// Functions that return a different view of a tensor's memory, without copying. An `axis` counts
+// from 0 at the outermost dimension. It is not validated.
 #pragma once
 
 #include <cstdint>
@@ -7,25 +8,25 @@
 
 namespace spotweld {
 
-/// With leading dimensions of size 1 added, if it has fewer than `rank`.
+/// Adds leading dimensions of size 1 until the tensor has at least `rank` dimensions.
 TensorView with_rank(const TensorView& tensor, int rank);
 
-/// With a last dimension of size 1 added, which makes each element a row.
+/// Appends a dimension of size 1, which makes each element a row.
 TensorView as_rows(const TensorView& tensor);
 
-/// Broadcast to `shape`, by strides of zero.
+/// Broadcasts the tensor to `shape`, using strides of zero.
 TensorView expanded(const TensorView& tensor, const Dims& shape);
 
-/// The `length` indices from `start` along one axis.
+/// Keeps `length` indices along one axis, beginning at `start`.
 TensorView sliced(const TensorView& tensor, int axis, std::int64_t start, std::int64_t length);
 
-/// With one axis moved behind the others.
+/// Makes `axis` the last dimension, and keeps the others in order.
 TensorView moved_last(const TensorView& tensor, int axis);
 
-/// Each row starts where the one before it would go on, so with_joined_rows() applies.
+/// True if the last two dimensions can be flattened into one without a copy.
 bool rows_adjoin(const TensorView& tensor);
 
-/// With the last two dimensions as one.
+/// Flattens the last two dimensions into one. rows_adjoin() must be true.
 TensorView with_joined_rows(const TensorView& tensor);
 
 }  // namespace spotweld

@@ -1,4 +1,5 @@
-// Number conversions on the device: by instruction where the GPU has one, else by core/formats.hpp.
+// Pack, the 16-byte unit in which kernels move data, and the device's number conversions. A
+// conversion uses a hardware instruction where the GPU has one, and core/formats.hpp otherwise.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -16,7 +17,8 @@
 
 namespace spotweld::gpu {
 
-/// Calls `run.operator()<T>()` with the device type of an activation dtype.
+/// Calls `run.operator()<T>()`, where T is the device type of `dtype`: float, __half or
+/// __nv_bfloat16.
 template <class Run>
 void with_dtype(DType dtype, Run run) {
   switch (dtype) {
@@ -26,28 +28,29 @@ void with_dtype(DType dtype, Run run) {
   }
 }
 
-/// The same for float16 and bfloat16 alone.
+/// Like with_dtype(), for kernels that exist only in float16 and bfloat16.
 template <class Run>
 void with_half_dtype(DType dtype, Run run) {
   if (dtype == DType::kFloat16) return run.template operator()<__half>();
   run.template operator()<__nv_bfloat16>();
 }
 
-/// The inverse of with_dtype.
+/// The DType of the device type T.
 template <class T>
 inline constexpr DType kDTypeOf = std::is_same_v<T, float>    ? DType::kFloat32
                                   : std::is_same_v<T, __half> ? DType::kFloat16
                                                               : DType::kBFloat16;
 
-/// Elements of T in a pack.
+/// The number of elements of T in a pack: 4 for float, and 8 for the 16-bit types.
 template <class T>
 inline constexpr int kPackSize = kPackBytes / sizeof(T);
 
-/// One pack's values, as a kernel computes with them.
+/// The elements of one pack, widened to FP32 for arithmetic.
 template <class T>
 using Values = Floats<kPackSize<T>>;
 
-/// One pack, as memory holds it.
+/// A pack: 16 bytes of consecutive elements of T, which a thread moves with one 128-bit load or
+/// store. widen() converts it to FP32, and narrow() rounds FP32 values into one.
 template <class T>
 struct Pack {
   uint4 bits;
@@ -65,7 +68,7 @@ struct Pack {
     });
   }
 
-  /// NaN if any element is. 16-bit types compare two at a time.
+  /// Returns the largest element, or NaN if any is NaN. 16-bit types are compared two at a time.
   __device__ __forceinline__ float largest() const {
     if constexpr (std::is_same_v<T, float>) {
       return widen().largest();
@@ -78,7 +81,7 @@ struct Pack {
     }
   }
 
-  /// It skips NaN, and is 0 if nothing is left.
+  /// Returns the largest absolute value. NaNs are ignored, and a pack of NaNs gives 0.
   __device__ __forceinline__ float largest_magnitude() const {
     if constexpr (std::is_same_v<T, float>) {
       const auto x = widen().map([](float value) { return fabsf(value); });
@@ -97,9 +100,9 @@ struct Pack {
       if constexpr (std::is_same_v<T, float>) {
         return bits_of(values[i]);
       } else if constexpr (std::is_same_v<T, __half>) {
-        return join(__floats2half2_rn(values[2 * i], values[2 * i + 1]));
+        return bits_of_pair(__floats2half2_rn(values[2 * i], values[2 * i + 1]));
       } else {
-        return join(__floats2bfloat162_rn(values[2 * i], values[2 * i + 1]));
+        return bits_of_pair(__floats2bfloat162_rn(values[2 * i], values[2 * i + 1]));
       }
     };
     return {{word(0), word(1), word(2), word(3)}};
@@ -108,14 +111,14 @@ struct Pack {
  private:
   using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
 
-  __device__ __forceinline__ static std::uint32_t join(Pair pair) {
+  __device__ __forceinline__ static std::uint32_t bits_of_pair(Pair pair) {
     std::uint32_t word;
     memcpy(&word, &pair, sizeof word);
     return word;
   }
 };
 
-/// Two E4M3 codes, the first in the low byte.
+/// Encodes two values as E4M3, with `first` in the low byte.
 __device__ __forceinline__ std::uint32_t encode_e4m3_pair(float first, float second) {
 #if __CUDA_ARCH__ >= 890
   return __nv_cvt_float2_to_fp8x2({first, second}, __NV_SATFINITE, __NV_E4M3);
@@ -124,6 +127,7 @@ __device__ __forceinline__ std::uint32_t encode_e4m3_pair(float first, float sec
 #endif
 }
 
+/// Encodes two values as E5M2, with `first` in the low byte.
 __device__ __forceinline__ std::uint32_t encode_e5m2_pair(float first, float second) {
 #if __CUDA_ARCH__ >= 890
   return __nv_cvt_float2_to_fp8x2({first, second}, __NV_SATFINITE, __NV_E5M2);
@@ -132,7 +136,7 @@ __device__ __forceinline__ std::uint32_t encode_e5m2_pair(float first, float sec
 #endif
 }
 
-/// Two E2M1 codes, the first in the low nibble.
+/// Encodes two values as E2M1, with `first` in the low nibble.
 __device__ __forceinline__ std::uint32_t encode_e2m1_pair(float first, float second) {
 #if defined(__CUDA_ARCH_FEAT_SM100_ALL) || defined(__CUDA_ARCH_FEAT_SM103_ALL) || \
     defined(__CUDA_ARCH_FEAT_SM120_ALL)

@@ -1,5 +1,8 @@
-// N floats in a thread's registers. The build turns contraction off, so the only fused
-// multiply-adds are those written out, and two kernels with the same formula give the same bits.
+// Floats<N>, an array of N floats in one thread's registers, with elementwise arithmetic. It
+// mirrors simd::Floats, so one formula serves both back ends.
+//
+// The build turns off the compiler's contraction of a * b + c. The only fused multiply-adds are the
+// explicit ones, so two kernels that share a formula give the same bits.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -12,7 +15,7 @@ template <int N>
 struct Floats {
   float data[N];
 
-  /// The floats whose element `i` is `make(i)`.
+  /// Builds a Floats whose element `i` is `make(i)`.
   template <class Make>
   __device__ __forceinline__ static Floats from(Make make) {
     Floats result;
@@ -27,19 +30,19 @@ struct Floats {
 
   __device__ float operator[](int i) const { return data[i]; }
 
-  /// Part number `index`, of those with M elements each.
+  /// Returns the M elements that begin at element `index * M`.
   template <int M>
   __device__ Floats<M> part(int index) const {
     return Floats<M>::from([&](int i) { return data[index * M + i]; });
   }
 
-  /// The floats that `function` makes of each of these.
+  /// Applies `function` to each element.
   template <class Function>
   __device__ __forceinline__ Floats map(Function function) const {
     return from([&](int i) { return function(data[i]); });
   }
 
-  /// NaN if any element is.
+  /// Returns the largest element, or NaN if any is NaN.
   __device__ float largest() const {
     if constexpr (N == 1) {
       return data[0];
@@ -79,7 +82,7 @@ struct Floats {
     return from([&](int i) { return fmaf(a[i], b[i], c[i]); });
   }
 
-  // simd/math.hpp has the same functions for the CPU, and says what they do.
+  // These mirror the CPU's functions in simd/math.hpp, which documents them.
   __device__ friend Floats two_to_the(const Floats& a) { return a.map(exp2_approx); }
   __device__ friend Floats one_over(const Floats& a) { return a.map(reciprocal_approx); }
   __device__ friend Floats positive_part(const Floats& a) {
@@ -88,12 +91,12 @@ struct Floats {
   __device__ friend Floats magnitude_up_to(const Floats& a, float limit) {
     return from([&](int i) { return fminf(fabsf(a[i]), limit); });
   }
-  __device__ friend Floats where_at_least(const Floats& a, float floor, const Floats& values) {
-    return from([&](int i) { return a[i] >= floor ? values[i] : 0; });
+  __device__ friend Floats where_at_least(const Floats& a, float threshold, const Floats& values) {
+    return from([&](int i) { return a[i] >= threshold ? values[i] : 0; });
   }
 };
 
-/// Of the elements of `a` followed by those of `b`, leaves the even ones in `a` and the odd in `b`.
+/// Deinterleaves `a` followed by `b`: the even elements go to `a` and the odd elements to `b`.
 template <int N>
 __device__ __forceinline__ void unzip(Floats<N>& a, Floats<N>& b) {
   const auto both = Floats<2 * N>::from([&](int i) { return i < N ? a[i] : b[i - N]; });
@@ -101,7 +104,7 @@ __device__ __forceinline__ void unzip(Floats<N>& a, Floats<N>& b) {
   b = Floats<N>::from([&](int i) { return both[2 * i + 1]; });
 }
 
-/// Undoes unzip.
+/// Interleaves `a` and `b`, which is the inverse of unzip().
 template <int N>
 __device__ __forceinline__ void zip(Floats<N>& a, Floats<N>& b) {
   const auto both = Floats<2 * N>::from([&](int i) { return i % 2 ? b[i / 2] : a[i / 2]; });

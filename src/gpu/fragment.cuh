@@ -1,6 +1,8 @@
-// A warp's 16 rows of a product. As an accumulator, a lane has some columns of two of them. As a
-// OperandFragment they are 16-bit, and the `a` operands of mma: a pack of each lane for every 16
-// columns. In shared memory a OperandFragment is a box of swizzled() lines.
+// Operations on a warp's 16 rows of an MMA result, in the layout that gpu/mma.cuh describes.
+//
+// In the FP32 accumulator, each lane holds some columns of two rows. Rounding it to 16 bits gives
+// an OperandFragment. That can be the A operand of another MMA, as P is in attention, or it can go
+// to swizzled shared memory for a TMA store.
 #pragma once
 
 #include <array>
@@ -13,15 +15,17 @@
 
 namespace spotweld::gpu {
 
-/// Which of the lane's two rows an element of an accumulator is in.
+/// Returns which of the lane's two rows, 0 or 1, an accumulator element belongs to.
 __device__ constexpr int row_of(int element) { return element / 2 % 2; }
 
+/// Multiplies each of the lane's two rows by its own factor.
 template <int N>
-__device__ __forceinline__ Floats<N> scale_rows(const Floats<N>& sums, const Floats<2>& factors) {
-  return Floats<N>::from([&](int i) { return sums[i] * factors[row_of(i)]; });
+__device__ __forceinline__ Floats<N> scale_rows(const Floats<N>& acc, const Floats<2>& factors) {
+  return Floats<N>::from([&](int i) { return acc[i] * factors[row_of(i)]; });
 }
 
-/// Over the lane's own columns.
+/// Sums each of the lane's two rows over this lane's columns only. A full row sum still needs a
+/// reduction over the four lanes that share the row.
 template <int N>
 __device__ __forceinline__ Floats<2> row_sums(const Floats<N>& values) {
   Floats<4> sums = values.template part<4>(0);
@@ -30,60 +34,69 @@ __device__ __forceinline__ Floats<2> row_sums(const Floats<N>& values) {
   return {sums[0] + sums[1], sums[2] + sums[3]};
 }
 
-/// Over all columns, skipping NaN. The whole warp calls this together.
+/// Returns the maximum of each of the lane's two rows over all columns, ignoring NaN. The whole
+/// warp must call this.
 template <int N>
 __device__ __forceinline__ Floats<2> row_max(const Floats<N>& values) {
   const auto larger = [](float a, float b) { return fmaxf(a, b); };
-  Floats<4> peaks = values.template part<4>(0);
+  Floats<4> maxima = values.template part<4>(0);
 #pragma unroll
-  for (int i = 4; i < N; ++i) peaks.data[i % 4] = larger(peaks[i % 4], values[i]);
-  return Floats<2>::from(
-      [&](int row) { return lane_reduce(larger(peaks[2 * row], peaks[2 * row + 1]), 4, larger); });
+  for (int i = 4; i < N; ++i) maxima.data[i % 4] = larger(maxima[i % 4], values[i]);
+  return Floats<2>::from([&](int row) {
+    return lane_reduce(larger(maxima[2 * row], maxima[2 * row + 1]), 4, larger);
+  });
 }
 
+/// A lane's share of 16 rows of 16-bit values, laid out as the A operand of mma(). Each pack covers
+/// 16 columns.
 template <std::size_t kPacks>
 using OperandFragment = std::array<uint4, kPacks>;
 
-/// Of a lane's part of an accumulator.
+/// Rounds a lane's accumulator elements to T. The two layouts match, so no shuffle is needed.
 template <class T, int N>
-__device__ __forceinline__ OperandFragment<N / 8> to_operand_fragment(const Floats<N>& sums) {
-  OperandFragment<N / 8> strip;
+__device__ __forceinline__ OperandFragment<N / 8> to_operand_fragment(const Floats<N>& acc) {
+  OperandFragment<N / 8> fragment;
 #pragma unroll
-  for (int i = 0; i < N / 8; ++i) strip[i] = Pack<T>::narrow(sums.template part<8>(i)).bits;
-  return strip;
+  for (int i = 0; i < N / 8; ++i) fragment[i] = Pack<T>::narrow(acc.template part<8>(i)).bits;
+  return fragment;
 }
 
-/// What this lane gives ldmatrix_x4() or stmatrix_x4() for one of a box's packs.
+/// Returns the address that this lane passes to ldmatrix_x4() or stmatrix_x4() to move one pack of
+/// a fragment. `box` is the smem address of a swizzled tile of 16 rows and 16 * kPacks columns.
 template <std::size_t kPacks>
 __device__ __forceinline__ unsigned fragment_address(unsigned box, int pack) {
-  constexpr int kLineBytes = 2 * kPacks * kPackBytes;
+  constexpr int kRowBytes = 2 * kPacks * kPackBytes;
   const unsigned lane = lane_id();
-  return box + swizzled<kLineBytes>(lane % 16 * kLineBytes + (2 * pack + lane / 16) * kPackBytes);
+  return box + swizzled<kRowBytes>(lane % 16 * kRowBytes + (2 * pack + lane / 16) * kPackBytes);
 }
 
-/// Needs Hopper.
+/// Writes a warp's fragment to the swizzled tile at smem address `box`. Requires SM90.
 template <std::size_t kPacks>
-__device__ __forceinline__ void store_fragment(unsigned box, const OperandFragment<kPacks>& strip) {
+__device__ __forceinline__ void store_fragment(unsigned box,
+                                               const OperandFragment<kPacks>& fragment) {
 #pragma unroll
-  for (int i = 0; i < kPacks; ++i) stmatrix_x4(fragment_address<kPacks>(box, i), strip[i]);
+  for (int i = 0; i < kPacks; ++i) stmatrix_x4(fragment_address<kPacks>(box, i), fragment[i]);
 }
 
-/// The warp stages `strip_of(box)` for each of some boxes side by side, and has TMA
-/// write them. It first waits for the engine to be done with what `staging` held.
-template <int kBoxes, int kWidth, class StripOf>
+/// Writes a warp's 16 rows to global memory at (`row`, `column`), as kBoxes adjacent TMA boxes of
+/// kWidth columns. `fragment_of(box)` supplies each box, which passes through the smem at
+/// `staging`. The function first waits until the warp's earlier TMA stores have finished reading
+/// that memory.
+template <int kBoxes, int kWidth, class FragmentOf>
 __device__ __forceinline__ void tma_store_fragments(const TensorMap& map, unsigned staging, int row,
-                                                    int column, StripOf strip_of) {
-  constexpr int kBytes = kMmaRows * kWidth * 2;
+                                                    int column, FragmentOf fragment_of) {
+  constexpr int kBoxBytes = kMmaRows * kWidth * 2;
   tma_store_wait<0>();
   __syncwarp();
 #pragma unroll
-  for (int box = 0; box < kBoxes; ++box) store_fragment(staging + box * kBytes, strip_of(box));
+  for (int box = 0; box < kBoxes; ++box)
+    store_fragment(staging + box * kBoxBytes, fragment_of(box));
   tma_store_fence();
   __syncwarp();
   if (!elect_one()) return;
 #pragma unroll
   for (int box = 0; box < kBoxes; ++box)
-    map.store(staging + box * kBytes, row, column + box * kWidth);
+    map.store(staging + box * kBoxBytes, row, column + box * kWidth);
   tma_store_commit();
 }
 

@@ -1,3 +1,4 @@
+// The GPU's fixed-point sums of exponentials. core/fixed_point.hpp explains the format.
 #pragma once
 
 #include <cstdint>
@@ -7,17 +8,18 @@
 
 namespace spotweld::gpu {
 
-/// `exponential` is from 0 to 1, or NaN, which gives an arbitrary mass.
+/// Converts an exponential in [0, 1] to fixed point. NaN is allowed, and gives an arbitrary result.
 __device__ __forceinline__ std::uint64_t mass_of(float exponential, const MassScale& scale) {
   return __float2ull_rn(exponential * scale.units_in_one());
 }
 
+/// Converts each exponential to fixed point, and returns their sum.
 template <int N>
 __device__ __forceinline__ std::uint64_t mass_of(const Floats<N>& e, const MassScale& scale) {
-  std::uint64_t mass = 0;
+  std::uint64_t sum = 0;
 #pragma unroll
-  for (int i = 0; i < N; ++i) mass += mass_of(e[i], scale);
-  return mass;
+  for (int i = 0; i < N; ++i) sum += mass_of(e[i], scale);
+  return sum;
 }
 
 }  // namespace spotweld::gpu

@@ -1,58 +1,70 @@
-// Inline PTX, a function for each instruction. Hopper's compile to nothing on earlier GPUs.
+// Wrappers for single PTX instructions, and a few fences that steer the compiler. A wrapper for an
+// SM90 instruction compiles to nothing for earlier GPUs.
+//
+// Programmatic dependent launch (PDL) lets a kernel start while the previous kernel in the stream
+// is still running, and launch() turns it on for every kernel on the tuned path. Before pdl_wait(),
+// a kernel may compute addresses and prefetch into L2, but it must not load or store anything that
+// an earlier kernel may touch. For a small batch that early work is free. A kernel that starts
+// early also inherits its predecessor's split of the SM's memory between L1 and smem.
 #pragma once
 
 #include <cuda_runtime.h>
 
 namespace spotweld::gpu {
 
+/// Converts a pointer into shared memory to the 32-bit address that PTX instructions take.
 __device__ __forceinline__ unsigned smem_address(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
 
-/// The same value, which the assembler must then keep in a register and cannot compute again.
+/// Returns lane 0's `value`, which should be the same in every lane. The whole warp must call this.
+/// ptxas cannot see through the shuffle, so it keeps the result in a register instead of
+/// recomputing it at each use.
 __device__ __forceinline__ unsigned pinned(unsigned value) {
   return __shfl_sync(0xFFFFFFFF, value, 0);
 }
 
-/// The same for where a variable in shared memory is.
+/// Applies warp_uniform() to the address of a variable in shared memory.
 template <class Value>
 __device__ __forceinline__ Value& pinned_shared(Value& variable) {
   return *static_cast<Value*>(__cvta_shared_to_generic(pinned(smem_address(&variable))));
 }
 
-/// The same address, whose arithmetic the compiler cannot then put off until it is used.
+/// A compiler fence that returns `address` unchanged, but forces it to be computed here and not at
+/// its first use.
 __device__ __forceinline__ void* computed_now(void* address) {
   asm volatile("" : "+l"(address));
   return address;
 }
 
-/// Blocks until the previous kernel in the stream has finished and its writes are visible.
+/// Waits until the previous kernel in the stream has finished and its writes are visible.
 __device__ __forceinline__ void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-/// In place of a wait: drops whatever L1 has from before the kernels that have finished.
+/// Invalidates stale lines in L1. A kernel that skips pdl_wait() needs this to see the writes of
+/// kernels that have already finished.
 __device__ __forceinline__ void fence_acquire_gpu() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.acquire.gpu;" ::: "memory");
 #endif
 }
 
-/// Lets the next kernel in the stream start, once every block of this one has said so or exited.
+/// Lets the next kernel in the stream start, once every CTA of this one has called this or exited.
 __device__ __forceinline__ void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-/// A hint that reads nothing, so it is safe before pdl_wait().
+/// Prefetches one cache line into L2. No value is read, so this is safe before pdl_wait().
 __device__ __forceinline__ void prefetch_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-/// The same for a run of whole, aligned packs.
+/// Prefetches a range into L2 on SM90. `address` and `bytes` must be multiples of 16.
 __device__ __forceinline__ void prefetch_l2([[maybe_unused]] const void* address,
                                             [[maybe_unused]] unsigned bytes) {
 #if __CUDA_ARCH__ >= 900
@@ -60,13 +72,13 @@ __device__ __forceinline__ void prefetch_l2([[maybe_unused]] const void* address
 #endif
 }
 
-/// Lets L2 drop an aligned line of 128 bytes without writing it back. Its bytes become undefined.
+/// Lets L2 drop an aligned 128-byte line without writing it back. Its contents become undefined.
 __device__ __forceinline__ void discard_l2(const void* line) {
   asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
 }
 
-/// A pack that is read once, so it takes no room in L1. L2 fetches all of its line, and does
-/// not hold on to it.
+/// Loads a pack that will be read only once. It is not allocated in L1, and L2 fetches the whole
+/// 128-byte line without holding on to it.
 __device__ __forceinline__ uint4 load_streamed(const void* address) {
   uint4 pack;
   asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -75,7 +87,8 @@ __device__ __forceinline__ uint4 load_streamed(const void* address) {
   return pack;
 }
 
-/// One access, where the compiler might split it up to suit what is done with the words.
+/// Loads a pack from shared memory in one instruction. The compiler might split a plain load into
+/// narrower ones to suit how the words are used.
 __device__ __forceinline__ uint4 load_shared_pack(unsigned address) {
   uint4 pack;
   asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -90,35 +103,35 @@ __device__ __forceinline__ void cp_async_4(void* shared, const void* global) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(smem_address(shared)), "l"(global));
 }
 
-/// Starts a 16-byte copy to shared memory, past L1.
+/// Starts a 16-byte copy to shared memory, bypassing L1.
 __device__ __forceinline__ void cp_async_16(void* shared, const void* global) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(smem_address(shared)), "l"(global)
                : "memory");
 }
 
-/// Blocks until this thread's asynchronous copies have landed.
+/// Waits for all of this thread's cp.async copies.
 __device__ __forceinline__ void cp_async_wait_all() {
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
-/// Makes a group of the asynchronous copies that this thread has started since the last one.
+/// Commits the copies that this thread has started since its last commit as one group.
 __device__ __forceinline__ void cp_async_commit() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }
 
-/// Blocks until all but its latest kPending groups have landed.
+/// Waits until at most the newest kPending of this thread's groups are incomplete.
 template <int kPending>
 __device__ __forceinline__ void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-/// Within 2 ulp. A subnormal result becomes zero.
+/// Returns 2^value to within 2 ulp. A subnormal result is flushed to zero.
 __device__ __forceinline__ float exp2_approx(float value) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;
 }
 
-/// Within 1 ulp. A subnormal result becomes zero.
+/// Returns 1 / value to within 1 ulp. A subnormal result is flushed to zero.
 __device__ __forceinline__ float reciprocal_approx(float value) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;
@@ -130,7 +143,7 @@ __device__ __forceinline__ float max_or_nan(float a, float b) {
   return a;
 }
 
-/// `value`, with its magnitude held to `limit`. A NaN stays one.
+/// Clamps `value` to [-limit, limit]. NaN stays NaN.
 __device__ __forceinline__ float clamp_or_nan(float value, float limit) {
 #if __CUDA_ARCH__ >= 860
   asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));

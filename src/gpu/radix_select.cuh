@@ -1,3 +1,4 @@
+// Runs the radix selection of core/radix_select.hpp on a CTA or a cluster.
 #pragma once
 
 #include <cstdint>
@@ -7,17 +8,22 @@
 
 namespace spotweld::gpu {
 
-/// Runs a search over the values of a whole cluster, and gives every thread the floor.
-/// `sweep(floor, run)` calls `run(value)` for this thread's values, or their keys. It may skip
-/// those under `floor`.
+/// Finds the top-k threshold of the values held by a whole cluster, and returns it to every thread.
+/// All threads must call this, each with the same `search`. `sweep(threshold, count)` must call
+/// `count(value)` for each of the calling thread's values or their keys, and may skip those below
+/// `threshold`.
+///
+/// In each round, every CTA builds a histogram in smem with atomics and adds up the histograms of
+/// the cluster. Every warp then scans the totals for itself, so the outcome needs no broadcast.
 template <class Sweep>
 __device__ __forceinline__ float finish_search(KthSearch search, Sweep sweep) {
   constexpr unsigned kBins = KthSearch::kBins;
-  // A round clears the next one's counts while others may still read the last one's.
-  constexpr int kTurns = 3, kTotals = kTurns;
-  // Values outside the range count in a bin that nobody reads, which is faster than a branch.
-  __shared__ alignas(16) std::uint32_t memory[kTurns + 1][kBins + 4];
-  auto& histograms = pinned_shared(memory);
+  // Three histograms rotate, because a round clears the next round's counts while slower threads
+  // may still be reading the previous round's. A fourth holds the cluster's totals.
+  constexpr int kBuffers = 3, kTotals = kBuffers;
+  // Values outside the range go to an extra bin that is never read, which is faster than a branch.
+  __shared__ alignas(16) std::uint32_t smem[kBuffers + 1][kBins + 4];
+  auto& histograms = pinned_shared(smem);
   const auto for_each_bin = [](auto run) {
 #pragma unroll 1
     for (unsigned bin = threadIdx.x; bin < kBins; bin += blockDim.x) run(bin);
@@ -25,29 +31,29 @@ __device__ __forceinline__ float finish_search(KthSearch search, Sweep sweep) {
 
   for_each_bin([&](unsigned bin) { histograms[0][bin] = 0; });
   __syncthreads();
-  for (unsigned turn = 0; !search.done();) {
-    std::uint32_t* counts = histograms[turn];
-    turn = turn + 1 == kTurns ? 0 : turn + 1;
+  for (unsigned buffer = 0; !search.done();) {
+    std::uint32_t* counts = histograms[buffer];
+    buffer = buffer + 1 == kBuffers ? 0 : buffer + 1;
     sweep(search.floor(), [&](auto value) { atomicAdd(counts + search.bin_of(value), 1); });
-    for_each_bin([&](unsigned bin) { histograms[turn][bin] = 0; });
+    for_each_bin([&](unsigned bin) { histograms[buffer][bin] = 0; });
     cluster_sync();
     if (gridDim.y > 1) {
-      for_each_bin([&](unsigned bin) { histograms[kTotals][bin] = sum_over_blocks(counts[bin]); });
+      for_each_bin([&](unsigned bin) { histograms[kTotals][bin] = cluster_sum(counts[bin]); });
       __syncthreads();
       counts = histograms[kTotals];
     }
 
     const uint4* packs = reinterpret_cast<const uint4*>(counts) + 2 * lane_id();
     const uint4 a = packs[0], b = packs[1];
-    const std::uint32_t mine[kBins / kWarpSize] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
-    const auto [bin, within] = warp_search(mine, search.rank());
+    const std::uint32_t lane_counts[kBins / kWarpSize] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
+    const auto [bin, rank_in_bin] = warp_search(lane_counts, search.rank());
     if (bin < kBins) {
-      search.landed_in(bin, within, counts[bin]);
+      search.narrow_to_bin(bin, rank_in_bin, counts[bin]);
     } else {
-      search.landed_below(within);
+      search.continue_below(rank_in_bin);
     }
   }
-  if (gridDim.y > 1) cluster_sync();  // The others may still be reading this block's counts.
+  if (gridDim.y > 1) cluster_sync();  // Other CTAs may still be reading this CTA's counts.
   return search.floor();
 }
 

@@ -1,4 +1,4 @@
-// What the lanes of a warp do together. All of them must make each call.
+// Warp-level reductions and searches. All 32 lanes must make each such call together.
 #pragma once
 
 #include <cstdint>
@@ -10,12 +10,13 @@ namespace spotweld::gpu {
 
 inline constexpr unsigned kFullMask = 0xFFFFFFFF;
 
-/// Where blockDim.x is whole warps.
+/// These three assume that blockDim.x is a multiple of the warp size.
 __device__ __forceinline__ unsigned lane_id() { return threadIdx.x % kWarpSize; }
 __device__ __forceinline__ unsigned warp_id() { return threadIdx.x / kWarpSize; }
 __device__ __forceinline__ unsigned warps_in_block() { return blockDim.x / kWarpSize; }
 
-/// A value of 4 or 8 bytes, and the word that carries it through shuffles and shared memory.
+/// Converts a value of 4 or 8 bytes to and from an integer word, so that any such type can pass
+/// through shuffles and shared memory.
 template <class Value>
 struct AsWord {
   __device__ __forceinline__ static std::uint64_t word(const Value& value) {
@@ -30,8 +31,9 @@ struct AsWord {
   }
 };
 
-/// Combines over each aligned group of `lanes` lanes, a power of two. All of them get the same
-/// bits. Lanes closer than kFirstDistance are kept apart.
+/// A butterfly all-reduce within each aligned group of `lanes` lanes, where `lanes` is a power of
+/// two. Every lane of a group gets the same bits. With kFirstDistance above 1, only lanes whose ids
+/// are equal modulo kFirstDistance are combined.
 template <unsigned kFirstDistance = 1, class Value, class Combine>
 __device__ __forceinline__ Value lane_reduce(Value value, unsigned lanes, Combine combine) {
   using Word = std::conditional_t<sizeof(Value) == 4, std::uint32_t, std::uint64_t>;
@@ -48,14 +50,14 @@ __device__ __forceinline__ std::uint32_t warp_sum(std::uint32_t value) {
   return __reduce_add_sync(kFullMask, value);
 }
 
-/// The instruction adds 32 bits, so this goes in three parts that leave room for their carries.
+/// redux.sync adds only 32-bit values, so this sums three 22-bit digits, which cannot overflow.
 __device__ __forceinline__ std::uint64_t warp_sum(std::uint64_t value) {
-  constexpr int kBits = 22;
+  constexpr int kDigitBits = 22;
   std::uint64_t total = 0;
 #pragma unroll
-  for (int shift = 0; shift < 64; shift += kBits) {
-    const auto part = static_cast<std::uint32_t>(value >> shift) % (1U << kBits);
-    total += std::uint64_t{warp_sum(part)} << shift;
+  for (int shift = 0; shift < 64; shift += kDigitBits) {
+    const auto digit = static_cast<std::uint32_t>(value >> shift) % (1U << kDigitBits);
+    total += std::uint64_t{warp_sum(digit)} << shift;
   }
   return total;
 }
@@ -63,11 +65,12 @@ __device__ __forceinline__ std::uint64_t warp_sum(std::uint64_t value) {
 template <class Int>
 struct SearchResult {
   unsigned item;
-  Int within;  ///< How far into the item the point is.
+  Int within;  ///< The offset of the point from the start of the item.
 };
 
-/// Lays items end to end, N of them from each lane in turn, and finds the one that covers `point`.
-/// A point past them all lands in an item after the last.
+/// Finds which of 32 * N items contains `point` when they are laid end to end. Lane l supplies the
+/// lengths of items l * N to l * N + N - 1, and every lane gets the result. If `point` is past the
+/// end, the result is item 32 * N, and `within` is the excess.
 template <class Int, int N>
 __device__ __forceinline__ SearchResult<Int> warp_search(const Int (&lengths)[N], Int point) {
   Int ends[N] = {lengths[0]};

@@ -1,5 +1,8 @@
-// With few tokens, a kernel between two matmuls has few blocks, and leaves memory idle. So on
-// Hopper it gets some more, the scouts, which do nothing but prefetch its WeightPrefetch.
+// Prefetch CTAs: extra CTAs that do nothing but bring a later matmul's weight into L2.
+//
+// With few tokens, a kernel that runs between two matmuls has few CTAs and leaves memory idle. On
+// Hopper such a kernel adds prefetch CTAs to the end of its grid. They pace themselves a little
+// below the memory bandwidth. An H100's L2 keeps about 25 MB of what they fetch.
 #pragma once
 
 #include <algorithm>
@@ -10,30 +13,34 @@
 
 namespace spotweld::gpu {
 
-/// Fewer could not keep the pace.
+/// Fewer CTAs than the minimum could not issue prefetches at the target rate.
 inline constexpr std::int64_t kMinPrefetchCtas = 32, kMaxPrefetchCtas = 64;
 
-/// The grid of a kernel that has work for so many blocks. Scouts only take idle SMs.
-inline unsigned with_prefetch_ctas(unsigned blocks, const WeightPrefetch& ahead,
+/// Returns the grid size for a kernel with `ctas` working CTAs. Prefetch CTAs are added only if
+/// there are idle SMs for them.
+inline unsigned with_prefetch_ctas(unsigned ctas, const WeightPrefetch& weight,
                                    const Queue& queue) {
-  const std::int64_t idle = std::int64_t{queue.sm_count()} - blocks;
-  const bool pays = queue.has_wgmma() && ahead.pieces > 0 && idle >= kMinPrefetchCtas;
-  return blocks + (pays ? std::min(idle, kMaxPrefetchCtas) : 0);
+  const std::int64_t idle = std::int64_t{queue.sm_count()} - ctas;
+  const bool worthwhile = queue.has_wgmma() && weight.chunks > 0 && idle >= kMinPrefetchCtas;
+  return ctas + (worthwhile ? std::min(idle, kMaxPrefetchCtas) : 0);
 }
 
-/// All the work of those from block `first_scout` on, after pdl_wait().
-__device__ __forceinline__ void prefetch_weight(const WeightPrefetch& ahead, unsigned first_scout) {
-  // Nine tenths of an H100's read rate. Any faster, and the other blocks' loads wait in a queue.
+/// The whole body of a prefetch CTA, which is any CTA from `first_prefetch_cta` on. Call it after
+/// pdl_wait().
+__device__ __forceinline__ void prefetch_weight(const WeightPrefetch& weight,
+                                                unsigned first_prefetch_cta) {
+  // This is 90% of an H100's read bandwidth. A higher rate delays the working CTAs' own loads.
   constexpr unsigned kBytesPerCycle = 1420;
   if (threadIdx.x != 0) return;
-  const unsigned scouts = gridDim.x - first_scout;
+  const unsigned prefetch_ctas = gridDim.x - first_prefetch_cta;
   const auto start = static_cast<unsigned>(clock());
 #pragma unroll 1
-  for (unsigned piece = blockIdx.x - first_scout; piece < ahead.pieces; piece += scouts) {
-    const unsigned offset = piece * WeightPrefetch::kPieceBytes;
+  for (unsigned chunk = blockIdx.x - first_prefetch_cta; chunk < weight.chunks;
+       chunk += prefetch_ctas) {
+    const unsigned offset = chunk * WeightPrefetch::kChunkBytes;
     while (static_cast<unsigned>(clock()) - start < offset / kBytesPerCycle) {
     }
-    prefetch_l2(ahead.data + offset, WeightPrefetch::kPieceBytes);
+    prefetch_l2(weight.data + offset, WeightPrefetch::kChunkBytes);
   }
 }
 

@@ -1,3 +1,4 @@
+// Reports how the library was built, and which back end a device will use.
 #include "spotweld/info.hpp"
 
 #include "gpu/runtime/queue.hpp"

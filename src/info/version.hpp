@@ -1,3 +1,4 @@
+// The version check for kernels that a user compiles from the library's private headers.
 #pragma once
 
 #include <stdexcept>
@@ -8,8 +9,8 @@
 
 namespace spotweld {
 
-/// For code that a user compiles from the library's private headers. The soname lets it load any
-/// later release, whose private structs may differ.
+/// Throws unless the loaded library has exactly the `version` of the headers. The soname alone
+/// would allow any later release, whose private structs may have another layout.
 inline void require_library_version(std::string_view op, std::string_view version) {
   const std::string_view loaded = build_info().version;
   if (loaded == version) return;

@@ -1,4 +1,5 @@
-// The activation dtypes on the CPU: how a register of floats is read from and written to memory.
+// Element types for the CPU kernels. Each struct describes how one dtype is stored: widen()
+// converts a register of stored elements to floats, and narrow() rounds floats back.
 #pragma once
 
 #include <cstdint>
@@ -56,7 +57,7 @@ struct BFloat16 {
   using Element = std::uint16_t;
   using Register = HalfWordRegister;
 
-  // g++ 12 converts a vector's two halves separately, hence the intrinsics.
+  // These use intrinsics because g++ 12 would convert the two halves of the vector separately.
   SPOTWELD_INLINE static FloatRegister widen(Register stored) {
 #if defined(__AVX512F__)
     const auto words = _mm512_maskz_cvtepu16_epi32(0xFFFF, reinterpret_cast<__m256i>(stored));
@@ -68,7 +69,7 @@ struct BFloat16 {
     return reinterpret_cast<FloatRegister>(reinterpret_cast<WordRegister>(words) << 16);
   }
 
-  /// encode_bf16, a register at a time, with the codes in the words' upper halves.
+  /// Rounds as encode_bf16() does, but leaves each code in the upper half of its 32-bit lane.
   SPOTWELD_INLINE static WordRegister round(FloatRegister values) {
     const auto bits = reinterpret_cast<WordRegister>(values);
     // NOLINTNEXTLINE(misc-redundant-expression): only NaN differs from itself.
@@ -80,7 +81,7 @@ struct BFloat16 {
   }
 };
 
-/// Two registers as memory holds them. For bfloat16, one shuffle does for both.
+/// Narrows two registers to T, ready to be stored. For bfloat16, a single shuffle packs both.
 template <class T>
 SPOTWELD_INLINE auto narrow_two(FloatRegister first, FloatRegister second) {
   if constexpr (std::is_same_v<T, BFloat16>) {
@@ -95,7 +96,8 @@ SPOTWELD_INLINE auto narrow_two(FloatRegister first, FloatRegister second) {
   }
 }
 
-/// The bits of a 16-bit float, which are only read: as the same integer in a float's bits.
+/// A read-only type that loads the raw bits of a 16-bit float. Each lane's bits hold them as an
+/// integer, for use as an index in look_up().
 struct Code {
   using Element = std::uint16_t;
   using Register = HalfWordRegister;
@@ -106,7 +108,7 @@ struct Code {
   }
 };
 
-/// A bool, which is only read: as zero, or as a float that is not.
+/// A read-only type that loads a bool as 0 for false, and as some nonzero float for true.
 struct Flag {
   using Element = std::uint8_t;
   using Register = std::uint8_t __attribute__((vector_size(kRegisterLanes)));
@@ -123,7 +125,7 @@ struct Flag {
   }
 };
 
-/// For words that are below 256.
+/// Narrows each word to a byte. Every word must be below 256.
 SPOTWELD_INLINE void low_bytes(const std::uint32_t (&words)[kLanes],
                                std::uint8_t (&bytes)[kLanes]) {
 #if defined(__AVX512F__)
@@ -143,6 +145,7 @@ struct DoubleRegisters {
   DoubleRegister low, high;
 };
 
+/// Converts a register of floats to two registers of doubles.
 SPOTWELD_INLINE DoubleRegisters to_doubles(FloatRegister values) {
   using Doubles = double __attribute__((vector_size(sizeof(DoubleRegisters))));
   const Doubles all = __builtin_convertvector(values, Doubles);
@@ -163,7 +166,7 @@ SPOTWELD_INLINE void with_dtype(DType dtype, Run run) {
   }
 }
 
-/// The values that a store as T would leave in memory.
+/// Rounds `values` to T, as storing and loading them would.
 template <class T>
 SPOTWELD_INLINE Floats round_to(const Floats& values) {
   return Floats::from([&](int i) { return T::widen(T::narrow(values.part[i])); });

@@ -1,7 +1,9 @@
-// The CPU kernels' unit of work: 32 floats, in as many registers as the instruction set needs.
+// Floats, the vector type of the CPU kernels: 32 floats, held in as many SIMD registers as the
+// instruction set needs. It has the same arithmetic as gpu::Floats, so one formula serves both back
+// ends.
 //
-// The count is the same in every build, so sums associate the same way and all builds give the
-// same bits. It is also a whole number of MXFP8 and NVFP4 blocks.
+// Every build uses 32 lanes, so sums associate in the same way and all builds give the same bits.
+// 32 is also a whole number of MXFP8 and NVFP4 blocks.
 #pragma once
 
 #include <cstdint>
@@ -14,7 +16,7 @@
 #include "core/common.hpp"
 #include "simd/isa.hpp"
 
-// The build names this namespace after its instruction set, which keeps the builds' symbols apart.
+// The inline namespace is named after the instruction set, which keeps the builds' symbols apart.
 namespace spotweld::simd {
 inline namespace SPOTWELD_ISA {
 
@@ -47,7 +49,8 @@ SPOTWELD_INLINE FloatRegister multiply_add(FloatRegister a, FloatRegister b, Flo
 #endif
 }
 
-/// a > b ? a : b, which is b if either is NaN. g++ 12 would compare and blend.
+/// Returns `a > b ? a : b`, which is `b` if either is NaN. It uses intrinsics because g++ 12 would
+/// emit a compare and a blend.
 SPOTWELD_INLINE FloatRegister greater(FloatRegister a, FloatRegister b) {
 #if defined(__AVX512F__)
   return _mm512_maskz_max_ps(0xFFFF, a, b);
@@ -58,7 +61,7 @@ SPOTWELD_INLINE FloatRegister greater(FloatRegister a, FloatRegister b) {
 #endif
 }
 
-/// a < b ? a : b, likewise.
+/// Returns `a < b ? a : b`, which is `b` if either is NaN.
 SPOTWELD_INLINE FloatRegister lesser(FloatRegister a, FloatRegister b) {
 #if defined(__AVX512F__)
   return _mm512_maskz_min_ps(0xFFFF, a, b);
@@ -71,7 +74,8 @@ SPOTWELD_INLINE FloatRegister lesser(FloatRegister a, FloatRegister b) {
 
 SPOTWELD_INLINE FloatRegister splat(float value) { return value - FloatRegister{}; }
 
-/// Keeps `values` in a register. g++ would load it again in every instruction that uses it.
+/// Forces `values` into a register. g++ would otherwise reload them in each instruction that uses
+/// them.
 SPOTWELD_INLINE FloatRegister loaded_once(FloatRegister values) {
 #ifdef __AVX2__
   asm("" : "+v"(values));
@@ -82,7 +86,7 @@ SPOTWELD_INLINE FloatRegister loaded_once(FloatRegister values) {
 struct Floats {
   FloatRegister part[kRegisters];
 
-  /// The floats whose register `i` is `make(i)`.
+  /// Builds a Floats whose register `i` is `make(i)`.
   template <class Make>
   SPOTWELD_INLINE static Floats from(Make make) {
     Floats result;
@@ -99,7 +103,7 @@ struct Floats {
     return part[lane / kRegisterLanes][lane % kRegisterLanes];
   }
 
-  /// Puts `filler` in the lanes from `count` on.
+  /// Keeps the first `count` lanes, and puts `filler` in the others.
   SPOTWELD_INLINE Floats first(int count, float filler = 0) const {
     if (count == kLanes) return *this;
     Floats result = *this;
@@ -109,6 +113,7 @@ struct Floats {
     return result;
   }
 
+  /// Adds the lanes in a fixed tree, whose order does not depend on the register width.
   SPOTWELD_INLINE float sum() const {
     float lanes[kLanes];
     __builtin_memcpy(lanes, part, sizeof lanes);
@@ -136,7 +141,7 @@ struct Floats {
   }
 };
 
-/// The register whose lane `i` is lane `kPick(i)` of `low` followed by `high`.
+/// A compile-time shuffle. Lane `i` of the result is lane `kPick(i)` of `low` and `high` joined.
 template <auto kPick, class Register>
 SPOTWELD_INLINE Register pick(Register low, Register high) {
   return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
@@ -145,7 +150,7 @@ SPOTWELD_INLINE Register pick(Register low, Register high) {
   (std::make_integer_sequence<int, sizeof low / sizeof low[0]>{});
 }
 
-/// Of the lanes of `a` followed by those of `b`, leaves the even ones in `a` and the odd in `b`.
+/// Deinterleaves `a` followed by `b`: the even lanes go to `a` and the odd lanes to `b`.
 SPOTWELD_INLINE void unzip(Floats& a, Floats& b) {
   const Floats both[] = {a, b};
   const auto part = [&](int i) { return both[i / kRegisters].part[i % kRegisters]; };
@@ -155,7 +160,7 @@ SPOTWELD_INLINE void unzip(Floats& a, Floats& b) {
       [&](int i) { return pick<[](int k) { return 2 * k + 1; }>(part(2 * i), part(2 * i + 1)); });
 }
 
-/// Undoes unzip.
+/// Interleaves `a` and `b`, which is the inverse of unzip().
 SPOTWELD_INLINE void zip(Floats& a, Floats& b) {
   const auto part = [even = a, odd = b](int i) {
     constexpr auto kLow = [](int k) { return k / 2 + k % 2 * kRegisterLanes; };

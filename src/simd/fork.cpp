@@ -1,3 +1,4 @@
+// Detects that the process is a forked child, and runs its parallel regions on a new thread.
 #include "simd/fork.hpp"
 
 #include <dlfcn.h>
@@ -17,7 +18,7 @@
 namespace spotweld::simd {
 namespace {
 
-/// POSIX's, since libstdc++ 12's std::binary_semaphore can miss a release.
+/// Wraps a POSIX semaphore, because std::binary_semaphore in libstdc++ 12 can miss a release.
 class Semaphore {
  public:
   Semaphore() { sem_init(&semaphore_, 0, 0); }
@@ -30,13 +31,13 @@ class Semaphore {
   sem_t semaphore_ = {};
 };
 
-/// A thread that runs one job at a time, until the process ends.
+/// A thread that runs one task at a time for a waiting caller, until the process ends.
 class Runner {
  public:
   Runner() { std::thread(&Runner::serve, this).detach(); }
 
-  void run(const std::function<void()>& job) {
-    job_ = &job;
+  void run(const std::function<void()>& task) {
+    task_ = &task;
     started_.release();
     finished_.acquire();
     if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
@@ -47,7 +48,7 @@ class Runner {
     while (true) {
       started_.acquire();
       try {
-        (*job_)();
+        (*task_)();
       } catch (...) {
         error_ = std::current_exception();
       }
@@ -56,12 +57,13 @@ class Runner {
   }
 
   Semaphore started_, finished_;
-  const std::function<void()>* job_ = nullptr;
+  const std::function<void()>* task_ = nullptr;
   std::exception_ptr error_;
 };
 
-/// Tells of a fork that came before this library was loaded. Libraries are put at random addresses,
-/// so a parent that has OpenMP where this process does has handed it down.
+/// Detects a fork that happened before this library was loaded, which pthread_atfork() cannot see.
+/// Libraries load at random addresses, so if the parent has a mapping at the address of this
+/// process's OpenMP library, that library was inherited.
 bool inherited_openmp() {
   Dl_info openmp = {};
   if (dladdr(reinterpret_cast<void*>(&omp_get_max_threads), &openmp) == 0) return false;
@@ -79,7 +81,7 @@ bool is_child = inherited_openmp();
 [[gnu::constructor]] void watch_for_forks() {
   pthread_atfork(nullptr, nullptr, [] {
     is_child = true;
-    runner = nullptr;  // Its thread stayed in the parent.
+    runner = nullptr;  // The runner's thread does not exist in the child.
   });
 }
 
@@ -87,9 +89,9 @@ bool is_child = inherited_openmp();
 
 bool lost_pool_in_fork() { return is_child && gettid() == getpid() && omp_get_level() == 0; }
 
-void run_with_new_pool(const std::function<void()>& job) {
+void run_with_new_pool(const std::function<void()>& task) {
   if (runner == nullptr) runner = new Runner;
-  runner->run(job);
+  runner->run(task);
 }
 
 }  // namespace spotweld::simd

@@ -1,19 +1,20 @@
-// Parallel loops in a forked child.
+// Makes parallel loops safe in a forked child.
 //
-// GNU OpenMP keeps a pool of workers for each thread that starts a parallel region. A child has
-// none of those workers, but its main thread still counts on them, and would wait for ever. Any
-// other thread of the child gets a new pool, so the main thread hands its regions to one of those.
+// GNU OpenMP keeps a pool of workers for each thread that starts a parallel region. After fork(),
+// the child's main thread still refers to its pool, but the workers are gone, so a parallel region
+// would hang. Any new thread gets a new pool, so the main thread hands its regions to a new thread.
 #pragma once
 
 #include <functional>
 
 namespace spotweld::simd {
 
-/// Whether the calling thread may have had a pool before a fork. OpenMP has no way to ask.
+/// True if the calling thread may have had a pool before a fork. The answer is conservative,
+/// because OpenMP offers no way to ask.
 bool lost_pool_in_fork();
 
-/// Runs `job` on a thread that was started since the fork, and waits for it. Only a thread that
-/// lost its pool may call this, so there is one caller at most.
-void run_with_new_pool(const std::function<void()>& job);
+/// Runs `task` on a thread that was started after the fork, and waits for it. Call this only if
+/// lost_pool_in_fork(). That holds for one thread at most, so the function needs no lock.
+void run_with_new_pool(const std::function<void()>& task);
 
 }  // namespace spotweld::simd

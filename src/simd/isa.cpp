@@ -1,3 +1,4 @@
+// Detects the processor's instruction set, and applies the limit in SPOTWELD_CPU_ISA.
 #include "simd/isa.hpp"
 
 #include <algorithm>

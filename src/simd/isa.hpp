@@ -1,7 +1,9 @@
-// Run-time choice among the builds of the CPU kernels.
+// Chooses among the builds of the CPU kernels at run time.
 //
-// Each *_cpu.cpp is compiled once per instruction set, and defines its entry points as
-// specializations for simd::kThisIsa. A entry point reaches the right one through dispatch().
+// Each *_cpu.cpp is compiled three times, for baseline x86-64, AVX2 and AVX-512. Each build defines
+// its kernels as template specializations for simd::kThisIsa, and an operator's entry point calls
+// the right one through dispatch(). A helper that the builds share must be SPOTWELD_INLINE, or else
+// lie in the SPOTWELD_ISA namespace.
 #pragma once
 
 #include <array>
@@ -17,7 +19,7 @@ inline constexpr std::array<std::string_view, 3> kIsaNames = {"baseline", "avx2"
 /// The best instruction set that the processor has and the limit allows.
 Isa active_isa();
 
-/// Replaces the limit that SPOTWELD_CPU_ISA gave, so that one test process can run every build.
+/// Overrides the limit from SPOTWELD_CPU_ISA, so that one test process can run every build.
 void limit_isa(Isa limit);
 
 /// Calls `run.operator()<active_isa()>()`.

@@ -1,4 +1,4 @@
-// Elementary functions of Floats. They use only operations that every build rounds alike.
+// Elementary functions of Floats. They use only operations that round identically in every build.
 #pragma once
 
 #include "core/formats.hpp"
@@ -7,17 +7,17 @@
 namespace spotweld::simd {
 inline namespace SPOTWELD_ISA {
 
-/// 2^a, within 2 ulp. It is zero from a = -126.5 down and infinite from 127.5 up.
+/// Returns 2^a to within 2 ulp. The result is zero for a <= -126.5 and infinite for a >= 127.5.
 SPOTWELD_INLINE Floats two_to_the(const Floats& a) {
-  // Minimax for 2^f from -1/2 to 1/2, highest power first.
+  // A minimax polynomial for 2^f on [-1/2, 1/2], highest power first.
   static constexpr float kCoefficients[] = {0.00132647273F, 0.00967151299F, 0.0555073358F,
                                             0.240222424F,   0.693147004F,   1.0F};
-  // Adding this rounds to an integer, and leaves it in the low bits with the exponent's bias.
-  constexpr float kRounder = 0x1.8p23F + 127;
+  // Adding this constant rounds to an integer n, and leaves n + 127 in the low mantissa bits.
+  constexpr float kMagic = 0x1.8p23F + 127;
   return Floats::from([&](int i) {
     const FloatRegister exponent = lesser(splat(128), greater(splat(-127), a.part[i]));
-    const FloatRegister rounded = exponent + kRounder;
-    const FloatRegister fraction = exponent - (rounded - kRounder);
+    const FloatRegister rounded = exponent + kMagic;
+    const FloatRegister fraction = exponent - (rounded - kMagic);
     FloatRegister power = splat(kCoefficients[0]);
 #pragma GCC unroll 5
     for (int k = 1; k < 6; ++k) power = multiply_add(power, fraction, splat(kCoefficients[k]));
@@ -51,7 +51,7 @@ SPOTWELD_INLINE Floats max_or_nan(const Floats& a, const Floats& b) {
   });
 }
 
-/// NaN if any lane is.
+/// Returns the largest lane, or NaN if any lane is NaN.
 SPOTWELD_INLINE float largest_lane(const Floats& a) {
   float largest = a[0];
   for (int lane = 1; lane < kLanes; ++lane) {
@@ -60,18 +60,18 @@ SPOTWELD_INLINE float largest_lane(const Floats& a) {
   return largest;
 }
 
-/// Bit `i` is set if lane `i` is at least `floor`.
-SPOTWELD_INLINE std::uint32_t lanes_at_least(const Floats& a, float floor) {
+/// Returns a mask whose bit `i` is set if lane `i` is at least `threshold`.
+SPOTWELD_INLINE std::uint32_t lanes_at_least(const Floats& a, float threshold) {
   std::uint32_t lanes = 0;
 #pragma GCC unroll 8
   for (int i = 0; i < kRegisters; ++i) {
 #if defined(__AVX512F__)
-    const std::uint32_t bits = _mm512_cmp_ps_mask(a.part[i], splat(floor), _CMP_GE_OQ);
+    const std::uint32_t bits = _mm512_cmp_ps_mask(a.part[i], splat(threshold), _CMP_GE_OQ);
 #elif defined(__AVX2__)
     const std::uint32_t bits =
-        _mm256_movemask_ps(_mm256_cmp_ps(a.part[i], splat(floor), _CMP_GE_OQ));
+        _mm256_movemask_ps(_mm256_cmp_ps(a.part[i], splat(threshold), _CMP_GE_OQ));
 #else
-    const auto set = (a.part[i] >= floor) & WordRegister{1, 2, 4, 8};
+    const auto set = (a.part[i] >= threshold) & WordRegister{1, 2, 4, 8};
     const std::uint32_t bits = set[0] | set[1] | set[2] | set[3];
 #endif
     lanes |= bits << i * kRegisterLanes;
@@ -79,12 +79,12 @@ SPOTWELD_INLINE std::uint32_t lanes_at_least(const Floats& a, float floor) {
   return lanes;
 }
 
-/// `values`, with zero in the lanes where `a` is not at least `floor`.
-SPOTWELD_INLINE Floats where_at_least(const Floats& a, float floor, const Floats& values) {
-  return Floats::from([&](int i) { return a.part[i] >= floor ? values.part[i] : 0; });
+/// Returns `values` in the lanes where `a >= threshold`, and zero in the others.
+SPOTWELD_INLINE Floats where_at_least(const Floats& a, float threshold, const Floats& values) {
+  return Floats::from([&](int i) { return a.part[i] >= threshold ? values.part[i] : 0; });
 }
 
-/// `table[i]` for the integer `i` in each lane's bits.
+/// Gathers from `table`. The bits of each lane of `indices` hold an integer index.
 SPOTWELD_INLINE Floats look_up(const float* table, const Floats& indices) {
   return Floats::from([&](int i) {
     const auto at = reinterpret_cast<WordRegister>(indices.part[i]);
@@ -99,7 +99,7 @@ SPOTWELD_INLINE Floats look_up(const float* table, const Floats& indices) {
   });
 }
 
-/// The floats whose lane `i` is `make(i)`, for what is not worth a vector form.
+/// Builds a Floats whose lane `i` is `make(i)`, for scalar work that is not worth vectorizing.
 template <class Make>
 SPOTWELD_INLINE Floats lane_by_lane(Make make) {
   float lanes[kLanes];

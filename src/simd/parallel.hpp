@@ -1,3 +1,4 @@
+// Parallel loops over tasks, rows and segments of rows, for the CPU kernels.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +9,7 @@
 namespace spotweld::simd {
 inline namespace SPOTWELD_ISA {
 
-/// Neighbouring rows or columns.
+/// A range of `count` consecutive rows or columns.
 struct Span {
   std::int64_t first;
   int count;
@@ -16,12 +17,13 @@ struct Span {
   SPOTWELD_INLINE std::int64_t end() const { return first + count; }
 };
 
-/// Up to `most` from `first` on, as many as there are before `end`.
-SPOTWELD_INLINE Span span_at(std::int64_t first, int most, std::int64_t end) {
-  return {first, end - first < most ? static_cast<int>(end - first) : most};
+/// Returns the span of `max_count` that begins at `first`, cut short at `end`.
+SPOTWELD_INLINE Span span_at(std::int64_t first, int max_count, std::int64_t end) {
+  return {first, end - first < max_count ? static_cast<int>(end - first) : max_count};
 }
 
-/// Calls `run(task)` for every task below `tasks`, from any thread.
+/// Calls `run(task)` for each task from 0 to `tasks - 1`, in parallel. `total_elements` is the size
+/// of the whole problem, which decides whether threads are worth waking.
 template <class Run>
 void for_each_task(std::int64_t tasks, std::int64_t total_elements, Run run) {
   for_each_range(tasks, total_elements, [&](std::int64_t begin, std::int64_t end) {
@@ -29,24 +31,25 @@ void for_each_task(std::int64_t tasks, std::int64_t total_elements, Run run) {
   });
 }
 
-/// Calls `run(index)` for every row. A row is never split, so its result does not depend on how
-/// many threads there are.
+/// Calls `run(index)` with the coordinates of each row, in parallel. One thread does a whole row,
+/// so the result does not depend on the number of threads.
 template <class Run>
 void for_each_row(const RowGrid& grid, Run run) {
   for_each_task(grid.rows, grid.rows * grid.width,
                 [&](std::int64_t row) { run(grid.locate(row)); });
 }
 
-/// What a task usually takes of a row that can be split.
+/// The usual width of a segment, for operators whose rows can be divided among threads.
 inline constexpr std::int64_t kSegmentColumns = 8192;
 
-/// Calls `run(index, begin, end)` for every segment of every row.
+/// Cuts each row into segments of `columns`, and calls `run(index, begin, end)` for each segment,
+/// in parallel.
 template <class Run>
 void for_each_segment(const RowGrid& grid, std::int64_t columns, Run run) {
-  const std::int64_t in_row = ceil_div(grid.width, columns);
-  for_each_task(grid.rows * in_row, grid.rows * grid.width, [&](std::int64_t task) {
-    const std::int64_t begin = task % in_row * columns;
-    run(grid.locate(task / in_row), begin,
+  const std::int64_t segments_per_row = ceil_div(grid.width, columns);
+  for_each_task(grid.rows * segments_per_row, grid.rows * grid.width, [&](std::int64_t task) {
+    const std::int64_t begin = task % segments_per_row * columns;
+    run(grid.locate(task / segments_per_row), begin,
         grid.width - begin < columns ? grid.width : begin + columns);
   });
 }

@@ -1,3 +1,4 @@
+// The sum of a row on the CPU, with an error that does not grow with the row's width.
 #pragma once
 
 #include "simd/access.hpp"
@@ -5,7 +6,8 @@
 namespace spotweld::simd {
 inline namespace SPOTWELD_ISA {
 
-/// Sums a row in FP32 lanes, and empties them into a double often enough to bound the error.
+/// Accumulates a row's chunks in FP32 lanes, and flushes the lanes into a double every
+/// kFlushColumns columns. The chunks must be added in order.
 class RowSum {
  public:
   SPOTWELD_INLINE void add(Columns columns, const Floats& values) {

@@ -1,3 +1,4 @@
+// Runs parallel loops on OpenMP, and owns each thread's workspace.
 #include "simd/threads.hpp"
 
 #include <omp.h>
@@ -17,6 +18,7 @@ namespace {
 /// Below this many elements, waking the threads costs more than they save.
 constexpr std::int64_t kParallelElements = 32768;
 
+/// An exception must not leave an OpenMP region, so the first one is kept and rethrown afterwards.
 void run_in_parallel(std::int64_t tasks, RangeFunction run) {
   std::exception_ptr error;
   std::atomic_flag failed;
@@ -45,7 +47,7 @@ pthread_key_t make_workspace_key() {
 
 int thread_count() { return omp_get_max_threads(); }
 
-void share_tasks(std::int64_t tasks, std::int64_t total_elements, RangeFunction run) {
+void run_tasks(std::int64_t tasks, std::int64_t total_elements, RangeFunction run) {
   const int threads = tasks > 1 && total_elements >= kParallelElements ? thread_count() : 1;
   if (threads == 1) return run.call(run.closure, 0, tasks);
   if (!lost_pool_in_fork()) return run_in_parallel(tasks, run);
@@ -56,7 +58,8 @@ void share_tasks(std::int64_t tasks, std::int64_t total_elements, RangeFunction 
 }
 
 void* thread_workspace() {
-  // A thread_local would be destroyed before the program's static objects, which may still call.
+  // This uses a pthread key because a thread_local would be destroyed before the program's static
+  // objects, whose destructors may still call an operator.
   static const pthread_key_t kKey = make_workspace_key();
   if (void* workspace = pthread_getspecific(kKey)) return workspace;
   void* workspace = std::aligned_alloc(kWorkspaceAlignment, kWorkspaceBytes);

@@ -1,3 +1,4 @@
+// An in-register matrix transpose for the CPU kernels.
 #pragma once
 
 #include "simd/floats.hpp"
@@ -5,8 +6,8 @@
 namespace spotweld::simd {
 inline namespace SPOTWELD_ISA {
 
-/// Transposes a square of registers. Each round cuts it into squares of side 2 * kSide, and
-/// swaps their off-diagonal quarters.
+/// Transposes a square matrix that has one row in each register. Each level of the recursion cuts
+/// the matrix into squares of side 2 * kSide, and swaps the two off-diagonal quarters of each.
 template <int kSide = kRegisterLanes / 2>
 SPOTWELD_INLINE void transpose(FloatRegister (&rows)[kRegisterLanes]) {
   constexpr auto kUpper = [](int k) { return k & kSide ? kRegisterLanes + k - kSide : k; };

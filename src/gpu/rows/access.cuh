@@ -1,4 +1,8 @@
-// Loads and stores of a row's packs.
+// Loads and stores of a row's packs in global memory. Each function takes the coordinate of one
+// pack or a whole RowFragment (gpu/rows/packs.cuh).
+//
+// load() returns FP32 values. To keep several operands' loads in flight together, call fetch() on
+// each of them first and load() on the results later.
 #pragma once
 
 #include <cstdint>
@@ -9,8 +13,8 @@
 
 namespace spotweld::gpu {
 
-/// Starts the load of a pack's columns of a row of Element. If that is wider than T, they fill two
-/// packs, and `part` says which.
+/// Loads the columns at `where` from a row of Element, without converting them. If Element is wider
+/// than T, those columns fill two packs, and `part` selects one.
 template <class Element, class T, template <class> class Where>
 __device__ __forceinline__ Pack<Element> load_pack(const Row& row, const Where<T>& where,
                                                    int part = 0) {
@@ -26,15 +30,15 @@ __device__ __forceinline__ Pack<Element> load_pack(const Row& row, const Where<T
   return {reinterpret_cast<const uint4*>(start + where.column)[part]};
 }
 
-/// The pack's columns of a row of Element, which is T or float.
+/// Loads the columns at `where` as FP32 values, from a row of Element, which is T or float.
 template <class Element, class T, template <class> class Where>
 __device__ __forceinline__ Values<T> load_as(const Row& row, const Where<T>& where) {
-  constexpr int kEach = kPackSize<Element>;
-  Values<Element> parts[kPackSize<T> / kEach];
+  constexpr int kElements = kPackSize<Element>;
+  Values<Element> parts[kPackSize<T> / kElements];
 #pragma unroll
-  for (int i = 0; i < kPackSize<T> / kEach; ++i)
+  for (int i = 0; i < kPackSize<T> / kElements; ++i)
     parts[i] = load_pack<Element>(row, where, i).widen();
-  return Values<T>::from([&](int i) { return parts[i / kEach][i % kEach]; });
+  return Values<T>::from([&](int i) { return parts[i / kElements][i % kElements]; });
 }
 
 template <class Element, class T, int kPacks, template <class> class Where>
@@ -43,20 +47,21 @@ __device__ __forceinline__ auto load_as(const Row& row,
   return fragment.join([&](const Where<T>& where) { return load_as<Element>(row, where); });
 }
 
-/// Some columns of a row that holds either T or float.
+/// Loads a pack or a fragment as FP32 values, from a row that holds either T or float.
 template <class T, class Where>
 __device__ __forceinline__ auto load(const Row& row, const Where& where) {
   if (std::is_same_v<T, float> || row.dtype == DType::kFloat32) return load_as<float>(row, where);
   return load_as<T>(row, where);
 }
 
-/// A fragment as memory holds it. Nothing waits for its loads until it is widened.
+/// A RowFragment's packs in registers, not yet converted. The thread does not stall on their loads
+/// until it first uses them.
 template <class T, int kPacks>
 struct Fetched {
   Pack<T> packs[kPacks];
 };
 
-/// Starts the loads of a row of T, if it is present.
+/// Issues the loads of a fragment of a row of T. Does nothing for an absent row.
 template <class T, int kPacks, template <class> class Where>
 __device__ __forceinline__ void fetch(Fetched<T, kPacks>& target, const Row& row,
                                       const RowFragment<T, kPacks, Where>& fragment) {
@@ -65,7 +70,7 @@ __device__ __forceinline__ void fetch(Fetched<T, kPacks>& target, const Row& row
       [&](const Where<T>& where) { target.packs[where.turn] = load_pack<T>(row, where); });
 }
 
-/// Lets a formula take fetched operands and rows alike.
+/// Widens a fetched pack. With this overload, one formula can read either a Row or fetched packs.
 template <class T, int kPacks, template <class> class Where>
 __device__ __forceinline__ auto load(const Fetched<T, kPacks>& fetched, const Where<T>& where) {
   return fetched.packs[where.turn].widen();
@@ -77,32 +82,33 @@ __device__ __forceinline__ auto load(const Fetched<T, kPacks>& fetched,
   return fragment.join([&](const Where<T>& where) { return load<T>(fetched, where); });
 }
 
-/// Like Fetched, for a row that holds either T or float.
+/// Like FetchedPacks, for an aligned row that may hold either T or float, such as a norm's weight.
 template <class T, int kPacks>
 struct FetchedWeights {
-  static constexpr int kParts = sizeof(float) / sizeof(T);
+  static constexpr int kMaxLoads = sizeof(float) / sizeof(T);
 
-  uint4 bits[kPacks][kParts];
-  bool floats;
+  uint4 bits[kPacks][kMaxLoads];
+  bool is_float32;
 };
 
 template <class T, int kPacks>
 __device__ __forceinline__ void fetch(FetchedWeights<T, kPacks>& target, const Row& row,
                                       const RowFragment<T, kPacks>& fragment) {
-  target.floats = target.kParts == 1 || row.dtype == DType::kFloat32;
+  target.is_float32 = target.kMaxLoads == 1 || row.dtype == DType::kFloat32;
   if (!row) return;
   fragment.for_each([&](const WholePack<T>& where) {
     const auto* first = reinterpret_cast<const uint4*>(
-        row.data + where.column * (target.floats ? sizeof(float) : sizeof(T)));
+        row.data + where.column * (target.is_float32 ? sizeof(float) : sizeof(T)));
     target.bits[where.turn][0] = first[0];
-    if (target.kParts == 2 && target.floats) target.bits[where.turn][target.kParts - 1] = first[1];
+    if (target.kMaxLoads == 2 && target.is_float32)
+      target.bits[where.turn][target.kMaxLoads - 1] = first[1];
   });
 }
 
 template <class T, int kPacks>
 __device__ __forceinline__ auto load(const FetchedWeights<T, kPacks>& fetched,
                                      const RowFragment<T, kPacks>& fragment) {
-  if (!fetched.floats) {
+  if (!fetched.is_float32) {
     return fragment.join([&](auto where) { return Pack<T>{fetched.bits[where.turn][0]}.widen(); });
   }
   return fragment.join([&](auto where) {
@@ -111,6 +117,7 @@ __device__ __forceinline__ auto load(const FetchedWeights<T, kPacks>& fetched,
   });
 }
 
+/// Stores one pack, skipping columns outside the row. Unlike store(), it involves no other thread.
 template <class T>
 __device__ __forceinline__ void store_pack(const Row& row, const WholePack<T>& where,
                                            Pack<T> pack) {
@@ -127,7 +134,8 @@ __device__ __forceinline__ void store_pack(const Row& row, const AnyPack<T>& whe
   }
 }
 
-/// Stores a team's packs of one turn. The whole team must call this together.
+/// Stores one pack from each thread of a team. The whole team must call this, because in a
+/// misaligned row neighbouring lanes exchange data to form aligned stores.
 template <class T, template <class> class Where>
 __device__ __forceinline__ void store(const Row& row, const Where<T>& where, const Pack<T>& pack) {
   if constexpr (std::is_same_v<Where<T>, AnyPack<T>>) {

@@ -1,7 +1,9 @@
-// Which packs of a row a thread means. The loads and stores of access.cuh overload on these types.
+// Coordinates that say which packs of a row a thread owns. They hold no data. The loads and stores
+// in gpu/rows/access.cuh are overloaded on them, and kernels take the choice as a template
+// parameter named `Where`.
 //
-// WholePack promises 16-byte alignment, and compiles to vector accesses alone. AnyPack looks at
-// each row, and takes the slower ways of unaligned.cuh if it has to.
+// AlignedPackCoord assumes 16-byte alignment and compiles to nothing but vector accesses.
+// AnyPackCoord checks each row at run time, and falls back on gpu/rows/unaligned.cuh when it must.
 #pragma once
 
 #include <cstdint>
@@ -11,14 +13,15 @@
 
 namespace spotweld::gpu {
 
-/// A pack of rows that are compact, aligned, contiguous and a whole number of packs wide.
+/// The position of one pack in a row. Use it only if takes_aligned_packs() holds for the grid and
+/// for every operand.
 template <class T>
 struct WholePack {
   using Int = std::uint32_t;
 
-  Int column;    ///< Past the end of the row it is 0, so that loads need no test.
-  bool inside;   ///< Stores do nothing without this.
-  int turn = 0;  ///< Its place in a RowFragment.
+  Int column;    ///< The first column, or 0 past the end of the row so that loads need no test.
+  bool inside;   ///< False past the end of the row, where stores do nothing.
+  int turn = 0;  ///< Which of a RowFragment's packs this is.
 
   __device__ WholePack(Int first, std::int64_t end)
       : column(first < static_cast<Int>(end) ? first : 0), inside(first < static_cast<Int>(end)) {}
@@ -27,28 +30,31 @@ struct WholePack {
   __device__ int count() const { return inside ? kPackSize<T> : 0; }
   __device__ bool is_one_access(const Row&, unsigned) const { return true; }
 
-  /// `values`, with `filler` in the columns outside the row.
+  /// Returns `values` with `filler` in the columns that lie outside the row.
   __device__ Values<T> inside_or(const Values<T>& values, float filler) const {
     return inside ? values : values.all(filler);
   }
 };
 
+/// True if the grid allows 32-bit indexing and its rows are a whole number of packs wide.
 inline bool takes_whole_packs(const RowGrid& grid, DType dtype) {
   return grid.compact() && grid.width * size_of(dtype) % kPackBytes == 0;
 }
 
+/// True if the operand allows 32-bit indexing and its rows are contiguous and 16-byte aligned.
 inline bool takes_whole_packs(const Rows& rows) {
   return rows.compact() && rows.aligned_to(kPackBytes);
 }
 
-/// A pack of any row. Columns outside the row load as zero and are not stored.
+/// The position of one pack in a row of any width, stride and alignment. Columns outside the row
+/// load as zero and are not stored.
 template <class T>
 struct AnyPack {
   using Int = std::int64_t;
 
-  Int column;  ///< Negative in the first pack of a skewed row.
-  int behind;  ///< The same, counted up to a pack.
-  int ahead;   ///< Columns from here to the end of the row, counted up to two packs.
+  Int column;  ///< The first column. It is negative in the first pack of a skewed row.
+  int behind;  ///< The row's columns before `column`, capped at one pack. It may be negative.
+  int ahead;   ///< The row's columns from `column` on, capped at two packs.
   bool inside;
   int turn = 0;
 
@@ -58,8 +64,9 @@ struct AnyPack {
         ahead(max(min(end - first, Int{2 * kPackSize<T>}), Int{0})),
         inside(first < end) {}
 
-  /// How many columns before a row of T its first pack must start, for all of them to be aligned.
-  /// That changes which thread has a column, so it suits kernels whose bits do not depend on it.
+  /// Returns the skew of a row of T: how many columns before the row's start its first pack must
+  /// begin for all the packs to be 16-byte aligned. Skewing changes which thread owns a column, so
+  /// only kernels whose results do not depend on that may use it.
   __device__ static int skew_of(const Row& row) {
     return row.step == 1 ? reinterpret_cast<std::uintptr_t>(row.data) % kPackBytes / sizeof(T) : 0;
   }
@@ -67,7 +74,8 @@ struct AnyPack {
   __device__ int count() const { return min(ahead, kPackSize<T>); }
   __device__ bool is_whole() const { return behind >= 0 && ahead >= kPackSize<T>; }
 
-  /// In a row where a pack's columns take `bytes`.
+  /// True if this pack's columns, which occupy `bytes` in `row`, can be moved by aligned vector
+  /// accesses.
   __device__ bool is_one_access(const Row& row, unsigned bytes) const {
     const unsigned address = reinterpret_cast<std::uintptr_t>(row.data) +
                              static_cast<unsigned>(column) * bytes / kPackSize<T>;
@@ -80,26 +88,28 @@ struct AnyPack {
   }
 };
 
-/// `row`, with the fact that it holds T spelled out, for the compiler to fold.
+/// Returns `row` with its dtype as a compile-time constant, so tests of the dtype fold away.
 template <class T>
 __device__ __forceinline__ Row holding(Row row) {
   row.dtype = kDTypeOf<T>;
   return row;
 }
 
-/// Likewise for the fact that it is present.
+/// Returns `row` marked as present at compile time, so tests for an absent row fold away.
 __device__ __forceinline__ Row required(Row row) {
   row.present = true;
   return row;
 }
 
-/// The column at which this thread's pack of a turn starts.
+/// Returns the first column of the pack that this thread takes in a given iteration.
 template <class T, class Int>
-__device__ __forceinline__ Int column_of_turn(Int turn) {
-  return (turn * blockDim.x + threadIdx.x) * kPackSize<T>;
+__device__ __forceinline__ Int column_of_turn(Int iteration) {
+  return (iteration * blockDim.x + threadIdx.x) * kPackSize<T>;
 }
 
-/// A thread's packs of kPacks turns. Their loads go out together.
+/// The coordinates of the kPacks packs that one thread owns in consecutive iterations of its team
+/// (gpu/rows/team.hpp). They lie blockDim.x packs apart, so each access is coalesced across the
+/// team. Loops over a fragment are unrolled, so its loads are in flight together.
 template <class T, int kPacks, template <class> class Where = WholePack>
 struct RowFragment {
   using Int = typename Where<T>::Int;
@@ -108,25 +118,26 @@ struct RowFragment {
   Int first;
   std::int64_t width;
 
-  /// The turns from `run * kPacks` on.
-  __device__ RowFragment(Int run, std::int64_t row_width, int skew = 0)
-      : first(column_of_turn<T>(run * kPacks) - skew), width(row_width) {}
+  /// Fragment `number` of the row covers the iterations from `number * kPacks` on. `skew` comes
+  /// from skew_of().
+  __device__ RowFragment(Int number, std::int64_t row_width, int skew = 0)
+      : first(column_of_turn<T>(number * kPacks) - skew), width(row_width) {}
 
-  /// Whether this block has the row's first pack.
+  /// True if this CTA's fragments include the row's first pack.
   __device__ bool starts_row() const { return first < Int{blockDim.x} * kPackSize<T>; }
 
-  __device__ Where<T> operator[](int turn) const {
-    Where<T> where(first + turn * blockDim.x * kPackSize<T>, width);
-    where.turn = turn;
+  __device__ Where<T> operator[](int i) const {
+    Where<T> where(first + i * blockDim.x * kPackSize<T>, width);
+    where.turn = i;
     return where;
   }
 
-  /// The values of the fragment, from `make(where)` for those of each pack.
+  /// Calls `make(where)` for each pack, and concatenates the values that it returns.
   template <class Make>
   __device__ __forceinline__ Values join(Make make) const {
     gpu::Values<T> packs[kPacks];
 #pragma unroll
-    for (int turn = 0; turn < kPacks; ++turn) packs[turn] = make((*this)[turn]);
+    for (int i = 0; i < kPacks; ++i) packs[i] = make((*this)[i]);
     return Values::from([&](int i) { return packs[i / kPackSize<T>][i % kPackSize<T>]; });
   }
 
@@ -134,10 +145,10 @@ struct RowFragment {
   template <class Run>
   __device__ __forceinline__ void for_each(Run run) const {
 #pragma unroll
-    for (int turn = 0; turn < kPacks; ++turn) run((*this)[turn]);
+    for (int i = 0; i < kPacks; ++i) run((*this)[i]);
   }
 
-  /// Calls `run(where, values)` for each pack.
+  /// Calls `run(where, pack_values)` for each pack, with that pack's share of `values`.
   template <class Run>
   __device__ __forceinline__ void for_each(const Values& values, Run run) const {
     for_each(
@@ -145,7 +156,8 @@ struct RowFragment {
   }
 };
 
-/// Calls `run.operator()<packs>()`, where `packs` is a power of two up to kMaxPacks.
+/// Turns a run-time pack count into a template argument, by calling `run.operator()<packs>()`.
+/// `packs` must be a power of two, up to kMaxPacks.
 template <int kMaxPacks, class Run>
 void with_packs(std::int64_t packs, Run run) {
   if constexpr (kMaxPacks > 1) {

@@ -1,4 +1,4 @@
-// Ways to get a row's data moving before the loads that need it.
+// Software prefetching for row kernels, into L2 and into L1.
 #pragma once
 
 #include <algorithm>
@@ -13,24 +13,25 @@
 
 namespace spotweld::gpu {
 
-/// Of a row of activations, weights or flags.
+/// Returns the element size of a row of float32, float16, bfloat16 or bool.
 __device__ __forceinline__ unsigned element_bytes(const Row& row) {
   return row.dtype == DType::kFloat32 ? 4 : row.dtype == DType::kBool ? 1 : 2;
 }
 
-/// The block's part of a team asks L2 for columns of a row, if it is present and contiguous.
+/// Prefetches columns `begin` to `end` of a row into L2, dividing the cache lines among the team's
+/// threads in this CTA. Does nothing for an absent or strided row.
 __device__ __forceinline__ void team_prefetch_l2(const Row& row, std::int64_t begin,
                                                  std::int64_t end) {
-  constexpr int kLineBytes = 128;
+  constexpr int kCacheLineBytes = 128;
   if (!row || row.step != 1) return;
 #pragma unroll 1
-  for (std::int64_t at = begin * element_bytes(row) + threadIdx.x * kLineBytes;
-       at < end * element_bytes(row); at += blockDim.x * kLineBytes) {
+  for (std::int64_t at = begin * element_bytes(row) + threadIdx.x * kCacheLineBytes;
+       at < end * element_bytes(row); at += blockDim.x * kCacheLineBytes) {
     prefetch_l2(row.data + at);
   }
 }
 
-/// The thread asks L2 for its packs of a row, if that is present.
+/// Prefetches this thread's fragment of a row into L2. Does nothing for an absent or strided row.
 template <class T, int kPacks, template <class> class Where>
 __device__ __forceinline__ void prefetch_l2(const Row& row,
                                             const RowFragment<T, kPacks, Where>& fragment) {
@@ -40,33 +41,34 @@ __device__ __forceinline__ void prefetch_l2(const Row& row,
   });
 }
 
-/// Which blocks of a launch request rows from L2 ahead of their loads. Without a lead, the rows on
-/// an SM keep too few bytes in flight while they are being reduced.
+/// Decides which CTAs of a launch prefetch rows into L2 on behalf of later CTAs. A CTA has no loads
+/// in flight while it reduces a row, so without this the SMs would not keep memory busy.
 class PrefetchPlan {
  public:
-  /// The best on an H100. With 10 MB, lines are evicted before they are used.
+  /// The best prefetch distance measured on an H100. At 10 MB, lines are evicted before their use.
   static constexpr int kLeadBytes = 4'000'000;
 
   PrefetchPlan() = default;
 
-  /// The first wave is about `resident_threads` on each SM.
+  /// The first wave, the CTAs that start at once, is estimated from `resident_threads` on each SM.
   PrefetchPlan(const LaunchShape& shape, const Queue& queue, unsigned resident_threads = 1024)
       : first_wave_(queue.sm_count() * resident_threads /
                     (shape.block.x * shape.block.y * shape.grid.y)) {}
 
-  /// Has each team request the row `distance` after its own, if that exists and is not in the first
-  /// wave. `blocks` cover the rows in order, `rows_in_block` at a time.
-  void lead_by(std::int64_t distance, std::int64_t rows, std::int64_t blocks, int rows_in_block) {
+  /// Makes each team prefetch the row `distance` rows after its own, if that row exists and is not
+  /// in the first wave. The grid's `ctas` cover the `rows` in order, `rows_per_cta` at a time.
+  void lead_by(std::int64_t distance, std::int64_t rows, std::int64_t ctas, int rows_per_cta) {
     if (distance == 0 || distance >= rows) return;
-    const std::int64_t blocks_in_row = blocks / ceil_div(rows, rows_in_block);
-    const std::int64_t end = (rows - distance) / rows_in_block * blocks_in_row;
+    const std::int64_t blocks_in_row = ctas / ceil_div(rows, rows_per_cta);
+    const std::int64_t end = (rows - distance) / rows_per_cta * blocks_in_row;
     distance_ = distance;
-    first_leader_ =
-        std::clamp<std::int64_t>(first_wave_ - distance / rows_in_block * blocks_in_row, 0, end);
-    leaders_ = end - first_leader_;
+    first_prefetcher_ =
+        std::clamp<std::int64_t>(first_wave_ - distance / rows_per_cta * blocks_in_row, 0, end);
+    prefetchers_ = end - first_prefetcher_;
   }
 
-  /// The same for a row kernel that reads `inputs`, to stay `bytes` ahead.
+  /// Sets the distance to the number of rows in which a kernel reads `bytes` from `inputs`.
+  /// Prefetching stays off if the rows of an input are not evenly spaced.
   void lead_by_bytes(std::int64_t bytes, std::initializer_list<const Rows*> inputs,
                      const RowGrid& grid, const LaunchShape& shape) {
     std::int64_t row_bytes = 0;
@@ -78,37 +80,39 @@ class PrefetchPlan {
     if (row_bytes != 0) lead_by(bytes / row_bytes, grid.rows, shape.grid.x, shape.block.y);
   }
 
-  /// These blocks start together, on cold caches, and perhaps while the previous kernel still runs.
-  /// They request their own rows before they wait for it.
+  /// True for the CTAs that start together on cold caches, perhaps while the previous kernel still
+  /// runs. No earlier CTA prefetches for them, so they prefetch their own rows before pdl_wait().
   __device__ bool in_first_wave() const { return blockIdx.x < first_wave_; }
-  __device__ bool leads() const { return blockIdx.x - first_leader_ < leaders_; }
+  /// True if this CTA should call request_ahead().
+  __device__ bool leads() const { return blockIdx.x - first_prefetcher_ < prefetchers_; }
   __device__ std::uint32_t distance() const { return distance_; }
 
-  /// For a block that leads(). `row` is the team's own, among `rows`.
-  template <class RowFragment>
+  /// Prefetches `fragment` of the row that lies distance() rows after `row`, which is this team's
+  /// own row of `rows`.
+  template <class Fragment>
   __device__ __forceinline__ void request_ahead(Row row, const Rows& rows,
-                                                const RowFragment& fragment) const {
+                                                const Fragment& fragment) const {
     if (rows.broadcast()) return;
-    row.data +=
-        std::int64_t{distance_} * static_cast<typename RowFragment::Int>(rows.stride_bytes[0]);
+    row.data += std::int64_t{distance_} * static_cast<typename Fragment::Int>(rows.stride_bytes[0]);
     prefetch_l2(row, fragment);
   }
 
  private:
   std::uint32_t first_wave_ = 0;
   std::uint32_t distance_ = 0;
-  std::uint32_t first_leader_ = 0;
-  std::uint32_t leaders_ = 0;
+  std::uint32_t first_prefetcher_ = 0;
+  std::uint32_t prefetchers_ = 0;
 };
 
-/// Brings a thread's fragments of rows into L1, and holds no register meanwhile. These are loads,
-/// so they belong after pdl_wait(), and need cp_async_wait_all() before the thread exits.
+/// Prefetches a thread's row fragments into L1 without tying up registers. These are real loads, so
+/// they must come after pdl_wait(), and the thread must call cp_async_wait_all() before it exits.
 ///
-/// It copies a word of each 32-byte sector to shared memory that nobody reads. The assembler would
-/// remove a plain load with no use, and on an H100 prefetch.global.L1 is slower than no prefetch.
+/// The method is a cp.async of one word from each 32-byte sector to shared memory that is never
+/// read. ptxas would delete a plain load whose result is unused, and on an H100 prefetch.global.L1
+/// is slower than no prefetch at all.
 class L1Warmer {
  public:
-  /// `discarded` is shared memory of shared_bytes().
+  /// `discarded` points to smem_bytes() of shared memory that the copies may overwrite.
   __device__ explicit L1Warmer(std::uint32_t* discarded)
       : slot_(discarded + threadIdx.y * blockDim.x + threadIdx.x) {}
 

@@ -1,5 +1,6 @@
-// For kernels in which no step spans a row: rows are cut into segments, and a team takes each.
-// Neighbouring blocks have neighbouring segments, so the grid sweeps through memory in order.
+// The work division for elementwise kernels, which need no reduction over a whole row. Each row is
+// cut into equal segments, and one RowTeam takes each segment. Consecutive CTAs take consecutive
+// segments, so the grid sweeps through memory in order.
 #pragma once
 
 #include <cstdint>
@@ -9,9 +10,10 @@
 
 namespace spotweld::gpu {
 
+/// How the rows of one launch are cut up. The host builds it, and the kernel calls locate().
 class Segments {
  public:
-  static constexpr int kMaxThreads = RowTeam::kSharedBlockThreads;
+  static constexpr int kMaxThreads = RowTeam::kSharedCtaThreads;
 
   template <class Int>
   struct Place {
@@ -21,36 +23,38 @@ class Segments {
 
   Segments() = default;
 
-  /// One segment in each row, for a kernel that does have a step that spans it.
+  /// Makes each row a single segment, for a kernel that does reduce over the whole row.
   explicit Segments(const RowTeam& team) : team_(team) {}
 
-  /// Equal segments of a row of `packs`, with `each` of them to a thread.
-  Segments(std::int64_t packs, int each) {
-    const std::int64_t share = ceil_div(packs, ceil_div(packs, each * kMaxThreads));
-    team_ = RowTeam::covering(share, each, kMaxThreads, 1);
-    in_row_ = FastDivmod(ceil_div(packs, each * team_.threads));
+  /// Cuts a row of `packs` into equal segments that each fit a team of up to kMaxThreads.
+  Segments(std::int64_t packs, int packs_per_thread) {
+    const std::int64_t segment_packs =
+        ceil_div(packs, ceil_div(packs, packs_per_thread * kMaxThreads));
+    team_ = RowTeam::covering(segment_packs, packs_per_thread, kMaxThreads, 1);
+    segments_per_row_ = FastDivmod(ceil_div(packs, packs_per_thread * team_.threads));
   }
 
   const RowTeam& team() const { return team_; }
 
-  __device__ unsigned blocks_in_row() const { return in_row_.divisor() * gridDim.y; }
+  __device__ unsigned blocks_in_row() const { return segments_per_row_.divisor() * gridDim.y; }
 
   LaunchShape shape(std::int64_t rows) const {
     LaunchShape shape = one_team_per_row(team_, rows);
-    shape.grid.x *= in_row_.divisor();
+    shape.grid.x *= segments_per_row_.divisor();
     return shape;
   }
 
-  /// What this thread's team has, or would have in another block. The row may be past the last.
+  /// Returns the row and segment of this thread's team, or of the matching team in another `cta`.
+  /// The row may be past the last one, so the caller must check it.
   template <class Int>
-  __device__ __forceinline__ Place<Int> locate(std::uint32_t block = blockIdx.x) const {
-    const auto [group, segment] = in_row_(block);
-    return {Int{group} * blockDim.y + threadIdx.y, segment};
+  __device__ __forceinline__ Place<Int> locate(std::uint32_t cta = blockIdx.x) const {
+    const auto [row_group, segment] = segments_per_row_(cta);
+    return {Int{row_group} * blockDim.y + threadIdx.y, segment};
   }
 
  private:
   RowTeam team_ = {};
-  FastDivmod in_row_;
+  FastDivmod segments_per_row_;
 };
 
 }  // namespace spotweld::gpu

@@ -1,5 +1,8 @@
-// A RowTeam on the device. threadIdx.x is the place in the team's block, threadIdx.y the team in a
-// block that holds several, and blockIdx.y the block in a team that has several.
+// The device side of a RowTeam (gpu/rows/team.hpp): its launch shape, and reductions over it.
+//   threadIdx.x  is the thread's index within its team's share of a CTA.
+//   threadIdx.y  selects the team, when several small teams share a CTA.
+//   blockIdx.x   selects the row, or the group of rows that share a CTA.
+//   blockIdx.y   is the CTA's rank in the cluster, when a team spans several CTAs.
 #pragma once
 
 #include <cmath>
@@ -19,23 +22,26 @@ inline LaunchShape one_team_per_row(const RowTeam& team, std::int64_t rows) {
           .block = dim3(team.threads, team.teams_per_block())};
 }
 
+/// The row of this thread's team under one_team_per_row(). It may be past the last row.
 template <class Int>
 __device__ __forceinline__ Int team_row() {
   return Int{blockIdx.x} * blockDim.y + threadIdx.y;
 }
 
-/// Stands for a TeamReducer in a kernel whose teams each have a segment, and share nothing.
+/// Takes the place of TeamReducer in a kernel that works on Segments and needs no reduction.
 struct LoneSegment {
-  static constexpr int kMaxThreads = RowTeam::kSharedBlockThreads;
+  static constexpr int kMaxThreads = RowTeam::kSharedCtaThreads;
 
   __device__ static unsigned block() { return 0; }
 };
 
-/// Reduces over a team: by lanes, by warps and then by blocks. Every thread gets the result.
+/// An all-reduce over a RowTeam: by shuffles within a warp, through smem across warps, and through
+/// a ClusterMailbox across CTAs. Every thread gets the same result, and the order of the operations
+/// depends only on the team's shape.
 ///
-/// The whole team makes one of these, and then makes up to three calls together. Each call has
-/// shared memory of its own, which saves the barrier that would guard its reuse. A team within a
-/// warp needs none, and may make any number.
+/// Every thread of the team constructs one, and all then make the same reductions, at most three.
+/// Each reduction has its own smem, which saves the barrier that reusing it would need. A team that
+/// fits in a warp uses no smem, and may make any number.
 class TeamReducer {
  public:
   static constexpr int kMaxThreads = RowTeam::kMaxThreads;
@@ -51,7 +57,7 @@ class TeamReducer {
     cluster_arrive_after_init();
   }
 
-  /// This one's number in the team.
+  /// This CTA's rank within the team's cluster.
   __device__ static unsigned block() { return blockIdx.y; }
 
   template <class Value>
@@ -59,18 +65,18 @@ class TeamReducer {
     return reduce(value, Value{}, [](const Value& a, const Value& b) { return a + b; });
   }
 
-  /// NaN if any thread's value is.
+  /// Returns the team's maximum, or NaN if any thread's value is NaN.
   __device__ __forceinline__ float largest(float value) {
     return reduce(value, -INFINITY, [](float a, float b) { return max_or_nan(a, b); });
   }
 
-  /// The same in fewer steps, for values that are not negative.
+  /// Like largest(), for values that are not negative. It takes one redux.sync for a whole warp.
   __device__ __forceinline__ float largest_magnitude(float value) {
     return reduce(value, 0.0F, LargerMagnitude{});
   }
 
-  /// Teams that share a warp or a block make their calls together. This tells whether any of them
-  /// wants another, given whether this one does.
+  /// Returns whether any team in this warp or CTA `wants` another reduction. Teams that share
+  /// shuffles or barriers must all make the same calls, so they have to agree first.
   __device__ __forceinline__ bool any_team(bool wants) const {
     if (blockDim.y == 1) return wants;
     return blockDim.x <= kWarpSize ? __any_sync(kFullMask, wants) : __syncthreads_or(wants);
@@ -83,11 +89,12 @@ class TeamReducer {
     __device__ float operator()(float a, float b) const { return max_or_nan(a, b); }
   };
 
-  /// For a warp whose values repeat every `lanes`.
+  /// Reduces over a full warp whose values repeat every `lanes` lanes.
   template <class Value, class Combine>
   __device__ __forceinline__ static Value warp_reduce(Value value, unsigned lanes,
                                                       Combine combine) {
-    if constexpr (std::is_same_v<Combine, LargerMagnitude>) {  // Magnitudes order as their bits do.
+    if constexpr (std::is_same_v<Combine, LargerMagnitude>) {
+      // Non-negative floats have the same order as their bits, so an integer maximum will do.
       return __uint_as_float(__reduce_max_sync(kFullMask, __float_as_uint(value)));
     } else {
       return lane_reduce(value, lanes, combine);
@@ -115,9 +122,9 @@ class TeamReducer {
     const int call = calls_++;
     if (blockDim.x <= kWarpSize) return lane_reduce(value, blockDim.x, combine);
 
-    Scratch& shared = scratch(call);
+    Scratch& smem = scratch(call);
     const unsigned warps = blockDim.x / kWarpSize;
-    std::uint64_t* by_warp = shared.by_warp + threadIdx.y * warps;
+    std::uint64_t* by_warp = smem.by_warp + threadIdx.y * warps;
     value = warp_reduce(value, kWarpSize, combine);
     if (lane_id() == 0) by_warp[warp_id()] = AsWord<Value>::word(value);
     __syncthreads();
@@ -126,8 +133,8 @@ class TeamReducer {
 
     if (call == 0) cluster_wait();
     if (threadIdx.x < gridDim.y)
-      shared.by_block.send(threadIdx.x, blockIdx.y, AsWord<Value>::word(value));
-    return reduce_slots(shared.by_block.receive(), gridDim.y);
+      smem.by_block.send(threadIdx.x, blockIdx.y, AsWord<Value>::word(value));
+    return reduce_slots(smem.by_block.receive(), gridDim.y);
   }
 
   int calls_ = 0;

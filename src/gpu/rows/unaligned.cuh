@@ -1,9 +1,11 @@
-// Packs that are not one aligned 16-byte access. Nothing here touches a byte outside the row.
+// The slow paths for packs that cannot be moved by one aligned 16-byte access. Nothing here touches
+// a byte outside the row.
 //
-// A misaligned contiguous pack straddles two aligned chunks. Going element by element would
-// multiply L2's requests by eight, so whole chunks are moved and the bytes spliced in registers.
-// That leaves single elements for the ends of a row and for rows with a column stride. The
-// functions stay out of line, as a kernel has a dozen calls and few registers to spare.
+// A misaligned pack of a contiguous row straddles two aligned 16-byte chunks. Moving it element by
+// element would make up to eight times as many L2 requests, so the code moves whole chunks and
+// shifts the bytes in registers. Only the ends of a row, and rows with a column stride, go element
+// by element. The functions are not inlined, because a kernel has a dozen call sites and few
+// registers to spare.
 #pragma once
 
 #include <cstdint>
@@ -13,7 +15,7 @@
 
 namespace spotweld::gpu {
 
-/// The 16 bytes that start `offset` bytes into `low`, with `high` following it.
+/// Returns the 16 bytes that begin `offset` bytes into the concatenation of `low` and `high`.
 __device__ __forceinline__ uint4 splice(uint4 low, uint4 high, unsigned offset) {
   std::uint32_t words[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
 #pragma unroll
@@ -24,8 +26,9 @@ __device__ __forceinline__ uint4 splice(uint4 low, uint4 high, unsigned offset) 
   return {word(0), word(1), word(2), word(3)};
 }
 
-/// The pack at `first`, of a row with `behind` columns before there and `ahead` from there on.
-/// A negative `behind` puts the row's start inside the pack. Columns outside the row are zero.
+/// Loads the pack that begins at `first`. The row has `behind` columns before that point and
+/// `ahead` columns from it on. A negative `behind` means that the row starts inside the pack.
+/// Columns outside the row are zero.
 template <class T>
 __device__ __noinline__ Pack<T> load_unaligned(const T* first, std::int64_t step, int behind,
                                                int ahead) {
@@ -43,7 +46,7 @@ __device__ __noinline__ Pack<T> load_unaligned(const T* first, std::int64_t step
   return pack;
 }
 
-/// Stores the elements from `begin` up to `end`, one by one.
+/// Stores elements `begin` to `end - 1` of a pack one by one.
 template <class T>
 __device__ __noinline__ void store_elements(T* first, std::int64_t step, int begin, int end,
                                             Pack<T> pack) {
@@ -55,10 +58,11 @@ __device__ __noinline__ void store_elements(T* first, std::int64_t step, int beg
       if (begin <= i && i < end) first[i * stride] = elements[i];
     }
   };
-  step == 1 ? scatter(1) : scatter(step);  // Most warps come here, so constant offsets pay.
+  // Most warps of a misaligned row get here, so unit stride is worth a copy with constant offsets.
+  step == 1 ? scatter(1) : scatter(step);
 }
 
-/// Stores a warp's neighbouring packs of a misaligned contiguous row. All its lanes must call this.
+/// Stores a warp's 32 consecutive packs in a misaligned contiguous row. All lanes must call this.
 template <class T>
 __device__ __noinline__ void store_spliced(T* first, int ahead, Pack<T> pack) {
   constexpr int kSize = kPackSize<T>;
@@ -67,7 +71,8 @@ __device__ __noinline__ void store_spliced(T* first, int ahead, Pack<T> pack) {
   const uint4 mine = pack.bits;
   const uint4 previous{before(mine.x), before(mine.y), before(mine.z), before(mine.w)};
 
-  // A lane with a whole pack stores the chunk that it shares with the lane before it.
+  // A lane with a full pack stores the aligned chunk that holds the end of the previous lane's pack
+  // and the start of its own. Elements that no such chunk covers are stored one by one.
   const int borrowed = offset / sizeof(T);
   const unsigned lane = threadIdx.x % kWarpSize;
   const bool shares_previous = lane > 0 && ahead >= kSize;

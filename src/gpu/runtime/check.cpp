@@ -1,3 +1,5 @@
+// Implements spotweld::check(), which waits for a stream and throws any fault that kernels
+// recorded.
 #include "spotweld/check.hpp"
 
 #include "core/fault.hpp"

@@ -1,4 +1,5 @@
-// Calls of CUDA's driver API. They are looked up, so that the library loads with no driver.
+// Calls into the CUDA driver API. Its functions are looked up at run time and not linked, so the
+// library still loads on a machine with no driver.
 #pragma once
 
 #include <cudaTypedefs.h>
@@ -13,7 +14,8 @@ namespace spotweld::gpu {
 template <class Pointer>
 class DriverFunction {
  public:
-  /// `version` is the one in the name of `Pointer`. On a driver that is older, every call fails.
+  /// `version` is the suffix of the `Pointer` typedef, such as 12000 for PFN_cuCtxGetId_v12000. If
+  /// the driver is older than that, every call fails.
   DriverFunction(const char* name, unsigned version) : name_(name) {
     void* address = nullptr;
     const cudaError_t status =

@@ -1,3 +1,4 @@
+// Launches a kernel on a Queue, with the attributes for PDL, clusters and large shared memory.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -17,39 +18,42 @@ inline void check(cudaError_t status) {
   throw DeviceError(std::string("spotweld: CUDA error: ") + cudaGetErrorString(status));
 }
 
-/// The shared memory that a block can have on every GPU, and the most of it that is static.
-inline constexpr int kPortableSharedBytes = 99 * 1024, kMaxStaticBytes = 11 * 1024;
-inline constexpr int kMaxSharedBytes = kPortableSharedBytes - kMaxStaticBytes;
+/// The smem that a CTA can have on every supported GPU, and how much of it is set aside for a
+/// kernel's static smem. The rest can be dynamic.
+inline constexpr int kPortableSmemBytes = 99 * 1024, kMaxStaticSmemBytes = 11 * 1024;
+inline constexpr int kMaxSharedBytes = kPortableSmemBytes - kMaxStaticSmemBytes;
 
 struct LaunchShape {
-  dim3 grid;  ///< The blocks along y are one cluster.
+  dim3 grid;  ///< The CTAs along y form one cluster, so `grid.y` is the cluster size.
   dim3 block;
-  std::size_t shared_bytes = 0;
-  /// The same for every launch of a kernel, as other threads may be launching it too.
+  std::size_t shared_bytes = 0;  ///< Dynamic smem for this launch.
+  /// The kernel's opt-in limit on dynamic smem. It must be the same for every launch of a kernel,
+  /// because the limit belongs to the kernel, which other host threads may be launching too.
   int max_shared_bytes = kMaxSharedBytes;
 };
 
-/// Throws for a kernel that some GPUs would refuse, so that the tests find it on any.
+/// Throws if a kernel needs more smem than some supported GPUs have. Tests of the portable path
+/// then catch the mistake on any GPU.
 template <class Kernel>
 void require_portable(Kernel kernel, const LaunchShape& shape) {
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel));
-  if (attributes.sharedSizeBytes + shape.max_shared_bytes > kPortableSharedBytes) {
+  if (attributes.sharedSizeBytes + shape.max_shared_bytes > kPortableSmemBytes) {
     throw DeviceError("spotweld: a portable kernel asks for more than 99 KB of shared memory");
   }
 }
 
-/// On the tuned path the kernel may start while the one before it in the stream still runs, so it
-/// must call pdl_wait() before it touches what an earlier one may.
+/// Launches `kernel(params)`. On the tuned path the launch uses PDL, so the kernel must call
+/// pdl_wait() before it touches memory that an earlier kernel may use (gpu/ptx.cuh).
 template <class Params>
 void launch(void (*kernel)(Params), const LaunchShape& shape, const Queue& queue,
             const Params& params) {
-  constexpr unsigned kPortableClusterBlocks = 8;
-  if (shape.grid.y > kPortableClusterBlocks) {
+  constexpr unsigned kPortableClusterSize = 8;
+  if (shape.grid.y > kPortableClusterSize) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
   }
-  // 48 KB are allowed unasked, and a kernel's static shared memory counts toward them.
-  if (shape.shared_bytes > 48 * 1024 - kMaxStaticBytes) {
+  // A kernel must opt in to more than 48 KB of smem, and its static smem counts toward that.
+  if (shape.shared_bytes > 48 * 1024 - kMaxStaticSmemBytes) {
     if (queue.path() == Path::kPortable) require_portable(kernel, shape);
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                shape.max_shared_bytes));
@@ -58,13 +62,13 @@ void launch(void (*kernel)(Params), const LaunchShape& shape, const Queue& queue
       {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
        .val = {.programmaticStreamSerializationAllowed = 1}},
       {.id = cudaLaunchAttributeClusterDimension, .val = {.clusterDim = {1, shape.grid.y, 1}}}};
-  const unsigned used = shape.grid.y > 1 ? 2 : 1;
+  const unsigned attribute_count = shape.grid.y > 1 ? 2 : 1;
   const cudaLaunchConfig_t config{.gridDim = shape.grid,
                                   .blockDim = shape.block,
                                   .dynamicSmemBytes = shape.shared_bytes,
                                   .stream = queue.stream(),
                                   .attrs = attributes,
-                                  .numAttrs = queue.path() == Path::kTuned ? used : 0};
+                                  .numAttrs = queue.path() == Path::kTuned ? attribute_count : 0};
   void* arguments[] = {const_cast<Params*>(&params)};
   check(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), arguments));
 }

@@ -1,3 +1,4 @@
+// Holds the limit that SPOTWELD_CUDA_PATH puts on the choice between the portable and tuned paths.
 #include <atomic>
 
 #include "core/environment.hpp"
@@ -6,7 +7,7 @@
 namespace spotweld::gpu {
 namespace {
 
-std::atomic<Path>& limit_in_force() {
+std::atomic<Path>& current_limit() {
   static std::atomic<Path> limit = static_cast<Path>(
       environment_choice("SPOTWELD_CUDA_PATH", kPathNames).value_or(kPathNames.size() - 1));
   return limit;
@@ -14,8 +15,8 @@ std::atomic<Path>& limit_in_force() {
 
 }  // namespace
 
-void limit_path(Path limit) { limit_in_force() = limit; }
+void limit_path(Path limit) { current_limit() = limit; }
 
-Path path_limit() { return limit_in_force(); }
+Path path_limit() { return current_limit(); }
 
 }  // namespace spotweld::gpu

@@ -1,4 +1,5 @@
-// What a source file's kernels were compiled for, as the current device would run them.
+// Lets the host find out which architecture the kernels were compiled for, as the current device
+// will run them. It reads the function attributes of an empty probe kernel.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -8,10 +9,12 @@
 
 namespace spotweld::gpu {
 
-/// The probe's limit on threads tells the host whether it has sm_90a's instructions.
+/// No attribute distinguishes sm_90a from sm_90. The probe therefore has this launch bound only
+/// when compiled for sm_90a, and the host reads it back as maxThreadsPerBlock.
 inline constexpr int kThreadsWithWgmma = RowTeam::kMaxThreads;
 
-/// It is compiled wherever, and however, the other kernels of `Tag` are.
+/// The probe is a template so that it is compiled in the translation unit that names `Tag`, with
+/// the same flags as the kernels there.
 template <class Tag>
 __global__ void
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL

@@ -1,3 +1,5 @@
+// Implements Queue: selects the CUDA context, queries and caches its properties, and maps the fault
+// record.
 #include <algorithm>
 #include <map>
 #include <mutex>
@@ -15,7 +17,7 @@
 
 namespace spotweld::gpu {
 
-/// What is remembered about a CUDA context.
+/// What the library caches for each CUDA context.
 struct Context {
   explicit Context(const DeviceFacts& facts) : facts(facts) {}
 
@@ -28,7 +30,8 @@ namespace {
 
 void (*const probe)() = probe_kernel<DeviceFacts>;
 
-/// Throws if `status`, from looking up a kernel, means that the build has no code for the device.
+/// Throws a helpful error if `status`, from looking up a kernel, means that this build has no code
+/// for the device.
 void check_covered(cudaError_t status, int device) {
   if (status == cudaSuccess) return;
   cudaDeviceProp properties{};
@@ -42,7 +45,8 @@ void check_covered(cudaError_t status, int device) {
   }
 }
 
-/// It is a Queue's first call to CUDA, and so the one that meets a driver that is too old.
+/// Returns the thread's current device. This is a Queue's first call into CUDA, so it is also where
+/// a missing or outdated driver is diagnosed.
 int current_device() {
   int device = 0;
   const cudaError_t status = cudaGetDevice(&device);
@@ -55,8 +59,8 @@ int current_device() {
   return device;
 }
 
-/// The thread's current context is read and set by the driver, which unlike the runtime creates
-/// none.
+/// The driver API functions that a Queue needs. It saves and restores the current context through
+/// the driver because the runtime API would create a context as a side effect.
 struct Driver {
   DriverFunction<PFN_cuCtxGetCurrent_v4000> get_current{"cuCtxGetCurrent", 4000};
   DriverFunction<PFN_cuCtxSetCurrent_v4000> set_current{"cuCtxSetCurrent", 4000};
@@ -70,8 +74,8 @@ const Driver& driver() {
   return kDriver;
 }
 
-/// For blocks that each need an SM to themselves.
-void measure_clusters(int device, Stream stream, DeviceFacts& facts) {
+/// Queries the largest cluster size and the cluster capacity, for CTAs that each fill an SM.
+void query_clusters(int device, Stream stream, DeviceFacts& facts) {
   int shared_bytes = 0;
   check(cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
   check(cudaFuncSetAttribute(probe, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
@@ -85,38 +89,38 @@ void measure_clusters(int device, Stream stream, DeviceFacts& facts) {
 
   facts.cluster_capacity[1] = facts.sm_count;
   const unsigned largest = std::min<int>(facts.cluster_blocks, facts.cluster_capacity.size() - 1);
-  for (unsigned blocks = 2; blocks <= largest; ++blocks) {
+  for (unsigned ctas = 2; ctas <= largest; ++ctas) {
     cudaLaunchAttribute size{.id = cudaLaunchAttributeClusterDimension,
-                             .val = {.clusterDim = {blocks, 1, 1}}};
-    config.gridDim = blocks;
+                             .val = {.clusterDim = {ctas, 1, 1}}};
+    config.gridDim = ctas;
     config.attrs = &size;
     config.numAttrs = 1;
-    check(cudaOccupancyMaxActiveClusters(&facts.cluster_capacity[blocks], probe, &config));
+    check(cudaOccupancyMaxActiveClusters(&facts.cluster_capacity[ctas], probe, &config));
   }
 }
 
-/// `device` must be the current one, and `context` that of the stream.
-DeviceFacts measure(int device, CUcontext context, Stream stream) {
+/// Queries the facts of a context. `device` must be current, and `context` must be the stream's.
+DeviceFacts query_device(int device, CUcontext context, Stream stream) {
   cudaFuncAttributes attributes{};
   const cudaError_t status = cudaFuncGetAttributes(&attributes, probe);
   check_covered(status, device);
   check(status);
   DeviceFacts facts{.target = target_of(attributes)};
-  // A driver from before green contexts cannot say.
-  if (CUdevResource share{};
-      driver().get_resource.unchecked(context, &share, CU_DEV_RESOURCE_TYPE_SM) == CUDA_SUCCESS) {
-    facts.sm_count = static_cast<int>(share.sm.smCount);
+  // A green context has only some of the SMs. Drivers that predate green contexts lack this query.
+  if (CUdevResource resource{}; driver().get_resource.unchecked(
+                                    context, &resource, CU_DEV_RESOURCE_TYPE_SM) == CUDA_SUCCESS) {
+    facts.sm_count = static_cast<int>(resource.sm.smCount);
   } else {
     check(cudaDeviceGetAttribute(&facts.sm_count, cudaDevAttrMultiProcessorCount, device));
   }
-  if (facts.target.arch >= 90) measure_clusters(device, stream, facts);
+  if (facts.target.arch >= 90) query_clusters(device, stream, facts);
   return facts;
 }
 
-/// That of the stream, which is measured on first use.
+/// Returns the cache entry for the stream's context, creating it on first use.
 Context& context_of(int device, Stream stream) {
-  using Key =
-      std::pair<CUcontext, unsigned long long>;  // A handle may be reused, but an id is not.
+  // The key includes the context's id, because the driver may reuse a destroyed context's handle.
+  using Key = std::pair<CUcontext, unsigned long long>;
   Key key;
   if (driver().get_stream_context.unchecked(stream, &key.first) != CUDA_SUCCESS) {
     check(cudaSetDevice(device));  // After cudaDeviceReset(), this starts the context again.
@@ -127,10 +131,12 @@ Context& context_of(int device, Stream stream) {
   if (last.first == key) return *last.second;
 
   static std::mutex mutex;
-  static auto& known = *new std::map<Key, Context>;  // Other threads may still call during exit.
+  // The map is never destroyed, because other threads may still call while the process exits.
+  static auto& cache = *new std::map<Key, Context>;
   const std::lock_guard lock(mutex);
-  auto found = known.find(key);
-  if (found == known.end()) found = known.emplace(key, measure(device, key.first, stream)).first;
+  auto found = cache.find(key);
+  if (found == cache.end())
+    found = cache.emplace(key, query_device(device, key.first, stream)).first;
   last = {key, &found->second};
   return found->second;
 }
@@ -138,11 +144,11 @@ Context& context_of(int device, Stream stream) {
 /// Makes the host's fault record writable by the current device, and returns its address there.
 Fault* map_fault_record() {
   Fault* record = device_fault_record();
-  // The first call may come during a capture, whose default mode forbids registering memory.
+  // The first call may come during a graph capture, whose default mode forbids registering memory.
   cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
   check(cudaThreadExchangeStreamCaptureMode(&mode));
-  static std::mutex registering;
-  const std::lock_guard lock(registering);
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
   cudaPointerAttributes attributes{};
   cudaError_t status = cudaPointerGetAttributes(&attributes, record);
   if (status == cudaSuccess && attributes.type == cudaMemoryTypeUnregistered) {

@@ -1,4 +1,5 @@
-// The host side of the CUDA back end. This header needs no CUDA toolkit.
+// Queue, the host's handle for launching kernels on one device and stream. This header does not
+// need the CUDA toolkit, so every operator's entry point can include it.
 #pragma once
 
 #include <array>
@@ -17,31 +18,36 @@ struct Fault;
 
 namespace spotweld::gpu {
 
+/// False in a CPU-only build. Guard calls into CUDA code with `if constexpr (gpu::kBuilt)`.
 inline constexpr bool kBuilt = SPOTWELD_WITH_CUDA;
 
+/// Which GPU features a launch may use.
 enum class Path : std::uint8_t {
-  kPortable,  ///< Uses only what SM80 has.
-  kTuned,     ///< Also uses Hopper's features, such as dependent launch and clusters.
+  kPortable,  ///< Only what SM80 has.
+  kTuned,     ///< Also what SM90 added, such as PDL and clusters.
 };
 
 inline constexpr std::array<std::string_view, 2> kPathNames = {"portable", "tuned"};
 
-/// Replaces the limit that SPOTWELD_CUDA_PATH gave, so that one test process can run both paths.
+/// Overrides the limit from SPOTWELD_CUDA_PATH, so that one test process can run both paths.
 void limit_path(Path limit);
 Path path_limit();
 
-/// How many clusters of each size run at once, if a block takes a whole SM. A cluster
-/// stays within one of the GPU's groups of them, which differ in size from chip to chip.
+/// Element n is how many clusters of n CTAs can run at once, if each CTA fills an SM. This cannot
+/// be derived from the SM count: a cluster must fit in one GPC, and GPC sizes vary from chip to
+/// chip.
 using ClusterCapacity = std::array<int, 9>;
 
-/// What kernels were compiled for. The device's own architecture would mislead: kernels that the
-/// driver made from older PTX hold no dependent-launch wait.
+/// The architecture that the kernels were compiled for, which may be older than the device. This is
+/// what decides the path. For example, a kernel that the driver compiled from SM80 PTX has no
+/// pdl_wait(), so it must not be launched with PDL even on Hopper.
 struct Target {
-  int arch = 0;  ///< Such as 90.
+  int arch = 0;  ///< For example, 90 for SM90.
   bool has_wgmma = false;
 };
 
-/// Of the part of a GPU that a stream runs on. A green context has only some SMs.
+/// The properties of the part of a GPU that a stream runs on. In a green context, that is only some
+/// of the SMs.
 struct DeviceFacts {
   Target target;
   int sm_count = 0;
@@ -51,16 +57,20 @@ struct DeviceFacts {
 
 struct Context;
 
-/// Where kernels are launched. Its device is the thread's current one for as long as it lives.
+/// A device and a stream to launch kernels on, with the device properties that kernel selection
+/// needs. An operator makes one for each call, which is cheap because the properties are cached.
+/// The device is current on the calling thread for the Queue's lifetime, and the previous context
+/// is restored afterwards.
 class SPOTWELD_API Queue {
  public:
   /// Throws DeviceError if this build cannot run on the device.
   Queue(Device device, Stream stream);
-  ~Queue();  // NOLINT(performance-trivially-destructible): it is only in a CPU-only build.
+  ~Queue();  // NOLINT(performance-trivially-destructible): true only in a CPU-only build.
   Queue(const Queue&) = delete;
   Queue& operator=(const Queue&) = delete;
 
-  /// For kernels that were compiled outside the library.
+  /// Restricts the queue to the features of `target`, for kernels that a user compiled outside the
+  /// library.
   void limit_to(Target target) {
     if (target.arch < 90) path_ = Path::kPortable;
     facts_.target.has_wgmma = target.has_wgmma;
@@ -69,16 +79,16 @@ class SPOTWELD_API Queue {
   Stream stream() const { return stream_; }
   Path path() const { return path_; }
   int sm_count() const { return facts_.sm_count; }
-  /// The most blocks that a cluster can have. It is 1 on the portable path.
+  /// The most CTAs that a cluster can have, which is 1 on the portable path.
   int cluster_blocks() const { return path_ == Path::kTuned ? facts_.cluster_blocks : 1; }
-  /// The kernels were compiled for sm_90a, and this is the tuned path.
+  /// True if WGMMA may be used: the kernels were compiled for sm_90a, and the path is tuned.
   bool has_wgmma() const { return path_ == Path::kTuned && facts_.target.has_wgmma; }
   const ClusterCapacity& cluster_capacity() const { return facts_.cluster_capacity; }
 
-  /// Where kernels report faults, as this GPU addresses it (core/fault.hpp).
+  /// The device address of the fault record, for a FaultSink (core/fault.hpp).
   Fault* fault_record() const;
 
-  /// The stream is being captured in a CUDA graph.
+  /// True if the stream is being captured into a CUDA graph.
   bool is_capturing() const;
   void synchronize() const;
 
@@ -90,7 +100,8 @@ class SPOTWELD_API Queue {
   DeviceFacts facts_;
   // NOLINTBEGIN(clang-diagnostic-unused-private-field): a CPU-only build uses neither.
   Context* context_ = nullptr;
-  std::optional<CUctx_st*> context_to_restore_;  ///< It holds null if the thread had no context.
+  /// Empty if the context was not changed, and null if the thread had no context before.
+  std::optional<CUctx_st*> context_to_restore_;
   // NOLINTEND(clang-diagnostic-unused-private-field)
 };
 

@@ -1,4 +1,4 @@
-// Takes the place of queue.cu in a CPU-only build.
+// Replaces queue.cu in a CPU-only build, where making a Queue always throws.
 #include "core/check.hpp"
 #include "gpu/runtime/queue.hpp"
 #include "spotweld/errors.hpp"

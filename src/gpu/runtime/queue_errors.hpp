@@ -1,4 +1,5 @@
-// What a Queue says when this build cannot run on a GPU. It needs no CUDA, so any machine tests it.
+// The error messages for a GPU or driver that this build cannot use. They are kept apart from the
+// CUDA code so that they can be tested on a machine without a GPU.
 #pragma once
 
 #include <string>
@@ -8,7 +9,7 @@ namespace spotweld::gpu {
 
 inline constexpr int kOldestArch = 80;
 
-/// `arch` is the GPU's, such as 90.
+/// The message for a GPU that the build has no code for. `arch` is its architecture, such as 90.
 inline std::string uncovered_message(std::string_view built_archs, std::string_view gpu, int arch) {
   const std::string facts = "spotweld: this build has code for " + std::string(built_archs) +
                             ", but the " + std::string(gpu) + " is sm_" + std::to_string(arch);
@@ -17,7 +18,8 @@ inline std::string uncovered_message(std::string_view built_archs, std::string_v
          std::to_string(arch) + (arch >= 90 ? "a." : ".");
 }
 
-/// Versions are as CUDA counts them, such as 12080 for 12.8. The driver's is 0 if there is none.
+/// The message for a missing or outdated driver. Versions use CUDA's encoding, such as 12080 for
+/// 12.8, and `driver` is 0 if there is no driver.
 inline std::string old_driver_message(int runtime, int driver) {
   if (driver == 0) return "spotweld: got a tensor on a GPU, but found no NVIDIA driver.";
   const auto name = [](int version) {

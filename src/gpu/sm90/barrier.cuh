@@ -1,5 +1,5 @@
-// Barriers that some of a block's threads take part in. Mbarrier needs Hopper, and compiles to
-// nothing for earlier GPUs.
+// Barriers for a subset of a CTA's threads: mbarriers and named barriers. The Mbarrier methods need
+// SM90, and compile to nothing for earlier GPUs.
 #pragma once
 
 #include <cstdint>
@@ -8,17 +8,19 @@
 
 namespace spotweld::gpu {
 
-/// Where a variable in this block's shared memory is in that of another block of the cluster.
+/// Maps a variable in this CTA's smem to the address of the same variable in the cluster's CTA of
+/// rank `cta_rank`.
 __device__ __forceinline__ unsigned cluster_address(const void* local,
-                                                    [[maybe_unused]] unsigned block) {
+                                                    [[maybe_unused]] unsigned cta_rank) {
   unsigned address = smem_address(local);
 #if __CUDA_ARCH__ >= 900
-  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(block));
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(cta_rank));
 #endif
   return address;
 }
 
-/// In shared memory. A phase ends when all arrivals have come, and all the bytes that they expect.
+/// An mbarrier, which must live in shared memory. A phase completes when all of its arrivals have
+/// been made and all of the transaction bytes that they announced have been written.
 class Mbarrier {
  public:
   __device__ __forceinline__ void init([[maybe_unused]] unsigned arrivals) {
@@ -34,7 +36,7 @@ class Mbarrier {
 #endif
   }
 
-  /// The bytes may have come already.
+  /// Arrives, and adds `bytes` to what the phase waits for. The transfer may already have finished.
   __device__ __forceinline__ void arrive_expect_tx([[maybe_unused]] unsigned bytes) {
 #if __CUDA_ARCH__ >= 900
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(smem_address(this)),
@@ -43,29 +45,30 @@ class Mbarrier {
 #endif
   }
 
-  /// At the barrier with this cluster_address().
+  /// Arrives at a barrier of any CTA in the cluster. `remote` comes from cluster_address().
   __device__ __forceinline__ static void arrive_remote([[maybe_unused]] unsigned remote) {
 #if __CUDA_ARCH__ >= 900
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(remote) : "memory");
 #endif
   }
 
-  /// Whether wait() would return at once. If so, this does all that it does.
+  /// The non-blocking form of wait(). If it returns true, it has had the full effect of wait().
   __device__ __forceinline__ bool test_wait([[maybe_unused]] unsigned parity) {
-    unsigned ended = 0;
+    unsigned complete = 0;
 #if __CUDA_ARCH__ >= 900
     asm volatile(
         "{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2; "
         "selp.b32 %0, 1, 0, done; }"
-        : "=r"(ended)
+        : "=r"(complete)
         : "r"(smem_address(this)), "r"(parity)
         : "memory");
 #endif
-    return ended;
+    return complete;
   }
 
-  /// Blocks until the latest phase of this parity has ended. A new barrier counts as past an odd
-  /// one. `kFromCluster` makes the stores of other blocks' threads visible too.
+  /// Waits for the phase with this parity to complete. On a new barrier, a wait for parity 1
+  /// returns at once. kFromCluster acquires at cluster scope, which makes other CTAs' writes
+  /// visible too.
   template <bool kFromCluster = false>
   __device__ __forceinline__ void wait([[maybe_unused]] unsigned parity) {
 #if __CUDA_ARCH__ >= 900
@@ -87,14 +90,15 @@ class Mbarrier {
   [[maybe_unused]] std::uint64_t state_;
 };
 
-/// Orders this thread's Mbarrier::init() before the next barrier of the whole cluster.
+/// Makes this thread's Mbarrier::init() visible to the cluster at the next cluster barrier.
 __device__ __forceinline__ void fence_mbarrier_init() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 #endif
 }
 
-/// One of the block's numbered barriers, for whole warps. Number 0 is __syncthreads().
+/// One of a CTA's 16 hardware barriers, shared by `threads` threads in whole warps. Number 0
+/// belongs to __syncthreads().
 struct NamedBarrier {
   unsigned number;
   unsigned threads;

@@ -1,5 +1,9 @@
-// How the blocks of a cluster pass each other small values. A cluster is the grid's extent along y.
-// More than one block needs Hopper, and what serves that case compiles to nothing for earlier GPUs.
+// Synchronization and the exchange of small values among the CTAs of a cluster, through distributed
+// shared memory. In this library a cluster is always the grid's y extent, so gridDim.y is its size
+// and blockIdx.y is a CTA's rank.
+//
+// Everything here also works for a single CTA, on any GPU. The code for larger clusters needs SM90,
+// and compiles to nothing for earlier GPUs.
 #pragma once
 
 #include <cstdint>
@@ -9,28 +13,32 @@
 
 namespace spotweld::gpu {
 
-/// In shared memory: slots of 4 or 8 bytes for the blocks of the cluster to fill.
+/// An array in each CTA's smem whose slots, of 4 or 8 bytes, any CTA in the cluster can write.
 ///
-/// Values travel by asynchronous stores that count down a barrier at the receiver. A cluster-wide
-/// barrier would do too, but its release waits for all of a block's stores to global memory.
+/// A sender uses st.async, which signals an mbarrier in the receiving CTA. A cluster barrier would
+/// also work, but its release would wait for all of the CTA's outstanding global stores.
+///
+/// The order of use is init(), cluster_arrive_after_init() and cluster_wait() once, and then
+/// send(), expect() and receive() for each round.
 template <class Value, int kSlots>
 class Mailbox {
  public:
-  /// One thread of each block, before cluster_arrive_after_init().
+  /// One thread of each CTA must call this, before cluster_arrive_after_init().
   __device__ __forceinline__ void init() { filled_.init(1); }
 
-  /// One thread of the receiving block, for each delivery. The values may be there already.
+  /// Announces how many values this CTA receives in a round. One of its threads must call this in
+  /// each round, before or after the values arrive.
   __device__ __forceinline__ void expect(unsigned values) {
     if (gridDim.y > 1) filled_.arrive_expect_tx(values * sizeof(Value));
   }
 
-  /// Fills a slot in the same mailbox of another block, or of this one.
-  __device__ __forceinline__ void send([[maybe_unused]] unsigned block, unsigned slot,
+  /// Writes a slot of this mailbox in the CTA of rank `cta_rank`, which may be the caller's own.
+  __device__ __forceinline__ void send([[maybe_unused]] unsigned cta_rank, unsigned slot,
                                        const Value& value) {
     if (gridDim.y == 1) return void(slots_[slot] = value);
 #if __CUDA_ARCH__ >= 900
-    const unsigned target = cluster_address(&slots_[slot], block);
-    const unsigned barrier = cluster_address(&filled_, block);
+    const unsigned target = cluster_address(&slots_[slot], cta_rank);
+    const unsigned barrier = cluster_address(&filled_, cta_rank);
     const std::uint64_t word = AsWord<Value>::word(value);
     if constexpr (sizeof(Value) == 4) {
       asm volatile(
@@ -46,17 +54,17 @@ class Mailbox {
 #endif
   }
 
-  /// For the slots that nothing is sent to.
+  /// Gives direct access to a local slot, for filling those that no CTA sends to.
   __device__ __forceinline__ Value& operator[](unsigned slot) { return slots_[slot]; }
 
-  /// Every thread: blocks until a delivery, counted from 0, is complete. A block that is sent
-  /// anything must not exit before that.
-  __device__ __forceinline__ const Value* receive(unsigned delivery = 0) {
+  /// Waits until all the values of a round, counted from 0, have arrived. Every thread of the CTA
+  /// must call this. A CTA that is sent anything must not exit before it has received it.
+  __device__ __forceinline__ const Value* receive(unsigned round = 0) {
     if (gridDim.y == 1) {
       __syncthreads();
       return slots_;
     }
-    filled_.wait</*kFromCluster=*/true>(delivery % 2);
+    filled_.wait</*kFromCluster=*/true>(round % 2);
     return slots_;
   }
 
@@ -65,7 +73,8 @@ class Mailbox {
   Mbarrier filled_;
 };
 
-/// Every thread, once its block's first thread has opened the mailboxes.
+/// Tells the cluster that this CTA's mailboxes are ready. Every thread must call this, and thread 0
+/// must have initialized the mailboxes first.
 __device__ __forceinline__ void cluster_arrive_after_init() {
 #if __CUDA_ARCH__ >= 900
   if (gridDim.y == 1) return;
@@ -74,14 +83,16 @@ __device__ __forceinline__ void cluster_arrive_after_init() {
 #endif
 }
 
-/// Every thread, before the first send: blocks until all blocks have announced theirs.
+/// Waits until every CTA has called cluster_arrive_after_init(). Every thread must call this before
+/// the first send(), which could otherwise reach an uninitialized mbarrier.
 __device__ __forceinline__ void cluster_wait() {
 #if __CUDA_ARCH__ >= 900
   if (gridDim.y > 1) asm volatile("barrier.cluster.wait;" ::: "memory");
 #endif
 }
 
-/// A barrier for the whole cluster. It publishes writes to shared memory, and no others.
+/// Synchronizes the whole cluster. Across CTAs it orders only writes to shared memory, so it does
+/// not wait for global stores.
 __device__ __forceinline__ void cluster_sync() {
   if (gridDim.y == 1) return __syncthreads();
 #if __CUDA_ARCH__ >= 900
@@ -90,22 +101,24 @@ __device__ __forceinline__ void cluster_sync() {
 #endif
 }
 
-/// The same variable in the shared memory of a block of the cluster.
+/// Returns the counterpart of the smem variable `local` in the CTA of rank `cta_rank`.
 template <class Value>
-__device__ __forceinline__ Value& map_shared_rank(Value& local, [[maybe_unused]] unsigned block) {
+__device__ __forceinline__ Value& map_shared_rank(Value& local,
+                                                  [[maybe_unused]] unsigned cta_rank) {
 #if __CUDA_ARCH__ >= 900
-  return *static_cast<Value*>(__cluster_map_shared_rank(&local, block));
+  return *static_cast<Value*>(__cluster_map_shared_rank(&local, cta_rank));
 #else
   return local;
 #endif
 }
 
-/// The sum of a word of shared memory over the cluster's blocks, between two cluster_sync().
-__device__ __forceinline__ std::uint32_t sum_over_blocks(const std::uint32_t& word) {
+/// Sums a word of smem over all the CTAs of the cluster. One cluster_sync() must separate this from
+/// the writes before it, and another from any later write or exit.
+__device__ __forceinline__ std::uint32_t cluster_sum(const std::uint32_t& word) {
   if (gridDim.y == 1) return word;
   std::uint32_t total = 0;
 #pragma unroll 8
-  for (unsigned block = 0; block < gridDim.y; ++block) total += map_shared_rank(word, block);
+  for (unsigned rank = 0; rank < gridDim.y; ++rank) total += map_shared_rank(word, rank);
   return total;
 }
 

@@ -1,5 +1,4 @@
-// Sums over a cluster of whole blocks that also tell who contributed what. That is enough to find
-// whose share covers a point, or where a block's share starts.
+// The building blocks of a prefix sum over the warps and CTAs of a cluster.
 #pragma once
 
 #include <cstdint>
@@ -8,32 +7,35 @@
 
 namespace spotweld::gpu {
 
-/// The whole cluster makes one of these before cluster_arrive_after_init(), and then any number of
-/// calls.
+/// All-gathers one value from each warp of a CTA, or from each CTA of a cluster, into the lanes of
+/// every warp. A warp_sum() over all the lanes then gives the total, and one over the lower lanes
+/// gives an exclusive prefix. Each CTA must be a single team.
 ///
-/// Each step has two buffers that it uses in turn. Nobody can get two calls ahead of a thread that
-/// still reads one, as the call between them needs that thread.
+/// Every thread constructs one before cluster_arrive_after_init(), and may then make any number of
+/// calls. Each level alternates between two buffers. That is enough because a call cannot finish
+/// without every thread, so no thread gets two calls ahead of one that is still reading.
 class ClusterScan {
  public:
   __device__ __forceinline__ ClusterScan() {
     if (threadIdx.x != 0) return;
-    for (auto& mailbox : shared().by_block) mailbox.init();
+    for (auto& mailbox : smem().by_block) mailbox.init();
   }
 
-  /// The whole block calls this with a value for each warp. Lane `i` gets warp i's, or else 0.
+  /// Every thread of the CTA calls this with its warp's value. Lane `i` gets the value of warp `i`,
+  /// or 0 if there is no such warp.
   __device__ __forceinline__ std::uint64_t by_warp(std::uint64_t value) {
-    std::uint64_t* slots = shared().by_warp[block_calls_++ % 2];
+    std::uint64_t* slots = smem().by_warp[cta_calls_++ % 2];
     if (lane_id() == 0) slots[warp_id()] = value;
     __syncthreads();
     return lane_id() < warps_in_block() ? slots[lane_id()] : 0;
   }
 
-  /// The whole cluster calls this with a value for each block. Lane `i` gets block i's, or else 0.
-  /// There must be a __syncthreads() between two calls.
+  /// Every thread of the cluster calls this with its CTA's value. Lane `i` gets the value of CTA
+  /// `i`, or 0 if there is no such CTA. A __syncthreads() must separate two calls.
   __device__ __forceinline__ std::uint64_t by_block(std::uint64_t value) {
     if (gridDim.y == 1) return lane_id() == 0 ? value : 0;
     const unsigned call = cluster_calls_++;
-    auto& mailbox = shared().by_block[call % 2];
+    auto& mailbox = smem().by_block[call % 2];
     if (threadIdx.x < gridDim.y) mailbox.send(threadIdx.x, blockIdx.y, value);
     if (threadIdx.x == 0) mailbox.expect(gridDim.y);
     const std::uint64_t* slots = mailbox.receive(call / 2);
@@ -41,17 +43,17 @@ class ClusterScan {
   }
 
  private:
-  struct Shared {
+  struct SharedStorage {
     std::uint64_t by_warp[2][kWarpSize];
     Mailbox<std::uint64_t, RowTeam::kMaxBlocks> by_block[2];
   };
 
-  __device__ __forceinline__ static Shared& shared() {
-    __shared__ Shared memory;
-    return memory;
+  __device__ __forceinline__ static SharedStorage& smem() {
+    __shared__ SharedStorage storage;
+    return storage;
   }
 
-  unsigned block_calls_ = 0;
+  unsigned cta_calls_ = 0;
   unsigned cluster_calls_ = 0;
 };
 

@@ -1,4 +1,5 @@
-// Hopper's TMA, which moves boxes of a matrix between global and shared memory.
+// Hopper's Tensor Memory Accelerator (TMA), which copies boxes (2-D tiles) of a matrix between
+// global and shared memory asynchronously. A single thread issues each copy.
 #pragma once
 
 #include <cuda.h>
@@ -13,59 +14,64 @@
 
 namespace spotweld::gpu {
 
+/// The shape of the tile that one TMA instruction copies.
 struct Box {
   int rows;
-  int columns;  ///< 32, 64 or 128 bytes of them.
+  int columns;  ///< A row must take 32, 64 or 128 bytes, which selects the swizzle.
 };
 
-/// Describes a matrix to the engine. It must be in a __grid_constant__ parameter. Loads give zeros
-/// outside the matrix, and stores skip what is outside. In shared memory a box is swizzled().
+/// The TMA descriptor of a row-major matrix. A kernel must receive it in a __grid_constant__
+/// parameter. Loads fill out-of-bounds elements with zeros, and stores skip them. In smem a box has
+/// the layout of swizzled().
 class TensorMap {
  public:
-  /// Coordinates are 32-bit and signed, and a box may hang over the edge.
+  /// TMA coordinates are signed 32-bit. The margin leaves room for a box that overhangs the edge.
   static constexpr std::int64_t kMaxExtent = (std::int64_t{1} << 31) - (1 << 16);
   static constexpr std::int64_t kMaxStrideBytes = (std::int64_t{1} << 40) - 1;
 
   TensorMap() = default;
-  /// `data` and `stride_bytes` are multiples of 16. Elements have 1 or 2 bytes.
+  /// `data` and `stride_bytes` must be multiples of 16, and `element_bytes` must be 1 or 2.
   SPOTWELD_API TensorMap(void* data, int element_bytes, std::int64_t rows, std::int64_t columns,
                          std::int64_t stride_bytes, Box box);
 
-  /// Brings the description itself into the engine's cache.
+  /// Prefetches the descriptor itself, which shortens the first copy.
   __device__ __forceinline__ void prefetch_descriptor() const {
     asm volatile("prefetch.tensormap [%0];" ::"l"(this));
   }
 
+  /// Prefetches the box at (`row`, `column`) into L2.
   __device__ __forceinline__ void prefetch_l2(int row, int column) const {
     asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(this),
                  "r"(column), "r"(row));
   }
 
-  /// `landed` counts the box's bytes as they come.
-  __device__ __forceinline__ void load(unsigned shared, int row, int column,
-                                       Mbarrier& landed) const {
+  /// Starts to load the box at (`row`, `column`) into `smem`. Its bytes count toward `barrier`.
+  __device__ __forceinline__ void load(unsigned smem, int row, int column,
+                                       Mbarrier& barrier) const {
     asm volatile(
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
-        "[%0], [%1, {%2, %3}], [%4];" ::"r"(shared),
-        "l"(this), "r"(column), "r"(row), "r"(smem_address(&landed))
+        "[%0], [%1, {%2, %3}], [%4];" ::"r"(smem),
+        "l"(this), "r"(column), "r"(row), "r"(smem_address(&barrier))
         : "memory");
   }
 
-  /// The same for each block of the cluster whose bit is set, with one read of L2.
-  __device__ __forceinline__ void multicast(unsigned shared, int row, int column, Mbarrier& landed,
-                                            std::uint16_t blocks) const {
+  /// Like load(), but one read of L2 delivers the box to every CTA whose bit is set in `cta_mask`.
+  /// Each of them receives it at the same smem offset, and on its own copy of `barrier`.
+  __device__ __forceinline__ void multicast(unsigned smem, int row, int column, Mbarrier& barrier,
+                                            std::uint16_t cta_mask) const {
     asm volatile(
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared),
-        "l"(this), "r"(column), "r"(row), "r"(smem_address(&landed)), "h"(blocks)
+        ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(smem),
+        "l"(this), "r"(column), "r"(row), "r"(smem_address(&barrier)), "h"(cta_mask)
         : "memory");
   }
 
-  /// The threads that wrote the box must have called tma_store_fence().
-  __device__ __forceinline__ void store(unsigned shared, int row, int column) const {
+  /// Starts to store a box from `smem`. The threads that wrote it must have called
+  /// tma_store_fence().
+  __device__ __forceinline__ void store(unsigned smem, int row, int column) const {
     asm volatile(
         "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(this),
-        "r"(column), "r"(row), "r"(shared)
+        "r"(column), "r"(row), "r"(smem)
         : "memory");
   }
 
@@ -73,7 +79,8 @@ class TensorMap {
   CUtensorMap map_;
 };
 
-/// The matrix must be contiguous along its rows, with those aligned and in order.
+/// True if TMA can address a matrix: its rows must be contiguous, 16-byte aligned, in ascending
+/// order without overlap, and within the descriptor's limits.
 inline bool suits_tma(const Matrix& matrix, std::int64_t rows, std::int64_t columns) {
   const std::int64_t row_bytes = columns * size_of(matrix.first.dtype);
   return matrix.aligned_to(kPackBytes) && columns > 0 &&
@@ -82,6 +89,7 @@ inline bool suits_tma(const Matrix& matrix, std::int64_t rows, std::int64_t colu
           (row_bytes <= matrix.stride_bytes && matrix.stride_bytes <= TensorMap::kMaxStrideBytes));
 }
 
+/// Makes the descriptor of a matrix for which suits_tma() holds.
 inline TensorMap tensor_map(const Matrix& matrix, std::int64_t rows, std::int64_t columns,
                             Box box) {
   const int bytes = size_of(matrix.first.dtype);
@@ -90,26 +98,27 @@ inline TensorMap tensor_map(const Matrix& matrix, std::int64_t rows, std::int64_
   return {matrix.first.data, bytes, rows, columns, stride, box};
 }
 
-/// Makes one batch of this thread's stores since the last one.
+/// Commits the TMA stores that this thread has started since its last commit as one group.
 __device__ __forceinline__ void tma_store_commit() {
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
-/// True in one lane of the warp, always the same. The assembler then knows that a single thread
-/// addresses the engine, and does not loop over the lanes.
+/// Returns true in one lane of the warp, always the same one. Unlike a test of the lane id, this
+/// tells ptxas that a single thread issues the TMA instruction, so it emits no loop over the lanes.
 __device__ __forceinline__ bool elect_one() {
-  unsigned chosen;
+  unsigned elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }"
-               : "=r"(chosen));
-  return chosen != 0;
+               : "=r"(elected));
+  return elected != 0;
 }
 
-/// Orders this thread's writes to shared memory before the engine's reads.
+/// Makes this thread's writes to smem visible to TMA, which reads through the async proxy.
 __device__ __forceinline__ void tma_store_fence() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-/// Blocks until all but this thread's latest kPending stores have been read from shared memory.
+/// Waits until all but the newest kPending of this thread's store groups have finished reading
+/// smem, which can then be reused. Their writes to global memory may still be in flight.
 template <int kPending>
 __device__ __forceinline__ void tma_store_wait() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");

@@ -1,4 +1,8 @@
-// The matrix instructions of a warpgroup, which is four warps. Only sm_90a has them.
+// WGMMA, the asynchronous matrix instructions of a warpgroup (four consecutive warps). They exist
+// only on sm_90a.
+//
+// The sequence is wgmma_fence(), some wgmma() calls, wgmma_commit() and wgmma_wait(). A function
+// call anywhere in the kernel makes ptxas serialize the WGMMAs, which `-Xptxas -v` reports.
 #pragma once
 
 #include <cuda_fp8.h>
@@ -12,39 +16,43 @@ namespace spotweld::gpu {
 
 inline constexpr int kWarpgroupThreads = 128;
 inline constexpr int kWgmmaRows = 64;
-/// How much of a row one instruction takes.
+/// The K extent of one instruction in bytes: 16 elements of 16 bits, or 32 of FP8.
 inline constexpr int kWgmmaDepthBytes = 32;
 
-/// An operand in shared memory: swizzled() lines of 128 bytes, one for each row.
+/// The matrix descriptor of a K-major operand in smem, with rows of 128 bytes in the 128-byte
+/// swizzle. Adding a byte offset advances it, usually along K.
 struct SmemDescriptor {
   std::uint64_t descriptor;
 
   __device__ __forceinline__ static SmemDescriptor at(unsigned address) {
     constexpr std::uint64_t kSwizzle128 = std::uint64_t{1} << 62;
-    constexpr std::uint64_t kEightLinesApart = std::uint64_t{8 * 128 / 16} << 32;
-    return {kSwizzle128 | kEightLinesApart | (address & 0x3FFFF) / 16};
+    constexpr std::uint64_t kStrideOfEightRows = std::uint64_t{8 * 128 / 16} << 32;
+    return {kSwizzle128 | kStrideOfEightRows | (address & 0x3FFFF) / 16};
   }
   __device__ __forceinline__ SmemDescriptor operator+(unsigned bytes) const {
     return {descriptor + bytes / 16};
   }
 };
 
-/// A 16-bit `b` whose transpose is in shared memory: a line has 64 of its rows, at one depth.
+/// The matrix descriptor of an MN-major 16-bit B operand, such as V in attention. Each swizzled
+/// 128-byte row in smem holds 64 consecutive N indices for one K index.
 struct TransposedSmemDescriptor {
   std::uint64_t descriptor;
 
-  /// The lines of the next 64 rows are `box_bytes` further on.
+  /// `box_bytes` is the distance from the tile of one group of 64 N indices to that of the next.
   __device__ __forceinline__ static TransposedSmemDescriptor at(unsigned address,
                                                                 unsigned box_bytes) {
     return {SmemDescriptor::at(address).descriptor | box_bytes / 16 << 16};
   }
-  /// After so many instructions along the depth.
-  __device__ __forceinline__ TransposedSmemDescriptor step(unsigned steps) const {
-    return {descriptor + steps * (16 * 128 / 16)};
+  /// Advances along K by a number of instructions, each of which consumes 16 rows of smem.
+  __device__ __forceinline__ TransposedSmemDescriptor step(unsigned instructions) const {
+    return {descriptor + instructions * (16 * 128 / 16)};
   }
 };
 
-// The instruction names each register of its accumulator, of which there are half its columns.
+// The instruction lists every accumulator register, and a thread has N / 2 of them. For each N,
+// SPOTWELD_NAMES_N is that list in the asm text, and SPOTWELD_ACC_N is the matching list of
+// operands.
 #define SPOTWELD_NAMES_32 "%3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18"
 #define SPOTWELD_NAMES_64 \
   SPOTWELD_NAMES_32       \
@@ -69,22 +77,22 @@ struct TransposedSmemDescriptor {
   SPOTWELD_NAMES_224                                                                       \
   ", %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, " \
   "%129, %130"
-#define SPOTWELD_FOUR(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define SPOTWELD_FOUR(i) "+f"(acc[i]), "+f"(acc[i + 1]), "+f"(acc[i + 2]), "+f"(acc[i + 3])
 #define SPOTWELD_SIXTEEN(i) \
   SPOTWELD_FOUR(i), SPOTWELD_FOUR(i + 4), SPOTWELD_FOUR(i + 8), SPOTWELD_FOUR(i + 12)
-#define SPOTWELD_SUMS_32 SPOTWELD_SIXTEEN(0)
-#define SPOTWELD_SUMS_64 SPOTWELD_SUMS_32, SPOTWELD_SIXTEEN(16)
-#define SPOTWELD_SUMS_96 SPOTWELD_SUMS_64, SPOTWELD_SIXTEEN(32)
-#define SPOTWELD_SUMS_128 SPOTWELD_SUMS_96, SPOTWELD_SIXTEEN(48)
-#define SPOTWELD_SUMS_160 SPOTWELD_SUMS_128, SPOTWELD_SIXTEEN(64)
-#define SPOTWELD_SUMS_192 SPOTWELD_SUMS_160, SPOTWELD_SIXTEEN(80)
-#define SPOTWELD_SUMS_224 SPOTWELD_SUMS_192, SPOTWELD_SIXTEEN(96)
-#define SPOTWELD_SUMS_256 SPOTWELD_SUMS_224, SPOTWELD_SIXTEEN(112)
+#define SPOTWELD_ACC_32 SPOTWELD_SIXTEEN(0)
+#define SPOTWELD_ACC_64 SPOTWELD_ACC_32, SPOTWELD_SIXTEEN(16)
+#define SPOTWELD_ACC_96 SPOTWELD_ACC_64, SPOTWELD_SIXTEEN(32)
+#define SPOTWELD_ACC_128 SPOTWELD_ACC_96, SPOTWELD_SIXTEEN(48)
+#define SPOTWELD_ACC_160 SPOTWELD_ACC_128, SPOTWELD_SIXTEEN(64)
+#define SPOTWELD_ACC_192 SPOTWELD_ACC_160, SPOTWELD_SIXTEEN(80)
+#define SPOTWELD_ACC_224 SPOTWELD_ACC_192, SPOTWELD_SIXTEEN(96)
+#define SPOTWELD_ACC_256 SPOTWELD_ACC_224, SPOTWELD_SIXTEEN(112)
 #define SPOTWELD_WGMMA_AS(columns, types, a_and_b, transposes, ...)                                \
   asm volatile(                                                                                    \
       "{ .reg .pred add; setp.ne.b32 add, %2, 0; wgmma.mma_async.sync.aligned.m64n" #columns types \
       " {" SPOTWELD_NAMES_##columns "}, " a_and_b ", add, 1, 1" transposes "; }"                   \
-      : "+l"(a.descriptor), "+l"(b.descriptor), "+r"(adds), SPOTWELD_SUMS_##columns                \
+      : "+l"(a.descriptor), "+l"(b.descriptor), "+r"(accumulate), SPOTWELD_ACC_##columns           \
       : __VA_ARGS__)
 #define SPOTWELD_WGMMA_HALVES(columns, ...)                              \
   if constexpr (kColumns == columns && std::is_same_v<T, __half>)        \
@@ -96,11 +104,11 @@ struct TransposedSmemDescriptor {
   if constexpr (kColumns == columns && std::is_same_v<T, __nv_fp8_e4m3>) \
   SPOTWELD_WGMMA_AS(columns, "k32.f32.e4m3.e4m3", "%0, %1", "")
 
-/// Starts sums = a @ b^T, plus sums if `adds`, for kWgmmaRows rows of `a` and kColumns of `b`.
-/// Each warp has 16 rows of the result.
+/// Starts acc = a @ b^T, or acc += a @ b^T if `accumulate` is nonzero, with M = 64 and N =
+/// kColumns. Each warp gets 16 rows of the result, in the layout that gpu/mma.cuh describes.
 template <class T, int kColumns>
-__device__ __forceinline__ void wgmma(float* sums, SmemDescriptor a, SmemDescriptor b,
-                                      unsigned adds) {
+__device__ __forceinline__ void wgmma(float* acc, SmemDescriptor a, SmemDescriptor b,
+                                      unsigned accumulate) {
   static_assert(kColumns % 32 == 0 && kColumns <= 256);
   SPOTWELD_WGMMA(32);
   SPOTWELD_WGMMA(64);
@@ -112,61 +120,65 @@ __device__ __forceinline__ void wgmma(float* sums, SmemDescriptor a, SmemDescrip
   SPOTWELD_WGMMA(256);
 }
 
+/// The form of wgmma() for an MN-major B operand.
 template <class T, int kColumns>
-__device__ __forceinline__ void wgmma(float* sums, SmemDescriptor a, TransposedSmemDescriptor b,
-                                      unsigned adds) {
+__device__ __forceinline__ void wgmma(float* acc, SmemDescriptor a, TransposedSmemDescriptor b,
+                                      unsigned accumulate) {
   static_assert(kColumns == 256 && sizeof(T) == 2);
   SPOTWELD_WGMMA_HALVES(256, "%0, %1", ", 0, 1");
 }
 
-/// The same with `a` in registers, as mma() takes it. They are in use until the batch is done.
+/// The form of wgmma() that takes A from registers, in the layout of mma(). Those registers must
+/// not change until the WGMMA has completed.
 template <class T, int kColumns, class Operand>
-__device__ __forceinline__ void wgmma(float* sums, uint4 held, Operand b, unsigned adds) {
+__device__ __forceinline__ void wgmma(float* acc, uint4 a_fragment, Operand b,
+                                      unsigned accumulate) {
   static_assert(kColumns == 128 && sizeof(T) == 2);
-  SmemDescriptor a = {};  // Not read. It keeps the other operands' numbers.
-  SPOTWELD_WGMMA_HALVES(128, "{%67, %68, %69, %70}, %1", ", %71", "r"(held.x), "r"(held.y),
-                        "r"(held.z), "r"(held.w),
+  SmemDescriptor a = {};  // Unused, but it keeps the asm operands numbered as in the other forms.
+  SPOTWELD_WGMMA_HALVES(128, "{%67, %68, %69, %70}, %1", ", %71", "r"(a_fragment.x),
+                        "r"(a_fragment.y), "r"(a_fragment.z), "r"(a_fragment.w),
                         "n"(+std::is_same_v<Operand, TransposedSmemDescriptor>));
 }
 
-/// Comes before a batch of wgmma().
+/// Orders earlier accesses to accumulator and A registers before the WGMMAs that follow.
 __device__ __forceinline__ void wgmma_fence() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
-/// Comes after one.
+/// Commits the WGMMAs that were started since the last commit as one group.
 __device__ __forceinline__ void wgmma_commit() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-/// Blocks until all but the latest kPending batches are done.
+/// Waits until at most the newest kPending groups are incomplete.
 template <int kPending>
 __device__ __forceinline__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-/// Keeps the compiler from moving a use of the sums to before this point.
+/// A compiler fence that keeps uses of the accumulator from moving across this point. The compiler
+/// does not know that WGMMA writes it asynchronously, so this must follow wgmma_wait().
 template <int N>
-__device__ __forceinline__ void fence_operand(float (&sums)[N]) {
+__device__ __forceinline__ void fence_operand(float (&acc)[N]) {
 #pragma unroll
-  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+  for (float& element : acc) asm volatile("" : "+f"(element)::"memory");
 }
 
-/// Keeps it from putting off the making of two operands until after this point.
+/// A compiler fence that forces both descriptors to be computed here and not at their first use.
 __device__ __forceinline__ void fence_operand(SmemDescriptor& a, SmemDescriptor& b) {
   asm volatile("" : "+l"(a.descriptor), "+l"(b.descriptor));
 }
 
-/// The warpgroup returns registers to its block, down to kEach for a thread.
-template <int kEach>
+/// Lowers the warpgroup's registers to kRegisters a thread, and returns the rest to the CTA's pool.
+template <int kRegisters>
 __device__ __forceinline__ void setmaxnreg_dec() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kEach));
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-/// It takes them, and blocks until they are there.
-template <int kEach>
+/// Raises the warpgroup's registers to kRegisters a thread, waiting until the pool has enough.
+template <int kRegisters>
 __device__ __forceinline__ void setmaxnreg_inc() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kEach));
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
 }  // namespace spotweld::gpu
