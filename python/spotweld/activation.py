@@ -5,17 +5,16 @@ from typing import Unpack, overload
 from torch import Tensor
 
 from spotweld._core import dispatch, outputs
-from spotweld._core.outputs import RESULT_ARGUMENTS, Scales
+from spotweld._core.outputs import Scales
 from spotweld._core.quantized import Quantized
 from spotweld._core.scheme import Scheme
 
 __all__ = ["geglu", "gelu", "softmax", "swiglu"]
 
-_TENSORS = ["x", *RESULT_ARGUMENTS]
-_gelu = dispatch.define("gelu", _TENSORS, ["str? scheme", "int form"])
-_swiglu = dispatch.define("swiglu", _TENSORS, ["str? scheme", "int dim"])
-_geglu = dispatch.define("geglu", _TENSORS, ["str? scheme", "int dim", "int form"])
-_softmax = dispatch.define("softmax", ["x", "mask", "out!"], ["int dim"])
+_gelu = dispatch.define("gelu")
+_swiglu = dispatch.define("swiglu")
+_geglu = dispatch.define("geglu")
+_softmax = dispatch.define("softmax")
 
 
 @overload

@@ -7,30 +7,17 @@ import torch
 from torch import Tensor
 
 from spotweld._core import dispatch, outputs
-from spotweld._core.outputs import RESULT_ARGUMENTS, Scales
+from spotweld._core.outputs import Scales
 from spotweld._core.quantized import Quantized, require_global_scale
 from spotweld._core.scheme import Scheme, scheme_text
 
 __all__ = ["grouped_scaled_mm", "linear", "scaled_mm"]
 
-_linear = dispatch.define(
-    "linear", ["x", "weight", "bias", "residual", "out!"], ["int activation"], required=2
-)
-_FACTORS = ["a.data", "a.scale", "b.data", "b.scale", "a.global_scale", "b.global_scale"]
-_SCHEMES = ["str a_scheme", "str b_scheme"]
-_scaled_mm = dispatch.define(
-    "scaled_mm",
-    [*_FACTORS, "bias", "residual", *RESULT_ARGUMENTS],
-    [*_SCHEMES, "str? scheme", "int activation", "int dtype"],
-    required=4,
-)
-_naive_mm = dispatch.define("naive_scaled_mm", [*_FACTORS, "out!"], _SCHEMES, required=4)
-_grouped_mm = dispatch.define(
-    "grouped_scaled_mm",
-    [*_FACTORS, "offsets", "expert_ids", "out!"],
-    [*_SCHEMES, "bool naive", "bool out_is_new"],
-    required=4,
-)
+_linear = dispatch.define("linear")
+_scaled_mm = dispatch.define("scaled_mm")
+_naive_mm = dispatch.define("naive_scaled_mm")
+_naive_grouped_mm = dispatch.define("naive_grouped_scaled_mm")
+_grouped_mm = dispatch.define("grouped_scaled_mm")
 _OUT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)  # In the order of spotweld::DType.
 _ACTIVATIONS = (None, "gelu", "gelu_tanh", "silu")  # In the order of spotweld::Activation.
 
@@ -151,7 +138,7 @@ def scaled_mm(
         y, written, scheme = outputs.quantized_result("scaled_mm", a.data, quantization, out, shape)
         fused = quant_scale is None and _can_fuse(y)
         written += (None if fused else a.data.new_empty(shape, dtype=out_dtype),)
-    scalars = (*schemes, scheme, function, dtype)
+    scalars = (*schemes, function, scheme, dtype)
     _scaled_mm((*factors, bias, residual, *written), scalars, out is not None)
     outputs.finish(y, written)
     return y
@@ -185,7 +172,7 @@ def grouped_scaled_mm(
         dispatch.require_tensors("grouped_scaled_mm", offsets=offsets, expert_ids=expert_ids)
     _dtype_number("grouped_scaled_mm", out_dtype)
     y = a.data.new_empty(shape, dtype=out_dtype) if out is None else out
-    _grouped_mm((*factors, offsets, expert_ids, y), (*schemes, False, out is None), out is not None)
+    _grouped_mm((*factors, offsets, expert_ids, y), (*schemes, out is None), out is not None)
     return y
 
 
@@ -201,7 +188,7 @@ def _naive_grouped_scaled_mm(
 ) -> Tensor:
     """`grouped_scaled_mm` on that kernel."""
     factors, schemes, _ = _factors("naive_grouped_scaled_mm", a, b, 3)
-    _grouped_mm((*factors, offsets, expert_ids, out), (*schemes, True, False), True)
+    _naive_grouped_mm((*factors, offsets, expert_ids, out), schemes, True)
     return out
 
 
@@ -237,7 +224,7 @@ def _can_fuse(y: Quantized) -> bool:
 def _factors(
     operator: str, a: Quantized, b: Quantized, b_rank: int
 ) -> tuple[dispatch.Tensors, tuple[str, str], list[int]]:
-    """The _FACTORS and the _SCHEMES of a call, and the shape of its product."""
+    """The tensors and the schemes of both operands, and the shape of its product."""
     if not (isinstance(a, Quantized) and isinstance(b, Quantized)):
         name, wrong = ("b", b) if isinstance(a, Quantized) else ("a", a)
         raise ValueError(f"{operator}: {name} must be a Quantized, got {type(wrong).__name__}")
@@ -258,7 +245,7 @@ def _factors(
             f"{list(a.shape)}, got {list(b.shape)}"
         )
     shape[-1] = b_shape[-2]
-    return (a.data, a.scale, b.data, b.scale, a.global_scale, b.global_scale), schemes, shape
+    return (a.data, a.scale, a.global_scale, b.data, b.scale, b.global_scale), schemes, shape
 
 
 def _empty_product(x: Tensor, weight: Tensor, dtype: torch.dtype | None) -> Tensor:

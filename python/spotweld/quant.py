@@ -32,13 +32,9 @@ __all__ = [
     "to_e4m3fnuz",
 ]
 
-_quantize_nvfp4 = dispatch.define("quantize_nvfp4", ["x", "global_scale!", "out!", "out_scale!"])
-_dequantize = dispatch.define(
-    "dequantize", ["data", "scale", "global_scale", "out!"], ["str scheme"]
-)
-_to_e4m3fnuz = dispatch.define(
-    "to_e4m3fnuz", ["data", "scale", "out!", "out_scale!"], ["str scheme", "str out_scheme"]
-)
+_quantize_nvfp4 = dispatch.define("quantize_nvfp4")
+_dequantize = dispatch.define("dequantize")
+_to_e4m3fnuz = dispatch.define("to_e4m3fnuz")
 
 
 def quantize(
@@ -117,7 +113,7 @@ def to_e4m3fnuz(q: Quantized, *, out: Quantized | None = None) -> Quantized:
     codes, mended = (
         t.view(torch.uint8) if t.dtype == torch.int32 else t for t in (q.data, converted.data)
     )
-    _to_e4m3fnuz((codes, q.scale, mended, converted.scale), texts, out is not None)
+    _to_e4m3fnuz((codes, q.scale, None, mended, converted.scale), texts, out is not None)
     return converted
 
 

@@ -13,22 +13,17 @@ from typing import Any
 import torch
 from torch import SymFloat, SymInt, Tensor
 
+from spotweld._core.schema import Argument, Schema
+
 _LIBRARY = torch.library.Library("spotweld", "DEF")
 _share_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
-def register(
-    name: str,
-    tensors: Sequence[str],
-    written: Sequence[int],
-    scalars: Sequence[str],
-    kernel: Callable[..., None],
-) -> Any:
-    """Defines the overloads. `written` indexes the tensors' names, and `scalars` have types."""
-    schema = [
-        f"Tensor(a{index}!)? {tensor}" if index in written else f"Tensor? {tensor}"
-        for index, tensor in enumerate(tensor.replace(".", "_") for tensor in tensors)
-    ] + [scalar.replace("int ", "SymInt ") for scalar in scalars]
+def register(declared: Schema, kernel: Callable[..., None]) -> Any:
+    """Defines an operator's overloads, and returns them."""
+    name, tensors = declared.name, declared.tensors
+    written = [index for index, tensor in enumerate(tensors) if tensor.is_written]
+    schema = [_spell(*pair) for pair in enumerate(tensors + declared.scalars)]
     floats = [index for index, argument in enumerate(schema) if argument.startswith("float ")]
 
     def run_varying(*given: Any) -> None:
@@ -43,8 +38,8 @@ def register(
         for index, argument in enumerate(tensors):
             if given[index] is not None and given[index].is_neg():
                 if index in written:
-                    actual = "a lazily negated view"
-                    raise ValueError(f"{name}: {argument} must be writable, got {actual}")
+                    problem = "must be writable, got a lazily negated view"
+                    raise ValueError(f"{declared.operator}: {argument.name} {problem}")
                 arguments[index] = torch.ops.spotweld.resolve_neg(given[index])
         copied = _with_overlapping_bases({i: given[i] for i in written if given[i] is not None})
         for index in copied:
@@ -69,6 +64,15 @@ def register(
     _LIBRARY.impl(f"{name}.traced", torch.library.fallthrough_kernel, "Negative")
     overloads = getattr(torch.ops.spotweld, name)
     return overloads
+
+
+def _spell(index: int, argument: Argument) -> str:
+    """In PyTorch's schema language, where names must differ and can have no dots."""
+    name = f"{argument.name.replace('.', '_')}_{index}"
+    if argument.kind == "Tensor":
+        return f"Tensor(a{index}!)? {name}" if argument.is_written else f"Tensor? {name}"
+    kind = "SymInt" if argument.kind == "int" else argument.kind
+    return f"{kind}{'?' * argument.is_optional} {name}"
 
 
 def define_opaque(

@@ -7,7 +7,7 @@ compiler, a tracer, a dispatch mode, a tensor subclass, autograd) gets the same 
 """
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
@@ -19,6 +19,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import Parameter
 
 from spotweld._core import autograd, compiled, native
+from spotweld._core.schema import Argument, read_schema
 
 Tensors = tuple[Tensor | None, ...]
 Scalars = tuple[int | float | str | None, ...]
@@ -31,25 +32,16 @@ _is_tracing = getattr(torch._C, "_is_tracing", lambda: False)  # TorchScript is 
 _numpy = sys.modules.get("numpy")  # PyTorch has imported it, if it is installed.
 
 
-def define(
-    name: str,
-    tensors: Sequence[str],
-    scalars: Sequence[str] = (),
-    required: int = 1,
-    takes_scratch: bool = False,
-) -> Launch:
-    """Registers the native export `name`.
-
-    `tensors` names its tensor arguments in order, with a trailing "!" on those that it writes.
-    The first `required` of them cannot be None. `scalars` declares the rest, as in "float eps".
-    Each "int" and "float" may change between compiled calls.
-    """
-    export = _with_scratch(native.export(name)) if takes_scratch else native.export(name)
-    names = [tensor.removesuffix("!") for tensor in tensors]
-    written = [index for index, tensor in enumerate(tensors) if tensor.endswith("!")]
-    inputs = slice(max((i + 1 for i in range(len(names)) if i not in written), default=0))
-    declared = [scalar.split() for scalar in scalars]
-    overloads = compiled.register(name, names, written, scalars, export)
+def define(export_name: str) -> Launch:
+    """Registers a native operator with PyTorch, and returns the function that launches it."""
+    schema, export = read_schema(export_name), native.export(export_name)
+    if schema.takes_scratch:
+        export = _with_scratch(export)
+    name, declared_tensors, declared_scalars = schema.operator, schema.tensors, schema.scalars
+    written = [index for index, tensor in enumerate(declared_tensors) if tensor.is_written]
+    read = [index for index, tensor in enumerate(declared_tensors) if not tensor.is_written]
+    inputs = slice(max(read, default=-1) + 1)
+    overloads = compiled.register(schema, export)
     operator, traced = overloads.default, overloads.traced
 
     def outputs_among(tensors: Tensors) -> list[Tensor]:
@@ -57,10 +49,10 @@ def define(
 
     def checked(tensors: Tensors, values: Scalars) -> list[Any]:
         """Checks what the native code cannot see, and gives the scalars as Python's own."""
-        for index, (argument, tensor) in enumerate(zip(names, tensors, strict=True)):
-            if index < required or tensor is not None:
-                _require_local_values(name, argument, tensor, tensors[0])
-        return [_scalar(name, *pair) for pair in zip(declared, values, strict=True)]
+        for declared, tensor in zip(declared_tensors, tensors, strict=True):
+            if tensor is not None or not declared.is_optional:
+                _require_local_values(name, declared.name, tensor, tensors[0])
+        return [_scalar(name, *pair) for pair in zip(declared_scalars, values, strict=True)]
 
     def through_dispatcher(tensors: Tensors, scalars: Scalars) -> None:
         numbers = checked(tensors, scalars)
@@ -173,12 +165,11 @@ def require_integer(operator: str, name: str, value: object) -> int:
     return number
 
 
-def _scalar(operator: str, declaration: Sequence[str], value: Any) -> Any:
-    kind, name = declaration
-    value = from_numpy(value)
+def _scalar(operator: str, declared: Argument, value: Any) -> Any:
+    name, kind, value = declared.name, declared.kind, from_numpy(value)
     if kind == "int":
         require_integer(operator, name, value)
-    elif not kind.startswith("str") and not is_number(value):
+    elif kind != "str" and not is_number(value):
         raise ValueError(f"{operator}: {name} must be a number, got {type(value).__name__}")
     if isinstance(value, int) and not -(2**63) <= value < 2**63:
         raise ValueError(f"{operator}: {name} must be within 64 bits, got {value}")

@@ -12,23 +12,10 @@ from spotweld._core.quantized import Quantized, is_rewritten, new_global_scale
 from spotweld._core.scales import require_scale
 from spotweld._core.scheme import PLAIN, Scheme, scheme_text
 
-RESULT_ARGUMENTS: tuple[str, ...] = (
-    "quant_scale",
-    "quant_global_scale",
-    "out!",
-    "out_scale!",
-    "scratch!",
-)
-"""The tensors through which a native operator gives a result that may be quantized."""
-
 Quantization = tuple[Scheme | None, Tensor | None, Tensor | None]
 """An operator's `quant`, `quant_scale` and `quant_global_scale`."""
 
-launch_quantize = define(
-    "quantize",
-    ["x", "scale", "global_scale", "out!", "out_scale!"],
-    ["str scheme", "bool rounds_maxima"],
-)
+launch_quantize = define("quantize")
 
 
 class Scales(TypedDict, total=False):
@@ -67,7 +54,7 @@ def quantized_result(
     shape: Sequence[int] | None = None,
     names: tuple[str, str] = ("quant", "quant_scale"),
 ) -> tuple[Quantized, Tensors, str]:
-    """The result, its RESULT_ARGUMENTS up to the scratch, and its scheme's text.
+    """The result, the tensors of a binding's `Result` up to the scratch, and the scheme's text.
 
     `shape` is the result's, if it is not that of `x`. `names` are the scheme's and the scale's.
     After the launch, call `finish`.
@@ -104,7 +91,7 @@ def result(
     out: Tensor | Quantized | None,
     shape: Sequence[int] | None = None,
 ) -> tuple[Tensor | Quantized, Tensors, str | None]:
-    """As `quantized_result`, with all the RESULT_ARGUMENTS, for a `quant=` that may be None."""
+    """As `quantized_result`, with the scratch too, for a `quant=` that may be None."""
     scheme, static_scale, global_scale = quantization
     if scheme is not None:
         q, arguments, text = quantized_result(operator, x, quantization, out, shape)

@@ -5,14 +5,8 @@ from torch import Tensor
 from spotweld._core import dispatch, outputs
 from spotweld.dsa._shapes import shape_of
 
-_attend = dispatch.define(
-    "sparse_attention",
-    ["q", "cache", "indices", "block_table", "positions", "seq_ids", "scale_tensor", "out!"],
-    ["float scale", "float cache_scale"],
-    required=5,
-    takes_scratch=True,
-)
-_head_linear = dispatch.define("head_linear", ["x", "weight", "out!"], required=2)
+_attend = dispatch.define("sparse_attention")
+_head_linear = dispatch.define("head_linear")
 
 
 def sparse_attention(
@@ -42,8 +36,8 @@ def sparse_attention(
     """
     y = outputs.empty_like("sparse_attention", q, "q") if out is None else out
     tensor, number = (cache_scale, 1.0) if isinstance(cache_scale, Tensor) else (None, cache_scale)
-    tensors = (q, cache, indices, block_table, positions, seq_ids, tensor, y)
-    _attend(tensors, (scale, number), out is not None)
+    tensors = (q, cache, tensor, indices, block_table, positions, seq_ids, y)
+    _attend(tensors, (number, scale), out is not None)
     return y
 
 

@@ -6,25 +6,9 @@ from torch import Tensor
 from spotweld._core import dispatch
 from spotweld.dsa._shapes import shape_of
 
-_TOKENS = ["block_table", "positions", "seq_ids"]
-_write = dispatch.define(
-    "index_write",
-    ["key", "gate", "norm_weight", "norm_bias", "ape", "keys!", "pools!", *_TOKENS],
-    ["float eps"],
-    required=9,
-)
-_scores = dispatch.define(
-    "index_scores",
-    ["q", "weights", "pools", *_TOKENS, "out!"],
-    ["int pool_size", "float scale"],
-    required=5,
-)
-_select = dispatch.define(
-    "select_tokens",
-    ["scores", "positions", "out!"],
-    ["int top_k", "int pool_size", "bool tail"],
-    required=2,
-)
+_write = dispatch.define("index_write")
+_scores = dispatch.define("index_scores")
+_select = dispatch.define("select_tokens")
 
 
 def index_write(

@@ -8,18 +8,8 @@ from spotweld._core import dispatch
 ROPE_WIDTH = 64
 """The RoPE values in an entry that has them."""
 
-_write = dispatch.define(
-    "latent_write",
-    ["kv", "cache!", "slots", "weight", "rope", "scale_tensor"],
-    ["float eps", "float scale"],
-    required=3,
-)
-_gather = dispatch.define(
-    "latent_gather",
-    ["slots", "cache", "scale_tensor", "out!"],
-    ["int width", "float scale"],
-    required=2,
-)
+_write = dispatch.define("latent_write")
+_gather = dispatch.define("latent_gather")
 
 
 def latent_write(
@@ -51,7 +41,7 @@ def latent_write(
         `cache`.
     """
     tensor, number = (scale, 1.0) if isinstance(scale, Tensor) else (None, scale)
-    _write((kv, cache, slots, weight, rope, tensor), (eps, number), True)
+    _write((kv, cache, tensor, slots, weight, rope), (number, eps), True)
     return cache
 
 
@@ -101,5 +91,5 @@ def latent_gather(
         if dtype not in (None, out.dtype):
             raise ValueError(f"{operator}: out dtype must be {dtype}, got {out.dtype}")
     tensor, number = (scale, 1.0) if isinstance(scale, Tensor) else (None, scale)
-    _gather((slots, cache, tensor, result), (width, number), out is not None)
+    _gather((slots, cache, tensor, result), (number, width), out is not None)
     return result

@@ -17,13 +17,7 @@ _VECTORS = ("q_norm", "kv_norm", "key_norm_weight", "key_norm_bias", "ape")
 _WEIGHTS = ("in_proj", *_VECTORS, "q_proj", "key_up", "value_up", "out_proj")
 _RANKS = dict(zip(_WEIGHTS, (2, 1, 1, 1, 1, 2, 2, 3, 3, 2), strict=True))
 _DEFAULTS = {"eps": 1e-5, "key_eps": 1e-6, "top_k": 2048, "tail": True, "cache_scale": 1.0}
-_run = dispatch.define(
-    "dsa_layer",
-    ["x", "latents!", "keys!", "pools!", "block_table", "positions", *_WEIGHTS, "seq_ids", "out!"],
-    ["float eps", "float key_eps", "int top_k", "bool tail", "float cache_scale"],
-    required=6 + len(_WEIGHTS),
-    takes_scratch=True,
-)
+_run = dispatch.define("dsa_layer")
 
 
 class Layer(BakedSettings):
@@ -167,8 +161,8 @@ class Layer(BakedSettings):
             )
         y = outputs.empty_like("dsa.Layer", x) if out is None else out
         weights = [self._parameters[name] for name in _WEIGHTS]
-        scalars = (self.eps, self.key_eps, self.top_k, self.tail, self.cache_scale)
-        _run((x, *cache, block_table, positions, *weights, seq_ids, y), scalars, True)
+        scalars = (self.cache_scale, self.eps, self.key_eps, self.top_k, self.tail)
+        _run((x, *cache, block_table, positions, seq_ids, *weights, y), scalars, True)
         if written_with is None and isinstance(cache, Cache):
             cache.scale = float(self.cache_scale)
         note_capture(y, self)

@@ -15,7 +15,7 @@ _WIDTH = 128
 _PACK = 8
 """Values in 16 bytes."""
 
-_dense_attention = dispatch.define("dense_attention", ["q", "k", "v", "out!"], required=4)
+_dense_attention = dispatch.define("dense_attention")
 
 
 def is_offered(device: torch.device, dtype: torch.dtype, width: int) -> bool:

@@ -9,15 +9,8 @@ from spotweld._core.dispatch import Tensors
 from spotweld._core.quantized import Quantized
 from spotweld._core.scheme import PLAIN, Scheme
 
-_SUM = ["x", "residual", "gate", "gate_bias", "input_scale"]
-_INPUTS = [*_SUM, "weight", "bias", "scale", "scale_bias", "shift", "shift_bias"]
-
-_modulated_layernorm = dispatch.define(
-    "modulated_layernorm",
-    [*_INPUTS, "residual_out!", *outputs.RESULT_ARGUMENTS],
-    ["str? scheme", "float eps"],
-)
-_gated_residual = dispatch.define("gated_residual", [*_SUM, "out!"])
+_modulated_layernorm = dispatch.define("modulated_layernorm")
+_gated_residual = dispatch.define("gated_residual")
 
 
 class _Operands(TypedDict, total=False):

@@ -5,24 +5,14 @@ from typing import Unpack, overload
 from torch import Tensor
 
 from spotweld._core import dispatch, outputs
-from spotweld._core.outputs import RESULT_ARGUMENTS, Scales
+from spotweld._core.outputs import Scales
 from spotweld._core.quantized import Quantized
 from spotweld._core.scheme import Scheme
 
-_RMS = ["str? scheme", "float eps", "float weight_offset"]
-_LAYER = ["str? scheme", "float eps"]
-_ADDED = ["residual_out!", *RESULT_ARGUMENTS]
-
-_rmsnorm = dispatch.define("rmsnorm", ["x", "weight", *RESULT_ARGUMENTS], _RMS, required=2)
-_layernorm = dispatch.define(
-    "layernorm", ["x", "weight", "bias", *RESULT_ARGUMENTS], _LAYER, required=2
-)
-_add_rmsnorm = dispatch.define(
-    "add_rmsnorm", ["x", "residual", "weight", *_ADDED], _RMS, required=3
-)
-_add_layernorm = dispatch.define(
-    "add_layernorm", ["x", "residual", "weight", "bias", *_ADDED], _LAYER, required=3
-)
+_rmsnorm = dispatch.define("rmsnorm")
+_layernorm = dispatch.define("layernorm")
+_add_rmsnorm = dispatch.define("add_rmsnorm")
+_add_layernorm = dispatch.define("add_layernorm")
 
 
 @overload

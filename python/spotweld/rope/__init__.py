@@ -13,30 +13,9 @@ __all__ = ["apply_rotary_pos_emb", "precompute_rope_embeddings", "qk_norm_rope"]
 
 _Buffers = tuple[Tensor | None, Tensor | None]
 
-_precompute = dispatch.define(
-    "precompute_rope_embeddings",
-    ["cos!", "sin!"],
-    [
-        "float base",
-        "int kind",
-        "float factor",
-        "float context",
-        "float low",
-        "float high",
-        "bool truncate",
-        "float attention_factor",
-    ],
-)
-_ROTATION = ["cos", "sin", "position_ids", "q_out!", "k_out!"]
-_apply = dispatch.define(
-    "apply_rotary_pos_emb", ["q", "k", *_ROTATION], ["bool interleaved"], required=4
-)
-_qk_norm_rope = dispatch.define(
-    "qk_norm_rope",
-    ["q", "k", "q_weight", "k_weight", *_ROTATION],
-    ["bool interleaved", "float eps", "float weight_offset"],
-    required=6,
-)
+_precompute = dispatch.define("precompute_rope_embeddings")
+_apply = dispatch.define("apply_rotary_pos_emb")
+_qk_norm_rope = dispatch.define("qk_norm_rope")
 
 
 def precompute_rope_embeddings(

@@ -10,27 +10,12 @@ from spotweld.sampling._options import fresh_seed, integer, key, one_per_row, re
 
 __all__ = ["SampleInfo", "sample", "sample_with_info", "top_k_sampling", "top_p_sampling"]
 
-_OPTIONS = ["logits", "temperature", "top_k", "top_p", "min_p", "seed", "offset"]
-_CONSTANTS = [
-    *("float all_temperature", "int all_top_k", "float all_top_p", "float all_min_p"),
-    *("int all_seed", "int all_offset"),
-]
 _NATIVE = {
-    "sample": dispatch.define("sample", [*_OPTIONS, "out!"], _CONSTANTS),
-    "sample_with_info": dispatch.define(
-        "sample_with_info", [*_OPTIONS, "out.ids!", "out.logprob!", "out.valid!"], _CONSTANTS
-    ),
+    "sample": dispatch.define("sample"),
+    "sample_with_info": dispatch.define("sample_with_info"),
 }
-_top_k_sampling = dispatch.define(
-    "top_k_sampling",
-    ["logits", "k", "temperature", "seed", "out!"],
-    ["int all_k", "float all_temperature"],
-)
-_top_p_sampling = dispatch.define(
-    "top_p_sampling",
-    ["logits", "p", "temperature", "seed", "out!"],
-    ["float all_p", "float all_temperature"],
-)
+_top_k_sampling = dispatch.define("top_k_sampling")
+_top_p_sampling = dispatch.define("top_p_sampling")
 
 
 class SampleInfo(NamedTuple):

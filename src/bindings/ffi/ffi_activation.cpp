@@ -1,39 +1,27 @@
-#include "bindings/ffi/ffi.hpp"
+#include "bindings/ffi/export.hpp"
 
 namespace spotweld::ffi {
-namespace {
 
-void gelu(Tensor x, OptionalTensor static_scale, OptionalTensor global_scale, Tensor out,
-          OptionalTensor out_scale, OptionalTensor scratch, SchemeText scheme, std::int64_t form) {
-  const Call call("gelu");
-  const TensorView input = call.view("x", x);
-  spotweld::gelu(input, static_cast<GeluForm>(form),
-                 call.output({static_scale, global_scale, out, out_scale, scratch, scheme}),
-                 stream_of(x));
+void gelu(In<"x"> x, Result out, Enum<"form", GeluForm> form, CurrentStream stream) {
+  spotweld::gelu(x, form, out, stream);
 }
+SPOTWELD_FFI_OPERATOR(gelu)
 
-void swiglu(Tensor x, OptionalTensor static_scale, OptionalTensor global_scale, Tensor out,
-            OptionalTensor out_scale, OptionalTensor scratch, SchemeText scheme, std::int64_t dim) {
-  const Call call("swiglu");
-  const TensorView input = call.view("x", x);
-  spotweld::swiglu(input, dim,
-                   call.output({static_scale, global_scale, out, out_scale, scratch, scheme}),
-                   stream_of(x));
+void swiglu(In<"x"> x, Result out, Int<"dim"> dim, CurrentStream stream) {
+  spotweld::swiglu(x, dim, out, stream);
 }
+SPOTWELD_FFI_OPERATOR(swiglu)
 
-void geglu(Tensor x, OptionalTensor static_scale, OptionalTensor global_scale, Tensor out,
-           OptionalTensor out_scale, OptionalTensor scratch, SchemeText scheme, std::int64_t dim,
-           std::int64_t form) {
-  const Call call("geglu");
-  const TensorView input = call.view("x", x);
-  spotweld::geglu(input, dim, static_cast<GeluForm>(form),
-                  call.output({static_scale, global_scale, out, out_scale, scratch, scheme}),
-                  stream_of(x));
+void geglu(In<"x"> x, Result out, Int<"dim"> dim, Enum<"form", GeluForm> form,
+           CurrentStream stream) {
+  spotweld::geglu(x, dim, form, out, stream);
 }
+SPOTWELD_FFI_OPERATOR(geglu)
 
-}  // namespace
+void softmax(In<"x"> x, OptionalIn<"mask", "bool, float32 or that of x"> mask, Out<"out"> out,
+             Int<"dim"> dim, CurrentStream stream) {
+  spotweld::softmax(x, dim, mask, out, stream);
+}
+SPOTWELD_FFI_OPERATOR(softmax)
+
 }  // namespace spotweld::ffi
-
-SPOTWELD_FFI_EXPORT(gelu)
-SPOTWELD_FFI_EXPORT(swiglu)
-SPOTWELD_FFI_EXPORT(geglu)

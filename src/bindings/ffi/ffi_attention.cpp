@@ -1,17 +1,11 @@
 #include "attention/dense/dense.hpp"
-#include "bindings/ffi/ffi.hpp"
+#include "bindings/ffi/export.hpp"
 
 namespace spotweld::ffi {
-namespace {
 
-void dense_attention(Tensor q, Tensor k, Tensor v, Tensor out) {
-  const Call call("dense_attention");
-  const TensorView queries = call.view("q", q);
-  spotweld::dense_attention(queries, call.view("k", k), call.view("v", v), call.view("out", out),
-                            stream_of(q));
+void dense_attention(In<"q"> q, In<"k"> k, In<"v"> v, Out<"out"> out, CurrentStream stream) {
+  spotweld::dense_attention(q, k, v, out, stream);
 }
+SPOTWELD_FFI_OPERATOR(dense_attention)
 
-}  // namespace
 }  // namespace spotweld::ffi
-
-SPOTWELD_FFI_EXPORT(dense_attention)

@@ -1,13 +1,13 @@
 #include <tvm/ffi/container/map.h>
 #include <tvm/ffi/string.h>
 
-#include "bindings/ffi/ffi.hpp"
+#include "bindings/ffi/export.hpp"
+#include "core/check.hpp"
 #include "core/fault.hpp"
 #include "gpu/runtime/queue.hpp"
 #include "simd/isa.hpp"
 
 namespace spotweld::ffi {
-namespace {
 
 using tvm::ffi::String;
 
@@ -41,12 +41,11 @@ void limit_backend(const String& name) {
   Check("limit_backend").fail("name", "that of a back end", wanted);
 }
 
-}  // namespace
-}  // namespace spotweld::ffi
+SPOTWELD_FFI_FUNCTION(build_info)
+SPOTWELD_FFI_FUNCTION(cpu_backend)
+SPOTWELD_FFI_FUNCTION(cuda_backend)
+SPOTWELD_FFI_FUNCTION(has_wgmma)
+SPOTWELD_FFI_FUNCTION(limit_backend)
+SPOTWELD_FFI_FUNCTION(raise_device_fault)
 
-SPOTWELD_FFI_EXPORT(build_info)
-SPOTWELD_FFI_EXPORT(cpu_backend)
-SPOTWELD_FFI_EXPORT(cuda_backend)
-SPOTWELD_FFI_EXPORT(has_wgmma)
-SPOTWELD_FFI_EXPORT(limit_backend)
-SPOTWELD_FFI_EXPORT(raise_device_fault)
+}  // namespace spotweld::ffi

@@ -1,89 +1,53 @@
-#include "bindings/ffi/ffi.hpp"
+#include "bindings/ffi/export.hpp"
 
 namespace spotweld::ffi {
-namespace {
 
-void rmsnorm(Tensor x, Tensor weight, OptionalTensor static_scale, OptionalTensor global_scale,
-             Tensor out, OptionalTensor out_scale, OptionalTensor scratch, SchemeText scheme,
-             double eps, double weight_offset) {
-  const Call call("rmsnorm");
-  const TensorView input = call.view("x", x);
-  spotweld::rmsnorm(input, call.view("weight", weight), static_cast<float>(eps),
-                    static_cast<float>(weight_offset),
-                    call.output({static_scale, global_scale, out, out_scale, scratch, scheme}),
-                    stream_of(x));
+void rmsnorm(In<"x"> x, In<"weight"> weight, Result out, Float<"eps"> eps,
+             Float<"weight_offset"> offset, CurrentStream stream) {
+  spotweld::rmsnorm(x, weight, eps, offset, out, stream);
+}
+SPOTWELD_FFI_OPERATOR(rmsnorm)
+
+void layernorm(In<"x"> x, In<"weight"> weight, OptionalIn<"bias"> bias, Result out,
+               Float<"eps"> eps, CurrentStream stream) {
+  spotweld::layernorm(x, weight, bias, eps, out, stream);
+}
+SPOTWELD_FFI_OPERATOR(layernorm)
+
+void add_rmsnorm(In<"x"> x, In<"residual"> residual, In<"weight"> weight, Out<"residual_out"> sum,
+                 Result out, Float<"eps"> eps, Float<"weight_offset"> offset,
+                 CurrentStream stream) {
+  spotweld::add_rmsnorm(x, residual, weight, eps, offset, sum, out, stream);
+}
+SPOTWELD_FFI_OPERATOR(add_rmsnorm)
+
+void add_layernorm(In<"x"> x, In<"residual"> residual, In<"weight"> weight, OptionalIn<"bias"> bias,
+                   Out<"residual_out"> sum, Result out, Float<"eps"> eps, CurrentStream stream) {
+  spotweld::add_layernorm(x, residual, weight, bias, eps, sum, out, stream);
+}
+SPOTWELD_FFI_OPERATOR(add_layernorm)
+
+ResidualSum residual_sum(In<"x"> x, OptionalIn<"residual"> residual, OptionalIn<"gate"> gate,
+                         OptionalIn<"gate_bias"> gate_bias, OptionalIn<"input_scale"> input_scale) {
+  return {x, residual, gate, gate_bias, input_scale};
 }
 
-void layernorm(Tensor x, Tensor weight, OptionalTensor bias, OptionalTensor static_scale,
-               OptionalTensor global_scale, Tensor out, OptionalTensor out_scale,
-               OptionalTensor scratch, SchemeText scheme, double eps) {
-  const Call call("layernorm");
-  const TensorView input = call.view("x", x);
-  spotweld::layernorm(
-      input, call.view("weight", weight), call.view("bias", bias), static_cast<float>(eps),
-      call.output({static_scale, global_scale, out, out_scale, scratch, scheme}), stream_of(x));
+Modulation modulation(OptionalIn<"weight"> weight, OptionalIn<"bias"> bias,
+                      OptionalIn<"scale"> scale, OptionalIn<"scale_bias"> scale_bias,
+                      OptionalIn<"shift"> shift, OptionalIn<"shift_bias"> shift_bias) {
+  return {weight, bias, scale, scale_bias, shift, shift_bias};
 }
 
-void add_rmsnorm(Tensor x, Tensor residual, Tensor weight, Tensor residual_out,
-                 OptionalTensor static_scale, OptionalTensor global_scale, Tensor out,
-                 OptionalTensor out_scale, OptionalTensor scratch, SchemeText scheme, double eps,
-                 double weight_offset) {
-  const Call call("add_rmsnorm");
-  const TensorView input = call.view("x", x);
-  spotweld::add_rmsnorm(
-      input, call.view("residual", residual), call.view("weight", weight), static_cast<float>(eps),
-      static_cast<float>(weight_offset), call.view("residual_out", residual_out),
-      call.output({static_scale, global_scale, out, out_scale, scratch, scheme}), stream_of(x));
+void modulated_layernorm(Composite<residual_sum> terms, Composite<modulation> affine,
+                         OptionalOut<"residual_out"> sum, Result out, Float<"eps"> eps,
+                         CurrentStream stream) {
+  spotweld::modulated_layernorm(terms, affine, eps, sum, out, stream);
 }
+SPOTWELD_FFI_OPERATOR(modulated_layernorm)
 
-void add_layernorm(Tensor x, Tensor residual, Tensor weight, OptionalTensor bias,
-                   Tensor residual_out, OptionalTensor static_scale, OptionalTensor global_scale,
-                   Tensor out, OptionalTensor out_scale, OptionalTensor scratch, SchemeText scheme,
-                   double eps) {
-  const Call call("add_layernorm");
-  const TensorView input = call.view("x", x);
-  spotweld::add_layernorm(
-      input, call.view("residual", residual), call.view("weight", weight), call.view("bias", bias),
-      static_cast<float>(eps), call.view("residual_out", residual_out),
-      call.output({static_scale, global_scale, out, out_scale, scratch, scheme}), stream_of(x));
+void gated_residual(Composite<residual_sum> terms, Out<"out"> out, CurrentStream stream) {
+  spotweld::gated_residual(terms, out, stream);
 }
+SPOTWELD_FFI_OPERATOR(gated_residual)
 
-ResidualSum residual_sum(const Call& call, Tensor x, OptionalTensor residual, OptionalTensor gate,
-                         OptionalTensor gate_bias, OptionalTensor input_scale) {
-  return {call.view("x", x), call.view("residual", residual), call.view("gate", gate),
-          call.view("gate_bias", gate_bias), call.view("input_scale", input_scale)};
-}
-
-void modulated_layernorm(Tensor x, OptionalTensor residual, OptionalTensor gate,
-                         OptionalTensor gate_bias, OptionalTensor input_scale,
-                         OptionalTensor weight, OptionalTensor bias, OptionalTensor scale,
-                         OptionalTensor scale_bias, OptionalTensor shift, OptionalTensor shift_bias,
-                         OptionalTensor residual_out, OptionalTensor static_scale,
-                         OptionalTensor global_scale, Tensor out, OptionalTensor out_scale,
-                         OptionalTensor scratch, SchemeText scheme, double eps) {
-  const Call call("modulated_layernorm");
-  const ResidualSum sum = residual_sum(call, x, residual, gate, gate_bias, input_scale);
-  const Modulation modulation{call.view("weight", weight), call.view("bias", bias),
-                              call.view("scale", scale),   call.view("scale_bias", scale_bias),
-                              call.view("shift", shift),   call.view("shift_bias", shift_bias)};
-  spotweld::modulated_layernorm(
-      sum, modulation, static_cast<float>(eps), call.view("residual_out", residual_out),
-      call.output({static_scale, global_scale, out, out_scale, scratch, scheme}), stream_of(x));
-}
-
-void gated_residual(Tensor x, OptionalTensor residual, OptionalTensor gate,
-                    OptionalTensor gate_bias, OptionalTensor input_scale, Tensor out) {
-  const Call call("gated_residual");
-  const ResidualSum sum = residual_sum(call, x, residual, gate, gate_bias, input_scale);
-  spotweld::gated_residual(sum, call.view("out", out), stream_of(x));
-}
-
-}  // namespace
 }  // namespace spotweld::ffi
-
-SPOTWELD_FFI_EXPORT(rmsnorm)
-SPOTWELD_FFI_EXPORT(layernorm)
-SPOTWELD_FFI_EXPORT(add_rmsnorm)
-SPOTWELD_FFI_EXPORT(add_layernorm)
-SPOTWELD_FFI_EXPORT(modulated_layernorm)
-SPOTWELD_FFI_EXPORT(gated_residual)

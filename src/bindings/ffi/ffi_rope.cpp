@@ -1,85 +1,72 @@
-#include "bindings/ffi/ffi.hpp"
+#include "bindings/ffi/export.hpp"
 #include "rope/video_rope.hpp"
 
 namespace spotweld::ffi {
-namespace {
 
-/// `kind` is the index in RopeScaling. `low` and `high` are the turns at the ramp's ends, and a
-/// negative `attention_factor` asks for the default.
-void precompute_rope_embeddings(Tensor cos, Tensor sin, double base, std::int64_t kind,
-                                double factor, double context, double low, double high,
-                                bool truncate, double attention_factor) {
-  const Call call("precompute_rope_embeddings");
-  RopeScaling scaling = LinearScaling{factor};
-  if (kind == 1) scaling = Llama3Scaling{factor, context, low, high};
-  if (kind == 2) {
-    const auto given = attention_factor < 0 ? std::nullopt : std::optional(attention_factor);
-    scaling = YarnScaling{factor, context, low, high, truncate, given};
-  }
-  spotweld::precompute_rope_embeddings(base, scaling, call.view("cos", cos), call.view("sin", sin),
-                                       stream_of(cos));
+/// `kind` is the index in RopeScaling. `low` and `high` are the rotations at the ends of the ramp,
+/// and a negative `attention_factor` asks for the default.
+RopeScaling rope_scaling(Int<"kind"> kind, Double<"factor"> factor, Double<"context"> context,
+                         Double<"low"> low, Double<"high"> high, Bool<"truncate"> truncate,
+                         Double<"attention_factor"> attention_factor) {
+  if (kind == 1) return Llama3Scaling{factor, context, low, high};
+  if (kind != 2) return LinearScaling{factor};
+  YarnScaling yarn{factor, context, low, high, truncate};
+  if (!(attention_factor < 0)) yarn.attention_factor = attention_factor;
+  return yarn;
 }
 
-Rotation rotation(const Call& call, Tensor cos, Tensor sin, OptionalTensor position_ids,
-                  bool interleaved) {
-  return {call.view("cos", cos), call.view("sin", sin),
-          call.view("position_ids", position_ids, "int32 or int64"), interleaved};
+void precompute_rope_embeddings(Out<"cos"> cos, Out<"sin"> sin, Double<"base"> base,
+                                Composite<rope_scaling> scaling, CurrentStream stream) {
+  spotweld::precompute_rope_embeddings(base, scaling, cos, sin, stream);
+}
+SPOTWELD_FFI_OPERATOR(precompute_rope_embeddings)
+
+Rotation rotation(In<"cos"> cos, In<"sin"> sin, OptionalIn<"position_ids", kIndices> position_ids,
+                  Bool<"interleaved"> interleaved) {
+  return {cos, sin, position_ids, interleaved};
 }
 
-QkNorm qk_norm(const Call& call, Tensor q_weight, Tensor k_weight, double eps, double offset) {
-  return {call.view("q_weight", q_weight), call.view("k_weight", k_weight), static_cast<float>(eps),
-          static_cast<float>(offset)};
+void apply_rotary_pos_emb(In<"q"> q, In<"k"> k, Composite<rotation> angles, Out<"q_out"> q_out,
+                          Out<"k_out"> k_out, CurrentStream stream) {
+  spotweld::apply_rotary_pos_emb({q, k}, angles, {q_out, k_out}, stream);
+}
+SPOTWELD_FFI_OPERATOR(apply_rotary_pos_emb)
+
+void qk_norm_rope(In<"q"> q, In<"k"> k, In<"q_weight"> q_weight, In<"k_weight"> k_weight,
+                  Composite<rotation> angles, Out<"q_out"> q_out, Out<"k_out"> k_out,
+                  Float<"eps"> eps, Float<"weight_offset"> offset, CurrentStream stream) {
+  spotweld::qk_norm_rope({q, k}, {q_weight, k_weight, eps, offset}, angles, {q_out, k_out}, stream);
+}
+SPOTWELD_FFI_OPERATOR(qk_norm_rope)
+
+VideoRotation video_rotation(Int<"ppf"> frames, Int<"pph"> height, Int<"ppw"> width,
+                             Int<"num_frame_channels"> frame_channels,
+                             Int<"num_height_channels"> height_channels,
+                             Int<"num_width_channels"> width_channels, Double<"base"> base,
+                             Bool<"interleave"> interleaved, Double<"factor"> factor,
+                             Double<"low"> low, Double<"high"> high,
+                             Double<"attention_factor"> attention_factor) {
+  return {{frames, height, width},
+          {frame_channels, height_channels, width_channels},
+          base,
+          interleaved,
+          factor,
+          low,
+          high,
+          attention_factor};
 }
 
-void apply_rotary_pos_emb(Tensor q, Tensor k, Tensor cos, Tensor sin, OptionalTensor position_ids,
-                          Tensor q_out, Tensor k_out, bool interleaved) {
-  const Call call("apply_rotary_pos_emb");
-  const QueriesAndKeys in{call.view("q", q), call.view("k", k)};
-  spotweld::apply_rotary_pos_emb(in, rotation(call, cos, sin, position_ids, interleaved),
-                                 {call.view("q_out", q_out), call.view("k_out", k_out)},
-                                 stream_of(q));
-}
-
-void qk_norm_rope(Tensor q, Tensor k, Tensor q_weight, Tensor k_weight, Tensor cos, Tensor sin,
-                  OptionalTensor position_ids, Tensor q_out, Tensor k_out, bool interleaved,
-                  double eps, double weight_offset) {
-  const Call call("qk_norm_rope");
-  const QueriesAndKeys in{call.view("q", q), call.view("k", k)};
-  spotweld::qk_norm_rope(in, qk_norm(call, q_weight, k_weight, eps, weight_offset),
-                         rotation(call, cos, sin, position_ids, interleaved),
-                         {call.view("q_out", q_out), call.view("k_out", k_out)}, stream_of(q));
-}
-
-void fused_qk_rmsnorm_rope(Tensor q, Tensor k, Tensor v, OptionalTensor q_weight,
-                           OptionalTensor k_weight, Tensor q_out, Tensor k_out, Tensor v_out,
-                           std::int64_t frames, std::int64_t height, std::int64_t width,
-                           std::int64_t frame_channels, std::int64_t height_channels,
-                           std::int64_t width_channels, double eps, double base, bool interleaved,
-                           double factor, double low, double high, double attention_factor,
-                           bool to_e4m3, double qk_multiplier, double v_multiplier) {
-  const Call call("fused_qk_rmsnorm_rope");
-  const QueriesAndKeys in{call.view("qkv", q), call.view("qkv", k)};
+void fused_qk_rmsnorm_rope(In<"qkv"> q, In<"qkv"> k, In<"qkv"> v, OptionalIn<"q_weight"> q_weight,
+                           OptionalIn<"k_weight"> k_weight, Out<"q_out"> q_out, Out<"k_out"> k_out,
+                           Out<"v_out"> v_out, Float<"eps"> eps, Composite<video_rotation> video,
+                           Bool<"output_fp8"> to_e4m3, Float<"output_quant_scale"> qk_multiplier,
+                           Float<"v_quant_scale"> v_multiplier, CurrentStream stream) {
   std::optional<QkNorm> norm;
-  if (q_weight.has_value()) norm = qk_norm(call, q_weight.value(), k_weight.value(), eps, 0);
-  const VideoRotation video{{frames, height, width},
-                            {frame_channels, height_channels, width_channels},
-                            base,
-                            interleaved,
-                            factor,
-                            low,
-                            high,
-                            attention_factor};
+  if (q_weight) norm = {*q_weight, k_weight.value(), eps, 0};
   std::optional<E4m3Multipliers> multipliers;
-  if (to_e4m3) multipliers = {static_cast<float>(qk_multiplier), static_cast<float>(v_multiplier)};
-  video_qk_norm_rope(in, call.view("qkv", v), norm, video,
-                     {call.view("q_out", q_out), call.view("k_out", k_out)},
-                     call.view("v_out", v_out), multipliers, stream_of(q));
+  if (to_e4m3) multipliers = {qk_multiplier, v_multiplier};
+  video_qk_norm_rope({q, k}, v, norm, video, {q_out, k_out}, v_out, multipliers, stream);
 }
+SPOTWELD_FFI_OPERATOR(fused_qk_rmsnorm_rope)
 
-}  // namespace
 }  // namespace spotweld::ffi
-
-SPOTWELD_FFI_EXPORT(precompute_rope_embeddings)
-SPOTWELD_FFI_EXPORT(apply_rotary_pos_emb)
-SPOTWELD_FFI_EXPORT(qk_norm_rope)
-SPOTWELD_FFI_EXPORT(fused_qk_rmsnorm_rope)

@@ -6,23 +6,8 @@ from torch import Tensor
 from spotweld._core import dispatch, outputs
 
 _OPERATOR = "fused_qk_rmsnorm_rope"
-_GRID = ["ppf", "pph", "ppw", "num_frame_channels", "num_height_channels", "num_width_channels"]
-_YARN = ["factor", "low", "high", "attention_factor"]
 
-_launch = dispatch.define(
-    _OPERATOR,
-    ["q", "k", "v", "q_weight", "k_weight", "q_out!", "k_out!", "v_out!"],
-    [
-        *(f"int {name}" for name in _GRID),
-        "float eps",
-        "float base",
-        "bool interleave",
-        *(f"float {name}" for name in _YARN),
-        "bool output_fp8",
-        "float output_quant_scale",
-        "float v_quant_scale",
-    ],
-)
+_launch = dispatch.define(_OPERATOR)
 
 
 def fused_qk_rmsnorm_rope(
@@ -89,7 +74,7 @@ def fused_qk_rmsnorm_rope(
     grid = (ppf, pph, ppw, num_frame_channels, num_height_channels, num_width_channels)
     angles = (base, bool(interleave), factor, low, high, attention_factor)
     fp8 = (True, output_quant_scale, v_quant_scale) if output_fp8 else (False, 1.0, 1.0)
-    _launch((q, k, v, *weights, q_out, k_out, v_out), (*grid, eps, *angles, *fp8), user_outputs)
+    _launch((q, k, v, *weights, q_out, k_out, v_out), (eps, *grid, *angles, *fp8), user_outputs)
     return q_out, k_out, v_out
 
 

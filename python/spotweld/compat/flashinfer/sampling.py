@@ -29,20 +29,7 @@ _Samples = Tensor | tuple[Tensor, Tensor]
 _INTEGERS = (torch.int64, torch.int32)
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
-_native = dispatch.define(
-    "flashinfer_sampling",
-    ["input", "indices", "top_k", "top_p", "min_p", "seed", "offset", "out!", "valid!"],
-    [
-        *("int all_top_k", "float all_top_p", "float all_min_p"),
-        *(
-            "int all_seed",
-            "int all_offset",
-            "str operator",
-            "bool probabilities",
-            "bool joint",
-        ),
-    ],
-)
+_native = dispatch.define("flashinfer_sampling")
 
 
 def _shared(value: _Integer | None) -> _Integer | None:
@@ -78,8 +65,7 @@ class _Call:
         order: str = "top_k_first",
     ) -> _Samples:
         operator, indices = self.operator, self.indices
-        probabilities = operator.endswith("probs")
-        name = "probs" if probabilities else "logits"
+        name = "probs" if operator.endswith("probs") else "logits"
         x = dispatch.require_tensor(operator, name, self.input)
         if order not in ("top_k_first", "joint"):
             expected = "'top_k_first' or 'joint'"
@@ -101,8 +87,7 @@ class _Call:
             *key(operator, x, _shared(self.seed), _shared(self.offset), generator),
         )
         tensors, numbers = [tensor for tensor, _ in options], [number for _, number in options]
-        variant = (operator, probabilities, order == "joint")
-        _native((x, indices, *tensors, ids, valid), (*numbers, *variant), False)
+        _native((x, indices, *tensors, ids, valid), (operator, *numbers, order == "joint"), False)
         return ids if valid is None else (ids, valid)
 
 

@@ -14,12 +14,10 @@ from spotweld.quant import quantize
 
 _SCALE_UB = 1200.0
 
-_zero_scale = dispatch.define("zero_scale_global_kernel", ["scale!"])
-_spread_scale = dispatch.define("spread_scale", ["scale", "scales!"], required=2)
-_raise_scale = dispatch.define(
-    "max_reduction_scale_kernel", ["input", "scale!"], ["str scheme"], required=2
-)
-_convert = dispatch.define("convert_e4m3fn_to_e4m3fnuz", ["input", "out!"], required=2)
+_zero_scale = dispatch.define("zero_scale_global_kernel")
+_spread_scale = dispatch.define("spread_scale")
+_raise_scale = dispatch.define("max_reduction_scale_kernel")
+_convert = dispatch.define("convert_e4m3fn_to_e4m3fnuz")
 
 
 def quantize_static_scaled_fp8(

@@ -1,4 +1,4 @@
-#include "bindings/ffi/ffi.hpp"
+#include "bindings/ffi/arguments.hpp"
 
 #include <omp.h>
 #include <tvm/ffi/dtype.h>
@@ -7,6 +7,8 @@
 #include <charconv>
 #include <span>
 #include <string>
+
+#include "core/check.hpp"
 
 namespace spotweld::ffi {
 namespace {
@@ -41,8 +43,8 @@ DType dtype_of(const Argument& argument, DLDataType dlpack, std::string_view exp
   argument.fail("dtype", expected, std::string(tvm::ffi::DLDataTypeToString(dlpack)));
 }
 
-/// OpenMP gives each new thread its default count, and PyTorch corrects that on the thread's first
-/// parallel loop. So does this, as an operator may come before any of those.
+/// A new thread starts with OpenMP's default thread count. PyTorch corrects it in the thread's
+/// first parallel loop, but one of our operators may run before that.
 void adopt_pytorch_thread_count() {
   thread_local bool adopted = false;
   if (adopted) return;
@@ -62,7 +64,8 @@ Device device_of(const Argument& argument, DLDevice dlpack) {
 
 }  // namespace
 
-TensorView Call::view(std::string_view name, Tensor tensor, std::string_view dtypes) const {
+TensorView Arguments::view(std::string_view name, const DLTensor* tensor,
+                           std::string_view dtypes) const {
   const Argument argument(op_, name, nullptr);
   if (tensor->ndim > Dims::kMaxRank) {
     argument.fail("rank", "at most " + std::to_string(Dims::kMaxRank),
@@ -74,14 +77,7 @@ TensorView Call::view(std::string_view name, Tensor tensor, std::string_view dty
           Dims(std::span(tensor->shape, rank)), Dims(std::span(tensor->strides, rank))};
 }
 
-std::optional<TensorView> Call::view(std::string_view name, OptionalTensor tensor,
-                                     std::string_view dtypes) const {
-  if (!tensor.has_value()) return std::nullopt;
-  return view(name, tensor.value(), dtypes);
-}
-
-Scheme Call::scheme(SchemeText given) const {
-  const tvm::ffi::String& text = given.value();
+Scheme Arguments::scheme(const tvm::ffi::String& text) const {
   const char* at = text.data();
   const char* const end = at + text.size();
   const auto next = [&](auto number) {
@@ -97,24 +93,10 @@ Scheme Call::scheme(SchemeText given) const {
   return {dtype(), size(), size(), dtype(), flag(), real(), real(), real(), flag()};
 }
 
-Output Call::output(const OutputArguments& arguments) const {
-  if (!arguments.scheme.has_value()) return view("out", arguments.data);
-  return quantized_output(arguments, kFusedScaleNames);
-}
-
-QuantizedOutput Call::quantized_output(const OutputArguments& arguments,
-                                       const ScaleNames& names) const {
-  if (!arguments.scale.has_value()) Check(op_).fail("out.scale", "a tensor", "none");
-  return {{view("out.data", arguments.data, kQuantizedPart),
-           view("out.scale", arguments.scale.value(), kQuantizedPart), scheme(arguments.scheme),
-           view(names.global_scale, arguments.global_scale)},
-          view(names.scale, arguments.static_scale, kQuantizedPart),
-          view("out.scratch", arguments.scratch)};
-}
-
-Stream stream_of(Tensor tensor) {
-  if (tensor->device.device_type != kDLCUDA) return nullptr;
-  return static_cast<Stream>(TVMFFIEnvGetStream(kDLCUDA, tensor->device.device_id));
+Stream Arguments::stream() const {
+  const DLDevice device = first_->cast<DLTensor*>()->device;
+  if (device.device_type != kDLCUDA) return nullptr;
+  return static_cast<Stream>(TVMFFIEnvGetStream(kDLCUDA, device.device_id));
 }
 
 }  // namespace spotweld::ffi
