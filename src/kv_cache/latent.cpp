@@ -1,3 +1,5 @@
+// The entry points of latent_write and latent_gather, which validate and pick a back end.
+// latent_layout.hpp describes the cache.
 #include "kv_cache/latent.hpp"
 
 #include <algorithm>
@@ -17,7 +19,7 @@ Dims with_last(Dims leading, std::int64_t width) {
   return leading;
 }
 
-/// `inv_scale` takes the place of the cache's scale.
+/// If `inv_scale` is given, it overrides the cache's scale.
 void write(const Latents& latents, const std::optional<TensorView>& weight,
            const LatentCache& cache, const TensorView& slots, float eps,
            std::optional<float> inv_scale, Stream stream) {
@@ -31,7 +33,7 @@ void write(const Latents& latents, const std::optional<TensorView>& weight,
   check.input("slots", slots).dtype({DType::kInt32, DType::kInt64}).shape(tokens);
   check.finite_and_not_negative("eps", eps);
 
-  WriteParams p;
+  LatentWriteParams p;
   p.cache = check_cache(check, cache, width, Check::Access::kWrite);
   if (latents.rope && p.cache.layout == EntryLayout::kPlain) {
     check.fail("cache entry size", "one with room for rope", std::to_string(width));
@@ -79,7 +81,7 @@ void latent_gather(const LatentCache& cache, const TensorView& slots, std::int64
   Check check("latent_gather");
   check.input("slots", slots).dtype({DType::kInt32, DType::kInt64});
   if (width < 0) check.fail("width", "at least 0", std::to_string(width));
-  GatherParams p;
+  LatentGatherParams p;
   p.cache = check_cache(check, cache, width, Check::Access::kRead);
   const Argument result = check.output("out", out).activation();
   const bool with_rope = out.shape[-1] - width == kRopeWidth;

@@ -1,5 +1,5 @@
-// The latent cache on the CPU: a thread to a token. A write makes one pass for the sum of squares,
-// and then normalizes and encodes a tile at a time.
+// latent_write and latent_gather on the CPU. One thread handles a whole token. A write makes one
+// pass for the sum of squares, and then normalizes and encodes 128 values at a time.
 #include "kv_cache/latent_entry_cpu.hpp"
 #include "kv_cache/latent_params.hpp"
 #include "quant/cpu/codes_cpu.hpp"
@@ -13,7 +13,8 @@ using namespace simd;
 
 constexpr DType kCodes = DType::kFloat8E4M3;
 
-/// It skips NaN. Magnitudes order as their bits do, and an integer maximum vectorizes.
+/// Returns the tile's amax, ignoring NaN. It compares bit patterns, which order as the magnitudes
+/// do, because an integer maximum vectorizes.
 float largest_magnitude(const float (&tile)[kTileWidth]) {
   std::uint32_t largest = 0;
 #pragma omp simd reduction(max : largest)
@@ -25,7 +26,7 @@ float largest_magnitude(const float (&tile)[kTileWidth]) {
 }
 
 template <class T>
-float inverse_rms(const WriteParams& p, const Row& kv) {
+float inverse_rms(const LatentWriteParams& p, const Row& kv) {
   RowSum squares;
   for_each_stretch(p.grid.width, [&](Columns columns) {
     const Floats x = load_as<T>(kv, columns);
@@ -34,6 +35,7 @@ float inverse_rms(const WriteParams& p, const Row& kv) {
   return p.inverse_rms(squares.total());
 }
 
+/// Writes the RoPE part of an entry, or zeros if `rope` is absent.
 template <class T>
 void write_rope(const PagedCache& cache, const Entry<false>& entry, const Row& rope,
                 const Divisor& divisor) {
@@ -47,20 +49,20 @@ void write_rope(const PagedCache& cache, const Entry<false>& entry, const Row& r
                                  codes);
     }
     for (int i = 0; i < kLanes; ++i) {
-      entry.put<std::uint16_t>(entry.rope_at(static_cast<int>(columns.first) + i),
+      entry.put<std::uint16_t>(entry.rope_offset(static_cast<int>(columns.first) + i),
                                encode_bf16(values[i]));
     }
   });
 }
 
 template <class T>
-__attribute__((flatten)) void write_token(const WriteParams& p, const RowIndex& index) {
+__attribute__((flatten)) void write_token(const LatentWriteParams& p, const RowIndex& index) {
   const PagedCache& cache = p.cache;
   const std::int64_t slot = p.slots[index].index_at(0);
-  if (!cache.holds(slot)) return;
+  if (!cache.contains(slot)) return;
   const Entry<false> entry = cache.entry(slot);
   const Row kv = p.kv[index];
-  const Floats r = Floats::all(p.weight ? inverse_rms<T>(p, kv) : 1);
+  const Floats rstd = Floats::all(p.weight ? inverse_rms<T>(p, kv) : 1);
 
   Divisor divisor = cache.divisor(cache.load_scale());
   for (std::int64_t begin = 0; begin < cache.width; begin += kTileWidth) {
@@ -69,12 +71,12 @@ __attribute__((flatten)) void write_token(const WriteParams& p, const RowIndex& 
     for_each_stretch(begin, end, false, [&](Columns columns) {
       prefetch<T>(kv, columns, p.kv.stride_bytes[0]);
       Floats y = load_as<T>(kv, columns);
-      if (p.weight) y = y * r * load<T>(p.weight, columns);
+      if (p.weight) y = y * rstd * load<T>(p.weight, columns);
       __builtin_memcpy(tile + (columns.first - begin), &y, sizeof y);
     });
     if (cache.layout == EntryLayout::kTiled) {
       const auto [scale, inverse] = TileScale::of(largest_magnitude(tile));
-      entry.put(entry.scale_at(begin), bits_of(scale));
+      entry.put(entry.scale_offset(begin), bits_of(scale));
       divisor = {inverse, 1, 1};
     }
     for_each_stretch(begin, end, false, [&](Columns columns) {
@@ -86,19 +88,20 @@ __attribute__((flatten)) void write_token(const WriteParams& p, const RowIndex& 
 }
 
 template <class T>
-__attribute__((flatten)) void gather_token(const GatherParams& p, const RowIndex& index) {
+__attribute__((flatten)) void gather_token(const LatentGatherParams& p, const RowIndex& index) {
   const PagedCache& cache = p.cache;
   const Row out = p.out[index];
   const std::int64_t slot = p.slots[index].index_at(0);
-  if (!cache.holds(slot)) {
-    const Floats filler = Floats::all(GatherParams::filler(slot));
-    return for_each_stretch(p.grid.width, [&](Columns at) { store<T>(out, at, filler); });
+  if (!cache.contains(slot)) {
+    const Floats fill_value = Floats::all(LatentGatherParams::fill_value(slot));
+    return for_each_stretch(p.grid.width, [&](Columns at) { store<T>(out, at, fill_value); });
   }
   const Entry<false> entry = cache.entry(slot);
   const float scale = cache.load_scale();
   const bool tiled = cache.layout == EntryLayout::kTiled;
   for_each_stretch(p.grid.width, [&](Columns columns) {
-    if (!tiled || columns.first < cache.width) {  // Without tiles, RoPE values are more codes.
+    // Except in a kTiled entry, the RoPE values are just more codes after the latent's.
+    if (!tiled || columns.first < cache.width) {
       return store<T>(out, columns, load_latent(cache, entry, columns, scale));
     }
     float values[kLanes];
@@ -111,14 +114,14 @@ __attribute__((flatten)) void gather_token(const GatherParams& p, const RowIndex
 }  // namespace
 
 template <>
-void latent_write_cpu<kThisIsa>(const WriteParams& p) {
+void latent_write_cpu<kThisIsa>(const LatentWriteParams& p) {
   with_dtype(p.kv.first.dtype, [&]<class T> {
     for_each_row(p.grid, [&](const RowIndex& index) { write_token<T>(p, index); });
   });
 }
 
 template <>
-void latent_gather_cpu<kThisIsa>(const GatherParams& p) {
+void latent_gather_cpu<kThisIsa>(const LatentGatherParams& p) {
   with_dtype(p.out.first.dtype, [&]<class T> {
     for_each_row(p.grid, [&](const RowIndex& index) { gather_token<T>(p, index); });
   });

@@ -1,3 +1,4 @@
+// Decoding of latent cache entries on the CPU, shared by latent_gather and sparse_attention.
 #pragma once
 
 #include "kv_cache/latent_layout.hpp"
@@ -5,11 +6,12 @@
 
 namespace spotweld::dsa {
 
-/// A stretch of an entry's codes as values, given the cache's scale.
+/// Decodes one chunk of an entry's codes. `scale` is the cache's, which a kTiled entry overrides
+/// with its own.
 SPOTWELD_INLINE simd::Floats load_latent(const PagedCache& cache, const Entry<false>& entry,
                                          simd::Columns columns, float scale) {
   if (cache.layout == EntryLayout::kTiled) {
-    scale = from_bits(entry.get<std::uint32_t>(entry.scale_at(columns.first)));
+    scale = from_bits(entry.get<std::uint32_t>(entry.scale_offset(columns.first)));
   }
   float values[simd::kLanes];
   simd::load_codes<DType::kFloat8E4M3>(entry.bytes, columns, scale, values);

@@ -1,3 +1,4 @@
+// Validation of a LatentCache.
 #include "kv_cache/latent_layout.hpp"
 
 #include <algorithm>
@@ -9,6 +10,7 @@ namespace {
 
 constexpr std::int64_t kMaxSlots = std::int64_t{1} << 31;
 
+/// Infers the layout from the size of an entry. If none fits, the error lists the sizes that would.
 EntryLayout layout_of(const Argument& argument, std::int64_t bytes, std::int64_t width) {
   const bool tiles = width > 0 && width % kTileWidth == 0;
   const std::int64_t scales_and_rope = width / kTileWidth * 4 + kRopeWidth * 2;

@@ -1,4 +1,5 @@
-// What the latent cache's entry points hand to their back ends.
+// The parameters that latent_write and latent_gather pass to their back ends. In both, a row of the
+// grid is a token, and that token's row of `slots` has one element.
 #pragma once
 
 #include <cstdint>
@@ -12,11 +13,10 @@
 
 namespace spotweld::dsa {
 
-/// A row of the grid is a token, and a row of `slots` its one slot.
-struct WriteParams {
+struct LatentWriteParams {
   RowGrid grid = {};
   Rows kv, rope, slots;
-  Row weight;  ///< Without it there is no norm.
+  Row weight;  ///< The RMSNorm's weight. If it is absent, the norm is skipped.
   float inverse_width = 0;
   float eps = 0;
   PagedCache cache;
@@ -27,7 +27,7 @@ struct WriteParams {
   }
 };
 
-struct GatherParams {
+struct LatentGatherParams {
   RowGrid grid = {};
   Rows slots, out;
   PagedCache cache;
@@ -35,26 +35,26 @@ struct GatherParams {
 
   SPOTWELD_INLINE bool with_rope() const { return grid.width > cache.width; }
 
-  /// What a slot outside the cache reads as.
-  SPOTWELD_INLINE static float filler(std::int64_t slot) {
+  /// The output for a slot outside the cache: zero for padding, and NaN for a slot past the end.
+  SPOTWELD_INLINE static float fill_value(std::int64_t slot) {
     return slot < 0 ? 0 : from_bits(kNanBits);
   }
 
-  /// One of an entry's RoPE values, given the cache's scale.
+  /// Decodes one RoPE value of an entry. `scale` is the result of PagedCache::load_scale().
   template <bool kAligned>
   SPOTWELD_INLINE float rope_value(const Entry<kAligned>& entry, int index, float scale) const {
     return cache.layout == EntryLayout::kTiled
-               ? decode_bf16(entry.template get<std::uint16_t>(entry.rope_at(index)))
+               ? decode_bf16(entry.template get<std::uint16_t>(entry.rope_offset(index)))
                : decode_e4m3(entry.template get<std::uint8_t>(entry.width + index)) * scale;
   }
 };
 
 template <simd::Isa>
-void latent_write_cpu(const WriteParams& p);
-void latent_write_cuda(const WriteParams& p, const gpu::Queue& queue);
+void latent_write_cpu(const LatentWriteParams& p);
+void latent_write_cuda(const LatentWriteParams& p, const gpu::Queue& queue);
 
 template <simd::Isa>
-void latent_gather_cpu(const GatherParams& p);
-void latent_gather_cuda(const GatherParams& p, const gpu::Queue& queue);
+void latent_gather_cpu(const LatentGatherParams& p);
+void latent_gather_cuda(const LatentGatherParams& p, const gpu::Queue& queue);
 
 }  // namespace spotweld::dsa

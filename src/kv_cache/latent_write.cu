@@ -1,8 +1,12 @@
-// latent_write on the GPU: codes = e4m3(((x * r) * w) / scale), with r = rsqrt(mean(x^2) + eps).
+// latent_write on the GPU. Everything is FP32 until the conversion to codes:
 //
-// A warp takes a token (warp_per_token.cuh). It issues every load at once, the slot's too, so one
-// trip to memory serves them all, and it needs no shared memory or barrier. The first run stays in
-// registers, and any others are read twice. All is FP32 until the conversion to codes.
+//   rstd  = rsqrt(mean(x^2) + eps)
+//   codes = e4m3(((x * rstd) * weight) / scale)
+//
+// One warp handles a token (see warp_per_token.cuh), so the kernel needs no shared memory and no
+// barrier. A decode step is bound by latency, so the warp issues all its loads together, including
+// that of the slot, and pays for one round trip to memory. The first chunk (1 KB of input) stays in
+// registers. The rest of a wider latent is read a second time to be encoded.
 #include "gpu/rows/prefetch.cuh"
 #include "kv_cache/latent_params.hpp"
 #include "kv_cache/warp_per_token.cuh"
@@ -14,13 +18,15 @@ namespace {
 using namespace gpu;
 
 struct KernelParams {
-  WriteParams write;
-  /// Any row of the same width, if there is no weight. A branch around its loads would delay them.
-  Row weight_or_filler;
+  LatentWriteParams write;
+  /// The weight or, if there is none, any readable row of the same width. The kernel always loads
+  /// it, because a branch around the loads would delay them.
+  Row weight_or_dummy;
   PrefetchPlan prefetch;
 };
 
-/// An int32 or int64 on its way from memory. Widening it at once would hold up the loads after it.
+/// An int32 or int64 whose load is in flight. Widening it at once would make the warp wait for it
+/// before issuing the next loads.
 class FetchedIndex {
  public:
   __device__ explicit FetchedIndex(const Row& row)
@@ -37,31 +43,34 @@ class FetchedIndex {
   std::int32_t low_, high_;
 };
 
-/// Encodes one token's values into its entry. The whole warp makes each call.
+/// Encodes one token's values into its cache entry. All lanes of the warp must make each call.
 template <class T, template <class> class Where>
 class EntryWriter {
  public:
-  using Run = RowFragment<T, kRunPacks, Where>;
+  using Fragment = RowFragment<T, kFragmentPacks, Where>;
 
   __device__ __forceinline__ EntryWriter(const PagedCache& cache, std::int64_t slot, float scale)
-      : cache_(cache), entry_(cache.entry<kIsRegular<T, Where>>(slot)), scale_(scale) {}
+      : cache_(cache), entry_(cache.entry<kIsVectorized<T, Where>>(slot)), scale_(scale) {}
 
-  __device__ __forceinline__ void put_latent(const Run& run, const typename Run::Values& y) const {
-    const auto scaled = cache_.layout == EntryLayout::kTiled ? by_tiles(run, y) : by_one_scale(y);
-    run.for_each(scaled, [&](const Where<T>& where, const Values<T>& values) {
+  __device__ __forceinline__ void put_latent(const Fragment& fragment,
+                                             const typename Fragment::Values& y) const {
+    const auto scaled = cache_.layout == EntryLayout::kTiled ? apply_tile_scales(fragment, y)
+                                                             : apply_cache_scale(y);
+    fragment.for_each(scaled, [&](const Where<T>& where, const Values<T>& values) {
       const auto codes = PackCodes<T>::encode(values, encode_e4m3_pair);
       if (where.inside) PackCodes<T>::store(entry_.bytes, where, codes);
     });
   }
 
-  /// An absent pair is zeros, and stays so under any scale.
+  /// Writes the lane's two RoPE values. Absent ones come as zeros, and are not scaled.
   __device__ __forceinline__ void put_rope(Floats<2> pair, bool present) const {
     const int first = 2 * threadIdx.x;
     if (cache_.layout == EntryLayout::kTiled) {
-      // As a pair: ptxas 13.0 takes a byte of a lone conversion's result for a float to truncate.
-      entry_.put(entry_.rope_at(first), Pack<__nv_bfloat16>::narrow({pair[0], pair[1]}).bits.x);
+      // Convert both at once. After a scalar conversion, ptxas 13.0 miscompiles the extraction of a
+      // byte as the truncation of a float.
+      entry_.put(entry_.rope_offset(first), Pack<__nv_bfloat16>::narrow({pair[0], pair[1]}).bits.x);
     } else if (cache_.layout == EntryLayout::kWithRope) {
-      if (present) pair = by_one_scale(pair);
+      if (present) pair = apply_cache_scale(pair);
       const std::uint16_t codes = encode_e4m3_pair(pair[0], pair[1]);
       entry_.put(entry_.width + first, codes);
     }
@@ -71,150 +80,160 @@ class EntryWriter {
   static constexpr int kTileLanes = kTileWidth / kPackSize<T>;
 
   template <int N>
-  __device__ __forceinline__ Floats<N> by_one_scale(const Floats<N>& y) const {
+  __device__ __forceinline__ Floats<N> apply_cache_scale(const Floats<N>& y) const {
     if (cache_.device_scale) return divide(y, cache_.divisor(scale_), false);
     return y * y.all(cache_.inverse_scale);
   }
 
-  /// Also stores the scales. They are powers of two, so a product does for the quotient.
-  __device__ __forceinline__ auto by_tiles(const Run& run, const typename Run::Values& y) const {
-    const auto maxima = Floats<kRunPacks>::from([&](int turn) {
+  /// Computes and stores each tile's scale, and returns the scaled values. The scales are powers of
+  /// two, so multiplying by the reciprocal is exact.
+  __device__ __forceinline__ auto apply_tile_scales(const Fragment& fragment,
+                                                    const typename Fragment::Values& y) const {
+    const auto tile_amax = Floats<kFragmentPacks>::from([&](int pack) {
       float amax = 0;
 #pragma unroll
-      for (int i = 0; i < kPackSize<T>; ++i) amax = fmaxf(amax, fabsf(y[turn * kPackSize<T> + i]));
+      for (int i = 0; i < kPackSize<T>; ++i) amax = fmaxf(amax, fabsf(y[pack * kPackSize<T> + i]));
       return lane_reduce(amax, kTileLanes, [](float a, float b) { return fmaxf(a, b); });
     });
-    return run.join([&](const Where<T>& where) {
-      const auto [scale, inverse] = TileScale::of(maxima[where.turn]);
+    return fragment.join([&](const Where<T>& where) {
+      const auto [scale, inverse] = TileScale::of(tile_amax[where.turn]);
       if (where.inside && threadIdx.x % kTileLanes == 0) {
-        entry_.put(entry_.scale_at(where.column), bits_of(scale));
+        entry_.put(entry_.scale_offset(where.column), bits_of(scale));
       }
       return y.template part<kPackSize<T>>(where.turn) * Values<T>::all(inverse);
     });
   }
 
   const PagedCache& cache_;
-  Entry<kIsRegular<T, Where>> entry_;
+  Entry<kIsVectorized<T, Where>> entry_;
   float scale_;
 };
 
-/// The call of a model with no RoPE: one run, with a weight like it, into entries of codes alone.
-/// Its kernel has no branches to take, which at a few tokens are a tenth of the time.
+/// True for the usual call of a model with no RoPE: one chunk, a weight in the input's dtype,
+/// kPlain entries and a scale from the host. That case has its own instantiation without the
+/// run-time branches, which cost a tenth of the time for a few tokens.
 template <class T>
-bool is_plain(const WriteParams& p) {
-  return p.grid.width == kRunWidth<T> && p.weight && p.weight.dtype == kDTypeOf<T> &&
+bool takes_fast_path(const LatentWriteParams& p) {
+  return p.grid.width == kChunkWidth<T> && p.weight && p.weight.dtype == kDTypeOf<T> &&
          p.cache.layout == EntryLayout::kPlain && p.cache.device_scale == nullptr;
 }
 
-/// Tells the compiler what is_plain() found.
+/// Restates what takes_fast_path() found as constants, so that the compiler folds the branches.
 template <class T>
-__device__ __forceinline__ KernelParams as_plain(KernelParams params) {
-  WriteParams& p = params.write;
-  p.grid.width = kRunWidth<T>;
-  params.weight_or_filler = p.weight = required(holding<T>(p.weight));
+__device__ __forceinline__ KernelParams with_fast_path_constants(KernelParams params) {
+  LatentWriteParams& p = params.write;
+  p.grid.width = kChunkWidth<T>;
+  params.weight_or_dummy = p.weight = required(holding<T>(p.weight));
   p.rope = {};
   p.cache.layout = EntryLayout::kPlain;
   p.cache.device_scale = nullptr;
   return params;
 }
 
-/// For the warps after the last token's, with a lane to a token. In a token's own warp, or inlined,
-/// this would cost a small batch 2%.
-template <bool kRegular, class Int>
-__device__ __noinline__ void report_bad_slots(const WriteParams& p) {
+/// Reports slots that are past the end of the cache. Extra warps after the last token's run this,
+/// with one lane for each token. Checking in the token's own warp, or inlining this function, would
+/// slow a small batch by 2%.
+template <bool kVectorized, class Int>
+__device__ __noinline__ void report_bad_slots(const LatentWriteParams& p) {
   const auto tokens = static_cast<Int>(p.grid.rows);
   const Int token = (team_row<Int>() - tokens) * kWarpSize + threadIdx.x;
   if (token >= tokens) return;
-  const Row slot = p.slots[locate_token<kRegular>(p.grid, token)];
+  const Row slot = p.slots[locate_token<kVectorized>(p.grid, token)];
   pdl_wait();
   p.faults.report(Fault::of_index(Fault::kSlot, slot.index_at(0), p.cache.slots));
 }
 
-template <class T, template <class> class Where, bool kPlain = false>
-__global__ __launch_bounds__(
-    kMaxBlockThreads,
-    kIsRegular<T, Where>
-        ? 4
-        : 3) void latent_write_kernel(const __grid_constant__ KernelParams params) {
-  using Run = RowFragment<T, kRunPacks, Where>;
-  using Int = typename Run::Int;
-  const auto& [p, weight_or_filler, prefetch] = kPlain ? as_plain<T>(params) : params;
+template <class T, template <class> class Where>
+constexpr int kMinCtasPerSm = kIsVectorized<T, Where> ? 4 : 3;
+
+template <class T, template <class> class Where, bool kFastPath = false>
+__global__ void __launch_bounds__(kMaxCtaThreads, kMinCtasPerSm<T, Where>)
+    latent_write_kernel(const __grid_constant__ KernelParams params) {
+  using Fragment = RowFragment<T, kFragmentPacks, Where>;
+  using Int = typename Fragment::Int;
+  const auto& [p, weight_or_dummy, prefetch] =
+      kFastPath ? with_fast_path_constants<T>(params) : params;
   pdl_launch_dependents();
   const auto token = team_row<Int>();
-  if (token >= static_cast<Int>(p.grid.rows))
-    return report_bad_slots<kIsRegular<T, Where>, Int>(params.write);
-  const auto index = locate_token<kIsRegular<T, Where>>(p.grid, token);
+  if (token >= static_cast<Int>(p.grid.rows)) {
+    return report_bad_slots<kIsVectorized<T, Where>, Int>(params.write);
+  }
+  const auto index = locate_token<kIsVectorized<T, Where>>(p.grid, token);
   const Row kv = required(holding<T>(p.kv[index]));
   const Row slot_row = p.slots[index];
   const Row rope = p.rope[index];
-  const T* my_rope = rope.as<T>() + 2 * threadIdx.x * rope.step;
-  const Run first(0, p.grid.width);
-  if (prefetch.in_first_wave()) {  // What tokens share a line of is left to one of them.
-    prefetch_l2(kv, first);
-    if (rope) prefetch_l2(my_rope);
-    if (token == 0) prefetch_l2(p.weight, first);
+  const T* lane_rope = rope.as<T>() + 2 * threadIdx.x * rope.step;
+  const Fragment first_chunk(0, p.grid.width);
+  // Under PDL the first wave can warm L2 before its predecessor ends. Only one token requests a
+  // cache line that several share.
+  if (prefetch.in_first_wave()) {
+    prefetch_l2(kv, first_chunk);
+    if (rope) prefetch_l2(lane_rope);
+    if (token == 0) prefetch_l2(p.weight, first_chunk);
     if (token % 4 == 0 && threadIdx.x == 0) prefetch_l2(slot_row.data);
   }
-  if (prefetch.leads()) prefetch.request_ahead(kv, p.kv, first);
+  if (prefetch.leads()) prefetch.request_ahead(kv, p.kv, first_chunk);
   pdl_wait();
 
   const FetchedIndex fetched_slot(slot_row);
   const float scale = p.cache.load_scale();
   T pair[2] = {};
-  if (rope) pair[0] = my_rope[0], pair[1] = my_rope[rope.step];
-  Fetched<T, kRunPacks> fetched;
-  fetch(fetched, kv, first);
-  std::conditional_t<kIsRegular<T, Where>, FetchedWeights<T, kRunPacks>, Row> weight;
-  if constexpr (kIsRegular<T, Where>) {
-    fetch(weight, required(weight_or_filler), first);
+  if (rope) pair[0] = lane_rope[0], pair[1] = lane_rope[rope.step];
+  Fetched<T, kFragmentPacks> fetched;
+  fetch(fetched, kv, first_chunk);
+  std::conditional_t<kIsVectorized<T, Where>, FetchedWeights<T, kFragmentPacks>, Row> weight;
+  if constexpr (kIsVectorized<T, Where>) {
+    fetch(weight, required(weight_or_dummy), first_chunk);
   } else {
     weight = p.weight;
   }
-  __syncwarp();  // Keeps the assembler from putting any of those loads off until after the sum.
-  const auto x = load<T>(fetched, first);
+  // This barrier keeps ptxas from sinking any of the loads above to after the sum of squares.
+  __syncwarp();
+  const auto x = load<T>(fetched, first_chunk);
   const std::int64_t slot = fetched_slot.value();
-  const Int runs = p.cache.holds(slot) ? ceil_div(static_cast<Int>(p.grid.width), kRunWidth<T>) : 0;
+  const Int chunks =
+      p.cache.contains(slot) ? ceil_div(static_cast<Int>(p.grid.width), kChunkWidth<T>) : 0;
 
   float squares = 0;
   const auto add_squares = [&](const Where<T>& where, const Values<T>& values) {
     const float sum = values.sum_of_squares();
     squares += where.inside ? sum : 0;
   };
-  first.for_each(x, add_squares);
+  first_chunk.for_each(x, add_squares);
 #pragma unroll 1
-  for (Int number = 1; number < runs; ++number) {
-    const Run run(number, p.grid.width);
-    run.for_each(load_as<T>(kv, run), add_squares);
+  for (Int chunk = 1; chunk < chunks; ++chunk) {
+    const Fragment fragment(chunk, p.grid.width);
+    fragment.for_each(load_as<T>(kv, fragment), add_squares);
   }
   const EntryWriter<T, Where> entry(p.cache, slot, scale);
   squares = lane_reduce(squares, kWarpSize, [](float a, float b) { return a + b; });
-  const auto r = x.all(p.inverse_rms(squares));
+  const auto rstd = x.all(p.inverse_rms(squares));
 
-  if (runs == 0) return;
-  entry.put_latent(first, p.weight ? x * r * load<T>(weight, first) : x);
+  if (chunks == 0) return;
+  entry.put_latent(first_chunk, p.weight ? x * rstd * load<T>(weight, first_chunk) : x);
   entry.put_rope({pair[0], pair[1]}, rope.present);
 #pragma unroll 1
-  for (Int number = 1; number < runs; ++number) {
-    const Run run(number, p.grid.width);
-    const auto later = load_as<T>(kv, run);
-    entry.put_latent(run, p.weight ? later * r * load<T>(p.weight, run) : later);
+  for (Int chunk = 1; chunk < chunks; ++chunk) {
+    const Fragment fragment(chunk, p.grid.width);
+    const auto later = load_as<T>(kv, fragment);
+    entry.put_latent(fragment, p.weight ? later * rstd * load<T>(p.weight, fragment) : later);
   }
 }
 
 }  // namespace
 
-void latent_write_cuda(const WriteParams& p, const Queue& queue) {
-  const bool whole = regular(p.grid, p.kv, p.slots, p.cache) && p.rope.compact() &&
-                     p.weight.aligned_to(kPackBytes);
+void latent_write_cuda(const LatentWriteParams& p, const Queue& queue) {
+  const bool vectorized = vectorizable(p.grid, p.kv, p.slots, p.cache) && p.rope.compact() &&
+                          p.weight.aligned_to(kPackBytes);
   LaunchShape shape = one_warp_per_token(p.grid.rows, queue);
   PrefetchPlan prefetch(shape, queue);
   prefetch.lead_by_bytes(PrefetchPlan::kLeadBytes, {&p.kv}, p.grid, shape);
   const std::int64_t reporting_warps = ceil_div(p.grid.rows, kWarpSize);
   shape.grid.x = ceil_div(p.grid.rows + reporting_warps, shape.block.y);
   with_dtype(p.kv.first.dtype, [&]<class T> {
-    const auto kernel = !whole           ? latent_write_kernel<T, AnyPack>
-                        : is_plain<T>(p) ? latent_write_kernel<T, WholePack, true>
-                                         : latent_write_kernel<T, WholePack>;
+    const auto kernel = !vectorized             ? latent_write_kernel<T, AnyPack>
+                        : takes_fast_path<T>(p) ? latent_write_kernel<T, WholePack, true>
+                                                : latent_write_kernel<T, WholePack>;
     launch(kernel, shape, queue, {p, p.weight ? p.weight : p.kv.first, prefetch});
   });
 }

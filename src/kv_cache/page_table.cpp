@@ -1,3 +1,4 @@
+// Validation of the page table and of paged tensors.
 #include "kv_cache/page_table.hpp"
 
 #include <limits>
@@ -34,7 +35,7 @@ void check_tokens(Check& check, const Tokens& tokens, std::int64_t count) {
   }
 }
 
-Paging paging_of(const Tokens& tokens, std::int64_t pages, std::int64_t page_size) {
+PageTable page_table_of(const Tokens& tokens, std::int64_t pages, std::int64_t page_size) {
   const TensorView& table = tokens.block_table;
   return {matrix_of(table),
           first_row(tokens.positions),
@@ -47,17 +48,18 @@ Paging paging_of(const Tokens& tokens, std::int64_t pages, std::int64_t page_siz
           {}};
 }
 
-Paging page_tokens(const Check& check, const Tokens& tokens, std::int64_t pages,
-                   std::int64_t page_size) {
+PageTable check_page_table(const Check& check, const Tokens& tokens, std::int64_t pages,
+                           std::int64_t page_size) {
   const Dims& shape = tokens.block_table.shape;
   if (shape[1] > kMaxPositions / page_size) {
     check.fail("block_table shape", "of fewer than 2^31 positions in a row", to_string(shape));
   }
-  const Paging paging = paging_of(tokens, pages, page_size);
+  const PageTable page_table = page_table_of(tokens, pages, page_size);
   if (tokens.positions.device.is_cpu()) {
-    for (std::int64_t t = 0; t < paging.count; ++t) raise_fault(check, paging.fault_of(t));
+    for (std::int64_t t = 0; t < page_table.num_tokens; ++t)
+      raise_fault(check, page_table.fault_of(t));
   }
-  return paging;
+  return page_table;
 }
 
 }  // namespace spotweld::dsa

@@ -1,7 +1,8 @@
-// How the latent cache's kernels share out their work: a warp to a token.
+// The thread layout that latent_write.cu and latent_gather.cu share: one warp for each token.
 //
-// The lanes take the latent's packs in turn (gpu/rows/team.hpp), two turns to a run. A 16-bit
-// latent of width 512 is one run. Lane i has RoPE values 2 i and 2 i + 1.
+// The warp walks the latent in chunks. Its fragment of a chunk is two Packs (16-byte vectors) for
+// each lane, with consecutive lanes on consecutive Packs, so a 16-bit latent of width 512 is
+// exactly one chunk. Lane i also owns RoPE values 2 i and 2 i + 1.
 #pragma once
 
 #include <algorithm>
@@ -14,40 +15,41 @@
 
 namespace spotweld::dsa {
 
-inline constexpr int kRunPacks = 2;
-inline constexpr int kMaxBlockTokens = 8;
-inline constexpr int kMaxBlockThreads = kMaxBlockTokens * gpu::kWarpSize;
+inline constexpr int kFragmentPacks = 2;
+inline constexpr int kMaxCtaTokens = 8;
+inline constexpr int kMaxCtaThreads = kMaxCtaTokens * gpu::kWarpSize;
 
 template <class T>
-inline constexpr int kRunWidth = gpu::kPackSize<T>*(kRunPacks* gpu::kWarpSize);
+inline constexpr int kChunkWidth = gpu::kPackSize<T>*(kFragmentPacks* gpu::kWarpSize);
 
-/// Each kernel is built twice. With WholePack it takes calls that are regular(), and with AnyPack
-/// all others. Both give the same bits.
+/// Each kernel has two instantiations, which give the same bits. The one for WholePack takes the
+/// calls that are vectorizable(), and the one for AnyPack takes all others.
 template <class T, template <class> class Where>
-inline constexpr bool kIsRegular = std::is_same_v<Where<T>, gpu::WholePack<T>>;
+inline constexpr bool kIsVectorized = std::is_same_v<Where<T>, gpu::WholePack<T>>;
 
 static_assert(kRopeWidth == 2 * gpu::kWarpSize);
 
-/// A small batch is spread over the SMs. A large one needs large blocks, which the GPU
-/// could not otherwise start as fast as they finish.
+/// Spreads a small batch over all SMs. A large batch gets more tokens in each CTA, because the GPU
+/// cannot launch one-warp CTAs as fast as they finish.
 inline gpu::LaunchShape one_warp_per_token(std::int64_t tokens, const gpu::Queue& queue) {
-  const auto in_block = std::min<std::int64_t>(ceil_div(tokens, queue.sm_count()), kMaxBlockTokens);
-  return {.grid = dim3(ceil_div(tokens, in_block)), .block = dim3(gpu::kWarpSize, in_block)};
+  const auto cta_tokens = std::min<std::int64_t>(ceil_div(tokens, queue.sm_count()), kMaxCtaTokens);
+  return {.grid = dim3(ceil_div(tokens, cta_tokens)), .block = dim3(gpu::kWarpSize, cta_tokens)};
 }
 
-/// `rows` are those of the tokens' values.
-inline bool regular(const RowGrid& grid, const Rows& rows, const Rows& slots,
-                    const PagedCache& cache) {
+/// True if the tokens are evenly spaced and every access can be an aligned vector. `rows` holds the
+/// tokens' unquantized values: the input of a write, or the output of a gather.
+inline bool vectorizable(const RowGrid& grid, const Rows& rows, const Rows& slots,
+                         const PagedCache& cache) {
   return grid.extent[0] == grid.rows && gpu::takes_whole_packs(grid, rows.first.dtype) &&
-         gpu::takes_whole_packs(rows) && slots.compact() && cache.regular();
+         gpu::takes_whole_packs(rows) && slots.compact() && cache.vectorizable();
 }
 
-/// The tokens of a regular call lie along one axis.
-template <bool kRegular, class Int>
+/// Returns a token's index in the grid. A vectorized call has a single axis, and needs no division.
+template <bool kVectorized, class Int>
 __device__ __forceinline__ RowIndexOf<Int> locate_token(const RowGrid& grid, Int token) {
   __builtin_assume(blockDim.x == gpu::kWarpSize);
   __builtin_assume(threadIdx.x < gpu::kWarpSize);
-  return kRegular ? RowIndexOf<Int>{token, 0, 0} : grid.locate(token);
+  return kVectorized ? RowIndexOf<Int>{token, 0, 0} : grid.locate(token);
 }
 
 }  // namespace spotweld::dsa

@@ -1,9 +1,16 @@
-// sparse_attention on the tensor cores that every GPU has. split_kv.cuh has the plan.
+// Sparse MLA on mma.sync, for SM80 and later. split_kv.cuh describes the schedule and the rounding.
 //
-// A block has 16 or 32 heads, and takes its keys 32 at a time. Each warp owns a chunk of the
-// columns: of the queries, of the keys and of the sums. So a code goes from memory to one lane's
-// registers, is widened once, and serves as key and, transposed, as value. Only the warps' shares
-// of the scores, and the weights made of them, pass through shared memory.
+// A CTA has 16 or 32 heads, and takes its keys in tiles of 32. The warps divide the head dim: warp
+// w owns chunk w (64 columns) of Q, of K and of the accumulator of O. So each code goes from global
+// memory straight to one lane's registers, is converted to float16 once, and serves as both K and
+// V. For each tile:
+//
+//   1. Each warp computes Q K^T over its own columns, and writes that partial S to shared memory.
+//   2. Eight lanes for each head add up the partials, update the online softmax, and write P to
+//      shared memory. Meanwhile movmatrix transposes the K fragments into V fragments.
+//   3. Each warp rescales its accumulator and adds P V for its own columns.
+//
+// The next tile's codes are loading during all three steps.
 #include "attention/sparse_mla/split_kv.cuh"
 #include "gpu/fragment.cuh"
 #include "gpu/runtime/launch.cuh"
@@ -17,192 +24,201 @@ using namespace gpu;
 constexpr int kTileKeys = 32;
 constexpr int kKeyGroups = kTileKeys / kMmaColumns;
 
-/// What a block's warps pass each other for a tile. The padding avoids bank conflicts.
+/// What the warps exchange for one tile of keys. The padding avoids bank conflicts.
 template <int kHeads>
-struct alignas(16) Exchange {
-  float scores[kWarps][kHeads][kTileKeys + 8];  ///< Over each warp's columns.
-  __half weights[kHeads][kTileKeys + 8];
-  float factors[kHeads];  ///< For the sums so far.
+struct alignas(16) SmemExchange {
+  float scores[kWarps][kHeads][kTileKeys + 8];  ///< Each warp's partial S.
+  __half probs[kHeads][kTileKeys + 8];
+  /// Each head's factor, which rescales the accumulator after a tile or normalizes it at the end.
+  float factors[kHeads];
 };
 
-/// The softmax of one head, kept by eight neighbouring lanes that have four keys of each tile.
-class RunningSoftmax {
+/// The online softmax of one head. Eight consecutive lanes share it, with four keys of a tile each.
+class OnlineSoftmax {
  public:
   __device__ static unsigned head() { return threadIdx.x / 8; }
 
-  /// Turns a tile's scores into weights. `listed` has a bit for each key that counts.
+  /// Turns a tile's partial scores into P. A clear bit in `key_mask` masks its key.
   template <int kHeads>
-  __device__ __forceinline__ void add(Exchange<kHeads>& exchange, unsigned listed) {
+  __device__ __forceinline__ void update(SmemExchange<kHeads>& exchange, unsigned key_mask) {
     const int key = threadIdx.x % 8 * 4;
-    auto scores = Floats<4>::from([&](int i) { return listed >> key >> i & 1 ? 0 : -kInfinity; });
+    auto scores = Floats<4>::from([&](int i) { return key_mask >> key >> i & 1 ? 0 : -kInfinity; });
 #pragma unroll
     for (int warp = 0; warp < kWarps; ++warp) {
-      const auto* share = reinterpret_cast<const uint4*>(&exchange.scores[warp][head()][key]);
-      scores = scores + Pack<float>{*share}.widen();
+      const auto* partial = reinterpret_cast<const uint4*>(&exchange.scores[warp][head()][key]);
+      scores = scores + Pack<float>{*partial}.widen();
     }
-    const auto larger = [](float a, float b) { return fmaxf(a, b); };
-    const float raised = larger(total_.peak, lane_reduce(scores.largest(), 8, larger));
-    const float kept = exp2_approx(total_.peak - raised);
-    const Floats<4> exact = two_to_the(scores - scores.all(raised));
-    // The mass is of the weights as they are multiplied.
-    const auto weights = Pack<__half>::narrow({exact[0], exact[1], exact[2], exact[3]});
-    total_ = {raised, fmaf(total_.mass, kept, weights.widen().part<4>(0).sum())};
-    *reinterpret_cast<uint2*>(&exchange.weights[head()][key]) = {weights.bits.x, weights.bits.y};
-    if (key == 0) exchange.factors[head()] = kept;
+    const auto max_op = [](float a, float b) { return fmaxf(a, b); };
+    const float new_max = max_op(stats_.row_max, lane_reduce(scores.largest(), 8, max_op));
+    const float rescale = exp2_approx(stats_.row_max - new_max);
+    const Floats<4> probs_fp32 = two_to_the(scores - scores.all(new_max));
+    // The row sum adds up the rounded P, so that it matches what multiplies V.
+    const auto probs =
+        Pack<__half>::narrow({probs_fp32[0], probs_fp32[1], probs_fp32[2], probs_fp32[3]});
+    stats_ = {new_max, fmaf(stats_.row_sum, rescale, probs.widen().part<4>(0).sum())};
+    *reinterpret_cast<uint2*>(&exchange.probs[head()][key]) = {probs.bits.x, probs.bits.y};
+    if (key == 0) exchange.factors[head()] = rescale;
   }
 
-  __device__ __forceinline__ PartTotal total() const {
-    return {total_.peak, lane_reduce(total_.mass, 8, [](float a, float b) { return a + b; })};
+  __device__ __forceinline__ SoftmaxStats stats() const {
+    return {stats_.row_max, lane_reduce(stats_.row_sum, 8, [](float a, float b) { return a + b; })};
   }
 
  private:
-  PartTotal total_;
+  SoftmaxStats stats_;
 };
 
-/// A warp's chunk of 16 heads. Lane 4 g + j has heads g and g + 8.
+/// A warp's fragments of Q and O for 16 heads. Lane 4 g + j has heads g and g + 8.
 struct HeadTile {
-  Query<1> queries[2];
-  ChunkSums<1> sums;
+  QueryFragment<1> queries[2];
+  OutAccumulator<1> acc;
 
-  /// Leaves the warp's share of the scores in the 16 rows from `rows` on.
+  /// Writes the warp's partial S to the 16 rows of shared memory that start at `rows`.
   template <int kStride>
-  __device__ __forceinline__ void score(const Halves (&keys)[kKeyGroups],
-                                        float (*rows)[kStride]) const {
+  __device__ __forceinline__ void gemm_qk(const HalfFragment (&keys)[kKeyGroups],
+                                          float (*rows)[kStride]) const {
 #pragma unroll
     for (int group = 0; group < kKeyGroups; ++group) {
-      float dots[4] = {};
+      float acc_s[4] = {};
 #pragma unroll
       for (int i = 0; i < kLaneColumns / 4; ++i) {
-        mma_halves(dots, queries[0].chunks->four(i), queries[1].chunks->four(i),
-                   keys[group].four(i));
+        mma_halves(acc_s, queries[0].chunks->k_block(i), queries[1].chunks->k_block(i),
+                   keys[group].k_block(i));
       }
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         float* pair = &rows[8 * half + lane_id() / 4][8 * group + lane_id() % 4 * 2];
-        const float factor = queries[half].factor;
-        *reinterpret_cast<float2*>(pair) = {dots[2 * half] * factor, dots[2 * half + 1] * factor};
+        const float factor = queries[half].score_scale;
+        *reinterpret_cast<float2*>(pair) = {acc_s[2 * half] * factor, acc_s[2 * half + 1] * factor};
       }
     }
   }
 
-  /// Multiplies each head's sums by its one of the 16 `factors`.
-  __device__ __forceinline__ void scale(const float* factors) {
-    const Floats<2> mine = {factors[lane_id() / 4], factors[lane_id() / 4 + 8]};
-    if (!__all_sync(kFullMask, mine[0] == 1 && mine[1] == 1)) sums = scale_rows(sums, mine);
+  /// Multiplies each head's accumulator by its factor, unless all 16 factors are 1.
+  __device__ __forceinline__ void rescale(const float* factors) {
+    const Floats<2> lane_factors = {factors[lane_id() / 4], factors[lane_id() / 4 + 8]};
+    if (!__all_sync(kFullMask, lane_factors[0] == 1 && lane_factors[1] == 1)) {
+      acc = scale_rows(acc, lane_factors);
+    }
   }
 
-  /// `values` are the transposed keys.
+  /// Adds P V to the accumulator. `rows` is P, and `values` are the transposed K fragments.
   template <int kStride>
-  __device__ __forceinline__ void add(const Halves (&values)[kKeyGroups], __half (*rows)[kStride]) {
+  __device__ __forceinline__ void gemm_pv(const HalfFragment (&values)[kKeyGroups],
+                                          __half (*rows)[kStride]) {
 #pragma unroll
     for (int group = 0; group < kKeyGroups; group += 2) {
-      const uint4 weights =
+      const uint4 probs =
           ldmatrix_x4(smem_address(&rows[lane_id() % 16][8 * (group + lane_id() / 16)]));
 #pragma unroll
       for (int i = 0; i < kLaneColumns / 2; ++i) {
-        mma<__half>(sums.data + 4 * i, weights,
-                    {values[group].pairs[i], values[group + 1].pairs[i]});
+        mma<__half>(acc.data + 4 * i, probs, {values[group].pairs[i], values[group + 1].pairs[i]});
       }
     }
   }
 };
 
-template <class T, int kTiles>
-__global__ void __launch_bounds__(kThreads, 3 - kTiles)
-    attention_kernel(const __grid_constant__ SpanParams p) {
-  constexpr int kHeads = kTiles * kMmaRows;
-  extern __shared__ __align__(16) std::byte memory[];
-  auto& exchange = *reinterpret_cast<Exchange<kHeads>*>(memory);
-  Span span(p, memory + sizeof exchange);
-  HeadTile tiles[kTiles];
-  const auto for_each_head = [&](auto run) {
+template <class T, int kHeadTiles>
+__global__ void __launch_bounds__(kThreads, 3 - kHeadTiles)
+    sparse_mla_sm80_kernel(const __grid_constant__ SplitKvParams p) {
+  constexpr int kHeads = kHeadTiles * kMmaRows;
+  extern __shared__ __align__(16) std::byte smem[];
+  auto& exchange = *reinterpret_cast<SmemExchange<kHeads>*>(smem);
+  WorkTile work(p, smem + sizeof exchange);
+  HeadTile tiles[kHeadTiles];
+  const auto for_each_head = [&](auto visit) {
 #pragma unroll
-    for (int i = 0; i < 2 * kTiles; ++i) run(tiles[i / 2], i % 2, 8 * i + lane_id() / 4);
+    for (int i = 0; i < 2 * kHeadTiles; ++i) visit(tiles[i / 2], i % 2, 8 * i + lane_id() / 4);
   };
   uint4 codes[kKeyGroups];
-  const auto fetch = [&](int first) {  // Lane 4 g + j has keys g, g + 8 and so on.
+  // Lane 4 g + j loads keys g, g + 8, g + 16 and g + 24 of the tile.
+  const auto fetch = [&](int first) {
 #pragma unroll
     for (int i = 0; i < kKeyGroups; ++i) {
-      codes[i] = span.fetch(span.entry(first + 8 * i + lane_id() / 4), warp_id());
+      codes[i] = work.fetch(work.entry(first + 8 * i + lane_id() / 4), warp_id());
     }
   };
   pdl_launch_dependents();
   pdl_wait();
-  if (blockIdx.x >= p.blocks()) return prefetch_weight(p.ahead, p.blocks());
+  if (blockIdx.x >= p.num_ctas()) return prefetch_weight(p.weight_prefetch, p.num_ctas());
 
-  span.list_keys();
+  work.look_up_keys();
   fetch(0);
-  span.prefetch_from(kTileKeys);
+  work.prefetch_from(kTileKeys);
   for_each_head([&](HeadTile& tile, int half, unsigned head) {
-    tile.queries[half] = span.fetch_query<T, 1>(head, warp_id()).to_halves();
+    tile.queries[half] = work.fetch_query<T, 1>(head, warp_id()).to_halves();
   });
 
-  const bool has_head = RunningSoftmax::head() < kHeads;
-  const auto attend_to_tile = [&](int first, RunningSoftmax& softmax) {
-    Halves latents[kKeyGroups];
+  const bool has_head = OnlineSoftmax::head() < kHeads;
+  const auto attend_to_tile = [&](int first, OnlineSoftmax& softmax) {
+    HalfFragment latents[kKeyGroups];
 #pragma unroll
-    for (int i = 0; i < kKeyGroups; ++i) latents[i] = Halves::of_codes(codes[i]);
-    if (first + kTileKeys < span.keys()) fetch(first + kTileKeys);
+    for (int i = 0; i < kKeyGroups; ++i) latents[i] = HalfFragment::of_codes(codes[i]);
+    if (first + kTileKeys < work.keys()) fetch(first + kTileKeys);
 #pragma unroll
-    for (int i = 0; i < kTiles; ++i) {
-      tiles[i].score(latents, exchange.scores[warp_id()] + i * kMmaRows);
+    for (int i = 0; i < kHeadTiles; ++i) {
+      tiles[i].gemm_qk(latents, exchange.scores[warp_id()] + i * kMmaRows);
     }
-    const unsigned listed = span.listed(first);
+    const unsigned key_mask = work.key_mask(first);
     __syncthreads();
-    if (has_head) softmax.add(exchange, listed);
+    if (has_head) softmax.update(exchange, key_mask);
 #pragma unroll
-    for (Halves& group : latents) {
+    for (HalfFragment& group : latents) {
 #pragma unroll
       for (std::uint32_t& pair : group.pairs) pair = movmatrix_trans(pair);
     }
     __syncthreads();
 #pragma unroll
-    for (int i = 0; i < kTiles; ++i) {
-      tiles[i].scale(exchange.factors + i * kMmaRows);
-      tiles[i].add(latents, exchange.weights + i * kMmaRows);
+    for (int i = 0; i < kHeadTiles; ++i) {
+      tiles[i].rescale(exchange.factors + i * kMmaRows);
+      tiles[i].gemm_pv(latents, exchange.probs + i * kMmaRows);
     }
   };
 
 #pragma unroll 1
-  for (int part = 0; part < span.parts(); ++part) {
-    RunningSoftmax softmax;
+  for (int split = 0; split < work.num_splits(); ++split) {
+    OnlineSoftmax softmax;
 #pragma unroll
-    for (HeadTile& tile : tiles) tile.sums = {};
+    for (HeadTile& tile : tiles) tile.acc = {};
 #pragma unroll 1
-    for (int first = span.begin(part); first < span.end(part); first += kTileKeys) {
+    for (int first = work.begin(split); first < work.end(split); first += kTileKeys) {
       attend_to_tile(first, softmax);
     }
 
-    const PartTotal total = softmax.total();
+    const SoftmaxStats stats = softmax.stats();
     __syncthreads();
     if (has_head && threadIdx.x % 8 == 0) {
-      exchange.factors[softmax.head()] = span.finish(part, softmax.head(), total, true);
+      exchange.factors[softmax.head()] = work.finish_split(split, softmax.head(), stats, true);
     }
     __syncthreads();
     for_each_head([&](const HeadTile& tile, int half, unsigned head) {
-      span.store<T>(part, head, warp_id(), tile.sums, half, exchange.factors[head]);
+      work.store<T>(split, head, warp_id(), tile.acc, half, exchange.factors[head]);
     });
   }
 }
 
-template <int kTiles>
-void launch_tiles(const AttentionParams& p, const Queue& queue) {
-  const auto params = SpanParams::of(p, kTiles * kMmaRows, (3 - kTiles) * queue.sm_count());
-  const std::size_t shared_bytes = sizeof(Exchange<kTiles * kMmaRows>) + params.list_bytes();
+template <int kHeadTiles>
+void launch_head_tiles(const SparseMlaParams& p, const Queue& queue) {
+  const auto params =
+      SplitKvParams::of(p, kHeadTiles * kMmaRows, (3 - kHeadTiles) * queue.sm_count());
+  const std::size_t smem_bytes =
+      sizeof(SmemExchange<kHeadTiles * kMmaRows>) + params.key_list_bytes();
   with_half_dtype(p.q.first.dtype, [&]<class T> {
-    launch(attention_kernel<T, kTiles>,
-           {with_prefetch_ctas(params.blocks(), p.ahead, queue), kThreads, shared_bytes}, queue,
-           params);
+    launch(sparse_mla_sm80_kernel<T, kHeadTiles>,
+           {with_prefetch_ctas(params.num_ctas(), p.weight_prefetch, queue), kThreads, smem_bytes},
+           queue, params);
   });
 }
 
 }  // namespace
 
-void sparse_attention_mma(const AttentionParams& p, const Queue& queue) {
-  // Blocks of 32 heads read and widen each code half as often, but there are half as many.
-  const std::int64_t narrow_parts = p.tokens.count * ceil_div(p.heads, kMmaRows) * p.split.parts;
-  const bool wide = p.heads > kMmaRows && narrow_parts > 2 * queue.sm_count();
-  (wide ? launch_tiles<2> : launch_tiles<1>)(p, queue);
+void sparse_mla_sm80(const SparseMlaParams& p, const Queue& queue) {
+  // CTAs of 32 heads load and convert each code half as often as CTAs of 16, but there are half as
+  // many. They pay off once the narrow ones would need more than one wave.
+  const std::int64_t narrow_ctas =
+      p.page_table.num_tokens * ceil_div(p.heads, kMmaRows) * p.splits.count;
+  const bool wide = p.heads > kMmaRows && narrow_ctas > 2 * queue.sm_count();
+  (wide ? launch_head_tiles<2> : launch_head_tiles<1>)(p, queue);
 }
 
 }  // namespace spotweld::dsa

@@ -1,9 +1,16 @@
-// What sparse_attention's two tensor-core kernels share.
+// What the two tensor-core kernels of sparse MLA share: the split-KV schedule, the lookup of keys,
+// the loading of Q, and the epilogue.
 //
-// A block of eight warps has a span: some heads of a token, and one or more parts of its keys. It
-// works in float16, which holds each code exactly. A head's arithmetic depends on nothing but the
-// kernel and how the keys are split. Several parts leave their results in float16, and
-// merge_splits.cu adds those in order.
+// A CTA has eight warps. Its work tile is one token, a group of its heads, and one or more
+// consecutive splits of its keys. For each split it runs an online softmax in base 2. With a single
+// split it writes the final output. With several, it writes each split's output and LSE to scratch,
+// and merge_splits.cu combines them in a fixed order. A head's arithmetic therefore depends only on
+// the kernel and the KvSplits, and not on which CTA gets which split.
+//
+// Both GEMMs take float16 operands and accumulate in FP32, even if Q is bfloat16. Float16 holds
+// every E4M3 code exactly, and Q is scaled into its range by a power of two. P and the partial
+// outputs are rounded to float16. The cache's scale is applied to S and to the final output, never
+// to the codes.
 #pragma once
 
 #include <algorithm>
@@ -20,46 +27,51 @@ using gpu::Floats;
 
 inline constexpr int kWarps = 8;
 inline constexpr int kThreads = kWarps * gpu::kWarpSize;
-/// A row is cut into chunks, and four neighbouring lanes share one.
+/// The head dim is cut into chunks of 64 columns. The four lanes of a quad share one row of a
+/// chunk, with 16 consecutive columns each, so that a lane loads its codes as one 16-byte vector.
 inline constexpr int kChunkColumns = 64, kLaneColumns = kChunkColumns / 4;
 
+/// Returns the first of this lane's columns in a chunk.
 __device__ __forceinline__ int first_column(int chunk) {
   return chunk * kChunkColumns + gpu::lane_id() % 4 * kLaneColumns;
 }
 
-/// A lane's columns of a chunk, as pairs of float16.
-struct Halves {
+/// A lane's 16 columns of one row of a chunk, as pairs of float16.
+struct HalfFragment {
   std::uint32_t pairs[kLaneColumns / 2];
 
-  __device__ __forceinline__ static Halves of_codes(uint4 codes) {
+  __device__ __forceinline__ static HalfFragment of_codes(uint4 codes) {
     const uint2 a = gpu::e4m3_as_halves(codes.x), b = gpu::e4m3_as_halves(codes.y);
     const uint2 c = gpu::e4m3_as_halves(codes.z), d = gpu::e4m3_as_halves(codes.w);
     return {a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y};
   }
 
-  /// The four columns that are its share of an mma's depth.
-  __device__ __forceinline__ uint2 four(int index) const {
+  /// Returns the four columns that this lane supplies to MMA number `index` along the head dim. Any
+  /// assignment of columns to MMAs gives the dot product, as long as Q and K use the same one.
+  __device__ __forceinline__ uint2 k_block(int index) const {
     return {pairs[2 * index], pairs[2 * index + 1]};
   }
 };
 
-/// An accumulator of 16 heads by some chunks. Tile `i` of a chunk has each lane's pair `i`.
+/// A lane's fragment of the accumulator of O, for 16 heads and kChunks chunks. The i-th 16 x 8 MMA
+/// tile of a chunk holds pair i of each lane's columns.
 template <int kChunks>
-using ChunkSums = Floats<kChunks * 2 * kLaneColumns>;
+using OutAccumulator = Floats<kChunks * 2 * kLaneColumns>;
 
-/// A lane's columns of some chunks of a head's query.
+/// A lane's columns of one head's query, over kChunks chunks.
 template <int kChunks>
-struct Query {
-  Halves chunks[kChunks];
-  float factor;  ///< Takes a dot product with them to a score, as a power of two.
+struct QueryFragment {
+  HalfFragment chunks[kChunks];
+  float score_scale;  ///< Turns a dot product of these values and codes into S, in log2 units.
 };
 
-/// The same on its way from memory.
+/// A query whose loads are in flight, still in its own dtype. The conversion is a separate step, so
+/// that the caller can do other work while they arrive.
 template <class T, int kChunks>
 class FetchedQuery {
  public:
-  /// What does not exist is zeros.
-  __device__ __forceinline__ FetchedQuery(const AttentionParams& p, std::int64_t t,
+  /// Starts the loads. Columns past the head dim, and heads that do not exist, read as zeros.
+  __device__ __forceinline__ FetchedQuery(const SparseMlaParams& p, std::int64_t t,
                                           std::int64_t head, bool exists, int first_chunk)
       : scale_(p.scale * p.cache.load_scale() * kLog2E) {
     const auto* row = reinterpret_cast<const uint4*>(p.q[RowIndex{head, t, 0}].data);
@@ -70,15 +82,16 @@ class FetchedQuery {
     }
   }
 
-  /// A power of two brings it into float16's range. The whole warp calls this together.
-  __device__ __forceinline__ Query<kChunks> to_halves() const {
-    const auto mine =
+  /// Converts to float16, after scaling by the power of two that puts the quad's amax between 2^14
+  /// and 2^15. `score_scale` undoes that. All lanes of the warp must call this.
+  __device__ __forceinline__ QueryFragment<kChunks> to_halves() const {
+    const auto pack_amax =
         Floats<2 * kChunks>::from([&](int i) { return packs_[i].largest_magnitude(); });
     const float amax =
-        gpu::lane_reduce(mine.largest(), 4, [](float a, float b) { return fmaxf(a, b); });
+        gpu::lane_reduce(pack_amax.largest(), 4, [](float a, float b) { return fmaxf(a, b); });
     const std::uint32_t exponent = max(bits_of(amax) >> 23, 32U);
     const auto shift = Floats<8>::all(from_bits((254 + 14 - exponent) << 23));
-    Query<kChunks> query{.factor = from_bits((exponent - 14) << 23) * scale_};
+    QueryFragment<kChunks> query{.score_scale = from_bits((exponent - 14) << 23) * scale_};
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
       const uint4 a = gpu::Pack<__half>::narrow(packs_[2 * i].widen() * shift).bits;
@@ -93,140 +106,157 @@ class FetchedQuery {
   float scale_;
 };
 
-struct SpanParams : AttentionParams {
-  unsigned block_heads, groups;
-  unsigned spans;  ///< So many blocks share a group's parts.
-  /// The first spans have parts_each. The rest have one more, and end with the short tail.
-  unsigned parts_each, shorter_spans;
+/// The kernel parameters, with the assignment of splits to CTAs.
+struct SplitKvParams : SparseMlaParams {
+  unsigned cta_heads, head_groups;
+  unsigned ctas_per_group;  ///< The CTAs that share the splits of one token and head group.
+  /// The first `short_ctas` of them take `splits_per_cta` splits, and the rest take one more. The
+  /// extra work goes to the last CTAs because the final split is usually just a short tail.
+  unsigned splits_per_cta, short_ctas;
 
-  /// Starting a block costs as much as a part, so they take enough to make one wave of `room`.
-  static SpanParams of(const AttentionParams& p, int block_heads, int room) {
-    const std::int64_t groups = ceil_div(p.heads, block_heads);
-    const std::int64_t fewest = ceil_div(p.split.parts, KeySplit::kMaxKeys / p.split.keys);
-    const std::int64_t spans = std::clamp(room / (p.tokens.count * groups), fewest, p.split.parts);
+  /// CTA start-up costs about as much as one split, so this gives each CTA enough splits for the
+  /// grid to fit in one wave of `wave_ctas`, up to the limit of KvSplits::kMaxKeys keys.
+  static SplitKvParams of(const SparseMlaParams& p, int cta_heads, int wave_ctas) {
+    const std::int64_t head_groups = ceil_div(p.heads, cta_heads);
+    const std::int64_t min_ctas = ceil_div(p.splits.count, KvSplits::kMaxKeys / p.splits.keys_each);
+    const std::int64_t ctas_per_group =
+        std::clamp(wave_ctas / (p.page_table.num_tokens * head_groups), min_ctas, p.splits.count);
     return {p,
-            static_cast<unsigned>(block_heads),
-            static_cast<unsigned>(groups),
-            static_cast<unsigned>(spans),
-            static_cast<unsigned>(p.split.parts / spans),
-            static_cast<unsigned>(spans - p.split.parts % spans)};
+            static_cast<unsigned>(cta_heads),
+            static_cast<unsigned>(head_groups),
+            static_cast<unsigned>(ctas_per_group),
+            static_cast<unsigned>(p.splits.count / ctas_per_group),
+            static_cast<unsigned>(ctas_per_group - p.splits.count % ctas_per_group)};
   }
 
-  SPOTWELD_INLINE unsigned blocks() const { return tokens.count * groups * spans; }
-  std::size_t list_bytes() const {
-    return ceil_div(split.parts, spans) * split.keys * sizeof(std::byte*);
+  SPOTWELD_INLINE unsigned num_ctas() const {
+    return page_table.num_tokens * head_groups * ctas_per_group;
+  }
+  /// The shared memory that a CTA needs for the addresses of its keys.
+  std::size_t key_list_bytes() const {
+    return ceil_div(splits.count, ctas_per_group) * splits.keys_each * sizeof(std::byte*);
   }
 };
 
-/// The softmax of a head over a part.
-struct PartTotal {
-  float peak = -0x1p126F;  // Finite, so that a tile of skipped keys gives no NaN.
-  float mass = 0;
+/// The state of one head's online softmax within a split. Its LSE is row_max + log2(row_sum).
+struct SoftmaxStats {
+  float row_max = -0x1p126F;  ///< Finite, so that a fully masked tile gives no NaN.
+  float row_sum = 0;
 };
 
-/// A block's work. It numbers its own keys and parts from 0.
-class Span {
+/// The work of one CTA. Its methods number heads, splits and keys from the CTA's own first one.
+class WorkTile {
  public:
-  /// `list` is shared memory of list_bytes().
-  __device__ __forceinline__ Span(const SpanParams& p, std::byte* list)
+  /// `key_list` is shared memory of key_list_bytes().
+  __device__ __forceinline__ WorkTile(const SplitKvParams& p, std::byte* key_list)
       : p_(p),
-        entries_(reinterpret_cast<const std::byte**>(list)),
-        token_(blockIdx.x / p.groups / p.spans),
-        first_head_(blockIdx.x % p.groups * p.block_heads) {
-    const unsigned span = blockIdx.x / p.groups % p.spans;
-    first_part_ = span * p.parts_each + max(span, p.shorter_spans) - p.shorter_spans;
-    parts_ = p.parts_each + (span >= p.shorter_spans);
+        entries_(reinterpret_cast<const std::byte**>(key_list)),
+        token_(blockIdx.x / p.head_groups / p.ctas_per_group),
+        first_head_(blockIdx.x % p.head_groups * p.cta_heads) {
+    const unsigned cta = blockIdx.x / p.head_groups % p.ctas_per_group;
+    first_split_ = cta * p.splits_per_cta + max(cta, p.short_ctas) - p.short_ctas;
+    num_splits_ = p.splits_per_cta + (cta >= p.short_ctas);
   }
 
-  __device__ int parts() const { return parts_; }
-  /// Less any that are skipped at the end.
+  __device__ int num_splits() const { return num_splits_; }
+  /// The number of keys, leaving out masked ones at the end. look_up_keys() sets it.
   __device__ int keys() const { return keys_; }
-  __device__ int begin(int part) const { return part * p_.split.keys; }
-  __device__ int end(int part) const { return min(begin(part + 1), keys_); }
+  /// The range of keys in a split.
+  __device__ int begin(int split) const { return split * p_.splits.keys_each; }
+  __device__ int end(int split) const { return min(begin(split + 1), keys_); }
 
   template <class T, int kChunks>
   __device__ __forceinline__ FetchedQuery<T, kChunks> fetch_query(unsigned head, int chunk) const {
     return {p_, token_, first_head_ + head, exists(head), chunk};
   }
 
-  /// The whole block looks up its keys.
-  __device__ __forceinline__ void list_keys() {
+  /// Translates the CTA's top-k indices through the page table, and leaves the address of each
+  /// key's entry in shared memory. All threads of the CTA must call this.
+  __device__ __forceinline__ void look_up_keys() {
     constexpr int kInFlight = 2;
     __shared__ int ends[kWarps];
-    const Token token = p_.tokens[token_];
-    const std::int64_t first = std::int64_t{first_part_} * p_.split.keys;
-    const int count = min(p_.keys - first, std::int64_t{begin(parts_)});
+    const Token token = p_.page_table.token(token_);
+    const std::int64_t first = std::int64_t{first_split_} * p_.splits.keys_each;
+    const int count = min(p_.top_k - first, std::int64_t{begin(num_splits_)});
     const Row positions = p_.indices[token_];
-    bool is_lost = false;
+    bool out_of_range = false;
     int end = 0;
 #pragma unroll 1
     for (int base = threadIdx.x; base < count; base += kInFlight * kThreads) {
-      std::int64_t named[kInFlight];
+      std::int64_t selected[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        const int number = base + i * kThreads;
-        named[i] = number < count ? positions.index_at(first + number) : -1;
+        const int key = base + i * kThreads;
+        selected[i] = key < count ? positions.index_at(first + key) : -1;
       }
       Key keys[kInFlight];
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) keys[i] = p_.key_at(token, named[i]);
+      for (int i = 0; i < kInFlight; ++i) keys[i] = p_.key_at(token, selected[i]);
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        const int number = base + i * kThreads;
+        const int key = base + i * kThreads;
         const std::byte* entry = keys[i].entry.data;
-        if (number < count) entries_[number] = entry;
-        is_lost |= isnan(keys[i].bias);
-        if (entry != nullptr) end = number + 1;
+        if (key < count) entries_[key] = entry;
+        out_of_range |= isnan(keys[i].bias);
+        if (entry != nullptr) end = key + 1;
       }
     }
-    if (threadIdx.x == kThreads - 1) is_lost |= p_.is_lost(token);
+    if (threadIdx.x == kThreads - 1) out_of_range |= p_.out_of_range(token);
     end = __reduce_max_sync(gpu::kFullMask, end);
     if (gpu::lane_id() == 0) ends[gpu::warp_id()] = end;
-    is_lost_ = __syncthreads_or(is_lost);
+    out_of_range_ = __syncthreads_or(out_of_range);
     keys_ = __reduce_max_sync(gpu::kFullMask, ends[gpu::lane_id() % kWarps]);
-    if (__builtin_expect(is_lost_, 0) && threadIdx.x == 0) p_.tokens.report(token_);
+    if (__builtin_expect(out_of_range_, 0) && threadIdx.x == 0) p_.page_table.report_fault(token_);
   }
 
-  /// The whole block asks L2 for the keys from `first` on, as fetching one tile ahead does not
-  /// cover a trip to memory. Many tokens are a prompt's, whose keys are there already.
+  /// Prefetches the keys from `first` on into L2, because loading one tile ahead does not hide the
+  /// latency of DRAM. A prefill skips this, as its keys are in L2 already. All threads take part.
   __device__ __forceinline__ void prefetch_from(int first) const {
-    constexpr int kLineBytes = 128, kLines = 4;
-    if (p_.tokens.count > kMaxSkinnyRows) return;
-    const int offset = threadIdx.x % kLines * kLineBytes;
+    constexpr int kCacheLineBytes = 128, kLinesPerKey = 4;
+    if (p_.page_table.num_tokens > kMaxSkinnyRows) return;
+    const int offset = threadIdx.x % kLinesPerKey * kCacheLineBytes;
 #pragma unroll 1
-    for (int key = first + threadIdx.x / kLines; key < keys_; key += kThreads / kLines) {
+    for (int key = first + threadIdx.x / kLinesPerKey; key < keys_;
+         key += kThreads / kLinesPerKey) {
       if (entries_[key] && offset < p_.cache.width) gpu::prefetch_l2(entries_[key] + offset);
     }
   }
 
-  /// Null for a key that is skipped.
+  /// Returns the address of a key's entry, or null if the key is masked.
   __device__ const std::byte* entry(int key) const { return key < keys_ ? entries_[key] : nullptr; }
 
-  /// A bit for each of the 32 keys from `first` on that is not. The whole warp calls this together.
-  __device__ __forceinline__ unsigned listed(int first) const {
+  /// Returns a bit for each of the 32 keys from `first` on, which is set unless the key is masked.
+  /// All lanes of the warp must call this.
+  __device__ __forceinline__ unsigned key_mask(int first) const {
     return __ballot_sync(gpu::kFullMask, entry(first + gpu::lane_id()) != nullptr);
   }
 
-  /// Starts the load of the lane's codes of a chunk. What does not exist is zeros.
+  /// Starts the load of the lane's codes in a chunk. A masked key, and columns past the head dim,
+  /// read as zeros.
   __device__ __forceinline__ uint4 fetch(const std::byte* entry, int chunk) const {
     const bool inside = entry != nullptr && first_column(chunk) < p_.cache.width;
     return inside ? gpu::load_streamed(entry + first_column(chunk)) : uint4{};
   }
 
-  /// Records a head's total if `records`, and returns the factor for its sums.
-  __device__ __forceinline__ float finish(int part, unsigned head, PartTotal total,
-                                          bool records) const {
-    if (is_lost_) total.mass = from_bits(kNanBits);
-    if (records && is_split() && exists(head)) {
-      static_cast<float2*>(p_.partial_masses)[partial(part, head)] = {total.peak, total.mass};
+  /// Returns the factor that normalizes a head's accumulator at the end of a split. The factor is 0
+  /// if every key was masked, and NaN if the token is out of range. If there are several splits,
+  /// the thread that passes `writes_stats` also saves the head's row max and row sum for the merge.
+  __device__ __forceinline__ float finish_split(int split, unsigned head, SoftmaxStats stats,
+                                                bool writes_stats) const {
+    if (out_of_range_) stats.row_sum = from_bits(kNanBits);
+    if (writes_stats && is_split() && exists(head)) {
+      static_cast<float2*>(p_.partial_stats)[partial_row(split, head)] = {stats.row_max,
+                                                                          stats.row_sum};
     }
-    if (total.mass == 0) return 0;
-    return (is_split() ? 1 : p_.cache.load_scale()) * gpu::reciprocal_approx(total.mass);
+    if (stats.row_sum == 0) return 0;
+    return (is_split() ? 1 : p_.cache.load_scale()) * gpu::reciprocal_approx(stats.row_sum);
   }
 
-  /// The lane's columns of a head, which is its `row` of the sums of the chunks from `chunk` on.
+  /// Scales and stores the lane's columns of one head, to the output or to the split's partial
+  /// output. `acc` covers the chunks from `chunk` on, and `row` says which of the lane's two rows
+  /// the head is.
   template <class T, int N>
-  __device__ __forceinline__ void store(int part, unsigned head, int chunk, const Floats<N>& sums,
+  __device__ __forceinline__ void store(int split, unsigned head, int chunk, const Floats<N>& acc,
                                         int row, float factor) const {
     if (!exists(head)) return;
     const int packs = p_.cache.width / 8, first = first_column(chunk) / 8;
@@ -234,42 +264,43 @@ class Span {
 #pragma unroll
       for (int i = 0; i < N / 16; ++i) {
         const auto values = Floats<8>::from(
-            [&](int j) { return sums[16 * i + j / 2 * 4 + 2 * row + j % 2] * factor; });
+            [&](int j) { return acc[16 * i + j / 2 * 4 + 2 * row + j % 2] * factor; });
         if (first + i / 2 * 8 < packs) {
           (i % 2 ? odd : even)[i / 2 * chunk_stride] = gpu::Pack<Half>::narrow(values).bits;
         }
       }
     };
     if (is_split()) {
-      auto* result = static_cast<uint4*>(p_.partial_outputs) + partial(part, head) * packs;
-      store_as.template operator()<__half>(result + place_of_partial(first, packs),
-                                           result + place_of_partial(first + 1, packs), 4);
+      auto* result = static_cast<uint4*>(p_.partial_out) + partial_row(split, head) * packs;
+      store_as.template operator()<__half>(result + partial_pack_index(first, packs),
+                                           result + partial_pack_index(first + 1, packs), 4);
     } else {
       auto* result = p_.out[RowIndex{first_head_ + head, token_, 0}].as<uint4>() + first;
       store_as.template operator()<T>(result, result + 1, 8);
     }
   }
 
-  /// A part's result has its even packs first, so that each store of a warp fills whole sectors.
-  __device__ static int place_of_partial(unsigned pack, unsigned packs) {
+  /// Returns where a Pack is stored in a row of `partial_out`. The even Packs come first. A lane
+  /// owns two adjacent Packs, so this order lets each store of a warp fill whole 32-byte sectors.
+  __device__ static int partial_pack_index(unsigned pack, unsigned packs) {
     return pack % 2 * (packs / 2) + pack / 2;
   }
 
  private:
-  __device__ bool is_split() const { return p_.split.parts > 1; }
+  __device__ bool is_split() const { return p_.splits.count > 1; }
   __device__ bool exists(unsigned head) const {
-    return head < p_.block_heads && first_head_ + head < p_.heads;
+    return head < p_.cta_heads && first_head_ + head < p_.heads;
   }
-  __device__ std::int64_t partial(int part, unsigned head) const {
-    return (token_ * p_.heads + first_head_ + head) * p_.split.parts + first_part_ + part;
+  __device__ std::int64_t partial_row(int split, unsigned head) const {
+    return (token_ * p_.heads + first_head_ + head) * p_.splits.count + first_split_ + split;
   }
 
-  const SpanParams& p_;
+  const SplitKvParams& p_;
   const std::byte** entries_;
-  unsigned token_, first_head_, first_part_;
-  int parts_;
+  unsigned token_, first_head_, first_split_;
+  int num_splits_;
   int keys_ = 0;
-  bool is_lost_ = false;
+  bool out_of_range_ = false;
 };
 
 }  // namespace spotweld::dsa

@@ -1,3 +1,5 @@
+// The entry points of index_write and index_scores, which validate and pick a back end.
+// indexer_params.hpp gives the formulas.
 #include "dsa/indexer/indexer.hpp"
 
 #include <string>
@@ -42,22 +44,23 @@ void index_write(const TensorView& key, const TensorView& gate, const KeyWeights
   check_tokens(check, tokens, key.shape[0]);
   check_index_cache(check, cache, weights);
 
-  IndexWriteParams p{.tokens = page_tokens(check, tokens, cache.keys.shape[0], cache.keys.shape[1]),
-                     .key = matrix_of(key),
-                     .gate = matrix_of(gate),
-                     .ape = matrix_of(weights.ape),
-                     .norm_weight = first_row(weights.norm_weight),
-                     .norm_bias = first_row(weights.norm_bias),
-                     .keys = PagedRows::of(cache.keys),
-                     .pools = PagedRows::of(cache.pools),
-                     .pool_size = FastDivmod(weights.ape.shape[0]),
-                     .width = width,
-                     .eps = weights.eps};
+  IndexWriteParams p{
+      .page_table = check_page_table(check, tokens, cache.keys.shape[0], cache.keys.shape[1]),
+      .key = matrix_of(key),
+      .gate = matrix_of(gate),
+      .ape = matrix_of(weights.ape),
+      .norm_weight = first_row(weights.norm_weight),
+      .norm_bias = first_row(weights.norm_bias),
+      .keys = PagedRows::of(cache.keys),
+      .pools = PagedRows::of(cache.pools),
+      .pool_size = FastDivmod(weights.ape.shape[0]),
+      .width = width,
+      .eps = weights.eps};
   if (key.numel() == 0) return;
   if (key.device.is_cpu()) return simd::dispatch([&]<simd::Isa kIsa> { index_write_cpu<kIsa>(p); });
   const gpu::Queue queue(key.device, stream);
   if constexpr (gpu::kBuilt) {
-    p.tokens.faults = {check, queue.fault_record()};
+    p.page_table.faults = {check, queue.fault_record()};
     index_write_cuda(p, queue);
   }
 }
@@ -77,26 +80,27 @@ void index_scores(const TensorView& q, const TensorView& weights, const TensorVi
   }
   check.finite("scale", scale);
   check_tokens(check, tokens, count);
-  const Paging paging = page_tokens(check, tokens, pools.shape[0], pools.shape[1] * pool_size);
-  const std::int64_t columns = paging.capacity / pool_size;
+  const PageTable page_table =
+      check_page_table(check, tokens, pools.shape[0], pools.shape[1] * pool_size);
+  const std::int64_t columns = page_table.capacity / pool_size;
   check.output("out", out).dtype({DType::kFloat32}).shape({count, columns});
 
-  ScoreParams p{.tokens = paging,
-                .q = unmerged_rows(q),
-                .weights = matrix_of(weights),
-                .out = matrix_of(out),
-                .pools = PagedRows::of(pools),
-                .pool_size = FastDivmod(pool_size),
-                .heads = heads,
-                .width = width,
-                .columns = static_cast<std::uint32_t>(columns),
-                .scale = scale,
-                .extent = extent};
+  IndexScoresParams p{.page_table = page_table,
+                      .q = unmerged_rows(q),
+                      .weights = matrix_of(weights),
+                      .out = matrix_of(out),
+                      .pools = PagedRows::of(pools),
+                      .pool_size = FastDivmod(pool_size),
+                      .heads = heads,
+                      .width = width,
+                      .columns = static_cast<std::uint32_t>(columns),
+                      .scale = scale,
+                      .extent = extent};
   if (out.numel() == 0) return;
   if (q.device.is_cpu()) return simd::dispatch([&]<simd::Isa kIsa> { index_scores_cpu<kIsa>(p); });
   const gpu::Queue queue(q.device, stream);
   if constexpr (gpu::kBuilt) {
-    p.tokens.faults = {check, queue.fault_record()};
+    p.page_table.faults = {check, queue.fault_record()};
     index_scores_cuda(p, queue);
   }
 }

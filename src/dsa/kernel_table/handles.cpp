@@ -1,3 +1,5 @@
+// The kernel table's functions. Each passes its own name to the operator, so that an error names
+// the handle that the caller used.
 #include "dsa/kernel_table/handles.hpp"
 
 #include <string>

@@ -1,5 +1,6 @@
-// What the handles of the kernel table call. Each makes views of its pointers, and goes to the
-// operator's entry point. spotweld/dsa_kernels.hpp gives the arguments.
+// The functions behind the handles of DsaLayerKernels, which the C API exports too. Each wraps its
+// raw pointers in TensorViews and calls the operator's entry point. spotweld/dsa_kernels.hpp
+// documents the arguments.
 #pragma once
 
 #include <cstdint>

@@ -1,3 +1,4 @@
+// DsaLayerKernels, the C++ form of the DSA kernel table.
 #include "dsa/kernel_table/kernel_table.hpp"
 
 #include <atomic>
@@ -47,14 +48,15 @@ void check_before_rows(Check& check, const DenseProduct& product, Device device)
 
 namespace {
 
-auto on(Stream stream) {
+/// Returns the `call` that kernel_table.hpp's templates take, for C++ handles on a stream.
+auto caller_on(Stream stream) {
   return [stream](const auto& handle, auto... arguments) { handle(arguments..., stream); };
 }
 
 }  // namespace
 
 DsaLayerKernels DsaLayerKernels::resolve(Device device) {
-  backend_name(device);  // Throws if there is none.
+  backend_name(device);  // Throws if the build has no back end for the device.
   const DsaLayerKernels found{.gemm = {dsa::entry::gemm, device},
                               .gemm_f32 = {dsa::entry::gemm_f32, device},
                               .gemv = {dsa::entry::gemv, device},
@@ -68,12 +70,12 @@ DsaLayerKernels DsaLayerKernels::resolve(Device device) {
 
 void DsaLayerKernels::dense_mm_bf16(const void* a, const void* b, void* c, Size m, Size n, Size k,
                                     Stream stream) const {
-  dsa::dense_mm_bf16(*this, {a, b, c, m, n, k}, on(stream));
+  dsa::dense_mm_bf16(*this, {a, b, c, m, n, k}, caller_on(stream));
 }
 
 void DsaLayerKernels::dense_mm_bf16_f32out(const void* a, const void* b, float* c, Size m, Size n,
                                            Size k, Stream stream) const {
-  dsa::dense_mm_bf16_f32out(*this, {a, b, c, m, n, k}, gemv_f32.device(), on(stream));
+  dsa::dense_mm_bf16_f32out(*this, {a, b, c, m, n, k}, gemv_f32.device(), caller_on(stream));
 }
 
 }  // namespace spotweld

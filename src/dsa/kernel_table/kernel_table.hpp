@@ -1,4 +1,5 @@
-// The rules of the kernel table, for both its C++ and its C form.
+// The rules that the C++ and C forms of the DSA kernel table share: which kernels are required, and
+// which kernel a dense matmul takes.
 #pragma once
 
 #include <cstddef>
@@ -9,9 +10,10 @@
 
 namespace spotweld::dsa {
 
-/// Throws DeviceError if `found` lacks a kernel that is not optional.
+/// Throws DeviceError if `found` lacks a required kernel.
 void require_kernels(const DsaLayerKernels& found, Device device);
 
+/// The operands of C = A B^T, where A is [m, k] and B is [n, k].
 struct DenseProduct {
   const void* a;
   const void* b;
@@ -23,10 +25,12 @@ struct DenseProduct {
 
 void warn_once_of_no_batch_kernel();
 
-/// Checks a product with FP32 output as a whole, so that no row is written if a later one is bad.
+/// Validates a whole FP32-output matmul that will run row by row, so that a refused call has
+/// written none of its rows.
 void check_before_rows(Check& check, const DenseProduct& product, Device device);
 
-/// `kernels` is either table, and `call(kernel, arguments...)` runs one of its members or throws.
+/// Runs the matmul on the best kernel that the table has. `kernels` is the C++ or the C table, and
+/// `call(kernel, arguments...)` must run one of its members or throw.
 template <class Table, class Call>
 void dense_mm_bf16(const Table& kernels, const DenseProduct& product, Call call) {
   const auto& [a, b, c, m, n, k] = product;
@@ -39,6 +43,7 @@ void dense_mm_bf16(const Table& kernels, const DenseProduct& product, Call call)
   call(kernels.gemm, a, b, c, m, n, k);
 }
 
+/// The FP32-output form of dense_mm_bf16(). It has no batched GEMV, so a few rows run one by one.
 template <class Table, class Call>
 void dense_mm_bf16_f32out(const Table& kernels, const DenseProduct& product, Device device,
                           Call call) {

@@ -1,3 +1,5 @@
+// The entry point of head_linear, a matmul with its own weight for each head. It runs on the
+// skinny, SM80 or SIMT kernel of linear, with the heads as an axis of the grid.
 #include "dsa/layer/head_linear.hpp"
 
 #include <string>
@@ -7,18 +9,18 @@
 
 namespace spotweld::dsa {
 
-LinearStack stack_of_heads(const TensorView& x, const TensorView& weight, const TensorView& out) {
+LinearStack batch_of_heads(const TensorView& x, const TensorView& weight, const TensorView& out) {
   const Rows x_rows = unmerged_rows(x), weight_rows = unmerged_rows(weight);
   const Rows out_rows = unmerged_rows(out);
-  LinearStack stack{.count = static_cast<int>(x.shape[1]),
+  LinearStack batch{.count = static_cast<int>(x.shape[1]),
                     .x_bytes = x_rows.stride_bytes[0],
                     .weight_bytes = weight_rows.stride_bytes[1],
                     .out_bytes = out_rows.stride_bytes[0]};
-  stack.first.shape = {x.shape[0], weight.shape[1], x.shape[2]};
-  stack.first.x = {x_rows.first, x_rows.stride_bytes[1]};
-  stack.first.weight = {weight_rows.first, weight_rows.stride_bytes[0]};
-  stack.first.epilogue.out = {out_rows.first, out_rows.stride_bytes[1]};
-  return stack;
+  batch.first.shape = {x.shape[0], weight.shape[1], x.shape[2]};
+  batch.first.x = {x_rows.first, x_rows.stride_bytes[1]};
+  batch.first.weight = {weight_rows.first, weight_rows.stride_bytes[0]};
+  batch.first.epilogue.out = {out_rows.first, out_rows.stride_bytes[1]};
+  return batch;
 }
 
 void head_linear(const TensorView& x, const TensorView& weight, const TensorView& out,
@@ -34,7 +36,7 @@ void head_linear(const TensorView& x, const TensorView& weight, const TensorView
   weights.shape({heads, n, k});
   check.output("out", out).dtype({x.dtype, DType::kFloat32}).shape({tokens, heads, n});
   if (out.numel() == 0) return;
-  linear(stack_of_heads(x, weight, out), x.device, stream);
+  linear(batch_of_heads(x, weight, out), x.device, stream);
 }
 
 }  // namespace spotweld::dsa

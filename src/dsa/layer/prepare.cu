@@ -1,5 +1,8 @@
-// A block has a token. Its last warp finds the slot, which takes two trips to memory, while the
-// others normalize.
+// The DSA layer's prepare kernel on the GPU (see prepare_params.hpp). A CTA handles one token.
+//
+// Sixteen warps compute out = x * rsqrt(mean(x^2) + eps) * weight in FP32, and round once. A
+// seventeenth looks up the slot meanwhile, because that takes two dependent trips to memory. CTAs
+// past the last token prefetch the next matmul's weight.
 #include "dsa/layer/prepare_params.hpp"
 #include "gpu/runtime/launch.cuh"
 #include "gpu/sm90/barrier.cuh"
@@ -16,7 +19,7 @@ constexpr int kThreads = kWarps * kWarpSize;
 
 __global__ void __launch_bounds__(kThreads + kWarpSize)
     prepare_kernel(const __grid_constant__ PrepareParams p) {
-  __shared__ float by_warp[kWarps];
+  __shared__ float warp_squares[kWarps];
   const std::int64_t t = blockIdx.x;
   const float* x = p.x[t].as<float>();
   const float* weight = p.weight.as<float>();
@@ -25,9 +28,10 @@ __global__ void __launch_bounds__(kThreads + kWarpSize)
   for (int i = threadIdx.x * 32; t == 0 && i < width; i += blockDim.x * 32) {
     prefetch_l2(weight + i * p.weight.step);
   }
-  if (t == 0 && warp_id() == kWarps) prefetch_l2(p.tokens.positions.data);
+  if (t == 0 && warp_id() == kWarps) prefetch_l2(p.page_table.positions.data);
   pdl_wait();
-  if (t >= p.tokens.count) return prefetch_weight(p.ahead, p.tokens.count);
+  if (t >= p.page_table.num_tokens)
+    return prefetch_weight(p.weight_prefetch, p.page_table.num_tokens);
   if (warp_id() == kWarps) {
     if (lane_id() == 0) p.slots[t] = p.slot_of(t);
     return;
@@ -38,20 +42,20 @@ __global__ void __launch_bounds__(kThreads + kWarpSize)
 #pragma unroll 4
   for (int i = threadIdx.x; i < width; i += kThreads) squares = fmaf(x[i], x[i], squares);
   squares = lane_reduce(squares, kWarpSize, add);
-  if (lane_id() == 0) by_warp[warp_id()] = squares;
+  if (lane_id() == 0) warp_squares[warp_id()] = squares;
   NamedBarrier{1, kThreads}.sync();
-  const float r = p.inverse_rms(lane_reduce(by_warp[lane_id() % kWarps], kWarps, add));
+  const float rstd = p.inverse_rms(lane_reduce(warp_squares[lane_id() % kWarps], kWarps, add));
 #pragma unroll 4
   for (int i = threadIdx.x; i < width; i += kThreads) {
-    set_value(p.out[t], i, x[i] * r * weight[i * p.weight.step]);
+    set_value(p.out[t], i, x[i] * rstd * weight[i * p.weight.step]);
   }
 }
 
 }  // namespace
 
 void prepare_cuda(const PrepareParams& p, const Queue& queue) {
-  const unsigned blocks = with_prefetch_ctas(p.tokens.count, p.ahead, queue);
-  launch(prepare_kernel, {.grid = blocks, .block = kThreads + kWarpSize}, queue, p);
+  const unsigned ctas = with_prefetch_ctas(p.page_table.num_tokens, p.weight_prefetch, queue);
+  launch(prepare_kernel, {.grid = ctas, .block = kThreads + kWarpSize}, queue, p);
 }
 
 }  // namespace spotweld::dsa

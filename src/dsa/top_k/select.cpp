@@ -1,3 +1,5 @@
+// The entry point of select_tokens, which validates and picks a back end. select_params.hpp
+// describes the result.
 #include "dsa/top_k/select.hpp"
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// What `select_tokens` checks of a Selection, for callers inside the library.
+// What the DSA layer needs to know about select_tokens.
 #pragma once
 
 #include "core/check.hpp"
@@ -6,8 +6,8 @@
 
 namespace spotweld::dsa {
 
-/// With at most this many columns, the GPU reads a whole row of scores before it knows how many of
-/// them the token sees. So all must have been written.
+/// For rows of at most this many scores, the GPU kernel loads the whole row before it knows how
+/// many pools the token sees. Every column of such a row must therefore be initialized.
 inline constexpr int kShortRowPools = 1024;
 
 void check_selection(const Check& check, const Selection& selection);

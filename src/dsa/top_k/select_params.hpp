@@ -1,4 +1,9 @@
-// What select_tokens' entry point hands to its back ends.
+// The top-k of DSA, the operator select_tokens: the parameters that it passes to its back ends.
+//
+// The input has one score for each pool, which is a group of `pool_size` consecutive tokens (see
+// indexer/indexer_params.hpp). A token's output row lists the positions in its k best pools in
+// ascending order, then its tail, and then -1. The tail is the tokens after the last complete pool,
+// which have no score yet. The selection is exact, and the earlier pool wins a tie.
 #pragma once
 
 #include <cstdint>
@@ -13,38 +18,38 @@
 
 namespace spotweld::dsa {
 
-/// One token's part of a call.
-struct Candidates {
+/// One token's scores and its output row.
+struct TopKRow {
   Row scores, out;
-  std::uint32_t pools;  ///< The complete ones that it sees.
-  std::uint32_t tail;   ///< The tokens after those that it selects.
+  std::uint32_t pools;  ///< The complete pools that the token can see.
+  std::uint32_t tail;   ///< The length of its tail, or 0 if tails are not selected.
   std::uint32_t pool_size;
 
-  /// A NaN becomes infinity, so that it is chosen and shows in the result.
-  SPOTWELD_INLINE static float ranked(float score) {
+  /// Ranks a NaN as infinity, so that its pool is selected and the NaN shows in the attention.
+  SPOTWELD_INLINE static float nan_to_inf(float score) {
     if (score < kInfinity) return score;
     return kInfinity;
   }
 
   SPOTWELD_INLINE float score(std::uint32_t pool) const {
-    return ranked(scores.as<float>()[pool * scores.step]);
+    return nan_to_inf(scores.as<float>()[pool * scores.step]);
   }
 
-  SPOTWELD_INLINE void put(std::uint32_t place, std::int32_t position) const {
-    out.as<std::int32_t>()[place * out.step] = position;
+  SPOTWELD_INLINE void store(std::uint32_t column, std::int32_t position) const {
+    out.as<std::int32_t>()[column * out.step] = position;
   }
 
-  /// As number `rank` of the chosen ones.
-  SPOTWELD_INLINE void put_pool(std::uint32_t rank, std::uint32_t pool) const {
+  /// Writes the positions of a pool that is number `rank` among the selected ones.
+  SPOTWELD_INLINE void store_pool(std::uint32_t rank, std::uint32_t pool) const {
     for (std::uint32_t i = 0; i < pool_size; ++i) {
-      put(rank * pool_size + i, static_cast<std::int32_t>(pool * pool_size + i));
+      store(rank * pool_size + i, static_cast<std::int32_t>(pool * pool_size + i));
     }
   }
 
-  /// What goes at a place past so many `chosen` pools.
-  SPOTWELD_INLINE std::int32_t after(std::uint32_t chosen, std::uint32_t place) const {
-    const std::uint32_t extra = place - chosen * pool_size;
-    return extra < tail ? static_cast<std::int32_t>(pools * pool_size + extra) : -1;
+  /// Returns the value of an output column past the `selected` pools: a tail position, or -1.
+  SPOTWELD_INLINE std::int32_t tail_or_padding(std::uint32_t selected, std::uint32_t column) const {
+    const std::uint32_t tail_index = column - selected * pool_size;
+    return tail_index < tail ? static_cast<std::int32_t>(pools * pool_size + tail_index) : -1;
   }
 };
 
@@ -52,18 +57,19 @@ struct SelectParams {
   Matrix scores, out;
   Row positions;
   std::int64_t tokens = 0;
-  std::uint32_t columns = 0;
-  std::int64_t limit = 0;  ///< The first position that has more pools than there are scores.
+  std::uint32_t columns = 0;  ///< The scores in a row.
+  std::int64_t limit = 0;     ///< The first position that sees more pools than there are scores.
   FastDivmod pool_size;
-  std::uint32_t k = 0;  ///< In pools.
-  std::uint32_t width = 0;
+  std::uint32_t k = 0;      ///< The pools to select: top_k / pool_size.
+  std::uint32_t width = 0;  ///< The columns of an output row.
   bool tail = false;
   FaultSink faults = {};
 
-  SPOTWELD_INLINE Candidates operator[](std::int64_t token) const {
+  /// A token that is padding, or is out of range, gets a row with no pools and no tail.
+  SPOTWELD_INLINE TopKRow operator[](std::int64_t token) const {
     const std::int64_t position = positions.index_at(token);
-    const bool sees = position >= 0 && position < limit;
-    const auto [pools, rest] = pool_size(sees ? static_cast<std::uint32_t>(position + 1) : 0);
+    const bool in_range = position >= 0 && position < limit;
+    const auto [pools, rest] = pool_size(in_range ? static_cast<std::uint32_t>(position + 1) : 0);
     return {scores[token], out[token], pools, tail ? rest : 0, pool_size.divisor()};
   }
 

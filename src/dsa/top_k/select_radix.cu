@@ -1,9 +1,18 @@
-// select_tokens on the GPU: a block or a cluster to a token, and to each warp a run of its pools.
+// select_tokens on the GPU: an exact top-k by radix select, with no sort.
 //
-// The sampler's radix search finds a floor that keeps the k best, and any that tie with the last.
-// Then each warp counts what it keeps, learns how much the warps before it do, and writes its share
-// in order. The time goes by the instructions that an SM issues, so its warps are few,
-// and scores become ordered keys once, and stay in registers if they fit.
+// One CTA, or a cluster of four, handles a token, and each warp owns a contiguous range of its
+// pools. Scores are converted to radix keys, which are integers that order as the floats do.
+//
+//   1. The radix select of gpu/radix_select.cuh finds a threshold that keeps the k best keys, and
+//   any
+//      that tie with the k-th.
+//   2. Each warp counts its keys above the threshold and at it. A prefix sum over the warps gives
+//   it
+//      its first output rank and its share of the ties, which go to the earliest pools.
+//   3. Each warp compacts its selected pools into the output, in order.
+//
+// The kernel is bound by instruction issue. So it uses few warps, and keeps the keys in registers
+// if there are at most 64 for each thread. Rows of up to 1024 pools have a shorter kernel.
 #include "dsa/top_k/select_params.hpp"
 #include "gpu/floats.cuh"
 #include "gpu/radix_select.cuh"
@@ -15,29 +24,32 @@ namespace {
 using namespace gpu;
 
 constexpr int kThreads = 256, kMaxThreads = 512;
-constexpr int kBatch = 4;
-constexpr int kHeldBatches = 16;
-constexpr int kMaxListed = 2048;
-static_assert(kWarpSize * kWarpSize * kHeldBatches * kBatch <= 1 << 16);
+constexpr int kBatch = 4;  ///< The loads that a thread issues together.
+constexpr int kRegisterBatches = 16;
+constexpr int kMaxStagedPools = 2048;  ///< The largest k that is staged in shared memory.
+// Pools whose keys fit in registers must have 16-bit numbers, as store_top_k() stages them.
+static_assert(kWarpSize * kWarpSize * kRegisterBatches * kBatch <= 1 << 16);
 static_assert(kShortRowPools == kBatch * kThreads);
-constexpr std::uint32_t kNoKey = 0;  ///< Below that of -inf.
+constexpr std::uint32_t kNoKey = 0;  ///< Less than the key of -inf.
 
-__device__ std::uint32_t key_of(float score) { return ordered_key(Candidates::ranked(score)); }
+__device__ std::uint32_t key_of(float score) { return ordered_key(TopKRow::nan_to_inf(score)); }
 
-/// A token has at most 32 warps.
+/// A token has at most 32 warps, so one lane can stand for each of them.
 __device__ unsigned warp_in_cluster() { return blockIdx.y * warps_in_block() + warp_id(); }
 
-/// A lane has every 32nd pool of its warp's run, in batches.
-class Run {
+/// A thread's keys, reloaded from global memory on every pass. A lane has every 32nd pool of its
+/// warp's range.
+class StreamedKeys {
  public:
-  __device__ explicit Run(const Candidates& row)
+  __device__ explicit StreamedKeys(const TopKRow& row)
       : row_(row),
         batches_(ceil_div(row.pools, kBatch * blockDim.x * gridDim.y)),
         first_(warp_in_cluster() * batches_ * kBatch * kWarpSize + lane_id()) {}
 
   __device__ int batches() const { return batches_; }
 
-  /// The whole warp calls `visit(pool, key)`, in the order of the pools.
+  /// Calls `visit(pool, key)` in pool order. All lanes make the same number of calls, with kNoKey
+  /// past the last pool, so `visit` may use warp intrinsics.
   template <class Visit>
   __device__ __forceinline__ void for_each(Visit visit) const {
 #pragma unroll 1
@@ -68,16 +80,17 @@ class Run {
   }
 
  private:
-  const Candidates& row_;
+  const TopKRow& row_;
   int batches_;
   std::uint32_t first_;
 };
 
-/// Of up to kHeldBatches. All its loads are under way before the first is used.
-class HeldRun : Run {
+/// A thread's keys, loaded once and kept in registers. There are at most kRegisterBatches batches,
+/// and all their loads are issued before the first is used.
+class RegisterKeys : StreamedKeys {
  public:
-  __device__ __forceinline__ explicit HeldRun(const Candidates& row) : Run(row) {
-    float scores[kHeldBatches][kBatch];
+  __device__ __forceinline__ explicit RegisterKeys(const TopKRow& row) : StreamedKeys(row) {
+    float scores[kRegisterBatches][kBatch];
     for_each_batch([&](int batch) { fetch(batch, scores[batch]); });
     for_each_batch([&](int batch) {
 #pragma unroll
@@ -97,32 +110,34 @@ class HeldRun : Run {
   template <class Visit>
   __device__ __forceinline__ void for_each_batch(Visit visit) const {
 #pragma unroll
-    for (int batch = 0; batch < kHeldBatches; ++batch) {
+    for (int batch = 0; batch < kRegisterBatches; ++batch) {
       if (batch >= batches()) break;
       visit(batch);
     }
   }
 
-  std::uint32_t keys_[kHeldBatches][kBatch];
+  std::uint32_t keys_[kRegisterBatches][kBatch];
 };
 
-/// The only batch of a short row. Its loads need not wait for the token's position.
-class ShortRun {
+/// A thread's keys in a row of at most kShortRowPools, which is a single batch. Their addresses do
+/// not depend on the token's position, so the scores and the position load in parallel.
+class ShortRowKeys {
  public:
-  /// Comes before pdl_wait().
-  __device__ __forceinline__ explicit ShortRun(const Row& scores) {
+  /// Computes the addresses, which the kernel does before pdl_wait().
+  __device__ __forceinline__ explicit ShortRowKeys(const Row& scores) {
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      places_[i] = static_cast<float*>(computed_now(scores.as<float>() + pool_at(i) * scores.step));
+      addresses_[i] =
+          static_cast<float*>(computed_now(scores.as<float>() + pool_at(i) * scores.step));
     }
   }
 
-  /// Those past the token's pools are read too, and end_at() drops them.
+  /// Loads all columns, even those past the token's pools, which mask_from() then drops.
   __device__ __forceinline__ void fetch(std::uint32_t columns) {
-    scores_ = scores_.from([&](int i) { return pool_at(i) < columns ? __ldcg(places_[i]) : 0; });
+    scores_ = scores_.from([&](int i) { return pool_at(i) < columns ? __ldcg(addresses_[i]) : 0; });
   }
 
-  __device__ __forceinline__ void end_at(std::uint32_t pools) {
+  __device__ __forceinline__ void mask_from(std::uint32_t pools) {
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) keys_[i] = pool_at(i) < pools ? key_of(scores_[i]) : kNoKey;
   }
@@ -138,82 +153,87 @@ class ShortRun {
     return (warp_id() * kBatch + i) * kWarpSize + lane_id();
   }
 
-  const float* places_[kBatch];
+  const float* addresses_[kBatch];
   Floats<kBatch> scores_;
   std::uint32_t keys_[kBatch];
 };
 
-/// The whole cluster calls this with a value for each warp. Lane `i` gets warp i's, or else
-/// `other`. There must be a barrier between two calls.
-__device__ __forceinline__ uint2 by_warp(uint2 value, uint2 other) {
+/// Gathers one value from each warp of the cluster. Lane i gets warp i's value, or `identity` if
+/// there is no such warp. All threads must call this, with a barrier between two calls.
+__device__ __forceinline__ uint2 all_gather_warps(uint2 value, uint2 identity) {
   __shared__ uint2 slots[kMaxThreads / kWarpSize];
   if (lane_id() == 0) slots[warp_id()] = value;
   cluster_sync();
-  if (gridDim.y == 1) return lane_id() < warps_in_block() ? slots[lane_id()] : other;
-  const unsigned block = lane_id() / warps_in_block();
-  return block < gridDim.y ? map_shared_rank(slots[lane_id() % warps_in_block()], block) : other;
+  if (gridDim.y == 1) return lane_id() < warps_in_block() ? slots[lane_id()] : identity;
+  const unsigned cta = lane_id() / warps_in_block();
+  return cta < gridDim.y ? map_shared_rank(slots[lane_id() % warps_in_block()], cta) : identity;
 }
 
-/// Its guess is the least of the threads' maxima, which few scores but usually k or more are above.
+/// Sets up the radix select. Its first guess at the threshold is the least of the threads' maxima:
+/// few keys are above that, but usually at least k.
 template <class Keys>
-__device__ __forceinline__ KthSearch start_search(const Keys& run, std::uint32_t k) {
-  std::uint32_t best = kNoKey;
-  run.for_each([&](std::uint32_t, std::uint32_t key) { best = max(best, key); });
-  const auto extremes = [](uint2 keys) {
-    return uint2{__reduce_min_sync(kFullMask, keys.x), __reduce_max_sync(kFullMask, keys.y)};
+__device__ __forceinline__ KthSearch start_search(const Keys& keys, std::uint32_t k) {
+  std::uint32_t thread_max = kNoKey;
+  keys.for_each([&](std::uint32_t, std::uint32_t key) { thread_max = max(thread_max, key); });
+  const auto extremes = [](uint2 range) {
+    return uint2{__reduce_min_sync(kFullMask, range.x), __reduce_max_sync(kFullMask, range.y)};
   };
   const uint2 none{~0U, kNoKey};
-  const auto [least, peak] =
-      extremes(by_warp(extremes(best == kNoKey ? none : uint2{best, best}), none));
-  return {k, DType::kFloat32, -kInfinity, from_ordered_key(least), from_ordered_key(peak)};
+  const auto [guess, row_max] = extremes(all_gather_warps(
+      extremes(thread_max == kNoKey ? none : uint2{thread_max, thread_max}), none));
+  return {k, DType::kFloat32, -kInfinity, from_ordered_key(guess), from_ordered_key(row_max)};
 }
 
-struct Ranks {
+struct RankRange {
   std::uint32_t begin, end;
 };
 
-/// Calls `put(rank, pool)` for the best k of more pools. Returns those that were the warp's.
-template <class Keys, class Put>
-__device__ __forceinline__ Ranks choose_best(const Keys& run, std::uint32_t k, Put put) {
-  const std::uint32_t floor =
-      ordered_key(finish_search(start_search(run, k), [&](float, auto count) {
-        run.for_each([&](std::uint32_t, std::uint32_t key) { count(key); });
+/// Calls `store(rank, pool)` for the k best pools of a row that has more than k. Ranks follow the
+/// order of the pools, and not that of the scores. Returns the ranks that this warp stored.
+template <class Keys, class Store>
+__device__ __forceinline__ RankRange select_top_k(const Keys& keys, std::uint32_t k, Store store) {
+  const std::uint32_t threshold =
+      ordered_key(finish_search(start_search(keys, k), [&](float, auto count) {
+        keys.for_each([&](std::uint32_t, std::uint32_t key) { count(key); });
       }));
 
-  uint2 mine = {};  // Those above the floor, and those at it.
-  run.for_each(
-      [&](std::uint32_t, std::uint32_t key) { mine.x += key > floor, mine.y += key == floor; });
-  const uint2 counts = by_warp({warp_sum(mine.x), warp_sum(mine.y)}, {});
+  uint2 lane_counts = {};  // x counts the keys above the threshold, and y those at it.
+  keys.for_each([&](std::uint32_t, std::uint32_t key) {
+    lane_counts.x += key > threshold, lane_counts.y += key == threshold;
+  });
+  const uint2 counts = all_gather_warps({warp_sum(lane_counts.x), warp_sum(lane_counts.y)}, {});
   const bool is_before = lane_id() < warp_in_cluster();
   const std::uint32_t ties = k - warp_sum(counts.x);
   const std::uint32_t ties_before = min(warp_sum(is_before ? counts.y : 0), ties);
   const std::uint32_t first_rank = warp_sum(is_before ? counts.x : 0) + ties_before;
   std::uint32_t rank = first_rank;
-  int ties_left = min(ties - ties_before, warp_sum(mine.y));
+  int ties_left = min(ties - ties_before, warp_sum(lane_counts.y));
 
   const unsigned earlier_lanes = (1U << lane_id()) - 1;
-  run.for_each([&](std::uint32_t pool, std::uint32_t key) {
-    bool is_kept = key > floor;
+  keys.for_each([&](std::uint32_t pool, std::uint32_t key) {
+    bool is_kept = key > threshold;
     if (ties_left > 0) {
-      const unsigned tied = __ballot_sync(kFullMask, key == floor);
-      is_kept |= key == floor && __popc(tied & earlier_lanes) < ties_left;
+      const unsigned tied = __ballot_sync(kFullMask, key == threshold);
+      is_kept |= key == threshold && __popc(tied & earlier_lanes) < ties_left;
       ties_left -= __popc(tied);
     }
     const unsigned kept = __ballot_sync(kFullMask, is_kept);
-    if (is_kept) put(rank + __popc(kept & earlier_lanes), pool);
+    if (is_kept) store(rank + __popc(kept & earlier_lanes), pool);
     rank += __popc(kept);
   });
   return {first_rank, rank};
 }
 
-/// For keys in registers, and a k of at most kMaxListed. Only some lanes keep a pool at a time, so
-/// a warp gathers its own and then writes whole lines.
+/// Selects and writes the top-k, for keys in registers and k up to kMaxStagedPools. Only a few
+/// lanes select a pool at a time, so each warp stages its pools in shared memory, and then writes
+/// their positions with coalesced stores.
 template <class Keys>
-__device__ __forceinline__ void put_best(const SelectParams& p, const Candidates& row,
-                                         const Keys& run) {
-  __shared__ std::uint16_t memory[kMaxListed];
-  auto& list = pinned_shared(memory);
-  const auto [begin, end] = choose_best(run, p.k, [&](auto rank, auto pool) { list[rank] = pool; });
+__device__ __forceinline__ void store_top_k(const SelectParams& p, const TopKRow& row,
+                                            const Keys& keys) {
+  __shared__ std::uint16_t smem[kMaxStagedPools];
+  auto& staged = pinned_shared(smem);
+  const auto [begin, end] =
+      select_top_k(keys, p.k, [&](auto rank, auto pool) { staged[rank] = pool; });
   __syncwarp();
   constexpr int kInFlight = 5;
   const std::uint32_t limit = end * row.pool_size;
@@ -224,70 +244,74 @@ __device__ __forceinline__ void put_best(const SelectParams& p, const Candidates
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       const auto [rank, member] = p.pool_size(min(first + i * kWarpSize, limit - 1));
-      positions[i] = list[rank] * row.pool_size + member;
+      positions[i] = staged[rank] * row.pool_size + member;
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (first + i * kWarpSize < limit) row.put(first + i * kWarpSize, positions[i]);
+      if (first + i * kWarpSize < limit) row.store(first + i * kWarpSize, positions[i]);
     }
   }
 }
 
-/// Writes the places that need no search. Those are all of them, unless this returns true.
-__device__ __forceinline__ bool put_the_certain(const SelectParams& p, const Candidates& row) {
-  const std::uint32_t chosen = min(row.pools, p.k), listed = chosen * row.pool_size;
-  const bool takes_all = row.pools == chosen;
+/// Writes the columns that do not depend on the scores: the tail, the padding and, if the token
+/// sees at most k pools, all of those. Returns true if the top-k is still to be selected.
+__device__ __forceinline__ bool store_without_search(const SelectParams& p, const TopKRow& row) {
+  const std::uint32_t selected = min(row.pools, p.k), pool_columns = selected * row.pool_size;
+  const bool selects_all = row.pools == selected;
 #pragma unroll 1
-  for (std::uint32_t place = (takes_all ? 0 : listed) + blockIdx.y * blockDim.x + threadIdx.x;
-       place < p.width; place += gridDim.y * blockDim.x) {
-    row.put(place, place < listed ? place : row.after(chosen, place));
+  for (std::uint32_t column =
+           (selects_all ? 0 : pool_columns) + blockIdx.y * blockDim.x + threadIdx.x;
+       column < p.width; column += gridDim.y * blockDim.x) {
+    row.store(column, column < pool_columns ? column : row.tail_or_padding(selected, column));
   }
   if (row.pools == 0 && threadIdx.x == 0) p.faults.report(p.fault_of(blockIdx.x));
-  return !takes_all;
+  return !selects_all;
 }
 
-/// Its time is the latency of each instruction in turn, so it has as few as it can.
+/// The kernel for rows of at most kShortRowPools. Its time is the latency of one chain of dependent
+/// instructions, so it leaves out the general kernel's clusters and its loops over batches.
 __global__ void __launch_bounds__(kThreads)
     select_short_kernel(const __grid_constant__ SelectParams p) {
   __builtin_assume(blockDim.x == kThreads && gridDim.y == 1 && blockIdx.y == 0);
-  ShortRun run(p.scores[blockIdx.x]);
+  ShortRowKeys keys(p.scores[blockIdx.x]);
   pdl_launch_dependents();
   pdl_wait();
-  run.fetch(p.columns);
-  const Candidates row = p[blockIdx.x];
-  if (!put_the_certain(p, row)) return;
-  run.end_at(row.pools);
-  put_best(p, row, run);
+  keys.fetch(p.columns);
+  const TopKRow row = p[blockIdx.x];
+  if (!store_without_search(p, row)) return;
+  keys.mask_from(row.pools);
+  store_top_k(p, row, keys);
 }
 
 __global__ void __launch_bounds__(kMaxThreads)
     select_kernel(const __grid_constant__ SelectParams p) {
   pdl_launch_dependents();
   pdl_wait();
-  const Candidates row = p[blockIdx.x];
-  if (!put_the_certain(p, row)) return;
+  const TopKRow row = p[blockIdx.x];
+  if (!store_without_search(p, row)) return;
 
-  if (Run(row).batches() > kHeldBatches || p.k > kMaxListed) {
-    choose_best(Run(row), p.k, [&](auto rank, auto pool) { row.put_pool(rank, pool); });
+  if (StreamedKeys(row).batches() > kRegisterBatches || p.k > kMaxStagedPools) {
+    select_top_k(StreamedKeys(row), p.k, [&](auto rank, auto pool) { row.store_pool(rank, pool); });
   } else {
-    put_best(p, row, HeldRun(row));
+    store_top_k(p, row, RegisterKeys(row));
   }
-  if (gridDim.y > 1) cluster_sync();  // The others may still be reading this block's counts.
+  // A CTA must not exit while the rest of its cluster may still read its shared memory.
+  if (gridDim.y > 1) cluster_sync();
 }
 
 }  // namespace
 
 void select_tokens_cuda(const SelectParams& p, const Queue& queue) {
-  constexpr int kClusterBlocks = 4;
+  constexpr int kClusterCtas = 4;
   const std::int64_t pools = p.columns;
   if (pools <= kShortRowPools) {
     return launch(select_short_kernel, {.grid = dim3(p.tokens), .block = kThreads}, queue, p);
   }
-  const bool has_room =
-      queue.cluster_blocks() >= kClusterBlocks && p.tokens * kClusterBlocks <= queue.sm_count();
-  const int blocks = pools > 4096 && has_room ? kClusterBlocks : 1;
-  const int threads = pools > 8192 && blocks == 1 ? kMaxThreads : kThreads;
-  launch(select_kernel, {.grid = dim3(p.tokens, blocks), .block = dim3(threads)}, queue, p);
+  const bool fits_one_wave =
+      queue.cluster_blocks() >= kClusterCtas && p.tokens * kClusterCtas <= queue.sm_count();
+  const int ctas = pools > 4096 && fits_one_wave ? kClusterCtas : 1;
+  const int threads = pools > 8192 && ctas == 1 ? kMaxThreads : kThreads;
+  launch(select_kernel, {.grid = dim3(p.tokens, ctas), .block = dim3(threads)}, queue, p);
 }
 
 }  // namespace spotweld::dsa
