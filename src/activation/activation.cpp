@@ -1,3 +1,5 @@
+// The entry points of gelu, swiglu and geglu. A gated activation splits its input into two views,
+// gate and up, so all three run the same element-wise kernel.
 #include "spotweld/activation.hpp"
 
 #include <optional>
@@ -16,20 +18,21 @@ Activation gelu_of(const Check& check, GeluForm form) {
   check.fail("form", "kExact or kTanh", std::to_string(static_cast<int>(form)));
 }
 
-/// Makes rows as wide as the strides allow, so that narrow or ragged ones cost no speed.
-void widen_rows(TensorView& x, std::optional<TensorView>& up, TensorView& out) {
+/// Merges adjacent rows as far as the strides allow. Rows that are narrow, or not a whole number of
+/// vectors, then run at full speed.
+void merge_rows(TensorView& x, std::optional<TensorView>& up, TensorView& out) {
   x = with_rank(x, 1);
   out = with_rank(out, 1);
   while (rows_adjoin(x) && rows_adjoin(out) && x.shape[-2] * x.shape[-1] < RowGrid::kCompactWidth) {
     x = with_joined_rows(x);
     out = with_joined_rows(out);
-    if (up) up = with_joined_rows(*up);  // It has the strides of x.
+    if (up) up = with_joined_rows(*up);  // `up` has the same strides as x.
   }
 }
 
 void run(Activation function, TensorView x, std::optional<TensorView> up, Output out,
          Stream stream) {
-  if (auto* plain = std::get_if<TensorView>(&out)) widen_rows(x, up, *plain);
+  if (auto* plain = std::get_if<TensorView>(&out)) merge_rows(x, up, *plain);
   ActivationParams p;
   p.function = function;
   RowSpace space(x.shape);
@@ -43,8 +46,9 @@ void run(Activation function, TensorView x, std::optional<TensorView> up, Output
   });
 }
 
-void gated(Check& check, Activation function, const TensorView& x, std::int64_t dim,
-           const Output& out, Stream stream) {
+/// out = function(gate) * up, where gate and up are the two halves of `x` along `dim`.
+void gated_activation(Check& check, Activation function, const TensorView& x, std::int64_t dim,
+                      const Output& out, Stream stream) {
   const Argument input = check.input("x", x).activation();
   const int axis = check.axis(dim, x);
   if (x.shape[axis] % 2 != 0) {
@@ -54,8 +58,8 @@ void gated(Check& check, Activation function, const TensorView& x, std::int64_t 
   const TensorView gate = sliced(x, axis, 0, half);
   check_output(check, out, gate);
   const TensorView up = sliced(x, axis, half, half);
-  produce(out, gate, stream,
-          [&](const Output& target) { run(function, gate, up, target, stream); });
+  write_output(out, gate, stream,
+               [&](const Output& target) { run(function, gate, up, target, stream); });
 }
 
 }  // namespace
@@ -66,17 +70,17 @@ void gelu(const TensorView& x, GeluForm form, const Output& out, Stream stream) 
   if (std::holds_alternative<QuantizedOutput>(out)) input.activation();
   check_output(check, out, x);
   const Activation function = gelu_of(check, form);
-  produce(out, x, stream, [&](const Output& target) { run(function, x, {}, target, stream); });
+  write_output(out, x, stream, [&](const Output& target) { run(function, x, {}, target, stream); });
 }
 
 void swiglu(const TensorView& x, std::int64_t dim, const Output& out, Stream stream) {
   Check check("swiglu");
-  gated(check, Activation::kSilu, x, dim, out, stream);
+  gated_activation(check, Activation::kSilu, x, dim, out, stream);
 }
 
 void geglu(const TensorView& x, std::int64_t dim, GeluForm form, const Output& out, Stream stream) {
   Check check("geglu");
-  gated(check, gelu_of(check, form), x, dim, out, stream);
+  gated_activation(check, gelu_of(check, form), x, dim, out, stream);
 }
 
 }  // namespace spotweld

@@ -1,3 +1,5 @@
+// The activations on the CPU: out = function(x) * up in FP32, rounded once. Each thread takes
+// segments of rows.
 #include <cstdint>
 #include <type_traits>
 
@@ -13,8 +15,8 @@ namespace {
 
 using namespace simd;
 
-/// exact_gelu of every value of a 16-bit dtype. Looking it up takes a third less time, and gives
-/// the same bits.
+/// exact_gelu of every value of a 16-bit dtype. A lookup gives the same bits as the formula, in a
+/// third less time.
 template <class T>
 struct GeluTable {
   static constexpr int kCodes = 1 << 16;
@@ -31,17 +33,18 @@ struct GeluTable {
   }
 };
 
-/// `function(x, columns)` gives the activation of those columns.
+/// Processes columns [begin, end) of one row. `function(x, columns)` loads a chunk of x and returns
+/// its activation.
 template <class T, class Function>
 __attribute__((flatten)) void activate_segment(const ActivationParams& p, const RowIndex& index,
                                                std::int64_t begin, std::int64_t end,
                                                Function function) {
-  constexpr int kAheadBytes = 2048;
+  constexpr int kPrefetchBytes = 2048;
   const Row x = p.x[index];
   const Row up = p.up[index];
   const auto activated = [&](Columns columns) {
-    prefetch<T>(x, columns, kAheadBytes);
-    prefetch<T>(up, columns, kAheadBytes);
+    prefetch<T>(x, columns, kPrefetchBytes);
+    prefetch<T>(up, columns, kPrefetchBytes);
     const Floats y = function(x, columns);
     return up ? y * load_as<T>(up, columns) : y;
   };
@@ -52,7 +55,7 @@ __attribute__((flatten)) void activate_segment(const ActivationParams& p, const 
   const RowStore<T> out(p.out, index, begin);
   const bool dense = x.step == 1 && p.out.plain_and_contiguous();
   for_each_stretch(begin, end, dense, [&](Columns columns) {
-    if (dense) prefetch<T>(destination, columns, kAheadBytes);
+    if (dense) prefetch<T>(destination, columns, kPrefetchBytes);
     out.put(columns, activated(columns));
   });
 }

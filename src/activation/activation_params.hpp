@@ -1,4 +1,4 @@
-// What the activations' entry point hands to their back ends.
+// The parameters and back ends of gelu, swiglu and geglu.
 #pragma once
 
 #include "core/rows.hpp"
@@ -9,7 +9,7 @@
 
 namespace spotweld {
 
-/// out = function(x), times `up` if that is present.
+/// out = function(x) * up, or function(x) if `up` is absent.
 struct ActivationParams {
   RowGrid grid = {};
   Activation function = Activation::kSilu;

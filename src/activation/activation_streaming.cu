@@ -1,4 +1,5 @@
-// out = function(x) * up, element by element, in FP32 with one rounding.
+// The activations on the GPU: out = function(x) * up in FP32, rounded once to the activation dtype.
+// This file supplies the map, and quant/cuda/elementwise.cuh has the kernel.
 #include "activation/activation_functions.hpp"
 #include "activation/activation_params.hpp"
 #include "quant/cuda/elementwise.cuh"

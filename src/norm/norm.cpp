@@ -1,3 +1,5 @@
+// The entry points of the norms. They validate their arguments, fill in NormParams and choose a
+// kernel.
 #include "norm/norm.hpp"
 
 #include <algorithm>
@@ -10,8 +12,9 @@ namespace {
 
 using OptionalTensor = std::optional<TensorView>;
 
-/// Broadcasting lines [B, H] up with the tokens of [B, S, H], where a modulation is more often
-/// meant for each batch item. Only a shape that fits both readings could be misread in silence.
+/// Rejects a modulation of shape [B, H] beside an x of [B, S, H] when B equals S. Broadcasting
+/// would apply it per token, although the caller more likely means per batch item, and the shapes
+/// would give no sign of the mistake.
 void check_unambiguous(const Argument& argument, const Dims& rows, const Dims& x) {
   if (rows.rank() == 1 || rows.rank() == x.rank() || rows[0] == 1 || rows[0] != x[0]) return;
   const int missing = x.rank() - rows.rank();
@@ -26,7 +29,7 @@ void check_unambiguous(const Argument& argument, const Dims& rows, const Dims& x
                 to_string(rows) + ", which is ambiguous beside " + to_string(x));
 }
 
-/// A term such as gate + gate_bias.
+/// Validates a per-row operand and its optional bias vector, such as gate and gate_bias.
 void check_biased_rows(Check& check, const TensorView& x, std::string_view name,
                        const OptionalTensor& rows, std::string_view bias_name,
                        const OptionalTensor& bias) {
@@ -72,7 +75,7 @@ void run(const NormParams& p, Device device, Stream stream) {
   const gpu::Queue queue(device, stream);
   if constexpr (gpu::kBuilt) {
     const gpu::RowTeam team = norm_team(p.grid.width, p.x.first.dtype, queue.cluster_blocks());
-    (fits_resident_norm(p, team) ? resident_norm : looped_norm)(p, team, queue);
+    (fits_register_norm(p, team) ? register_norm : looped_norm)(p, team, queue);
   }
 }
 
@@ -82,25 +85,25 @@ struct Normalization {
   float weight_offset = NormParams::kNoOffset;
 };
 
-/// What every norm is a case of.
-void norm(std::string_view op, const ResidualSum& sum, const Normalization& how,
+/// The general norm, which every public norm calls with the operands that it has.
+void norm(std::string_view op, const ResidualSum& sum, const Normalization& normalization,
           const Modulation& modulation, const OptionalTensor& residual_out, const Output& out,
           Stream stream) {
   Check check(op);
   check_sum(check, sum);
   check_modulation(check, modulation, sum.x);
-  check.finite_and_not_negative("eps", how.eps);
-  check.finite("weight_offset", how.weight_offset);
+  check.finite_and_not_negative("eps", normalization.eps);
+  check.finite("weight_offset", normalization.weight_offset);
   check_output(check, out, sum.x);
   check.output("residual_out", residual_out).like(sum.x);
 
-  produce(out, sum.x, stream, [&](const Output& target) {
+  write_output(out, sum.x, stream, [&](const Output& target) {
     NormParams p;
     p.width = static_cast<float>(sum.x.shape[-1]);
     p.inverse_width = 1 / std::max(p.width, 1.0F);
-    p.eps = how.eps;
-    p.weight_offset = how.weight_offset;
-    p.statistic = how.statistic;
+    p.eps = normalization.eps;
+    p.weight_offset = normalization.weight_offset;
+    p.statistic = normalization.statistic;
     RowSpace space(sum.x.shape);
     bind(space, p, sum);
     bind(space, p, modulation);
@@ -112,17 +115,19 @@ void norm(std::string_view op, const ResidualSum& sum, const Normalization& how,
 
 }  // namespace
 
-gpu::RowTeam norm_team(std::int64_t width, DType dtype, int max_blocks) {
+gpu::RowTeam norm_team(std::int64_t width, DType dtype, int max_ctas) {
   using gpu::RowTeam;
   const std::int64_t packs = gpu::packs_in(width, dtype);
-  // Two packs to a thread are as fast as four on a large batch, and a fifth faster on a small one.
-  // A cluster costs more than that, and float32 goes on to eight packs before it runs out of
-  // blocks.
-  constexpr int kBlockThreads = 512;
-  int each = packs <= RowTeam::kMinThreads ? 1 : 2;
-  if (packs > each * kBlockThreads) each = 4;
-  if (packs > each * kBlockThreads * max_blocks && dtype == DType::kFloat32) each = 8;
-  return RowTeam::covering(packs, each, kBlockThreads, max_blocks);
+  // Two packs per thread are as fast as four on a large batch, and a fifth faster on a small one.
+  // Needing a cluster costs more than that, so a row that outgrows one CTA gets four. A float32 row
+  // that outgrows the largest cluster gets eight.
+  constexpr int kCtaThreads = 512;
+  int packs_per_thread = packs <= RowTeam::kMinThreads ? 1 : 2;
+  if (packs > packs_per_thread * kCtaThreads) packs_per_thread = 4;
+  if (packs > packs_per_thread * kCtaThreads * max_ctas && dtype == DType::kFloat32) {
+    packs_per_thread = 8;
+  }
+  return RowTeam::covering(packs, packs_per_thread, kCtaThreads, max_ctas);
 }
 
 void rmsnorm(const TensorView& x, const TensorView& weight, float eps, float weight_offset,

@@ -1,4 +1,4 @@
-// The entry point of `rmsnorm`, for callers inside the library that go by another name.
+// An internal entry point to rmsnorm, for operators that expose it under another name.
 #pragma once
 
 #include <string_view>
@@ -7,7 +7,7 @@
 
 namespace spotweld {
 
-/// As `rmsnorm` with no weight offset, and with `op` as the name in its errors.
+/// Runs rmsnorm with no weight offset. Error messages name the operator `op`.
 void rmsnorm_as(std::string_view op, const TensorView& x, const TensorView& weight, float eps,
                 const Output& out, Stream stream);
 

@@ -1,15 +1,19 @@
-// The norm for any row: any width, stride and alignment, and FP32 modulation of 16-bit rows.
+// The generic norm kernel. It takes any width, stride and alignment, and FP32 modulation of 16-bit
+// rows. It is instruction-bound, and runs unaligned rows at under half of copy bandwidth.
 //
-// Threads own the same packs as in resident_kernel.cuh and add them in the same order, so the bits
-// are the same, but they loop over them, once for each sum and once for the output. The residual
-// sum waits between passes in shared memory, each thread in slots of its own. Packs past that
-// buffer compute it again, so nothing is written before the last pass: an output may be an input.
+// The formula and the rounding are those of norm_registers.cuh. Each thread owns the same packs as
+// it would there and sums them in the same order, so the results are bit-identical. But here a
+// thread loops over its packs, once or twice for the moments and once more for the output.
+//
+// Between passes, the residual sum is cached in FP32 in smem, where each thread has private slots.
+// Packs beyond the cache are recomputed from the inputs. An output may alias an input, so nothing
+// is written before the last pass.
 #include <algorithm>
 #include <type_traits>
 
 #include "gpu/rows/prefetch.cuh"
-#include "norm/norm_steps.hpp"
-#include "quant/cuda/fp8_groups.cuh"
+#include "norm/norm_math.hpp"
+#include "quant/cuda/fp8_generic.cuh"
 #include "quant/cuda/store.cuh"
 
 namespace spotweld {
@@ -17,27 +21,29 @@ namespace {
 
 using namespace gpu;
 
-constexpr int kMaxKeptBytes = 46 * 1024;  // With the sums' scratch, under CUDA's default limit.
+/// Together with the TeamReducer's smem, this stays under CUDA's default limit of 48 KB.
+constexpr int kMaxCacheBytes = 46 * 1024;
 
-struct LoopedParams {
+struct LoopedNormParams {
   NormParams norm;
-  std::int64_t turns;
-  int kept_turns;
+  std::int64_t iters;  ///< Packs per thread.
+  int cached_iters;    ///< How many of those fit in the cache.
 };
 
-template <class T, StoreFamily kFamily>
-__global__ __maxnreg__(80) void looped_norm_kernel(const __grid_constant__ LoopedParams params) {
+template <class T, StoreKind kStore>
+__global__ __maxnreg__(80) void looped_norm_kernel(
+    const __grid_constant__ LoopedNormParams params) {
   const NormParams& p = params.norm;
   pdl_launch_dependents();
   if (team_row<std::int64_t>() >= p.grid.rows) return;
   const RowIndex index = p.grid.locate(team_row<std::int64_t>());
   const NormOperands<Row> rows = operands_of(p, index);
   TeamReducer team;
-  // The loops below wait for one operand at a time, so get all of them under way first.
-  const std::int64_t block_columns = params.turns * blockDim.x * kPackSize<T>;
-  const std::int64_t end = min((blockIdx.y + 1) * block_columns, p.grid.width);
+  // The loops below wait for one operand at a time, so all operands are prefetched to L2 first.
+  const std::int64_t cta_columns = params.iters * blockDim.x * kPackSize<T>;
+  const std::int64_t end = min((blockIdx.y + 1) * cta_columns, p.grid.width);
   p.for_each_matrix([&](const Rows& operand) {
-    team_prefetch_l2(operand[index], blockIdx.y * block_columns, end);
+    team_prefetch_l2(operand[index], blockIdx.y * cta_columns, end);
   });
   pdl_wait();
 
@@ -45,24 +51,26 @@ __global__ __maxnreg__(80) void looped_norm_kernel(const __grid_constant__ Loope
   const auto reader = [](AnyPack<T> where) {
     return [where](const Row& operand) { return load<T>(operand, where); };
   };
-  const auto compute = [&](AnyPack<T> where) {
+  const auto compute_sum = [&](AnyPack<T> where) {
     return residual_sum(p, rows, input_scale, reader(where));
   };
-  const auto for_each_turn = [&](auto run) {
+  const auto for_each_pack = [&](auto run) {
 #pragma unroll 1
-    for (std::int64_t turn = 0; turn < params.turns; ++turn) {
-      run(turn, AnyPack<T>(column_of_turn<T>(blockIdx.y * params.turns + turn), p.grid.width));
+    for (std::int64_t iter = 0; iter < params.iters; ++iter) {
+      run(iter, AnyPack<T>(column_of_turn<T>(blockIdx.y * params.iters + iter), p.grid.width));
     }
   };
 
+  // The cache holds 16-byte vectors, with adjacent threads adjacent, to avoid bank conflicts.
   constexpr int kQuads = kPackSize<T> / 4;
-  extern __shared__ __align__(16) Floats<4> kept[];
-  const auto slot = [&](int turn, int quad) -> Floats<4>& {
-    return kept[((turn * kQuads + quad) * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x];
+  extern __shared__ __align__(16) Floats<4> smem_cache[];
+  const auto slot = [&](int iter, int quad) -> Floats<4>& {
+    return smem_cache[((iter * kQuads + quad) * blockDim.y + threadIdx.y) * blockDim.x +
+                      threadIdx.x];
   };
-  const auto recall = [&](std::int64_t turn, AnyPack<T> where) {
-    if (turn >= params.kept_turns) return compute(where);
-    return Values<T>::from([&](int i) { return slot(turn, i / 4)[i % 4]; });
+  const auto cached_sum = [&](std::int64_t iter, AnyPack<T> where) {
+    if (iter >= params.cached_iters) return compute_sum(where);
+    return Values<T>::from([&](int i) { return slot(iter, i / 4)[i % 4]; });
   };
 
   const auto moments_of = [](AnyPack<T> where, const Values<T>& values) {
@@ -70,23 +78,23 @@ __global__ __maxnreg__(80) void looped_norm_kernel(const __grid_constant__ Loope
     return Moments{inside.sum(), inside.sum_of_squares()};
   };
   Moments moments = {};
-  for_each_turn([&](std::int64_t turn, AnyPack<T> where) {
-    const Values<T> r = compute(where);
+  for_each_pack([&](std::int64_t iter, AnyPack<T> where) {
+    const Values<T> r = compute_sum(where);
     if (!p.out.data) return store(p.residual_out[index], where, r);
-    if (turn < params.kept_turns) {
+    if (iter < params.cached_iters) {
 #pragma unroll
-      for (int quad = 0; quad < kQuads; ++quad) slot(turn, quad) = r.template part<4>(quad);
+      for (int quad = 0; quad < kQuads; ++quad) slot(iter, quad) = r.template part<4>(quad);
     }
     moments = moments + moments_of(where, r);
   });
   if (!p.out.data) return;
 
   moments = team.sum(moments);
-  const auto pivot = Values<T>::all(second_pivot(p, moments));
+  const auto pivot = Values<T>::all(second_pass_pivot(p, moments));
   if (team.any_team(pivot[0] != 0)) {
     moments = {};
-    for_each_turn([&](std::int64_t turn, AnyPack<T> where) {
-      moments = moments + moments_of(where, recall(turn, where) - pivot);
+    for_each_pack([&](std::int64_t iter, AnyPack<T> where) {
+      moments = moments + moments_of(where, cached_sum(iter, where) - pivot);
     });
     moments = team.sum(moments);
   }
@@ -96,26 +104,28 @@ __global__ __maxnreg__(80) void looped_norm_kernel(const __grid_constant__ Loope
     const Values<T> y = modulate(p, rows, standardize(r - pivot), reader(where));
     return Pack<T>::narrow(where.inside_or(y, 0));
   };
-  if constexpr (kFamily == StoreFamily::kFp8) {
-    write_fp8_groups<T>(p.out, index, p.grid.width, blockIdx.y, gridDim.y, team,
-                        [&](AnyPack<T> where) { return normalized(where, compute(where)); });
+  if constexpr (kStore == StoreKind::kFp8) {
+    write_fp8_generic<T>(p.out, index, p.grid.width, blockIdx.y, gridDim.y, team,
+                         [&](AnyPack<T> where) { return normalized(where, compute_sum(where)); });
     if (!p.residual_out) return;
-    cluster_sync();  // Other threads read this one's columns, of what may be the same tensor.
-    for_each_turn([&](std::int64_t turn, AnyPack<T> where) {
-      store(p.residual_out[index], where, recall(turn, where));
+    // write_fp8_generic assigns the columns to different threads. All of them must finish reading
+    // the inputs before residual_out, which may alias one, is written.
+    cluster_sync();
+    for_each_pack([&](std::int64_t iter, AnyPack<T> where) {
+      store(p.residual_out[index], where, cached_sum(iter, where));
     });
   } else {
-    const RowFragment<T, 1, AnyPack> first_turn(blockIdx.y * params.turns, p.grid.width);
-    std::conditional_t<kFamily == StoreFamily::kPlain, PlainStore<T, AnyPack>,
+    const RowFragment<T, 1, AnyPack> first_pack(blockIdx.y * params.iters, p.grid.width);
+    std::conditional_t<kStore == StoreKind::kPlain, PlainStore<T, AnyPack>,
                        BlockScaledStore<T, AnyPack>>
         out(p.out, index);
-    out.begin(first_turn);
-    for_each_turn([&](std::int64_t turn, AnyPack<T> where) {
-      const Values<T> r = recall(turn, where);
+    out.begin(first_pack);
+    for_each_pack([&](std::int64_t iter, AnyPack<T> where) {
+      const Values<T> r = cached_sum(iter, where);
       if (p.residual_out) store(p.residual_out[index], where, r);
       out.put(where, normalized(where, r));
     });
-    out.finish(first_turn, team);
+    out.finish(first_pack, team);
   }
 }
 
@@ -123,15 +133,15 @@ __global__ __maxnreg__(80) void looped_norm_kernel(const __grid_constant__ Loope
 
 void looped_norm(const NormParams& p, const RowTeam& team, const Queue& queue) {
   with_dtype(p.x.first.dtype, [&]<class T> {
-    const int turn_bytes = team.threads * team.teams_per_block() * sizeof(Values<T>);
-    const int kept_turns = std::min<std::int64_t>(team.packs, kMaxKeptBytes / turn_bytes);
+    const int bytes_per_iter = team.threads * team.teams_per_block() * sizeof(Values<T>);
+    const int cached_iters = std::min<std::int64_t>(team.packs, kMaxCacheBytes / bytes_per_iter);
     LaunchShape shape = one_team_per_row(team, p.grid.rows);
-    shape.shared_bytes = kept_turns * turn_bytes;
+    shape.shared_bytes = cached_iters * bytes_per_iter;
     const Encoding encoding = p.out.encoding;
-    launch(encoding == Encoding::kPlain ? looped_norm_kernel<T, StoreFamily::kPlain>
-           : encoding == Encoding::kFp8 ? looped_norm_kernel<T, StoreFamily::kFp8>
-                                        : looped_norm_kernel<T, StoreFamily::kBlockScaled>,
-           shape, queue, {p, team.packs, kept_turns});
+    launch(encoding == Encoding::kPlain ? looped_norm_kernel<T, StoreKind::kPlain>
+           : encoding == Encoding::kFp8 ? looped_norm_kernel<T, StoreKind::kFp8>
+                                        : looped_norm_kernel<T, StoreKind::kBlockScaled>,
+           shape, queue, {p, team.packs, cached_iters});
   });
 }
 

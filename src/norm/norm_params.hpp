@@ -1,4 +1,5 @@
-// What the norms' entry point hands to their back ends.
+// The parameters and back ends of the norms. RMSNorm, LayerNorm, their residual and modulated
+// variants, and gated_residual are all one operation with some operands absent.
 #pragma once
 
 #include <cstdint>
@@ -13,9 +14,10 @@ namespace spotweld {
 
 enum class Statistic : std::uint8_t { kMeanAndVariance, kRootMeanSquare };
 
-/// spotweld/norm.hpp gives the meaning of each operand. All but x may be absent.
+/// spotweld/norm.hpp defines each operand. Every operand except x may be absent.
 struct NormParams {
-  /// Adding +0 would change a weight of -0, and the compiler could not leave the addition out.
+  /// The identity of addition is -0. Adding +0 would change a weight of -0, so the compiler could
+  /// not remove that addition.
   static constexpr float kNoOffset = -0.0F;
 
   RowGrid grid = {};
@@ -28,7 +30,7 @@ struct NormParams {
   Rows x, residual, gate, scale, shift;
   Row gate_bias, weight, bias, scale_bias, shift_bias;
   Rows residual_out;
-  EncodedRows out;  ///< Without it, a kernel stops after the residual sum.
+  EncodedRows out;  ///< If absent, the kernel stops after the residual sum.
 
   /// Calls `run(rows)` for each input that may differ from row to row.
   template <class Run>
@@ -48,14 +50,15 @@ struct NormParams {
 template <simd::Isa>
 void norm_cpu(const NormParams& p);
 
-/// The team that both GPU kernels follow. A cluster can have up to `max_blocks`.
-gpu::RowTeam norm_team(std::int64_t width, DType dtype, int max_blocks);
+/// Chooses the team that both GPU kernels use, with up to `max_ctas` CTAs in its cluster. The team
+/// fixes the order of the FP32 sums, so it must not depend on the batch size or the strides.
+gpu::RowTeam norm_team(std::int64_t width, DType dtype, int max_ctas);
 
 /// The fast GPU kernel, for aligned rows that fit in a team's registers.
-bool fits_resident_norm(const NormParams& p, const gpu::RowTeam& team);
-void resident_norm(const NormParams& p, const gpu::RowTeam& team, const gpu::Queue& queue);
+bool fits_register_norm(const NormParams& p, const gpu::RowTeam& team);
+void register_norm(const NormParams& p, const gpu::RowTeam& team, const gpu::Queue& queue);
 
-/// The GPU kernel for all other rows. Given the same team, it gives the same bits.
+/// The GPU kernel for all other rows. Given the same team, its results are bit-identical.
 void looped_norm(const NormParams& p, const gpu::RowTeam& team, const gpu::Queue& queue);
 
 }  // namespace spotweld

@@ -1,15 +1,17 @@
+// The shapes, validation and binding of quantized tensors.
 #include "quant/encoded.hpp"
 
 #include <string>
 
 #include "quant/formats/microscaled.hpp"
+#include "quant/fp8_transforms.hpp"
 #include "quant/operand.hpp"
-#include "quant/rewrite.hpp"
 
 namespace spotweld {
 namespace {
 
-constexpr int kTileRank = 5;  // The scales' last dimensions: [tiles down, tiles across, 32, 4, 4].
+/// Swizzled scales end in the dimensions [row tiles, column tiles, 32, 4, 4].
+constexpr int kTileRank = 5;
 
 static_assert(kMxfp8.block_columns == Mxfp8::kBlock && kNvfp4.block_columns == Nvfp4::kBlock);
 
@@ -84,9 +86,10 @@ void check_quantized_output(Check& check, const QuantizedOutput& out, const Tens
   check_scale(check.output("out.scale", q.scale), q.scale, q.scheme, x.shape);
 }
 
-/// What EncodedRows::scale has. For tiles that is [..., 1, 1], to broadcast over a matrix's rows.
-TensorView scale_rows(const TensorView& scale, const QuantizedView& of) {
-  if (!is_swizzled(of)) return fp8_scale_rows(scale, of.scheme);
+/// The view of `scale` that EncodedRows::scale is bound to. Swizzled scales become [..., 1, 1], so
+/// that every row of a matrix gets the address of that matrix's first tile.
+TensorView scale_rows(const TensorView& scale, const QuantizedView& tensor) {
+  if (!is_swizzled(tensor)) return fp8_scale_rows(scale, tensor.scheme);
   TensorView starts{scale.data, DType::kUInt8, scale.device, {}, {}};
   for (int axis = 0; axis < scale.rank() - kTileRank + 2; ++axis) {
     starts.shape.push_back(axis < scale.rank() - kTileRank ? scale.shape[axis] : 1);
@@ -117,7 +120,7 @@ Dims scale_shape(const Dims& shape, const Scheme& scheme) {
   const ScaleTiles tiles = tiles_of(shape, scheme);
   Dims result;
   for (int axis = 0; axis < shape.rank() - 2; ++axis) result.push_back(shape[axis]);
-  for (const std::int64_t size : Dims{tiles.tiles_down, tiles.tiles_across, 32, 4, 4}) {
+  for (const std::int64_t size : Dims{tiles.row_tiles, tiles.column_tiles, 32, 4, 4}) {
     result.push_back(size);
   }
   return result;
@@ -158,16 +161,16 @@ void check_quantizer_output(Check& check, const QuantizedOutput& out, const Tens
   check_quantized_output(check, out, x, kOwnScaleNames);
 }
 
-void write_scales_of_nothing(const Output& out, const Dims& shape, Stream stream) {
+void write_empty_tensor_scales(const Output& out, const Dims& shape, Stream stream) {
   const auto* quantized = std::get_if<QuantizedOutput>(&out);
   if (quantized == nullptr || !is_fp8(quantized->tensor.scheme)) return;
   const QuantizedView& q = quantized->tensor;
   const ScaleRule rule = Fp8Blocks(q.scheme, shape).rule;
   const TensorView scales = fp8_scale_rows(q.scale, q.scheme);
   if (const auto& given = quantized->static_scale) {
-    return rewrite_scales(fp8_scale_rows(*given, q.scheme), 1, rule.type, scales, stream);
+    return set_scales(fp8_scale_rows(*given, q.scheme), 1, rule.type, scales, stream);
   }
-  rewrite_scales({}, rule.type.decode(rule.code_for(0)), rule.type, scales, stream);
+  set_scales({}, rule.type.decode(rule.code_for(0)), rule.type, scales, stream);
 }
 
 void bind(RowSpace& space, EncodedRows& slot, const QuantizedView& tensor, const Dims& shape) {

@@ -1,13 +1,16 @@
-// The entry point of to_e4m3fnuz.
+// The entry points that convert E4M3FN to E4M3FNUZ, the FP8 format of AMD's MI300.
+//
+// A byte is worth half as much in E4M3FNUZ, so the codes keep their bits and the scales double. A
+// scale of 2^127 or more cannot double, so it stays as it is and its codes double instead.
 #include "core/check.hpp"
 #include "quant/encoded.hpp"
+#include "quant/fp8_transforms.hpp"
 #include "quant/max_rules.hpp"
-#include "quant/rewrite.hpp"
 
 namespace spotweld {
 namespace {
 
-/// Codes as plain bytes, so that an output may be its input although their dtypes differ.
+/// Views codes as uint8, so that a conversion may run in place although the two dtypes differ.
 TensorView as_bytes(const Argument& argument, TensorView codes, DType dtype) {
   argument.dtype({dtype, DType::kUInt8});
   if (codes.rank() == 0) argument.fail("rank", "at least 1", "0");
@@ -25,7 +28,8 @@ void to_e4m3fnuz(const QuantizedView& q, const QuantizedView& out, Stream stream
   }
   Scheme converted = q.scheme;
   converted.dtype = DType::kFloat8E4M3Fnuz;
-  // Under the largest float16 scales, neither the scale nor the codes have room to double.
+  // With the largest float16 scales, neither the scale nor the codes have room to double, so the
+  // scales become float32.
   const bool widens = q.scheme.scale_dtype == DType::kFloat16;
   if (widens) converted.scale_dtype = DType::kFloat32;
   if (out.scheme != converted) {
@@ -37,15 +41,15 @@ void to_e4m3fnuz(const QuantizedView& q, const QuantizedView& out, Stream stream
   if (q.global_scale || out.global_scale) check.fail("global_scale", "absent", "a tensor");
 
   const TensorView codes = as_bytes({kName, "q.data", &q.data}, q.data, q.scheme.dtype);
-  const TensorView mended = as_bytes({kName, "out.data", &out.data}, out.data, converted.dtype);
+  const TensorView fnuz_codes = as_bytes({kName, "out.data", &out.data}, out.data, converted.dtype);
   check.input("q.data", codes);
   check_fp8_scale(check.input("q.scale", q.scale), q.scale, q.scheme, codes.shape);
-  check.output("out.data", mended, &codes).shape(codes.shape);
+  check.output("out.data", fnuz_codes, &codes).shape(codes.shape);
   check_fp8_scale(check.output("out.scale", out.scale, &q.scale), out.scale, converted,
                   codes.shape);
 
-  rewrite_codes(codes, mended, stream);
-  double_values(q, {mended, out.scale, converted}, stream);
+  convert_codes_to_fnuz(codes, fnuz_codes, stream);
+  double_values(q, {fnuz_codes, out.scale, converted}, stream);
 }
 
 void codes_to_e4m3fnuz(const TensorView& codes, const TensorView& out, Stream stream) {
@@ -55,7 +59,7 @@ void codes_to_e4m3fnuz(const TensorView& codes, const TensorView& out, Stream st
   Check check(kName);
   check.input("input", from);
   check.output("out", to, &from).shape(from.shape);
-  rewrite_codes(from, to, stream);
+  convert_codes_to_fnuz(from, to, stream);
 }
 
 }  // namespace spotweld

@@ -1,4 +1,4 @@
-// The steps of Modular MAX's FP8 quantizers that quantize() does not offer. They serve
+// The building blocks of Modular MAX's FP8 quantizers that quantize() does not offer. They serve
 // spotweld.compat.max, and are not part of the C++ API.
 #pragma once
 
@@ -6,19 +6,20 @@
 
 namespace spotweld {
 
-/// quantize() to an FP8 scheme, with ScaleRule::rounds_maximum.
+/// Like quantize() with an FP8 scheme, but rounds each amax as ScaleRule::rounds_amax describes.
 void quantize_rounding_maxima(const TensorView& x, const QuantizedOutput& out, Stream stream);
 
-/// Sets `scale`, which is one float32, to 0.
+/// Sets `scale`, a single float32, to 0.
 void zero_scale(const TensorView& scale, Stream stream);
 
-/// Sets every element of `scales` to the only one of `scale`.
+/// Copies the single element of `scale` to every element of `scales`.
 void spread_scale(const TensorView& scale, const TensorView& scales, Stream stream);
 
-/// Raises the one element of `scale`, which is not negative, to the scale of all of `x`.
+/// Sets `scale`, a single non-negative float32, to the larger of itself and the per-tensor scale of
+/// `x`.
 void raise_scale(const TensorView& x, const Scheme& scheme, const TensorView& scale, Stream stream);
 
-/// to_e4m3fnuz() for the codes alone.
+/// Converts the codes as to_e4m3fnuz() does, and leaves doubling the scales to the caller.
 void codes_to_e4m3fnuz(const TensorView& codes, const TensorView& out, Stream stream);
 
 }  // namespace spotweld

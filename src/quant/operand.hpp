@@ -1,4 +1,5 @@
-// The checks of a quantized input, for operators that take more than one.
+// Validation of a quantized input under names that the operator chooses, for operators that have
+// several such inputs. encoded_rows.cpp has the definitions.
 #pragma once
 
 #include <string_view>
@@ -8,14 +9,15 @@
 
 namespace spotweld {
 
-/// What errors call the parts of a quantized argument.
+/// The names by which error messages refer to the tensors of a quantized argument.
 struct OperandNames {
   std::string_view data;
   std::string_view scale;
   std::string_view global_scale;
 };
 
-/// Whether the scales of an input lie in ScaleTiles, which have more dimensions than the data.
+/// True if the scales are in the layout of ScaleTiles. The rank tells, because swizzled scales have
+/// more dimensions than the data.
 bool is_swizzled(const QuantizedView& q);
 
 /// Validates a quantized input of logical shape `shape`.

@@ -1,11 +1,18 @@
+// The entry points of quantize and dequantize, and of the MAX building blocks that share their
+// code.
+//
+// Static scales, and dynamic scales that lie within a row, take one launch. Dynamic FP8 scales that
+// span rows also take one if a block fits in registers (cuda/quantize_tiles.cu). Otherwise they
+// take three, which read the input twice: zero the scales, reduce into them, and quantize. No path
+// needs scratch memory or a host synchronization, so all of them can be captured in a CUDA graph.
 #include "spotweld/quant.hpp"
 
 #include <algorithm>
 
 #include "core/check.hpp"
+#include "quant/fp8_transforms.hpp"
 #include "quant/max_rules.hpp"
 #include "quant/quant_params.hpp"
-#include "quant/rewrite.hpp"
 
 namespace spotweld {
 namespace {
@@ -16,12 +23,15 @@ void quantize_grid(const QuantParams& p, Device device, Stream stream) {
   if constexpr (gpu::kBuilt) quantize_cuda(p, queue);
 }
 
-void raise_scales(const QuantParams& p, Device device, Stream stream) {
-  if (device.is_cpu()) return simd::dispatch([&]<simd::Isa kIsa> { raise_scales_cpu<kIsa>(p); });
+void reduce_fp8_scales(const QuantParams& p, Device device, Stream stream) {
+  if (device.is_cpu()) {
+    return simd::dispatch([&]<simd::Isa kIsa> { reduce_fp8_scales_cpu<kIsa>(p); });
+  }
   const gpu::Queue queue(device, stream);
-  if constexpr (gpu::kBuilt) raise_scales_cuda(p, queue);
+  if constexpr (gpu::kBuilt) reduce_fp8_scales_cuda(p, queue);
 }
 
+/// Tries the single-launch kernel, which needs the whole tensor in one grid.
 bool quantize_tiles(const QuantParams& p, const TensorView& x, Stream stream) {
   if (x.device.is_cpu() || p.grid.rows * p.grid.width != x.numel()) return false;
   const gpu::Queue queue(x.device, stream);
@@ -29,32 +39,33 @@ bool quantize_tiles(const QuantParams& p, const TensorView& x, Stream stream) {
   return false;
 }
 
-void quantize_with(bool rounds_maxima, const TensorView& x, const Output& out, Stream stream) {
+void quantize_with(bool rounds_amax, const TensorView& x, const Output& out, Stream stream) {
   Check check("quantize");
   check.input("x", x).activation();
   check_quantizer_output(check, std::get<QuantizedOutput>(out), x);
-  if (x.numel() == 0) return write_scales_of_nothing(out, x.shape, stream);
+  if (x.numel() == 0) return write_empty_tensor_scales(out, x.shape, stream);
 
   QuantParams p;
   RowSpace space(x.shape);
   space.bind(p.plain, x);
   bind(space, p.encoded, out, x.shape);
   Fp8Blocks& fp8 = p.encoded.fp8;
-  if (rounds_maxima) fp8.round_maxima();
-  // A tensor of one row is like any other row, unless that is long enough to share out.
-  constexpr std::int64_t kLongestLoneRow = 1 << 16;
-  const bool in_parts =
-      fp8.rows > 1 || (fp8.whole_tensor && x.numel() > std::min(x.shape[-1], kLongestLoneRow));
-  if (in_parts && !p.encoded.static_scale) {
+  if (rounds_amax) fp8.round_amax();
+  // A per-tensor scale over a single row is just a per-row scale, unless the row is so long that a
+  // grid-wide reduction is faster.
+  constexpr std::int64_t kMaxSingleRowWidth = 1 << 16;
+  const bool needs_reduction =
+      fp8.rows > 1 || (fp8.per_tensor && x.numel() > std::min(x.shape[-1], kMaxSingleRowWidth));
+  if (needs_reduction && !p.encoded.static_scale) {
     bool done = false;
     space.for_each_grid(p.grid, [&] { done = quantize_tiles(p, x, stream); });
     if (done) return;
-    // A scale grows with its block's maximum, so it is the largest of those of the block's parts.
-    // Atomic maxima find that in the output itself, with no scratch and in any order.
+    // A block's scale is the largest of the scales of its pieces, so atomic maxima on the output
+    // find it in any order. The last pass then treats those scales as static.
     const QuantizedView& q = std::get<QuantizedOutput>(out).tensor;
     const TensorView scales = fp8_scale_rows(q.scale, q.scheme);
-    rewrite_scales({}, 0, fp8.rule.type, scales, stream);
-    space.for_each_grid(p.grid, [&] { raise_scales(p, x.device, stream); });
+    set_scales({}, 0, fp8.rule.type, scales, stream);
+    space.for_each_grid(p.grid, [&] { reduce_fp8_scales(p, x.device, stream); });
     return space.for_each_grid(p.grid, [&] {
       p.encoded.static_scale = p.encoded.scale;
       quantize_grid(p, x.device, stream);
@@ -75,7 +86,7 @@ void quantize_rounding_maxima(const TensorView& x, const QuantizedOutput& out, S
 
 void zero_scale(const TensorView& scale, Stream stream) {
   Check("zero_scale_global_kernel").output("scale", scale).scalar();
-  rewrite_scales({}, 0, {}, fp8_scale_rows(scale, kFp8Tensor), stream);
+  set_scales({}, 0, {}, fp8_scale_rows(scale, kFp8Tensor), stream);
 }
 
 void spread_scale(const TensorView& scale, const TensorView& scales, Stream stream) {
@@ -83,10 +94,10 @@ void spread_scale(const TensorView& scale, const TensorView& scales, Stream stre
   check.input("scale", scale).shape({1});
   check.output("scales", scales).dtype({scale.dtype});
   if (scales.rank() == 0) check.fail("scales rank", "at least 1", "0");
-  // The compiler's E8M0 tensors come as bytes.
+  // Under torch.compile, E8M0 tensors arrive as uint8.
   const ScaleType type{scale.dtype == DType::kUInt8 ? DType::kFloat8E8M0 : scale.dtype};
   const TensorView repeated{scale.data, scale.dtype, scale.device, {scales.shape[-1]}, {0}};
-  rewrite_scales(repeated, 1, type, scales, stream);
+  set_scales(repeated, 1, type, scales, stream);
 }
 
 void raise_scale(const TensorView& x, const Scheme& scheme, const TensorView& scale,
@@ -101,11 +112,11 @@ void raise_scale(const TensorView& x, const Scheme& scheme, const TensorView& sc
   RowSpace space(x.shape);
   space.bind(p.plain, x);
   space.bind(p.encoded.scale, fp8_scale_rows(scale, scheme));
-  space.for_each_grid(p.grid, [&] { raise_scales(p, x.device, stream); });
+  space.for_each_grid(p.grid, [&] { reduce_fp8_scales(p, x.device, stream); });
 }
 
 void dequantize(const QuantizedView& q, const TensorView& out, Stream stream) {
-  // The logical shape comes from `out`, so it is looked at before the inputs too.
+  // `out` supplies the logical shape, so it must be validated before the inputs.
   Argument("dequantize", "out", &out).activation();
   Check check("dequantize");
   check_quantized_input(check, q, out.shape);

@@ -1,4 +1,4 @@
-// What the quantizers' entry point hands to their back ends.
+// The parameters and back ends of quantize and dequantize.
 #pragma once
 
 #include <cstdint>
@@ -10,14 +10,15 @@
 
 namespace spotweld {
 
-/// The same values in two forms. quantize reads the first, and dequantize the second.
+/// One tensor in two forms. quantize reads `plain` and writes `encoded`, and dequantize does the
+/// reverse.
 struct QuantParams {
   RowGrid grid = {};
   Rows plain;
   EncodedRows encoded;
 };
 
-/// The one-byte scales of a row of MXFP8 or NVFP4, by block.
+/// Reads the one-byte scales of an MXFP8 or NVFP4 row, indexed by block.
 template <bool kSwizzled>
 class BlockScales {
  public:
@@ -37,25 +38,26 @@ class BlockScales {
   std::int64_t step_;
 };
 
-/// For scales that are static, or that each lie in one row.
+/// Quantizes with static scales, or with dynamic scales that each depend on a single row.
 template <simd::Isa>
 void quantize_cpu(const QuantParams& p);
 void quantize_cuda(const QuantParams& p, const gpu::Queue& queue);
 
-/// Quantizes FP8 blocks of several rows if each fits in a team's registers. Otherwise it does
-/// nothing, and returns false.
+/// Quantizes FP8 blocks that span rows in one launch, if a block is aligned and fits in a team's
+/// registers. Otherwise it launches nothing and returns false.
 bool quantize_tiles_cuda(const QuantParams& p, const gpu::Queue& queue);
 
-/// Raises each FP8 scale to that of its values in this grid, if that is larger. Writes no data.
+/// Sets each FP8 scale to the larger of itself and the scale of its block's values in this grid. No
+/// codes are written.
 template <simd::Isa>
-void raise_scales_cpu(const QuantParams& p);
-void raise_scales_cuda(const QuantParams& p, const gpu::Queue& queue);
+void reduce_fp8_scales_cpu(const QuantParams& p);
+void reduce_fp8_scales_cuda(const QuantParams& p, const gpu::Queue& queue);
 
-/// Lowers the one float32 of `encoded.scale` to the GlobalScale of the values in this grid, if that
-/// is smaller.
+/// Sets `encoded.scale`, a single float32, to the smaller of itself and the GlobalScale of the
+/// values in this grid.
 template <simd::Isa>
-void lower_global_scale_cpu(const QuantParams& p);
-void lower_global_scale_cuda(const QuantParams& p, const gpu::Queue& queue);
+void reduce_global_scale_cpu(const QuantParams& p);
+void reduce_global_scale_cuda(const QuantParams& p, const gpu::Queue& queue);
 
 template <simd::Isa>
 void dequantize_cpu(const QuantParams& p);

@@ -1,3 +1,4 @@
+// Quantizes and dequantizes FP8 on the CPU, one quantization block of a row at a time.
 #include "quant/cpu/fp8_cpu.hpp"
 
 #include "quant/cpu/codes_cpu.hpp"
@@ -7,23 +8,26 @@ namespace spotweld::simd {
 inline namespace SPOTWELD_ISA {
 namespace {
 
-/// Calls `run(part, begin, end)` for each part of some columns, cut at the multiples of `size`.
+/// Calls `run(block, first, stop)` for the intersection of columns [begin, end) with each block of
+/// `size` columns.
 template <class Run>
-SPOTWELD_INLINE void for_each_part(std::int64_t begin, std::int64_t end, std::int64_t size,
-                                   Run run) {
-  for (std::int64_t part = begin / size; begin < end; ++part) {
-    const std::int64_t stop = (part + 1) * size < end ? (part + 1) * size : end;
-    run(part, begin, stop);
+SPOTWELD_INLINE void for_each_block(std::int64_t begin, std::int64_t end, std::int64_t size,
+                                    Run run) {
+  for (std::int64_t block = begin / size; begin < end; ++block) {
+    const std::int64_t stop = (block + 1) * size < end ? (block + 1) * size : end;
+    run(block, begin, stop);
     begin = stop;
   }
 }
 
-/// The most recent columns that a source gave.
+/// Caches a sliding window of a ValueSource's columns. A block that fits in the window is computed
+/// once, although it is read twice: for the amax and for the codes.
 class Window {
  public:
   Window(ValueSource source, std::int64_t end) : source_(source), row_end_(end) {}
 
-  /// Calls `run(columns, values)` for each stretch of some columns. Lanes past them hold anything.
+  /// Calls `run(columns, values)` for each chunk of columns [begin, end). Any values past
+  /// `columns.count` are arbitrary.
   template <class Run>
   SPOTWELD_INLINE void for_each(std::int64_t begin, std::int64_t end, Run run) {
     if (begin < begin_ || end > end_) move_to(begin);
@@ -33,22 +37,22 @@ class Window {
     }
   }
 
-  /// It skips NaN.
-  SPOTWELD_INLINE float largest_magnitude(std::int64_t begin, std::int64_t end) {
-    Floats largest = Floats::all(0);
+  /// The amax of columns [begin, end), ignoring NaN.
+  SPOTWELD_INLINE float amax(std::int64_t begin, std::int64_t end) {
+    Floats lane_amax = Floats::all(0);
     for_each(begin, end, [&](Columns columns, const float* values) {
       Floats x = Floats::from([&](int i) {
-        FloatRegister part;
-        __builtin_memcpy(&part, values + i * kRegisterLanes, sizeof part);
-        return part;
+        FloatRegister loaded;
+        __builtin_memcpy(&loaded, values + i * kRegisterLanes, sizeof loaded);
+        return loaded;
       });
       if (columns.count != kLanes) x = x.first(columns.count);
-      largest = Floats::from(
-          [&](int i) { return greater(greater(x.part[i], -x.part[i]), largest.part[i]); });
+      lane_amax = Floats::from(
+          [&](int i) { return greater(greater(x.part[i], -x.part[i]), lane_amax.part[i]); });
     });
-    // Magnitudes order as their bits do, and an integer maximum vectorizes.
+    // Magnitudes sort as their bit patterns do, and an integer maximum vectorizes.
     std::uint32_t lanes[kLanes];
-    __builtin_memcpy(lanes, &largest, sizeof lanes);
+    __builtin_memcpy(lanes, &lane_amax, sizeof lanes);
     std::uint32_t bits = 0;
 #pragma omp simd reduction(max : bits)
     for (const std::uint32_t lane : lanes) bits = lane > bits ? lane : bits;
@@ -77,13 +81,13 @@ void write_fp8(const EncodedRows& out, const RowIndex& index, std::int64_t begin
   const ScaleType type = fp8.rule.type;
   const Row data = out.data[index];
   const Row scales = fp8.scales_of(out.scale, index);
-  const Row given = fp8.scales_of(out.static_scale, index);
-  const bool writes_scales = fp8.is_first(index) && given.data != scales.data;
+  const Row static_scales = fp8.scales_of(out.static_scale, index);
+  const bool writes_scales = fp8.in_first_row_of_block(index) && static_scales.data != scales.data;
   Window window(source, end);
   with_fp8_format(fp8.dtype, [&]<DType kDType> {
-    for_each_part(begin, end, fp8.columns, [&](auto block, auto first, auto stop) {
-      const std::uint32_t code = given ? type.load(given, block)
-                                       : fp8.rule.code_for(window.largest_magnitude(first, stop));
+    for_each_block(begin, end, fp8.columns, [&](auto block, auto first, auto stop) {
+      const std::uint32_t code = static_scales ? type.load(static_scales, block)
+                                               : fp8.rule.code_for(window.amax(first, stop));
       if (writes_scales && first == block * fp8.columns) type.store(scales, block, code);
       const Divisor divisor = Divisor::of(type.decode(code));
       window.for_each(first, stop, [&](Columns columns, const float* values) {
@@ -93,13 +97,13 @@ void write_fp8(const EncodedRows& out, const RowIndex& index, std::int64_t begin
   });
 }
 
-void raise_fp8_scales(const EncodedRows& out, const RowIndex& index, std::int64_t begin,
-                      std::int64_t end, ValueSource source) {
+void atomic_max_fp8_scales(const EncodedRows& out, const RowIndex& index, std::int64_t begin,
+                           std::int64_t end, ValueSource source) {
   const ScaleRule& rule = out.fp8.rule;
   const Row scales = out.fp8.scales_of(out.scale, index);
   Window window(source, end);
-  for_each_part(begin, end, out.fp8.columns, [&](auto block, auto first, auto stop) {
-    const std::uint32_t code = rule.code_for(window.largest_magnitude(first, stop));
+  for_each_block(begin, end, out.fp8.columns, [&](auto block, auto first, auto stop) {
+    const std::uint32_t code = rule.code_for(window.amax(first, stop));
     rule.type.at(scales, block, [code](auto* scale) {
       auto seen = __atomic_load_n(scale, __ATOMIC_RELAXED);
       while (seen < code && !__atomic_compare_exchange_n(scale, &seen, code, true, __ATOMIC_RELAXED,
@@ -115,7 +119,7 @@ void read_fp8(const EncodedRows& in, const RowIndex& index, std::int64_t begin, 
   const Row data = in.data[index];
   const Row scales = in.fp8.scales_of(in.scale, index);
   with_fp8_format(in.fp8.dtype, [&]<DType kDType> {
-    for_each_part(begin, end, in.fp8.columns, [&](auto block, auto first, auto stop) {
+    for_each_block(begin, end, in.fp8.columns, [&](auto block, auto first, auto stop) {
       const float scale = type.decode(type.load(scales, block));
       for_each_stretch(first, stop, false, [&](Columns columns) {
         load_codes<kDType>(data, columns, scale, buffer + (columns.first - begin));

@@ -1,5 +1,6 @@
-// How CPU row kernels quantize to FP8. A scale needs its whole block before the first code, so this
-// asks the kernel for values, a buffer at a time.
+// FP8 output and input for CPU row kernels. A dynamic scale depends on its whole block, so a kernel
+// cannot push values as it does into a RowStore. Instead, write_fp8() pulls them from the kernel
+// through a ValueSource, one buffer at a time.
 #pragma once
 
 #include <cstdint>
@@ -10,16 +11,17 @@
 namespace spotweld::simd {
 inline namespace SPOTWELD_ISA {
 
-/// Fills a buffer with some columns of a row, rounded to the activations' dtype.
+/// A type-erased callback that fills a buffer with a range of a row's values, rounded to the
+/// activation dtype. With it, the FP8 code is compiled once and not once per kernel.
 class ValueSource {
  public:
-  /// `values_at(columns)` gives a stretch. It must outlive the result.
+  /// `values_at(columns)` returns the Floats of those columns. It must outlive the ValueSource.
   template <class T, class Values>
   SPOTWELD_INLINE static ValueSource of(const Values& values_at) {
     return {&values_at, fill<T, Values>};
   }
 
-  /// May write up to a stretch past the columns.
+  /// Fills `buffer` with columns [begin, end). It may write up to kLanes floats past them.
   SPOTWELD_INLINE void operator()(std::int64_t begin, std::int64_t end, float* buffer) const {
     fill_(values_at_, begin, end, buffer);
   }
@@ -42,16 +44,17 @@ class ValueSource {
   Fill fill_;
 };
 
-/// Quantizes the columns of a row from `begin` to `end`, which are multiples of
-/// EncodedRows::segment_columns() or the row's end. It may ask for a column twice.
+/// Quantizes columns [begin, end) of a row. Each bound is a multiple of
+/// EncodedRows::segment_columns(), or the end of the row. `source` may be asked for a column twice.
 void write_fp8(const EncodedRows& out, const RowIndex& index, std::int64_t begin, std::int64_t end,
                ValueSource source);
 
-/// Raises the scales of the blocks that any columns lie in, as other threads may at the same time.
-void raise_fp8_scales(const EncodedRows& out, const RowIndex& index, std::int64_t begin,
-                      std::int64_t end, ValueSource source);
+/// Sets the scale of each block that overlaps columns [begin, end) to the larger of itself and the
+/// scale of those values. Other threads may update the same scales concurrently.
+void atomic_max_fp8_scales(const EncodedRows& out, const RowIndex& index, std::int64_t begin,
+                           std::int64_t end, ValueSource source);
 
-/// Decodes any columns into a buffer, which has room for a stretch more.
+/// Dequantizes columns [begin, end) into `buffer`, which needs room for kLanes extra floats.
 void read_fp8(const EncodedRows& in, const RowIndex& index, std::int64_t begin, std::int64_t end,
               float* buffer);
 

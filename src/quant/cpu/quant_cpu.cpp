@@ -1,3 +1,5 @@
+// The CPU back ends of quantize, dequantize and the scale reductions. Threads take whole rows of
+// MXFP8 and NVFP4, and segments of rows in every other case.
 #include "quant/cpu/fp8_cpu.hpp"
 #include "quant/cpu/store_cpu.hpp"
 #include "quant/global_scale.hpp"
@@ -17,38 +19,38 @@ void quantize_row(const QuantParams& p, const RowIndex& index) {
                    [&](Columns columns) { out.put(columns, load_as<T>(x, columns)); });
 }
 
-/// Calls write_fp8 or raise_fp8_scales on every segment.
+/// Calls `run`, which is write_fp8 or atomic_max_fp8_scales, on every segment of `columns` columns.
 template <class T>
-void for_each_fp8_segment(const QuantParams& p, std::int64_t columns, decltype(write_fp8) step) {
+void for_each_fp8_segment(const QuantParams& p, std::int64_t columns, decltype(write_fp8) run) {
   for_each_segment(p.grid, columns, [&](const RowIndex& index, auto begin, auto end) {
     const auto values = [x = p.plain[index]](Columns at) { return load_as<T>(x, at); };
-    step(p.encoded, index, begin, end, ValueSource::of<T>(values));
+    run(p.encoded, index, begin, end, ValueSource::of<T>(values));
   });
 }
 
 template <class T>
-float largest_finite_magnitude(const Row& x, std::int64_t begin, std::int64_t end) {
-  // Magnitudes order as their bits do, and an integer maximum vectorizes.
-  std::uint32_t largest = 0;
+float finite_amax(const Row& x, std::int64_t begin, std::int64_t end) {
+  // Magnitudes sort as their bit patterns do, and an integer maximum vectorizes.
+  std::uint32_t amax = 0;
   for_each_stretch(begin, end, false, [&](Columns columns) {
     const Floats loaded = load_as<T>(x, columns);
     float values[kLanes];
     __builtin_memcpy(values, &loaded, sizeof values);
-#pragma omp simd reduction(max : largest)
+#pragma omp simd reduction(max : amax)
     for (const float value : values) {
-      const std::uint32_t bits = bits_of(GlobalScale::magnitude_of(value));
-      largest = bits > largest ? bits : largest;
+      const std::uint32_t bits = bits_of(GlobalScale::finite_magnitude(value));
+      amax = bits > amax ? bits : amax;
     }
   });
-  return from_bits(largest);
+  return from_bits(amax);
 }
 
+/// Merges the global scale of each segment into the output with an atomic minimum.
 template <class T>
-void lower_global_scale(const QuantParams& p) {
+void reduce_global_scale(const QuantParams& p) {
   for_each_segment(p.grid, kSegmentColumns, [&](const RowIndex& index, auto begin, auto end) {
     auto* scale = p.encoded.scale.first.as<std::uint32_t>();
-    const std::uint32_t bits =
-        bits_of(GlobalScale::of(largest_finite_magnitude<T>(p.plain[index], begin, end)));
+    const std::uint32_t bits = bits_of(GlobalScale::of(finite_amax<T>(p.plain[index], begin, end)));
     std::uint32_t seen = __atomic_load_n(scale, __ATOMIC_RELAXED);
     while (seen > bits && !__atomic_compare_exchange_n(scale, &seen, bits, true, __ATOMIC_RELAXED,
                                                        __ATOMIC_RELAXED)) {
@@ -104,14 +106,14 @@ void quantize_cpu<kThisIsa>(const QuantParams& p) {
 }
 
 template <>
-void raise_scales_cpu<kThisIsa>(const QuantParams& p) {
+void reduce_fp8_scales_cpu<kThisIsa>(const QuantParams& p) {
   with_dtype(p.plain.first.dtype,
-             [&]<class T> { for_each_fp8_segment<T>(p, kSegmentColumns, raise_fp8_scales); });
+             [&]<class T> { for_each_fp8_segment<T>(p, kSegmentColumns, atomic_max_fp8_scales); });
 }
 
 template <>
-void lower_global_scale_cpu<kThisIsa>(const QuantParams& p) {
-  with_dtype(p.plain.first.dtype, [&]<class T> { lower_global_scale<T>(p); });
+void reduce_global_scale_cpu<kThisIsa>(const QuantParams& p) {
+  with_dtype(p.plain.first.dtype, [&]<class T> { reduce_global_scale<T>(p); });
 }
 
 template <>

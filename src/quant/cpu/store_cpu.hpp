@@ -1,4 +1,5 @@
-// The store that a CPU row kernel ends with, unless it writes FP8 (fp8_cpu.hpp).
+// The store with which CPU row kernels write a plain, MXFP8 or NVFP4 output. FP8 outputs go through
+// fp8_cpu.hpp.
 #pragma once
 
 #include <cstdint>
@@ -17,7 +18,9 @@ SPOTWELD_INLINE Columns code_bytes(Columns columns) {
   return {columns.first / kCodesPerByte, ceil_div(columns.count, kCodesPerByte)};
 }
 
-/// Writes a row of `out`, or a segment of one: rounded to T, and then quantized if `out` is.
+/// Writes one row of `out`, or a segment of it that starts at `first_column`. Values are rounded to
+/// T before they are quantized, so a fused quantization gives the same bytes as the plain operator
+/// followed by quantize().
 template <class T>
 class RowStore {
  public:
@@ -44,12 +47,13 @@ class RowStore {
     __builtin_memcpy(values, &rounded, sizeof values);
     for (int first = 0; first < columns.count; first += Format::kBlock) {
       float* block = values + first;
-      const std::int64_t at = ScaleTiles::block_offset((columns.first + first) / Format::kBlock);
-      const float largest = amax<Format>(block);
-      const std::uint32_t scale = static_scales_
-                                      ? Format::static_scale_code(static_scales_[at], largest)
-                                      : Format::scale_code(largest, global_scale_);
-      scales_[at] = scale;
+      const std::int64_t scale_offset =
+          ScaleTiles::block_offset((columns.first + first) / Format::kBlock);
+      const float amax = block_amax<Format>(block);
+      const std::uint32_t scale =
+          static_scales_ ? Format::static_scale_code(static_scales_[scale_offset], amax)
+                         : Format::scale_code(amax, global_scale_);
+      scales_[scale_offset] = scale;
       const float multiplier = Format::multiplier(scale, global_scale_);
 #pragma omp simd
       for (int i = 0; i < Format::kBlock; ++i) block[i] *= multiplier;
@@ -69,15 +73,15 @@ class RowStore {
   }
 
   template <class Format>
-  SPOTWELD_INLINE static float amax(const float* block) {
-    // Magnitudes order as their bits do, and an integer maximum vectorizes.
-    std::uint32_t largest = 0;
-#pragma omp simd reduction(max : largest)
+  SPOTWELD_INLINE static float block_amax(const float* block) {
+    // Magnitudes sort as their bit patterns do, and an integer maximum vectorizes.
+    std::uint32_t amax = 0;
+#pragma omp simd reduction(max : amax)
     for (int i = 0; i < Format::kBlock; ++i) {
-      const std::uint32_t bits = bits_of(Format::grow(0, block[i]));
-      largest = bits > largest ? bits : largest;
+      const std::uint32_t bits = bits_of(Format::update_amax(0, block[i]));
+      amax = bits > amax ? bits : amax;
     }
-    return from_bits(largest);
+    return from_bits(amax);
   }
 
   const EncodedRows& out_;

@@ -1,4 +1,4 @@
-// A pack's values as narrow codes, and those codes in memory.
+// Converts one pack of values to FP8 or FP4 codes, and loads and stores those codes.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,7 @@
 
 namespace spotweld::gpu {
 
-/// The codes of one pack of T, the first in the lowest bits.
+/// The codes of one pack of T, held in one integer with the first code in the lowest bits.
 template <class T, int kCodeBits = 8>
 struct PackCodes {
   static constexpr int kBytes = kPackSize<T> * kCodeBits / 8;
@@ -17,7 +17,7 @@ struct PackCodes {
   using Word = std::conditional_t<kBytes == 8, std::uint64_t,
                                   std::conditional_t<kBytes == 4, std::uint32_t, std::uint16_t>>;
 
-  /// `encode_pair(first, second)` gives two codes.
+  /// `encode_pair(first, second)` converts two values at once, as the cvt instructions do.
   template <class EncodePair>
   __device__ __forceinline__ static Word encode(const Values<T>& scaled, EncodePair encode_pair) {
     Word codes = 0;
@@ -28,7 +28,7 @@ struct PackCodes {
     return codes;
   }
 
-  /// The pack must be inside the row.
+  /// Stores the codes at `where`, which must be inside the row.
   template <class Where>
   __device__ __forceinline__ static void store(const Row& row, const Where& where, Word codes) {
     const auto first = where.column / kCodesPerByte;
@@ -53,21 +53,26 @@ struct PackCodes {
   }
 };
 
-/// The correctly rounded quotients, in five instructions each. Given a correctly rounded inverse,
-/// one correction by the exact remainder is enough.
+/// Divides by a scale in five instructions per value. Given a correctly rounded reciprocal, one
+/// correction by the exact remainder makes the quotient correctly rounded, so the codes match the
+/// CPU's true division. `reciprocal` skips the correction.
 template <int N>
 __device__ __forceinline__ Floats<N> divide(const Floats<N>& values, const Divisor& divisor,
                                             bool reciprocal) {
-  constexpr float kPastEveryCode = 0x1p20F;  // An infinity would leave a NaN remainder.
+  // Values are clamped to this bound, beyond every FP8 range, because an infinity would make the
+  // remainder NaN.
+  constexpr float kClampBound = 0x1p20F;
   const float correction = reciprocal ? 0.0F : divisor.inverse;
   return values.map([&](float value) {
-    const float x = clamp_or_nan(value * divisor.shift, kPastEveryCode);
+    const float x = clamp_or_nan(value * divisor.shift, kClampBound);
     const float estimate = x * divisor.inverse;
-    return fmaf(-fmaf(estimate, divisor.significand, -x), correction, estimate);  // Keeps a -0.
+    // The signs are arranged so that -0 stays -0.
+    return fmaf(-fmaf(estimate, divisor.significand, -x), correction, estimate);
   });
 }
 
-/// E4M3FNUZ has no instruction, so only the kernels for unusual calls are built with it.
+/// Converts scaled values to `dtype`. E4M3FNUZ has no cvt instruction, so only the generic path
+/// compiles it in.
 template <class T, bool kWithFnuz = false>
 __device__ __forceinline__ auto fp8_codes(const Values<T>& scaled, DType dtype) {
   using Codes = PackCodes<T>;

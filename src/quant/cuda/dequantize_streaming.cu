@@ -1,5 +1,8 @@
-// dequantize. Rows are cut into segments, and a thread issues the loads of all its packs before it
-// decodes the first.
+// dequantize: out = code * scale, divided by the global scale for NVFP4. The result is computed in
+// FP32 and then rounded to the output dtype.
+//
+// Each row is cut into segments with one team per segment. A thread issues the loads of the codes
+// and scales of all its packs before it decodes the first, which keeps them in flight together.
 #include <cstdint>
 #include <type_traits>
 
@@ -13,14 +16,14 @@ namespace {
 
 using namespace gpu;
 
-constexpr int kPacks = 4;  // For each thread.
+constexpr int kPacks = 4;  // Packs per thread.
 
-struct StreamingParams {
+struct DequantizeParams {
   QuantParams quant;
   Segments segments;
 };
 
-/// MXFP8 and NVFP4.
+/// Loads the scales of an MXFP8 or NVFP4 row, and decodes its packs.
 template <class T, template <class> class Where, class Format, bool kSwizzled = true>
 class BlockScaledRow {
  public:
@@ -43,10 +46,12 @@ class BlockScaledRow {
   float global_scale_;
 };
 
-/// A WholePack lies under one scale.
+/// Loads the scales of an FP8 row, and decodes its packs. The launcher uses AlignedPackCoord only
+/// if every pack lies under a single scale. Any other pack may straddle blocks, so decode() loads a
+/// scale for each of its elements.
 template <class T, template <class> class Where>
 class Fp8Row {
-  static constexpr bool kWhole = std::is_same_v<Where<T>, WholePack<T>>;
+  static constexpr bool kAligned = std::is_same_v<Where<T>, WholePack<T>>;
 
  public:
   using Codes = PackCodes<T>;
@@ -55,7 +60,7 @@ class Fp8Row {
       : fp8_(in.fp8), scales_(fp8_.scales_of(in.scale, index)) {}
 
   __device__ std::uint32_t load_scale(const Where<T>& where) const {
-    return kWhole ? fp8_.rule.type.load(scales_, fp8_.by_columns(where.column).quotient) : 0;
+    return kAligned ? fp8_.rule.type.load(scales_, fp8_.columns_divmod(where.column).quotient) : 0;
   }
 
   __device__ Values<T> decode(const Where<T>& where, Codes::Word codes, std::uint32_t scale) const {
@@ -65,7 +70,7 @@ class Fp8Row {
     const Values<T> values = fp8_.dtype == DType::kFloat8E4M3   ? as(DType::kFloat8E4M3)
                              : fp8_.dtype == DType::kFloat8E5M2 ? as(DType::kFloat8E5M2)
                                                                 : as(DType::kFloat8E4M3Fnuz);
-    return values * (kWhole ? values.all(fp8_.rule.type.decode(scale)) : scales_of(where));
+    return values * (kAligned ? values.all(fp8_.rule.type.decode(scale)) : scales_of(where));
   }
 
  private:
@@ -85,7 +90,7 @@ class Fp8Row {
 
 template <class T, template <class> class Where, class Source>
 __global__ __launch_bounds__(Segments::kMaxThreads) void dequantize_kernel(
-    const __grid_constant__ StreamingParams params) {
+    const __grid_constant__ DequantizeParams params) {
   const QuantParams& p = params.quant;
   pdl_launch_dependents();
   const auto [row, segment] = params.segments.locate<typename Where<T>::Int>();
@@ -93,18 +98,18 @@ __global__ __launch_bounds__(Segments::kMaxThreads) void dequantize_kernel(
   const auto index = p.grid.locate(row);
   const Row data = p.encoded.data[index];
   const Row out = p.plain[index];
-  const RowFragment<T, kPacks, Where> mine(segment, p.grid.width);
+  const RowFragment<T, kPacks, Where> fragment(segment, p.grid.width);
   pdl_wait();
 
   const Source source(p.encoded, index);
   typename Source::Codes::Word codes[kPacks] = {};
   std::uint32_t scales[kPacks] = {};
-  mine.for_each([&](const Where<T>& where) {
+  fragment.for_each([&](const Where<T>& where) {
     if (!where.inside) return;
     codes[where.turn] = Source::Codes::load(data, where);
     scales[where.turn] = source.load_scale(where);
   });
-  mine.for_each([&](const Where<T>& where) {
+  fragment.for_each([&](const Where<T>& where) {
     store(out, where, source.decode(where, codes[where.turn], scales[where.turn]));
   });
 }
@@ -125,13 +130,13 @@ auto kernel_for(Encoding encoding) {
 void dequantize_cuda(const QuantParams& p, const Queue& queue) {
   const DType dtype = p.plain.first.dtype;
   const Encoding encoding = p.encoded.encoding;
-  const bool whole =
+  const bool aligned =
       takes_whole_packs(p.grid, dtype) && takes_whole_packs(p.plain) &&
       takes_whole_packs(p.encoded, dtype) &&
       (encoding != Encoding::kFp8 || p.encoded.fp8.columns * size_of(dtype) % kPackBytes == 0);
   const Segments segments(packs_in(p.grid.width, dtype), kPacks);
   with_dtype(dtype, [&]<class T> {
-    launch(whole ? kernel_for<T, WholePack>(encoding) : kernel_for<T, AnyPack>(encoding),
+    launch(aligned ? kernel_for<T, WholePack>(encoding) : kernel_for<T, AnyPack>(encoding),
            segments.shape(p.grid.rows), queue, {p, segments});
   });
 }

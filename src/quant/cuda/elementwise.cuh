@@ -1,26 +1,31 @@
-// The kernels that map rows element by element into a store: quantize, and the activations.
+// The kernels that apply an element-wise map to rows and write the result through a store
+// (store.cuh). quantize and the activations are built on them.
 //
-// Rows are cut into segments, so that even one token fills many SMs, unless an FP8
-// scale needs a team for its whole row. A thread issues the loads of all its packs before it maps
-// the first.
+// Each row is cut into segments with one team per segment, so that even a single token occupies
+// many SMs. If the row has one dynamic FP8 scale, a single team takes all of it instead. A thread
+// issues the loads of all its packs before it maps the first, which keeps them in flight together.
 //
-// A Map has kInputs, which is 1 or 2, and kStoresPlain. `map(x, y, has_y)` takes a pack of each
-// input and gives one of the result, with zeros where the inputs have them.
+// A Map provides:
+//
+//   kInputs            The number of inputs, 1 or 2.
+//   kStoresPlain       Whether to compile the kernels for an unquantized output.
+//   map(x, y, has_y)   The result for one pack of each input. It must map zeros to zeros, because
+//                      columns past the end of a row load as zero and count toward the amax.
 #pragma once
 
 #include <cstdint>
 
 #include "gpu/rows/prefetch.cuh"
 #include "gpu/rows/segments.cuh"
-#include "quant/cuda/fp8_groups.cuh"
+#include "quant/cuda/fp8_generic.cuh"
 #include "quant/cuda/store.cuh"
 
 namespace spotweld::gpu {
 
 template <class Map>
-struct Elementwise {
+struct ElementwiseParams {
   RowGrid grid;
-  Rows x, y;  ///< The second may be absent.
+  Rows x, y;  ///< `y` may be absent.
   EncodedRows out;
   Map map;
   Segments segments = {};
@@ -32,9 +37,10 @@ struct Elementwise {
   }
 };
 
+/// Each thread maps kPacks packs of one segment.
 template <class Map, class T, int kPacks, template <class> class Where, class Store>
 __global__ __launch_bounds__(Store::Team::kMaxThreads) void elementwise_kernel(
-    const __grid_constant__ Elementwise<Map> p) {
+    const __grid_constant__ ElementwiseParams<Map> p) {
   pdl_launch_dependents();
   const auto [row, segment] = p.segments.template locate<typename Where<T>::Int>();
   if (row >= p.grid.rows) return;
@@ -43,31 +49,32 @@ __global__ __launch_bounds__(Store::Team::kMaxThreads) void elementwise_kernel(
   const Row y = p.template second_input<T>(index);
   typename Store::Team team;
   Store out(p.out, index);
-  const RowFragment<T, kPacks, Where> mine(segment + team.block(), p.grid.width, out.skew());
+  const RowFragment<T, kPacks, Where> fragment(segment + team.block(), p.grid.width, out.skew());
   if (p.prefetch.in_first_wave()) {
-    prefetch_l2(x, mine);
-    prefetch_l2(y, mine);
+    prefetch_l2(x, fragment);
+    prefetch_l2(y, fragment);
   }
-  out.look_ahead(mine, p.prefetch.in_first_wave());
+  out.precompute(fragment, p.prefetch.in_first_wave());
   pdl_wait();
 
   Fetched<T, kPacks> xs, ys;
-  fetch(xs, x, mine);
-  fetch(ys, y, mine);
-  out.begin(mine);
+  fetch(xs, x, fragment);
+  fetch(ys, y, fragment);
+  out.begin(fragment);
   if (p.prefetch.leads()) {
-    p.prefetch.request_ahead(x, p.x, mine);
-    p.prefetch.request_ahead(y, p.y, mine);
+    p.prefetch.request_ahead(x, p.x, fragment);
+    p.prefetch.request_ahead(y, p.y, fragment);
   }
-  mine.for_each([&](const Where<T>& where) {
+  fragment.for_each([&](const Where<T>& where) {
     out.put(where, p.map(xs.packs[where.turn], ys.packs[where.turn], y.present));
   });
-  out.finish(mine, team);
+  out.finish(fragment, team);
 }
 
+/// The kernel for the FP8 outputs that Fp8Store does not handle.
 template <class Map, class T>
-__global__ __launch_bounds__(RowTeam::kMaxThreads) void elementwise_groups_kernel(
-    const __grid_constant__ Elementwise<Map> p) {
+__global__ __launch_bounds__(RowTeam::kMaxThreads) void elementwise_fp8_generic_kernel(
+    const __grid_constant__ ElementwiseParams<Map> p) {
   pdl_launch_dependents();
   const auto [row, segment] = p.segments.template locate<std::int64_t>();
   if (row >= p.grid.rows) return;
@@ -76,62 +83,69 @@ __global__ __launch_bounds__(RowTeam::kMaxThreads) void elementwise_groups_kerne
   const Row y = p.template second_input<T>(index);
   TeamReducer team;
   pdl_wait();
-  write_fp8_groups<T>(p.out, index, p.grid.width, segment + team.block(),
-                      p.segments.blocks_in_row(), team, [&](const AnyPack<T>& where) {
-                        const Pack<T> first = load_pack<T>(x, where);
-                        return p.map(first, y ? load_pack<T>(y, where) : first, y.present);
-                      });
+  write_fp8_generic<T>(p.out, index, p.grid.width, segment + team.block(),
+                       p.segments.blocks_in_row(), team, [&](const AnyPack<T>& where) {
+                         const Pack<T> first = load_pack<T>(x, where);
+                         return p.map(first, y ? load_pack<T>(y, where) : first, y.present);
+                       });
 }
 
-/// Chooses a kernel for a call with rows of T, and its teams.
+/// Chooses the kernel and the team size for rows of T, and launches it.
 template <class Map, class T>
 class ElementwiseLauncher {
  public:
-  ElementwiseLauncher(const Elementwise<Map>& p, const Queue& queue) : p_(p), queue_(queue) {}
+  ElementwiseLauncher(const ElementwiseParams<Map>& p, const Queue& queue) : p_(p), queue_(queue) {}
 
   void operator()() {
-    const bool whole = takes_whole_packs(p_.grid, kDType) && takes_whole_packs(p_.x) &&
-                       takes_whole_packs(p_.y) && takes_whole_packs(p_.out, kDType);
+    const bool aligned = takes_whole_packs(p_.grid, kDType) && takes_whole_packs(p_.x) &&
+                         takes_whole_packs(p_.y) && takes_whole_packs(p_.out, kDType);
     if (p_.out.encoding == Encoding::kFp8) {
-      if (!whole || !try_fp8_store()) launch_fp8_groups();
-    } else if (whole) {
-      with_packs<kStreamingPacks>(streaming_packs(),
-                                  [&]<int kPacks> { launch_segments<kPacks, WholePack>(packs_); });
+      if (!aligned || !try_fp8_store()) launch_fp8_generic();
+    } else if (aligned) {
+      with_packs<kSegmentPacks>(segment_packs_per_thread(),
+                                [&]<int kPacks> { launch_segments<kPacks, WholePack>(packs_); });
     } else {
-      launch_segments<kStreamingPacks, AnyPack>(packs_ + 1);  // A skew may add a pack.
+      launch_segments<kSegmentPacks, AnyPack>(packs_ + 1);  // A skew may add a pack.
     }
   }
 
  private:
   static constexpr DType kDType = kDTypeOf<T>;
-  static constexpr int kResidentThreads = 2048;
+  static constexpr int kThreadsPerSm = 2048;
   static constexpr int kMaxPacks = 4;
-  static constexpr int kStreamingPacks = kMaxPacks / Map::kInputs;
+  static constexpr int kSegmentPacks = kMaxPacks / Map::kInputs;
 
-  /// One pack to a thread is the fastest, until the rate of starting blocks would be the limit.
-  int streaming_packs() const {
-    const std::int64_t resident = queue_.sm_count() * kResidentThreads;
-    if (p_.grid.rows * packs_ <= resident * (p_.out.encoding == Encoding::kPlain ? 8 : 1)) return 1;
-    return packs_ < kMaxPacks * kWarpSize ? 2 : kStreamingPacks;
+  /// Packs per thread. One is fastest until the rate at which the GPU launches CTAs becomes the
+  /// limit.
+  int segment_packs_per_thread() const {
+    const std::int64_t threads_per_wave = queue_.sm_count() * kThreadsPerSm;
+    if (p_.grid.rows * packs_ <= threads_per_wave * (p_.out.encoding == Encoding::kPlain ? 8 : 1)) {
+      return 1;
+    }
+    return packs_ < kMaxPacks * kWarpSize ? 2 : kSegmentPacks;
   }
 
-  /// A small batch is spread over clusters of small blocks, which takes up to a third off its time.
+  /// The team for a row with one dynamic FP8 scale. A small batch is spread over clusters of small
+  /// CTAs, which saves up to a third of its time.
   RowTeam row_team() const {
-    constexpr int kBlockThreads = 512;
-    const std::int64_t load = p_.grid.rows * packs_ / queue_.sm_count();
-    const bool small = load <= 4 * kResidentThreads;
-    const int blocks = queue_.cluster_blocks();
-    int each = load <= kResidentThreads / 2       ? 1
-               : small || packs_ <= 2 * kWarpSize ? 2
-                                                  : kStreamingPacks;
-    while (each < kMaxPacks && packs_ > each * kBlockThreads * (small ? blocks : 1)) each *= 2;
-    const int threads = load <= kResidentThreads / 4 ? 128 : small ? 256 : kBlockThreads;
-    return RowTeam::covering(packs_, each, threads, blocks);
+    constexpr int kCtaThreads = 512;
+    const std::int64_t packs_per_sm = p_.grid.rows * packs_ / queue_.sm_count();
+    const bool small = packs_per_sm <= 4 * kThreadsPerSm;
+    const int max_ctas = queue_.cluster_blocks();
+    int packs_per_thread = packs_per_sm <= kThreadsPerSm / 2  ? 1
+                           : small || packs_ <= 2 * kWarpSize ? 2
+                                                              : kSegmentPacks;
+    while (packs_per_thread < kMaxPacks &&
+           packs_ > packs_per_thread * kCtaThreads * (small ? max_ctas : 1)) {
+      packs_per_thread *= 2;
+    }
+    const int threads = packs_per_sm <= kThreadsPerSm / 4 ? 128 : small ? 256 : kCtaThreads;
+    return RowTeam::covering(packs_, packs_per_thread, threads, max_ctas);
   }
 
   bool try_fp8_store() {
     const bool by_row = Fp8Spans::of<T>(p_.out).by_team;
-    p_.segments = by_row ? Segments(row_team()) : Segments(packs_, streaming_packs());
+    p_.segments = by_row ? Segments(row_team()) : Segments(packs_, segment_packs_per_thread());
     const RowTeam& team = p_.segments.team();
     if (team.packs > kMaxPacks || !fits_fp8_store(p_.out, kDType, team.threads)) return false;
     with_packs<kMaxPacks>(team.packs, [&]<int kPacks> {
@@ -140,12 +154,12 @@ class ElementwiseLauncher {
     return true;
   }
 
-  void launch_fp8_groups() {
-    constexpr int kRounds = 2;
+  void launch_fp8_generic() {
+    constexpr int kIters = 2;
     const Fp8Spans spans = Fp8Spans::of<T>(p_.out);
     const std::int64_t lanes = ceil_div(p_.grid.width, spans.columns) * spans.lanes<T>();
-    p_.segments = spans.by_team ? Segments(row_team()) : Segments(lanes, kRounds);
-    launch(elementwise_groups_kernel<Map, T>, p_.segments.shape(p_.grid.rows), queue_, p_);
+    p_.segments = spans.by_team ? Segments(row_team()) : Segments(lanes, kIters);
+    launch(elementwise_fp8_generic_kernel<Map, T>, p_.segments.shape(p_.grid.rows), queue_, p_);
   }
 
   template <int kPacks, template <class> class Where>
@@ -159,20 +173,20 @@ class ElementwiseLauncher {
     launch_prefetching(elementwise_kernel<Map, T, kPacks, Where, BlockScaledStore<T, Where>>);
   }
 
-  void launch_prefetching(void (*kernel)(Elementwise<Map>)) {
+  void launch_prefetching(void (*kernel)(ElementwiseParams<Map>)) {
     const LaunchShape shape = p_.segments.shape(p_.grid.rows);
-    p_.prefetch = PrefetchPlan(shape, queue_, kResidentThreads);
+    p_.prefetch = PrefetchPlan(shape, queue_, kThreadsPerSm);
     p_.prefetch.lead_by_bytes(PrefetchPlan::kLeadBytes, {&p_.x, &p_.y}, p_.grid, shape);
     launch(kernel, shape, queue_, p_);
   }
 
-  Elementwise<Map> p_;
+  ElementwiseParams<Map> p_;
   const Queue& queue_;
   std::int64_t packs_ = packs_in(p_.grid.width, kDType);
 };
 
 template <class Map>
-void launch_elementwise(const Elementwise<Map>& p, const Queue& queue) {
+void launch_elementwise(const ElementwiseParams<Map>& p, const Queue& queue) {
   with_dtype(p.x.first.dtype, [&]<class T> { ElementwiseLauncher<Map, T>(p, queue)(); });
 }
 

@@ -1,4 +1,5 @@
-// quantize, for scales that are static or that each lie in one row: the identity, into a store.
+// quantize for static scales, and for dynamic scales that each lie within a row. It is the
+// element-wise kernel with the identity as its map, so the store does all the work.
 #include "quant/cuda/elementwise.cuh"
 #include "quant/quant_params.hpp"
 

@@ -1,5 +1,9 @@
-// Dynamic FP8 for blocks of several rows that fit in a team's registers, such as a weight's
-// 128 x 128 or a small tensor. Each byte is read once.
+// Dynamic FP8 quantization in one launch, for blocks that span rows, such as the 128 x 128 blocks
+// of a weight or the whole of a small tensor. Such a block is called a tile here.
+//
+// One team, which may be a cluster, loads a tile into registers, reduces its amax, and writes its
+// codes and its scale, so each byte is read once. On an H100 a tile can hold about 1 MB of input,
+// or 256 KB if it is the whole tensor. Without clusters the limits are a sixteenth of that.
 #include <algorithm>
 #include <cstdint>
 
@@ -14,35 +18,36 @@ using namespace gpu;
 struct TileParams {
   QuantParams quant;
   std::uint32_t tiles;
-  std::uint32_t rows;  ///< Of a tile.
-  std::uint32_t rows_in_turn;
-  FastDivmod packs_in_row;  ///< Of a tile.
-  FastDivmod across, down;  ///< Tiles, in a matrix.
+  std::uint32_t rows;                  ///< The height of a tile.
+  std::uint32_t rows_per_iter;         ///< The rows that a team loads in one iteration.
+  FastDivmod packs_per_row;            ///< The width of a tile, in packs.
+  FastDivmod column_tiles, row_tiles;  ///< Tiles along a matrix's width and height.
 };
 
 template <class T, int kPacks>
-__global__ __maxnreg__(64) void tile_kernel(const __grid_constant__ TileParams params) {
+__global__ __maxnreg__(64) void quantize_tile_kernel(const __grid_constant__ TileParams params) {
   const QuantParams& p = params.quant;
   const Fp8Blocks& fp8 = p.encoded.fp8;
   pdl_launch_dependents();
   const auto tile = team_row<std::uint32_t>();
   if (tile >= params.tiles) return;
   TeamReducer team;
-  const auto [strip, tile_across] = params.across(tile);
-  const auto [matrix, tile_down] = params.down(strip);
+  const auto [global_tile_row, tile_column] = params.column_tiles(tile);
+  const auto [matrix, tile_row] = params.row_tiles(global_tile_row);
   const auto matrix_rows = static_cast<std::uint32_t>(p.grid.extent[0]);
-  const CompactRowIndex top = p.grid.locate(matrix * matrix_rows + tile_down * params.rows);
+  const CompactRowIndex top = p.grid.locate(matrix * matrix_rows + tile_row * params.rows);
   const std::uint32_t rows = min(params.rows, matrix_rows - top.along[0]);
 
-  // The team covers some whole rows of the tile in each turn, so a thread keeps to one column. One
-  // that is outside the tile repeats another's work, so that nothing needs a test.
-  const auto [down, pack] = params.packs_in_row(team.block() * blockDim.x + threadIdx.x);
+  // In each iteration the team covers whole rows of the tile, so a thread stays in one column. A
+  // thread that falls outside the tile is clamped to its edge and repeats another thread's work,
+  // which avoids all bounds checks.
+  const auto [first_row, pack] = params.packs_per_row(team.block() * blockDim.x + threadIdx.x);
   const auto width = static_cast<std::uint32_t>(p.grid.width);
-  const std::uint32_t column = (tile_across * params.packs_in_row.divisor() + pack) * kPackSize<T>;
+  const std::uint32_t column = (tile_column * params.packs_per_row.divisor() + pack) * kPackSize<T>;
   const WholePack<T> where(min(column, width - kPackSize<T>), width);
-  const auto row_in = [&](const Rows& operand, int turn) {
+  const auto row_in = [&](const Rows& operand, int iter) {
     Row row = operand[top];
-    row.data += std::uint64_t{min(down + turn * params.rows_in_turn, rows - 1)} *
+    row.data += std::uint64_t{min(first_row + iter * params.rows_per_iter, rows - 1)} *
                 static_cast<std::uint32_t>(operand.stride_bytes[0]);
     return row;
   };
@@ -50,20 +55,21 @@ __global__ __maxnreg__(64) void tile_kernel(const __grid_constant__ TileParams p
 
   Pack<T> packs[kPacks];
 #pragma unroll
-  for (int turn = 0; turn < kPacks; ++turn)
-    packs[turn] = load_pack<T>(row_in(p.plain, turn), where);
-  const auto maxima = Floats<kPacks>::from([&](int i) { return packs[i].largest_magnitude(); });
-  const std::uint32_t scale = fp8.rule.code_for(team.largest_magnitude(maxima.largest()));
+  for (int iter = 0; iter < kPacks; ++iter) {
+    packs[iter] = load_pack<T>(row_in(p.plain, iter), where);
+  }
+  const auto pack_amax = Floats<kPacks>::from([&](int i) { return packs[i].largest_magnitude(); });
+  const std::uint32_t scale = fp8.rule.code_for(team.largest_magnitude(pack_amax.largest()));
   const Divisor divisor = Divisor::of(fp8.rule.type.decode(scale));
   fp8.with_format([&](const Fp8Blocks& format) {
 #pragma unroll
-    for (int turn = 0; turn < kPacks; ++turn) {
-      const Values<T> scaled = divide(packs[turn].widen(), divisor, format.reciprocal);
-      PackCodes<T>::store(row_in(p.encoded.data, turn), where, fp8_codes<T>(scaled, format.dtype));
+    for (int iter = 0; iter < kPacks; ++iter) {
+      const Values<T> scaled = divide(packs[iter].widen(), divisor, format.reciprocal);
+      PackCodes<T>::store(row_in(p.encoded.data, iter), where, fp8_codes<T>(scaled, format.dtype));
     }
   });
   if (team.block() == 0 && threadIdx.x == 0) {
-    fp8.rule.type.store(fp8.scales_of(p.encoded.scale, top), tile_across, scale);
+    fp8.rule.type.store(fp8.scales_of(p.encoded.scale, top), tile_column, scale);
   }
 }
 
@@ -71,36 +77,37 @@ __global__ __maxnreg__(64) void tile_kernel(const __grid_constant__ TileParams p
 
 bool quantize_tiles_cuda(const QuantParams& p, const Queue& queue) {
   constexpr int kMaxPacks = 8;
-  constexpr int kBlockThreads = 256;
+  constexpr int kCtaThreads = 256;
   const Fp8Blocks& fp8 = p.encoded.fp8;
   const DType dtype = p.plain.first.dtype;
-  const std::int64_t rows = fp8.whole_tensor ? p.grid.rows : fp8.rows;
+  const std::int64_t rows = fp8.per_tensor ? p.grid.rows : fp8.rows;
   if (!takes_whole_packs(p.grid, dtype) || !takes_whole_packs(p.plain) ||
       !takes_whole_packs(p.encoded, dtype) || fp8.columns * size_of(dtype) % kPackBytes != 0 ||
       fp8.dtype == DType::kFloat8E4M3Fnuz || rows > p.grid.extent[0]) {
     return false;
   }
-  const std::int64_t packs_in_row = packs_in(fp8.columns, dtype);
-  const std::int64_t across = ceil_div(p.grid.width, fp8.columns);
-  const std::int64_t down = ceil_div(p.grid.extent[0], rows);
-  const std::int64_t tiles = p.grid.rows / p.grid.extent[0] * down * across;
-  // A whole tensor spreads over a cluster. If that takes more turns, three launches are faster.
-  const int each = fp8.whole_tensor ? 2 : kMaxPacks;
-  const std::int64_t rows_in_turn = ceil_div(rows, each);
+  const std::int64_t packs_per_row = packs_in(fp8.columns, dtype);
+  const std::int64_t column_tiles = ceil_div(p.grid.width, fp8.columns);
+  const std::int64_t row_tiles = ceil_div(p.grid.extent[0], rows);
+  const std::int64_t tiles = p.grid.rows / p.grid.extent[0] * row_tiles * column_tiles;
+  // A per-tensor tile gets only two packs per thread. For a tensor that would need more, the
+  // three-launch path is faster.
+  const int packs_per_thread = fp8.per_tensor ? 2 : kMaxPacks;
+  const std::int64_t rows_per_iter = ceil_div(rows, packs_per_thread);
   const RowTeam team =
-      RowTeam::covering(rows_in_turn * packs_in_row, 1, kBlockThreads, queue.cluster_blocks());
+      RowTeam::covering(rows_per_iter * packs_per_row, 1, kCtaThreads, queue.cluster_blocks());
   if (team.packs != 1 || tiles >= (1 << 30)) return false;
 
   const TileParams params{p,
                           static_cast<std::uint32_t>(tiles),
                           static_cast<std::uint32_t>(rows),
-                          static_cast<std::uint32_t>(rows_in_turn),
-                          FastDivmod(packs_in_row),
-                          FastDivmod(across),
-                          FastDivmod(down)};
+                          static_cast<std::uint32_t>(rows_per_iter),
+                          FastDivmod(packs_per_row),
+                          FastDivmod(column_tiles),
+                          FastDivmod(row_tiles)};
   with_dtype(dtype, [&]<class T> {
-    launch(each == 2 ? tile_kernel<T, 2> : tile_kernel<T, kMaxPacks>, one_team_per_row(team, tiles),
-           queue, params);
+    launch(packs_per_thread == 2 ? quantize_tile_kernel<T, 2> : quantize_tile_kernel<T, kMaxPacks>,
+           one_team_per_row(team, tiles), queue, params);
   });
   return true;
 }

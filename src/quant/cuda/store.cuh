@@ -1,6 +1,17 @@
-// The stores that a GPU row kernel ends with. A kernel makes one for its row. After
-// pdl_wait(), the whole team calls begin(), put() for each turn, and finish(). Before
-// it, a kernel with registers to spare calls look_ahead(), and says whether the caches are cold.
+// The stores with which GPU row kernels write a plain or quantized output. A store is the kernel's
+// epilogue: it takes packs that are already rounded to the activation dtype, so a fused
+// quantization gives the same bytes as the plain operator followed by quantize().
+//
+// A kernel constructs one store for its row, and every thread of the team then calls:
+//
+//   precompute(fragment, cold)   Optional, before pdl_wait(), if the kernel has registers to spare.
+//                                `cold` says that the CTA is in the first wave.
+//   begin(fragment)              After pdl_wait(). Loads the caller's scales.
+//   put(where, pack)             Once for each of the thread's packs, even those outside the row.
+//   finish(fragment, team)       Writes whatever had to wait for the last pack.
+//
+// A store's `Team` is the type that finish() needs, and skew() is the number of columns by which
+// the kernel must shift its packs to the left.
 #pragma once
 
 #include <cstdint>
@@ -15,6 +26,7 @@
 
 namespace spotweld::gpu {
 
+/// Writes the packs unchanged.
 template <class T, template <class> class Where>
 class PlainStore {
  public:
@@ -23,7 +35,7 @@ class PlainStore {
   __device__ PlainStore(const EncodedRows& out, const RowIndexOf<typename Where<T>::Int>& index)
       : row_(out.data[index]) {}
 
-  __device__ void look_ahead(const auto&, bool) const {}
+  __device__ void precompute(const auto&, bool) const {}
   __device__ void begin(const auto&) const {}
 
   __device__ __forceinline__ void put(const Where<T>& where, const Pack<T>& pack) const {
@@ -32,15 +44,15 @@ class PlainStore {
 
   __device__ void finish(const auto&, auto&) const {}
 
-  /// The skew that aligns this store's packs.
+  /// The skew that makes the stores 16-byte aligned.
   __device__ int skew() const { return Where<T>::skew_of(row_); }
 
  private:
   Row row_;
 };
 
-/// Quantizes to MXFP8 or NVFP4. Neighbouring lanes share a block, and find its
-/// maximum by shuffles. In a pack that the row ends in, the values past the end must be zero.
+/// Quantizes to MXFP8 or NVFP4. Adjacent lanes hold one quantization block, and reduce its amax
+/// with shuffles. If the row ends inside a pack, the values past the end must be zero.
 template <class T, template <class> class Where>
 class BlockScaledStore {
   using Index = RowIndexOf<typename Where<T>::Int>;
@@ -54,7 +66,7 @@ class BlockScaledStore {
         data_(out.data[index]),
         scales_(out.scales_of(out.scale, index)) {}
 
-  __device__ void look_ahead(const auto&, bool) const {}
+  __device__ void precompute(const auto&, bool) const {}
   __device__ void begin(const auto&) { global_scale_ = out_.load_global_scale(); }
 
   __device__ __forceinline__ void put(const Where<T>& where, const Pack<T>& pack) const {
@@ -66,11 +78,11 @@ class BlockScaledStore {
     }
   }
 
-  __device__ void finish(const auto& mine, auto&) const {
-    if (mine.starts_row()) out_.clear_padding(index_, threadIdx.x, blockDim.x);
+  __device__ void finish(const auto& fragment, auto&) const {
+    if (fragment.starts_row()) out_.clear_padding(index_, threadIdx.x, blockDim.x);
   }
 
-  /// A block must start with a pack.
+  /// Packs cannot be skewed, because each quantization block must start on a pack boundary.
   __device__ int skew() const { return 0; }
 
  private:
@@ -82,11 +94,11 @@ class BlockScaledStore {
 
     float amax = 0;
 #pragma unroll
-    for (int i = 0; i < kPackSize<T>; ++i) amax = Format::grow(amax, values[i]);
+    for (int i = 0; i < kPackSize<T>; ++i) amax = Format::update_amax(amax, values[i]);
     if (!where.inside) amax = 0;
 #pragma unroll
     for (int distance = 1; distance < kLanesPerBlock; distance *= 2) {
-      amax = Format::grow(amax, __shfl_xor_sync(kFullMask, amax, distance));
+      amax = Format::update_amax(amax, __shfl_xor_sync(kFullMask, amax, distance));
     }
     if (!where.inside) return;
 
@@ -108,15 +120,15 @@ class BlockScaledStore {
   float global_scale_ = 1;
 };
 
-enum class StoreFamily : std::uint8_t { kPlain, kBlockScaled, kFp8 };
+enum class StoreKind : std::uint8_t { kPlain, kBlockScaled, kFp8 };
 
-/// The family's store for a fragment of whole packs.
-template <StoreFamily kFamily, class T, int kPacks>
+/// The store of kind kStore, for a fragment of kPacks aligned packs.
+template <StoreKind kStore, class T, int kPacks>
 using StoreOf = std::tuple_element_t<
-    static_cast<int>(kFamily),
+    static_cast<int>(kStore),
     std::tuple<PlainStore<T, WholePack>, BlockScaledStore<T, WholePack>, Fp8Store<T, kPacks>>>;
 
-/// Whether `out` can be written at WholePack positions.
+/// True if `out` is compact and aligned enough to be accessed through AlignedPackCoord.
 inline bool takes_whole_packs(const EncodedRows& out, DType dtype) {
   if (!out.data.compact() || !out.scale.compact() || !out.static_scale.compact()) return false;
   const int pack_size = kPackBytes / size_of(dtype);

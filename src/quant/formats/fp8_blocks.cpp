@@ -1,3 +1,4 @@
+// Resolves an FP8 scheme into block sizes and a ScaleRule, and validates schemes and scale tensors.
 #include "quant/formats/fp8_blocks.hpp"
 
 #include <algorithm>
@@ -5,7 +6,7 @@
 namespace spotweld {
 namespace {
 
-/// The size of a block along an axis of `extent`, where 0 asks for all of it.
+/// The size of a block along an axis of length `extent`. A size of 0 means the whole axis.
 std::int64_t clipped(std::int64_t block, std::int64_t extent) {
   return std::max<std::int64_t>(block == 0 ? extent : std::min(block, extent), 1);
 }
@@ -14,33 +15,36 @@ std::int64_t blocks_along(std::int64_t block, std::int64_t extent) {
   return block == 0 ? 1 : ceil_div(extent, clipped(block, extent));
 }
 
-float largest_code(DType dtype) {
+float fp8_max(DType dtype) {
   return dtype == DType::kFloat8E4M3 ? 448.0F : dtype == DType::kFloat8E5M2 ? 57344.0F : 240.0F;
 }
 
-float largest_scale(DType dtype, bool power_of_two) {
+float max_scale(DType dtype, bool power_of_two) {
   if (dtype == DType::kFloat16) return power_of_two ? 32768 : 65504;
   return 0x1p127F;
 }
 
-float least_scale(const Scheme& scheme, bool power_of_two) {
-  constexpr float kPowerOfTwoFloor = 1e-10F, kLeastFloat16 = 0x1p-24F;
+/// The scheme's scale_floor, raised where the scale dtype needs it. For power-of-two scales, a
+/// floor of 0 stands for 1e-10.
+float min_scale(const Scheme& scheme, bool power_of_two) {
+  constexpr float kPowerOfTwoFloor = 1e-10F, kMinFloat16 = 0x1p-24F;
   const float floor =
       power_of_two && scheme.scale_floor == 0 ? kPowerOfTwoFloor : scheme.scale_floor;
-  // amax_floor is there to keep a scale from 0, and float16 would round it to that.
+  // The purpose of amax_floor is to keep the scale above 0, but float16 would round amax_floor / F
+  // to 0.
   const bool underflows = scheme.scale_dtype == DType::kFloat16 && scheme.amax_floor > 0;
-  return underflows ? std::max(floor, kLeastFloat16) : floor;
+  return underflows ? std::max(floor, kMinFloat16) : floor;
 }
 
 ScaleRule rule_of(const Scheme& scheme) {
   const bool power_of_two = scheme.power_of_two || scheme.scale_dtype == DType::kFloat8E8M0;
   return {.type = {scheme.scale_dtype},
           .power_of_two = power_of_two,
-          .largest_code = largest_code(scheme.dtype),
+          .fp8_max = fp8_max(scheme.dtype),
           .upper_bound = scheme.upper_bound,
           .amax_floor = scheme.amax_floor,
-          .scale_floor = least_scale(scheme, power_of_two),
-          .scale_ceiling = largest_scale(scheme.scale_dtype, power_of_two)};
+          .scale_floor = min_scale(scheme, power_of_two),
+          .scale_ceiling = max_scale(scheme.scale_dtype, power_of_two)};
 }
 
 }  // namespace
@@ -48,13 +52,13 @@ ScaleRule rule_of(const Scheme& scheme) {
 Fp8Blocks::Fp8Blocks(const Scheme& scheme, const Dims& shape)
     : dtype(scheme.dtype),
       reciprocal(scheme.reciprocal),
-      usual_format(dtype == DType::kFloat8E4M3 && scheme.scale_dtype == DType::kFloat32 &&
-                   !reciprocal && !scheme.power_of_two),
-      whole_tensor(has_one_scale(scheme)),
-      whole_rows(blocks_along(scheme.block_columns, shape[-1]) == 1),
-      rows(whole_tensor || shape.rank() == 1 ? 1 : clipped(scheme.block_rows, shape[-2])),
+      default_format(dtype == DType::kFloat8E4M3 && scheme.scale_dtype == DType::kFloat32 &&
+                     !reciprocal && !scheme.power_of_two),
+      per_tensor(has_one_scale(scheme)),
+      per_row(blocks_along(scheme.block_columns, shape[-1]) == 1),
+      rows(per_tensor || shape.rank() == 1 ? 1 : clipped(scheme.block_rows, shape[-2])),
       columns(clipped(scheme.block_columns, shape[-1])),
-      by_columns(std::min(columns, RowGrid::kCompactWidth)),
+      columns_divmod(std::min(columns, RowGrid::kCompactWidth)),
       rule(rule_of(scheme)) {}
 
 void check_fp8_scheme(const Check& check, const Scheme& scheme) {

@@ -1,4 +1,5 @@
-// An FP8 scheme laid over one call's grid of rows, and the entry points' checks of such a scheme.
+// Maps the rows and columns of a tensor to the blocks of an FP8 scheme, and validates such schemes.
+// fp8.hpp has the arithmetic.
 #pragma once
 
 #include <cstdint>
@@ -10,49 +11,51 @@
 
 namespace spotweld {
 
+/// An FP8 scheme resolved against one tensor's shape, in the form that kernels use.
 struct Fp8Blocks {
   DType dtype = DType::kFloat8E4M3;
-  bool reciprocal = false;
-  bool usual_format = false;  ///< See with_format().
-  bool whole_tensor = false;  ///< One scale serves every row.
-  bool whole_rows = false;    ///< A row has one scale.
-  std::int64_t rows = 1;      ///< Of a block, along grid axis 0. It is 1 for the whole tensor.
-  std::int64_t columns = 1;   ///< Of a block, and at most the width.
-  FastDivmod by_columns;      ///< For compact grids.
+  bool reciprocal = false;      ///< Multiply by 1 / scale instead of dividing.
+  bool default_format = false;  ///< E4M3FN codes, plain FP32 scales and a true division.
+  bool per_tensor = false;      ///< The tensor has a single scale.
+  bool per_row = false;         ///< A block is as wide as the row.
+  std::int64_t rows = 1;        ///< Block height, along grid axis 0. It is 1 if `per_tensor`.
+  std::int64_t columns = 1;     ///< Block width, clipped to the width of the row.
+  FastDivmod columns_divmod;    ///< Divides by `columns`. Valid only for compact grids.
   ScaleRule rule;
 
   Fp8Blocks() = default;
-  /// For a valid scheme, and a tensor of this logical shape.
+  /// `scheme` must be valid. `shape` is the tensor's logical shape.
   Fp8Blocks(const Scheme& scheme, const Dims& shape);
 
-  void round_maxima() {
-    rule.rounds_maximum = true;
-    usual_format = false;
+  /// Turns on ScaleRule::rounds_amax.
+  void round_amax() {
+    rule.rounds_amax = true;
+    default_format = false;
   }
 
-  /// Calls `run(*this)`. The presets' format gets a copy of that code with no branches on formats,
-  /// which would be a tenth of a small batch's time.
+  /// Calls `run(*this)`. For the default format, `run` is inlined a second time with the format as
+  /// constants, because branching on it would take a tenth of a small batch's time.
   template <class Run>
   SPOTWELD_INLINE void with_format(Run run) const {
-    if (!usual_format) return run(*this);
-    Fp8Blocks usual = *this;
-    usual.dtype = DType::kFloat8E4M3;
-    usual.reciprocal = usual.rule.power_of_two = usual.rule.rounds_maximum = false;
-    usual.rule.type = {DType::kFloat32};
-    run(usual);
+    if (!default_format) return run(*this);
+    Fp8Blocks constant = *this;
+    constant.dtype = DType::kFloat8E4M3;
+    constant.reciprocal = constant.rule.power_of_two = constant.rule.rounds_amax = false;
+    constant.rule.type = {DType::kFloat32};
+    run(constant);
   }
 
-  /// The scales of the blocks that a row passes through.
+  /// The row of scales that applies to the data row at `index`.
   template <class Int>
   SPOTWELD_INLINE Row scales_of(const Rows& scales, RowIndexOf<Int> index) const {
     if (rows > 1) index.along[0] /= static_cast<Int>(rows);
     return scales[index];
   }
 
-  /// Whether the row is the first of those blocks, and so the one to write their scales.
+  /// True for the top row of a block, which is the row that writes the block's scale.
   template <class Int>
-  SPOTWELD_INLINE bool is_first(const RowIndexOf<Int>& index) const {
-    if (whole_tensor) return (index.along[0] | index.along[1] | index.along[2]) == 0;
+  SPOTWELD_INLINE bool in_first_row_of_block(const RowIndexOf<Int>& index) const {
+    if (per_tensor) return (index.along[0] | index.along[1] | index.along[2]) == 0;
     return rows == 1 || index.along[0] % static_cast<Int>(rows) == 0;
   }
 };
@@ -61,7 +64,7 @@ constexpr bool has_one_scale(const Scheme& scheme) {
   return scheme.block_rows == 0 && scheme.block_columns == 0;
 }
 
-/// Throws unless `scheme`, which is neither MXFP8 nor NVFP4, is a valid FP8 one.
+/// Throws unless `scheme` is a valid FP8 scheme. The caller has ruled out MXFP8 and NVFP4.
 void check_fp8_scheme(const Check& check, const Scheme& scheme);
 
 Dims fp8_scale_shape(const Dims& shape, const Scheme& scheme);
@@ -69,7 +72,8 @@ Dims fp8_scale_shape(const Dims& shape, const Scheme& scheme);
 void check_fp8_scale(const Argument& argument, const TensorView& scale, const Scheme& scheme,
                      const Dims& shape);
 
-/// Validated scales as rows. A tensor's only scale, which may have any rank, becomes [1].
+/// Validated scales in a shape that binds to a RowSpace. A per-tensor scale, which may have any
+/// rank, becomes [1].
 TensorView fp8_scale_rows(const TensorView& scale, const Scheme& scheme);
 
 }  // namespace spotweld

@@ -1,6 +1,11 @@
-// The layout of block scales that Blackwell's tensor cores read. A matrix's scales are cut into
-// tiles of 128 rows by 4 blocks, each 512 bytes, and the tiles lie in row-major order. In a tile,
-// row t and block c are at [t % 32][t / 32][c].
+// The swizzled layout of MXFP8 and NVFP4 scales, which Blackwell's block-scaled MMAs read.
+//
+// The scales of a matrix are cut into 512-byte tiles of 128 rows by 4 blocks, and the tiles are
+// stored in row-major order. The scale of row t and block c is at
+//
+//   scale[t / 128][c / 4][t % 32][t % 128 / 32][c % 4]
+//
+// Each matrix of a batch is padded to whole tiles, and the padding is written as zeros.
 #pragma once
 
 #include <cstdint>
@@ -14,15 +19,15 @@ struct ScaleTiles {
   static constexpr int kBlocks = 4;
   static constexpr int kBytes = kRows * kBlocks;
 
-  std::int64_t rows = 0;    ///< Of one matrix.
-  std::int64_t blocks = 0;  ///< In a row.
-  std::int64_t tiles_down = ceil_div(rows, kRows);
-  std::int64_t tiles_across = ceil_div(blocks, kBlocks);
+  std::int64_t rows = 0;    ///< Rows in one matrix.
+  std::int64_t blocks = 0;  ///< Quantization blocks in one row.
+  std::int64_t row_tiles = ceil_div(rows, kRows);
+  std::int64_t column_tiles = ceil_div(blocks, kBlocks);
 
-  /// A scale's byte is row_offset(row) + block_offset(block).
+  /// A scale is at byte row_offset(row) + block_offset(block) of its matrix.
   SPOTWELD_INLINE std::int64_t row_offset(std::uint64_t row) const {
     const auto in_tile = static_cast<unsigned>(row % kRows);
-    const auto tile = static_cast<std::int64_t>(row / kRows) * tiles_across;
+    const auto tile = static_cast<std::int64_t>(row / kRows) * column_tiles;
     return tile * kBytes + (in_tile % 32 * 16 + in_tile / 32 * kBlocks);
   }
 
@@ -31,16 +36,19 @@ struct ScaleTiles {
     return block / kBlocks * kBytes + block % kBlocks;
   }
 
-  /// A row's share of the padding is the end of its own last tile, and every `rows`-th row below.
+  /// True if `row` has padding to clear. The real rows divide the padding among themselves, which
+  /// saves a memset: each takes the unused blocks at its own end, and the padding rows row + rows,
+  /// row + 2 * rows and so on.
   SPOTWELD_INLINE bool has_padding(std::int64_t row) const {
-    return blocks % kBlocks != 0 || row + rows < tiles_down * kRows;
+    return blocks % kBlocks != 0 || row + rows < row_tiles * kRows;
   }
 
-  /// Zeroes that share. `workers` callers, numbered by `worker`, split the bytes between them.
+  /// Zeroes the padding that belongs to `row`. The work is split over `workers` threads, and the
+  /// caller is number `worker`.
   SPOTWELD_INLINE void clear_padding(std::uint8_t* scales, std::int64_t row, int worker,
                                      int workers) const {
-    for (std::int64_t first = blocks; row < tiles_down * kRows; row += rows, first = 0) {
-      for (std::int64_t block = first + worker; block < tiles_across * kBlocks; block += workers) {
+    for (std::int64_t first = blocks; row < row_tiles * kRows; row += rows, first = 0) {
+      for (std::int64_t block = first + worker; block < column_tiles * kBlocks; block += workers) {
         scales[row_offset(row) + block_offset(block)] = 0;
       }
     }

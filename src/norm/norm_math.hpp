@@ -1,7 +1,8 @@
-// The arithmetic of a norm, written once for every kernel.
+// The FP32 arithmetic of the norms, shared by the CPU kernel and both GPU kernels.
 //
-// A kernel brings the data: `read(operand)` gives the FP32 values of the columns at hand, as a
-// vector type with +, -, *, fma and all(). The branches go the same way for a whole launch.
+// The kernel moves the data and passes a `read` callback. `read(operand)` returns the operand's
+// values at the current columns, as a vector type with +, -, *, fma and all(). Every branch on an
+// operand is uniform across a launch.
 #pragma once
 
 #include "core/common.hpp"
@@ -10,7 +11,8 @@
 
 namespace spotweld {
 
-/// The operands that a kernel may load early, as rows or as data that is already on its way.
+/// One row of each operand. A member is a Row in memory, or packs whose loads a kernel has already
+/// issued.
 template <class Source, class Weights = Row>
 struct NormOperands {
   Source x, residual, gate, scale, shift;
@@ -38,7 +40,7 @@ SPOTWELD_INLINE auto residual_sum(const NormParams& p, const Operands& row, floa
   return add_residual(gate);
 }
 
-/// The sums of a row's deviations d from a pivot, and of their squares.
+/// sum(d) and sum(d^2) over a row, where d = r - pivot.
 struct Moments {
   float sum;
   float squares;
@@ -48,23 +50,25 @@ struct Moments {
   }
 };
 
-/// The first pass takes zero for the pivot. If the mean is as large as the spread, LayerNorm's
-/// variance cancels, and this gives a rough mean as the pivot for a second pass. Otherwise it gives
-/// zero, and one pass was enough.
-SPOTWELD_INLINE float second_pivot(const NormParams& p, const Moments& first) {
+/// Decides whether LayerNorm needs a second pass. The first pass uses a pivot of 0. If the mean is
+/// as large as the standard deviation, E[d^2] - E[d]^2 loses accuracy to cancellation, and this
+/// returns the approximate mean as the pivot of a second pass. Otherwise it returns 0.
+SPOTWELD_INLINE float second_pass_pivot(const NormParams& p, const Moments& first) {
   if (p.statistic == Statistic::kRootMeanSquare) return 0;
   const float mean = first.sum * p.inverse_width;
   return is_finite(first.squares) && 2 * mean * first.sum < first.squares ? 0 : mean;
 }
 
-/// Normalizes deviations. After a second pass, their mean is what the first lost to rounding, so a
-/// constant row gives exactly zero, and a mean far above the spread costs no accuracy.
+/// Maps d to (d - mean(d)) / sqrt(variance + eps). RMSNorm takes the mean as 0.
+///
+/// After a second pass, mean(d) is the rounding error of the pivot. Subtracting it makes a constant
+/// row normalize to exactly zero, and keeps a row with a large mean accurate.
 class Standardizer {
  public:
   SPOTWELD_INLINE Standardizer(const NormParams& p, const Moments& moments) {
     float variance = moments.squares * p.inverse_width;
     if (p.statistic == Statistic::kMeanAndVariance) {
-      // One Newton step makes this the true quotient wherever that is a float.
+      // One Newton step makes sum / width exact whenever the quotient is representable.
       const float estimate = moments.sum * p.inverse_width;
       const float remainder = __builtin_fmaf(-estimate, p.width, moments.sum);
       mean_d_ = __builtin_fmaf(remainder, p.inverse_width, estimate);
@@ -86,7 +90,7 @@ class Standardizer {
 /// y = (n * (weight + weight_offset) + bias) * (1 + scale + scale_bias) + shift + shift_bias
 template <class Operands, class Values, class Read>
 SPOTWELD_INLINE Values modulate(const NormParams& p, const Operands& row, Values y, Read read) {
-  // A step at a time, so that a GPU thread holds only one widened operand beside y.
+  // The operands are applied one at a time, so that a GPU thread holds only one of them in FP32.
   if (p.weight) y = y * (read(row.weight) + y.all(p.weight_offset));
   if (p.bias) y = y + read(row.bias);
   if (p.scale) {

@@ -1,4 +1,8 @@
-// Steps on one part of an FP8 tensor that need no values: they rewrite its scales or its codes.
+// Element-wise transforms of the scales or the codes of an FP8 tensor. They initialize and copy
+// scales, and implement to_e4m3fnuz.
+//
+// Each transform is a functor that both back ends call as `transform(index, column)` for every
+// element of its `grid`.
 #pragma once
 
 #include <cstdint>
@@ -10,8 +14,8 @@
 
 namespace spotweld {
 
-/// to = from * factor, or the factor alone if `from` is absent.
-struct ScaleRewrite {
+/// to = from * factor, or to = factor if `from` is absent.
+struct SetScales {
   RowGrid grid = {};
   Rows from, to;
   ScaleType type;
@@ -27,8 +31,8 @@ SPOTWELD_INLINE bool too_large_to_double(float scale) {
   return is_finite(scale) && !is_finite(2 * scale);
 }
 
-/// to = 2 * from, or just `from` where that is too large to double.
-struct ScaleDoubling {
+/// to = 2 * from, except that a scale which would overflow is copied unchanged.
+struct DoubleScales {
   RowGrid grid = {};
   Rows from, to;
   ScaleType from_type, to_type;
@@ -40,13 +44,14 @@ struct ScaleDoubling {
   }
 };
 
-/// Doubles the E4M3FNUZ codes under the scales that ScaleDoubling leaves. A code that saturates
-/// stands for more than FP32 holds, before and after. The grid has a column for each block.
-struct CodeDoubling {
+/// Doubles the E4M3FNUZ codes of the blocks whose scale DoubleScales cannot double. A code may
+/// saturate, but only if its value was beyond the range of FP32 already. The grid has one column
+/// per block.
+struct DoubleCodes {
   RowGrid grid = {};
   Rows scales, codes;
   Fp8Blocks fp8;
-  std::int64_t width = 0;  ///< Of a row of codes.
+  std::int64_t width = 0;  ///< Codes in a row.
 
   SPOTWELD_INLINE void operator()(const RowIndex& index, std::int64_t block) const {
     const ScaleType type = fp8.rule.type;
@@ -60,8 +65,8 @@ struct CodeDoubling {
   }
 };
 
-/// to = halved_as_fnuz(from), for rows of bytes.
-struct CodeRewrite {
+/// Converts E4M3FN codes to the E4M3FNUZ codes of half their values.
+struct CodesToFnuz {
   RowGrid grid = {};
   Rows from, to;
 
@@ -69,22 +74,24 @@ struct CodeRewrite {
     const Row source = from[index];
     const Row target = to[index];
     target.as<std::uint8_t>()[column * target.step] =
-        halved_as_fnuz(source.as<std::uint8_t>()[column * source.step]);
+        e4m3fn_to_fnuz_x4(source.as<std::uint8_t>()[column * source.step]);
   }
 };
 
-/// The tensors are validated, and of one shape with at least one dimension.
-void rewrite_scales(const std::optional<TensorView>& from, float factor, ScaleType type,
-                    const TensorView& to, Stream stream);
-void rewrite_codes(const TensorView& from, const TensorView& to, Stream stream);
+/// These two functions run SetScales and CodesToFnuz. The tensors are validated and have at least
+/// one dimension, and `from` has the shape of `to` or broadcasts to it.
+void set_scales(const std::optional<TensorView>& from, float factor, ScaleType type,
+                const TensorView& to, Stream stream);
+void convert_codes_to_fnuz(const TensorView& from, const TensorView& to, Stream stream);
 
-/// Doubles the values of `out`, a validated E4M3FNUZ tensor whose codes are bytes, as they would be
-/// under the scales of `q`. It writes all of its scales.
+/// The second step of to_e4m3fnuz. `out` is validated and already holds the converted codes, as
+/// bytes. This writes twice the scales of `q` to it, or doubles its codes where a scale cannot
+/// double.
 void double_values(const QuantizedView& q, const QuantizedView& out, Stream stream);
 
-void rewrite_cuda(const ScaleRewrite& rewrite, const gpu::Queue& queue);
-void rewrite_cuda(const ScaleDoubling& rewrite, const gpu::Queue& queue);
-void rewrite_cuda(const CodeDoubling& rewrite, const gpu::Queue& queue);
-void rewrite_cuda(const CodeRewrite& rewrite, const gpu::Queue& queue);
+void transform_cuda(const SetScales& transform, const gpu::Queue& queue);
+void transform_cuda(const DoubleScales& transform, const gpu::Queue& queue);
+void transform_cuda(const DoubleCodes& transform, const gpu::Queue& queue);
+void transform_cuda(const CodesToFnuz& transform, const gpu::Queue& queue);
 
 }  // namespace spotweld
