@@ -1,4 +1,5 @@
-// Where a token's cosines and sines come from: tables, or its place in a video.
+// The two sources of a token's cosines and sines: precomputed tables, and the token's coordinates
+// in a video.
 #pragma once
 
 #include <cmath>
@@ -16,23 +17,24 @@ struct Angle {
   float sin;
 };
 
-struct Token {
+struct TokenCoord {
   std::uint32_t batch;
-  std::uint32_t place;  ///< In its sequence.
+  std::uint32_t seq_index;  ///< The token's index within its sequence.
 };
 
+/// Tables of cos and sin, with one row per position and one column per pair.
 struct AngleTables {
-  Rows cos, sin;      ///< By row and batch item.
-  Rows position_ids;  ///< By batch item.
+  Rows cos, sin;      ///< Indexed by table row and batch item.
+  Rows position_ids;  ///< Indexed by batch item. If absent, token s uses table row s.
   std::int64_t rows = 0;
 
-  SPOTWELD_INLINE std::int64_t row_of(Token token) const {
-    if (!position_ids) return token.place;
-    return position_ids[RowIndex{token.batch, 0, 0}].index_at(token.place);
+  SPOTWELD_INLINE std::int64_t row_of(TokenCoord token) const {
+    if (!position_ids) return token.seq_index;
+    return position_ids[RowIndex{token.batch, 0, 0}].index_at(token.seq_index);
   }
 
-  /// NaN for a row outside the tables.
-  SPOTWELD_INLINE Angle at(Token token, std::int64_t row, std::int64_t pair) const {
+  /// Returns NaN for a row outside the tables, so that a bad position id is never dereferenced.
+  SPOTWELD_INLINE Angle at(TokenCoord token, std::int64_t row, std::int64_t pair) const {
     if (row < 0 || row >= rows) return {from_bits(kNanBits), from_bits(kNanBits)};
     const RowIndex index{row, token.batch, 0};
     const Row cosines = cos[index];
@@ -47,38 +49,40 @@ struct AngleTables {
   }
 };
 
-/// Tokens lie in a grid of frames, rows and columns. The pairs belong to those axes in that order,
-/// and each axis has frequencies of its own.
+/// 3D RoPE, with angles computed on the fly. The tokens form a grid of frames, rows and columns.
+/// The pairs of a head are divided among those three axes, in that order, and each axis has its own
+/// frequencies.
 struct VideoAngles {
   Frequencies frequencies;
   FastDivmod frames, height, width;
-  std::int64_t first_pair[3];
-  double inverse_pairs[3];
+  std::int64_t first_pair[3];  ///< The first pair of each axis.
+  double inverse_pairs[3];     ///< 1 / the number of pairs of each axis.
 
-  SPOTWELD_INLINE Angle at(Token token, std::int64_t pair) const {
-    const auto [line, column] = width(token.place);
-    const auto [frame, row] = height(line);
+  SPOTWELD_INLINE Angle at(TokenCoord token, std::int64_t pair) const {
+    const auto [frame_and_row, column] = width(token.seq_index);
+    const auto [frame, row] = height(frame_and_row);
     const int axis = (pair >= first_pair[1]) + (pair >= first_pair[2]);
     const std::uint32_t position = axis == 0 ? frames(frame).remainder : axis == 1 ? row : column;
     const double angle = position * frequencies(pair - first_pair[axis], inverse_pairs[axis]);
     const auto amplitude = static_cast<float>(frequencies.amplitude);
-    Angle unit;
+    Angle unscaled;
 #ifdef __CUDA_ARCH__
-    // Only removing the whole turns needs FP64.
-    const double turns = angle * Frequencies::kTurnsInRadian;
-    sincospif(2 * static_cast<float>(turns - rint(turns)), &unit.sin, &unit.cos);
+    // Only the range reduction needs FP64.
+    const double revolutions = angle * Frequencies::kInverseTwoPi;
+    sincospif(2 * static_cast<float>(revolutions - rint(revolutions)), &unscaled.sin,
+              &unscaled.cos);
 #else
-    unit = {static_cast<float>(__builtin_cos(angle)), static_cast<float>(__builtin_sin(angle))};
+    unscaled = {static_cast<float>(__builtin_cos(angle)), static_cast<float>(__builtin_sin(angle))};
 #endif
-    return {amplitude * unit.cos, amplitude * unit.sin};
+    return {amplitude * unscaled.cos, amplitude * unscaled.sin};
   }
 };
 
-/// One token's angles, from whichever source a call has.
+/// One token's angles, indexed by pair, from whichever source the call has.
 class TokenAngles {
  public:
-  /// This reads the token's position id.
-  SPOTWELD_INLINE TokenAngles(const AngleTables& tables, const VideoAngles& video, Token token)
+  /// Loads the token's position id, so a kernel must construct this after pdl_wait().
+  SPOTWELD_INLINE TokenAngles(const AngleTables& tables, const VideoAngles& video, TokenCoord token)
       : tables_(tables), video_(video), token_(token), row_(tables.row_of(token)) {}
 
   SPOTWELD_INLINE Angle operator[](std::int64_t pair) const {
@@ -88,7 +92,7 @@ class TokenAngles {
  private:
   const AngleTables& tables_;
   const VideoAngles& video_;
-  Token token_;
+  TokenCoord token_;
   std::int64_t row_;
 };
 

@@ -1,3 +1,7 @@
+// RoPE's rotation frequencies, in FP64, with the linear, Llama 3 and YaRN scalings.
+//
+// Pair i of n has the frequency f = base^(-i / n). Every scaling has the same form: it interpolates
+// between f and f / factor, with a weight that ramps linearly from 0 to 1.
 #pragma once
 
 #include <cstdint>
@@ -6,30 +10,30 @@
 
 namespace spotweld {
 
-/// RoPE's frequencies in FP64. Every scaling blends f into f / factor along a ramp.
+/// The defaults apply no scaling.
 struct Frequencies {
   double log2_base = 0;
   double inverse_factor = 1;
-  /// The ramp runs over the turns that a pair makes in this many positions, or if that is zero over
-  /// the pair's index. The share of f / factor is 0 at `ramp_start`.
+  /// If this is not 0, the ramp is a function of the revolutions that a pair makes in `context`
+  /// positions, as in Llama 3. Otherwise it is a function of the pair's index, as in YaRN.
   double context = 0;
-  double ramp_start = 0;
+  double ramp_start = 0;  ///< Where the weight of f / factor is 0.
   double ramp_slope = 0;
-  double amplitude = 1;  ///< Of the cosines and sines.
+  double amplitude = 1;  ///< Multiplies cos and sin. It is YaRN's attention factor.
 
-  static constexpr double kTurnsInRadian = 0.15915494309189535;
+  static constexpr double kInverseTwoPi = 0.15915494309189535;
 
-  /// In radians for each position, of one pair among `1 / inverse_pairs`.
+  /// The frequency of `pair`, in radians per position. `inverse_pairs` is 1 / n.
   SPOTWELD_INLINE double operator()(std::int64_t pair, double inverse_pairs) const {
     const auto index = static_cast<double>(pair);
-    const double plain = __builtin_exp2(-index * inverse_pairs * log2_base);
+    const double unscaled = __builtin_exp2(-index * inverse_pairs * log2_base);
     const double ramp =
-        ((context != 0 ? context * kTurnsInRadian * plain : index) - ramp_start) * ramp_slope;
-    const double share = ramp < 0 ? 0 : ramp > 1 ? 1 : ramp;
-    return plain * (1 - share) + plain * inverse_factor * share;
+        ((context != 0 ? context * kInverseTwoPi * unscaled : index) - ramp_start) * ramp_slope;
+    const double weight = ramp < 0 ? 0 : ramp > 1 ? 1 : ramp;
+    return unscaled * (1 - weight) + unscaled * inverse_factor * weight;
   }
 
-  /// YaRN's ramp from pair `start` to pair `end`, which may be the same.
+  /// Sets a ramp from pair `start` to pair `end`. If the two are equal, the ramp is a step.
   void set_ramp(double start, double end) {
     ramp_start = start;
     ramp_slope = 1 / (__builtin_fabs(end - start) < 1e-6 ? 1e-3 : end - start);

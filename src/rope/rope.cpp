@@ -1,3 +1,5 @@
+// The entry points of apply_rotary_pos_emb, qk_norm_rope and the video variant. All three fill in
+// RopeParams and run the same kernel.
 #include "spotweld/rope.hpp"
 
 #include <algorithm>
@@ -16,11 +18,12 @@ constexpr std::int64_t kIndexLimit = std::int64_t{1} << 31;
 
 std::int64_t batch_of(const TensorView& q) { return q.rank() == 4 ? q.shape[0] : 1; }
 
-/// A tensor with the tokens and head width of q, and any number of heads.
-void check_beside_q(const Argument& argument, const TensorView& tensor, const TensorView& q) {
+/// Checks that `tensor` has the dtype and shape of q, except for the number of heads.
+void check_matches_q(const Argument& argument, const TensorView& tensor, const TensorView& q) {
   Dims expected = q.shape;
-  if (tensor.rank() != q.rank())
+  if (tensor.rank() != q.rank()) {
     argument.fail("rank", "that of q, " + to_string(q.rank()), to_string(tensor.rank()));
+  }
   expected[-2] = tensor.shape[-2];
   argument.dtype({q.dtype}).shape(expected);
 }
@@ -31,16 +34,18 @@ void check_inputs(Check& check, const QueriesAndKeys& in) {
     q.fail("shape", "[batch, seq_len, heads, head_dim] or [tokens, heads, head_dim]",
            to_string(in.q.shape));
   }
-  check_beside_q(check.input("k", in.k), in.k, in.q);
+  check_matches_q(check.input("k", in.k), in.k, in.q);
 }
 
-/// Each may be its own input, but not the other one, which other threads are reading.
+/// Each output may alias its own input. It may not alias the other input, which other threads are
+/// reading.
 void check_outputs(Check& check, const QueriesAndKeys& in, const QueriesAndKeys& out, DType dtype) {
   check.output("q_out", out.q, &in.q).dtype({dtype}).shape(in.q.shape);
   check.output("k_out", out.k, &in.k).dtype({dtype}).shape(in.k.shape);
 }
 
-/// Returns whether the norm spans a token's heads.
+/// Validates the norm, and returns true if the weights' length says that it spans all of a token's
+/// heads.
 bool check_norm(Check& check, const QkNorm& norm, const QueriesAndKeys& in) {
   const std::int64_t head_dim = in.q.shape[-1];
   const Dims head{head_dim};
@@ -51,7 +56,7 @@ bool check_norm(Check& check, const QkNorm& norm, const QueriesAndKeys& in) {
     q.fail("shape", to_string(head) + " for each head or " + to_string(all_q) + " across heads",
            to_string(norm.q_weight.shape));
   }
-  // With one query head, only the keys' weight can tell.
+  // With a single query head both lengths are the same, so the key weight decides.
   const bool across =
       head == all_q ? norm.k_weight.shape == all_k && all_k != head : norm.q_weight.shape == all_q;
   check.input("k_weight", norm.k_weight)
@@ -93,27 +98,29 @@ void check_rotation(Check& check, const Rotation& rotation, const TensorView& q)
   }
 }
 
-void bind(RopeParams& p, int slot, const TensorView& in, const TensorView& out) {
-  p.tensors[slot].in = unmerged_rows(in);
-  p.tensors[slot].out = unmerged_rows(out);
-  p.tensors[slot].heads = in.shape[-2];
+void bind(RopeParams& p, int tensor_index, const TensorView& in, const TensorView& out) {
+  p.tensors[tensor_index].in = unmerged_rows(in);
+  p.tensors[tensor_index].out = unmerged_rows(out);
+  p.tensors[tensor_index].heads = in.shape[-2];
 }
 
 void bind(RopeParams& p, const QkNorm& norm) {
-  for (const int slot : {0, 1}) {
-    const TensorView& weight = slot == 0 ? norm.q_weight : norm.k_weight;
-    p.tensors[slot].weight = first_row(weight);
-    p.tensors[slot].inverse_norm_width = 1 / std::max(static_cast<float>(weight.shape[0]), 1.0F);
+  for (const int tensor_index : {0, 1}) {
+    const TensorView& weight = tensor_index == 0 ? norm.q_weight : norm.k_weight;
+    p.tensors[tensor_index].weight = first_row(weight);
+    p.tensors[tensor_index].inverse_norm_width =
+        1 / std::max(static_cast<float>(weight.shape[0]), 1.0F);
   }
   p.eps = norm.eps;
   p.weight_offset = norm.weight_offset;
 }
 
-/// `p` already has its angles, and its norm and v if the call has them.
+/// Binds q and k and runs a back end. The caller has already set the angles in `p`, and the norm
+/// and v if there are any.
 void run(const Check& check, RopeParams& p, const QueriesAndKeys& in, const QueriesAndKeys& out,
          Stream stream) {
   const std::int64_t tokens = batch_of(in.q) * in.q.shape[-3];
-  const std::int64_t heads = in.q.shape[-2] + in.k.shape[-2] + p.tensors[RopeParams::kCopied].heads;
+  const std::int64_t heads = in.q.shape[-2] + in.k.shape[-2] + p.tensors[RopeParams::kV].heads;
   p.head_dim = in.q.shape[-1];
   if (tokens == 0 || heads == 0 || p.head_dim == 0) return;
   if (tokens * heads >= kIndexLimit || heads * p.head_dim >= kIndexLimit) {
@@ -132,8 +139,8 @@ void run(const Check& check, RopeParams& p, const QueriesAndKeys& in, const Quer
   }
 }
 
-void rope_by_tables(std::string_view op, const QueriesAndKeys& in, const QkNorm* norm,
-                    const Rotation& rotation, const QueriesAndKeys& out, Stream stream) {
+void rope_with_tables(std::string_view op, const QueriesAndKeys& in, const QkNorm* norm,
+                      const Rotation& rotation, const QueriesAndKeys& out, Stream stream) {
   Check check(op);
   RopeParams p;
   check_inputs(check, in);
@@ -156,8 +163,9 @@ VideoAngles video_angles(const Check& check, const VideoRotation& r, const Tenso
   const Dims grid(r.grid);
   const Dims channels(r.channels);
   double tokens = 1;
-  for (const std::int64_t size : grid)
+  for (const std::int64_t size : grid) {
     tokens *= static_cast<double>(std::max<std::int64_t>(size, 0));
+  }
   if (tokens < 1 || tokens >= kIndexLimit || q.shape[-3] % static_cast<std::int64_t>(tokens) != 0) {
     check.fail("[ppf, pph, ppw]",
                "positive, with a product that divides the " + to_string(q.shape[-3]) + " tokens",
@@ -199,12 +207,12 @@ VideoAngles video_angles(const Check& check, const VideoRotation& r, const Tenso
 
 void apply_rotary_pos_emb(const QueriesAndKeys& in, const Rotation& rotation,
                           const QueriesAndKeys& out, Stream stream) {
-  rope_by_tables("apply_rotary_pos_emb", in, nullptr, rotation, out, stream);
+  rope_with_tables("apply_rotary_pos_emb", in, nullptr, rotation, out, stream);
 }
 
 void qk_norm_rope(const QueriesAndKeys& in, const QkNorm& norm, const Rotation& rotation,
                   const QueriesAndKeys& out, Stream stream) {
-  rope_by_tables("qk_norm_rope", in, &norm, rotation, out, stream);
+  rope_with_tables("qk_norm_rope", in, &norm, rotation, out, stream);
 }
 
 void video_qk_norm_rope(const QueriesAndKeys& in, const TensorView& v,
@@ -214,7 +222,7 @@ void video_qk_norm_rope(const QueriesAndKeys& in, const TensorView& v,
   Check check("fused_qk_rmsnorm_rope");
   RopeParams p;
   check_inputs(check, in);
-  check_beside_q(check.input("v", v), v, in.q);
+  check_matches_q(check.input("v", v), v, in.q);
   if (norm) {
     const Argument q_weight("fused_qk_rmsnorm_rope", "q_weight", &norm->q_weight);
     const Argument k_weight("fused_qk_rmsnorm_rope", "k_weight", &norm->k_weight);
@@ -232,10 +240,10 @@ void video_qk_norm_rope(const QueriesAndKeys& in, const TensorView& v,
     check.finite("v_quant_scale", multipliers->v);
     p.to_e4m3 = true;
     p.tensors[0].multiplier = p.tensors[1].multiplier = multipliers->qk;
-    p.tensors[RopeParams::kCopied].multiplier = multipliers->v;
+    p.tensors[RopeParams::kV].multiplier = multipliers->v;
   }
 
-  bind(p, RopeParams::kCopied, v, v_out);
+  bind(p, RopeParams::kV, v, v_out);
   p.pairs = in.q.shape[-1] / 2;
   p.interleaved = rotation.interleaved;
   run(check, p, in, out, stream);

@@ -1,4 +1,5 @@
-// RoPE on the CPU: a thread to a token. Its angles are gathered once and serve all of its heads.
+// RoPE on the CPU, after an optional RMSNorm. One thread takes a token, and gathers its angles once
+// for all of its heads. The arithmetic is FP32, and each output is rounded once.
 #include "core/formats.hpp"
 #include "core/inverse_root.hpp"
 #include "rope/rope_params.hpp"
@@ -11,26 +12,27 @@ namespace {
 
 using namespace simd;
 
-/// A token's angles, a stretch of pairs at a time. Those past the buffer are gathered again.
-class KeptAngles {
+/// A token's angles, read a chunk of pairs at a time. Pairs beyond the cache are gathered again on
+/// each read.
+class CachedAngles {
  public:
-  struct Stretch {
+  struct Chunk {
     Floats cos, sin;
   };
 
-  KeptAngles(const RopeParams& p, Token token) : source_(p.angles_of(token)) {
-    for_each_stretch(p.pairs < kKeptPairs ? p.pairs : kKeptPairs,
-                     [&](Columns pairs) { kept_[pairs.first / kLanes] = gather(pairs); });
+  CachedAngles(const RopeParams& p, TokenCoord token) : source_(p.angles_of(token)) {
+    for_each_stretch(p.pairs < kCachedPairs ? p.pairs : kCachedPairs,
+                     [&](Columns pairs) { cache_[pairs.first / kLanes] = gather(pairs); });
   }
 
-  SPOTWELD_INLINE Stretch operator[](Columns pairs) const {
-    return pairs.first < kKeptPairs ? kept_[pairs.first / kLanes] : gather(pairs);
+  SPOTWELD_INLINE Chunk operator[](Columns pairs) const {
+    return pairs.first < kCachedPairs ? cache_[pairs.first / kLanes] : gather(pairs);
   }
 
  private:
-  static constexpr int kKeptPairs = 512;
+  static constexpr int kCachedPairs = 512;
 
-  __attribute__((noinline)) Stretch gather(Columns pairs) const {
+  __attribute__((noinline)) Chunk gather(Columns pairs) const {
     Angle angles[kLanes] = {};
     for (int i = 0; i < pairs.count; ++i) angles[i] = source_[pairs.first + i];
     return {lane_by_lane([&](int i) { return angles[i].cos; }),
@@ -38,7 +40,7 @@ class KeptAngles {
   }
 
   TokenAngles source_;
-  Stretch kept_[kKeptPairs / kLanes];
+  Chunk cache_[kCachedPairs / kLanes];
 };
 
 __attribute__((noinline)) void store_e4m3(const Row& row, Columns columns, const Floats& values) {
@@ -50,10 +52,10 @@ __attribute__((noinline)) void store_e4m3(const Row& row, Columns columns, const
   scatter(row, columns, codes);
 }
 
-/// `read(columns)` gives the head's values, normalized if they are to be, and `write(columns,
-/// values)` takes the results.
+/// Rotates one head, and passes on the columns past the rotary width. `read(columns)` returns the
+/// head's values, after the norm if there is one, and `write(columns, values)` stores the results.
 template <class Read, class Write>
-SPOTWELD_INLINE void rotate_head(const RopeParams& p, const KeptAngles& angles, Read read,
+SPOTWELD_INLINE void rotate_head(const RopeParams& p, const CachedAngles& angles, Read read,
                                  Write write) {
   for_each_stretch(p.pairs, [&](Columns pairs) {
     Columns first = pairs;
@@ -81,16 +83,19 @@ SPOTWELD_INLINE void copy_columns(const Row& in, const Row& out, std::int64_t wi
     __builtin_memmove(out.data, in.data, width * sizeof(Element));
     return;
   }
-  for (std::int64_t i = 0; i < width; ++i)
+  for (std::int64_t i = 0; i < width; ++i) {
     out.as<Element>()[i * out.step] = in.as<Element>()[i * in.step];
+  }
 }
 
 template <class T>
-__attribute__((flatten)) void rotate_token(const RopeParams& p, Token token) {
-  const KeptAngles angles(p, token);
-  const auto index = [&](std::int64_t head) { return RowIndex{head, token.place, token.batch}; };
-  for (int slot = 0; slot < RopeParams::kCopied; ++slot) {
-    const HeadTensor& tensor = p.tensors[slot];
+__attribute__((flatten)) void rotate_token(const RopeParams& p, TokenCoord token) {
+  const CachedAngles angles(p, token);
+  const auto index = [&](std::int64_t head) {
+    return RowIndex{head, token.seq_index, token.batch};
+  };
+  for (int tensor_index = 0; tensor_index < RopeParams::kV; ++tensor_index) {
+    const HeadTensor& tensor = p.tensors[tensor_index];
     const auto inverse_rms = [&](std::int64_t first_head, std::int64_t heads) {
       double squares = 0;
       for (std::int64_t head = first_head; head < first_head + heads; ++head) {
@@ -123,7 +128,7 @@ __attribute__((flatten)) void rotate_token(const RopeParams& p, Token token) {
       });
     }
   }
-  const HeadTensor& v = p.tensors[RopeParams::kCopied];
+  const HeadTensor& v = p.tensors[RopeParams::kV];
   for (std::int64_t head = 0; head < v.heads; ++head) {
     const Row in = v.in[index(head)];
     const Row out = v.out[index(head)];

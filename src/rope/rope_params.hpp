@@ -1,4 +1,4 @@
-// What RoPE's entry point hands to its back ends.
+// The parameters and back ends of RoPE and of the fused QK-norm + RoPE, and the rotation itself.
 #pragma once
 
 #include <cstdint>
@@ -11,47 +11,47 @@
 
 namespace spotweld {
 
-/// One of q, k and v. The grid's axes are the head, the token and the batch item.
+/// One of q, k and v. A row is one head, and is indexed by (head, token in sequence, batch item).
 struct HeadTensor {
   Rows in, out;
-  Row weight;  ///< Without it, there is no norm.
+  Row weight;  ///< The RMSNorm weight. If absent, there is no norm.
   std::uint32_t heads = 0;
-  float inverse_norm_width = 0;
-  float multiplier = 1;  ///< Of the values that become E4M3.
+  float inverse_norm_width = 0;  ///< 1 / the number of elements under one norm.
+  float multiplier = 1;          ///< Applied before the conversion to E4M3.
 };
 
 struct RopeParams {
-  /// The last is only copied, and has no heads in most calls.
+  /// The tensors are q, k and v. v is only copied or quantized, and has no heads in most calls.
   static constexpr int kTensors = 3;
-  static constexpr int kCopied = 2;
+  static constexpr int kV = 2;
 
   HeadTensor tensors[kTensors];
-  std::uint32_t tokens = 0;  ///< Of all batch items.
-  FastDivmod sequence;
+  std::uint32_t tokens = 0;  ///< Summed over the batch.
+  FastDivmod sequence;       ///< Divides by the sequence length.
   std::int64_t head_dim = 0;
-  std::int64_t pairs = 0;
-  bool interleaved = false;
-  bool across_heads = false;  ///< A norm spans a token's heads.
-  bool to_e4m3 = false;       ///< The outputs are saturating codes.
+  std::int64_t pairs = 0;     ///< The first 2 * pairs columns of a head are rotated.
+  bool interleaved = false;   ///< Pair i is columns (2i, 2i + 1) instead of (i, i + pairs).
+  bool across_heads = false;  ///< One norm spans all of a token's heads, instead of each head.
+  bool to_e4m3 = false;       ///< The outputs are E4M3, and saturate.
   float eps = 0;
   float weight_offset = 0;
   AngleTables tables;
   VideoAngles video = {};  ///< Used if the tables are absent.
   FaultSink faults;
 
-  SPOTWELD_INLINE Token token(std::uint32_t number) const {
-    const auto [batch, place] = sequence(number);
-    return {batch, place};
+  SPOTWELD_INLINE TokenCoord token(std::uint32_t index) const {
+    const auto [batch, seq_index] = sequence(index);
+    return {batch, seq_index};
   }
-  SPOTWELD_INLINE TokenAngles angles_of(Token token) const { return {tables, video, token}; }
+  SPOTWELD_INLINE TokenAngles angles_of(TokenCoord token) const { return {tables, video, token}; }
 };
 
-/// Turns the pairs (a, b), for the Floats of either back end.
+/// (a, b) = (a * cos - b * sin, b * cos + a * sin), for the Floats of the CPU or the GPU.
 template <class Values>
 SPOTWELD_INLINE void rotate(Values& a, Values& b, const Values& cos, const Values& sin) {
-  const Values turned_a = fma(a, cos, -(b * sin));
+  const Values rotated_a = fma(a, cos, -(b * sin));
   b = fma(b, cos, a * sin);
-  a = turned_a;
+  a = rotated_a;
 }
 
 template <simd::Isa>

@@ -1,3 +1,5 @@
+// The entry point of precompute_rope_embeddings. It translates each RoPE scaling into Frequencies,
+// and has the CPU back end.
 #include "rope/rope_tables.hpp"
 
 #include <algorithm>
@@ -10,8 +12,8 @@
 namespace spotweld {
 namespace {
 
-/// Validates a scaling, and applies it to `frequencies`.
-struct Scaler {
+/// A visitor that validates a RopeScaling and applies it to `frequencies`.
+struct ApplyScaling {
   const Check& check;
   Frequencies& frequencies;
   std::int64_t pairs;
@@ -23,7 +25,7 @@ struct Scaler {
 
   void operator()(const LinearScaling& s) const {
     set_factor(s.factor);
-    frequencies.set_ramp(-1, 0);
+    frequencies.set_ramp(-1, 0);  ///< Every pair is past the end of this ramp.
   }
 
   void operator()(const Llama3Scaling& s) const {
@@ -45,12 +47,13 @@ struct Scaler {
     frequencies.amplitude = s.attention_factor.value_or(1 + std::max(std::log(s.factor), 0.0) / 10);
     check.finite("scaling attention_factor", frequencies.amplitude);
 
-    const auto pair_that_makes = [&](double turns) {
-      const double ratio = s.original_context * Frequencies::kTurnsInRadian / turns;
+    // The fractional index of the pair that makes this many revolutions in the original context.
+    const auto pair_index_for = [&](double revolutions) {
+      const double ratio = s.original_context * Frequencies::kInverseTwoPi / revolutions;
       return static_cast<double>(pairs) * std::log2(ratio) / frequencies.log2_base;
     };
-    const double start = pair_that_makes(s.beta_fast);
-    const double end = pair_that_makes(s.beta_slow);
+    const double start = pair_index_for(s.beta_fast);
+    const double end = pair_index_for(s.beta_slow);
     frequencies.set_ramp(
         std::max(s.truncate ? std::floor(start) : start, 0.0),
         std::min(s.truncate ? std::ceil(end) : end, static_cast<double>(2 * pairs - 1)));
@@ -58,7 +61,7 @@ struct Scaler {
 };
 
 void rope_tables_cpu(const TableParams& p) {
-  constexpr std::int64_t kCostOfPair = 32;  // A power, a sine and a cosine in FP64.
+  constexpr std::int64_t kCostOfPair = 32;  // An exponential, a sine and a cosine in FP64.
   const std::int64_t cost = p.positions * p.pairs * kCostOfPair;
   simd::for_each_range(p.positions, cost, [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t position = begin; position < end; ++position) {
@@ -78,7 +81,7 @@ void precompute_rope_embeddings(double base, const RopeScaling& scaling, const T
   check.finite_and_above("base", base, 1);
   TableParams p{
       {std::log2(base)}, cos.shape[0], cos.shape[1], unmerged_rows(cos), unmerged_rows(sin)};
-  std::visit(Scaler{check, p.frequencies, p.pairs}, scaling);
+  std::visit(ApplyScaling{check, p.frequencies, p.pairs}, scaling);
   if (cos.numel() == 0) return;
 
   if (cos.device.is_cpu()) return rope_tables_cpu(p);

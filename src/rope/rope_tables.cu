@@ -1,4 +1,5 @@
-// RoPE's tables: a thread to each angle. This runs once for a model, and is bound by FP64.
+// Fills RoPE's cos and sin tables, with one thread per angle. The kernel is bound by FP64
+// throughput, which matters little because it runs once per model.
 #include "gpu/ptx.cuh"
 #include "gpu/runtime/launch.cuh"
 #include "rope/rope_tables.hpp"

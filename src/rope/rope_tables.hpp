@@ -1,4 +1,4 @@
-// precompute_rope_embeddings, as the host and the device share it.
+// The parameters and the arithmetic of precompute_rope_embeddings, shared by the CPU and the GPU.
 #pragma once
 
 #include <cmath>
@@ -16,6 +16,7 @@ struct TableParams {
   std::int64_t pairs;
   Rows cos, sin;
 
+  /// Computes one entry of each table in FP64, and rounds it once to FP32.
   SPOTWELD_INLINE void write(std::int64_t position, std::int64_t pair) const {
     const double angle =
         static_cast<double>(position) * frequencies(pair, 1 / static_cast<double>(pairs));

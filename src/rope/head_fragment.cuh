@@ -1,5 +1,8 @@
-// A thread's unit of RoPE's work: two packs of a head. They hold whole pairs, or else columns past
-// the rotary width.
+// A thread's work item in the RoPE kernel, and the two ways in which it gets its angles.
+//
+// A HeadFragment is two packs of one head, chosen so that both elements of every rotary pair are in
+// the same thread, and no shuffle is needed. The columns past the rotary width form fragments too,
+// which are not rotated.
 #pragma once
 
 #include <algorithm>
@@ -12,43 +15,47 @@
 
 namespace spotweld::gpu {
 
-/// How a head is cut into units.
-struct HeadUnits {
-  /// Unit i of a region has pack i of its columns before `split`, and pack i of those from there
-  /// on.
+/// How a head is cut into fragments. It has a rotary region, followed by a pass-through region.
+struct HeadLayout {
+  /// Fragment i of a region holds pack i of columns [begin, split) and pack i of [split, end). For
+  /// half-split RoPE, `split` is where the second elements of the pairs begin. Interleaved pairs
+  /// lie within a pack, so any pack boundary will do.
   struct Region {
     std::uint32_t begin, split, end;
   };
 
-  Region rotary, rest;
-  std::uint32_t rotary_units;
-  FastDivmod count;
+  Region rotary, pass_through;
+  std::uint32_t rotary_fragments;
+  FastDivmod fragments_per_head;
 
-  HeadUnits(const RopeParams& p, std::uint32_t pack_size) {
+  HeadLayout(const RopeParams& p, std::uint32_t pack_size) {
     const auto pairs = static_cast<std::uint32_t>(p.pairs);
     const auto head_dim = static_cast<std::uint32_t>(p.head_dim);
-    const std::uint32_t rest_units = ceil_div(head_dim - 2 * pairs, 2 * pack_size);
-    rotary_units = ceil_div(pairs, pack_size);
-    rotary = {0, p.interleaved ? std::min(rotary_units * pack_size, 2 * pairs) : pairs, 2 * pairs};
-    rest = {2 * pairs, std::min(2 * pairs + rest_units * pack_size, head_dim), head_dim};
-    count = FastDivmod(rotary_units + rest_units);
+    const std::uint32_t pass_through_fragments = ceil_div(head_dim - 2 * pairs, 2 * pack_size);
+    rotary_fragments = ceil_div(pairs, pack_size);
+    rotary = {0, p.interleaved ? std::min(rotary_fragments * pack_size, 2 * pairs) : pairs,
+              2 * pairs};
+    pass_through = {2 * pairs, std::min(2 * pairs + pass_through_fragments * pack_size, head_dim),
+                    head_dim};
+    fragments_per_head = FastDivmod(rotary_fragments + pass_through_fragments);
   }
 };
 
 template <class T, template <class> class Where>
-struct Unit {
+struct HeadFragment {
   using Data = Fetched<T, 2>;
 
-  std::uint32_t head;  ///< Counted from the first of its run.
+  std::uint32_t head;  ///< Relative to the first head of the norm group.
   bool rotary;
   Where<T> first, second;
 
-  /// Unit number `index` of a run of heads.
-  __device__ __forceinline__ static Unit at(const HeadUnits& units, std::uint32_t index) {
-    const auto [head, number] = units.count(index);
-    const bool rotary = number < units.rotary_units;
-    const HeadUnits::Region region = rotary ? units.rotary : units.rest;
-    const std::uint32_t column = (rotary ? number : number - units.rotary_units) * kPackSize<T>;
+  /// Fragment number `index` of a norm group, counting through its heads in order.
+  __device__ __forceinline__ static HeadFragment at(const HeadLayout& layout, std::uint32_t index) {
+    const auto [head, in_head] = layout.fragments_per_head(index);
+    const bool rotary = in_head < layout.rotary_fragments;
+    const HeadLayout::Region region = rotary ? layout.rotary : layout.pass_through;
+    const std::uint32_t column =
+        (rotary ? in_head : in_head - layout.rotary_fragments) * kPackSize<T>;
     return {head, rotary, Where<T>(region.begin + column, region.split),
             Where<T>(region.split + column, region.end)};
   }
@@ -74,11 +81,12 @@ struct Unit {
     return data.packs[0].widen().sum_of_squares() + of_second;
   }
 
-  /// Turns the pairs in the values of the two packs. `angles.read(low, high)` gives the cosines and
-  /// sines of half a pack's worth of pairs from `low` on, and then of as many from `high` on.
+  /// Rotates the pairs in `a` and `b`, the values of the two packs. `angles.read(low, high)`
+  /// returns the angles of half a pack of pairs starting at `low`, followed by as many starting at
+  /// `high`.
   template <class Angles>
-  __device__ __forceinline__ void turn(Values<T>& a, Values<T>& b, const Angles& angles,
-                                       bool interleaved) const {
+  __device__ __forceinline__ void apply_rotation(Values<T>& a, Values<T>& b, const Angles& angles,
+                                                 bool interleaved) const {
     if (interleaved) {
       const auto [cos, sin] = angles.read(first.column / 2, second.column / 2);
       unzip(a, b);
@@ -92,21 +100,21 @@ struct Unit {
 };
 
 template <class T>
-struct UnitAngles {
+struct FragmentAngles {
   Values<T> cos, sin;
 };
 
-/// A token's angles in shared memory. The tables' strides and dtype, the position ids and computed
-/// angles are thus dealt with once for many heads.
+/// A token's angles, staged in smem. The tables' strides and dtype, the position id and any
+/// computed angles are then handled once for all the heads of the CTA.
 template <class T>
-class StagedAngles {
+class SmemAngles {
  public:
   static constexpr int kMaxPairs = 2048;
 
-  /// The whole block calls this. `memory` has room for all the pairs' Angles.
+  /// Every thread of the CTA must call this. `smem` has room for 2 * pairs floats.
   template <class Source>
-  __device__ __forceinline__ StagedAngles(const Source& source, int pairs, float* memory)
-      : cos_(memory), sin_(memory + pairs) {
+  __device__ __forceinline__ SmemAngles(const Source& source, int pairs, float* smem)
+      : cos_(smem), sin_(smem + pairs) {
 #pragma unroll 1
     for (int pair = threadIdx.y * blockDim.x + threadIdx.x; pair < pairs;
          pair += blockDim.x * blockDim.y) {
@@ -117,7 +125,7 @@ class StagedAngles {
     __syncthreads();
   }
 
-  __device__ __forceinline__ UnitAngles<T> read(std::uint32_t low, std::uint32_t high) const {
+  __device__ __forceinline__ FragmentAngles<T> read(std::uint32_t low, std::uint32_t high) const {
     constexpr int kHalf = kPackSize<T> / 2;
     struct alignas(kHalf * sizeof(float)) Half : Floats<kHalf> {};
     const auto from = [&](const float* table) {
@@ -133,16 +141,16 @@ class StagedAngles {
   float* sin_;
 };
 
-/// Looks each angle up when it is needed, for heads of any width.
+/// Reads each angle from its source when it is needed, which works for any head dim and alignment.
 template <class T>
-class LookedUpAngles {
+class OnDemandAngles {
  public:
-  __device__ LookedUpAngles(const TokenAngles& source, int pairs, float*)
+  __device__ OnDemandAngles(const TokenAngles& source, int pairs, float*)
       : angles_(source), last_pair_(pairs - 1) {}
 
-  __device__ __forceinline__ UnitAngles<T> read(std::uint32_t low, std::uint32_t high) const {
+  __device__ __forceinline__ FragmentAngles<T> read(std::uint32_t low, std::uint32_t high) const {
     constexpr int kHalf = kPackSize<T> / 2;
-    UnitAngles<T> result;
+    FragmentAngles<T> result;
 #pragma unroll 1
     for (int i = 0; i < kPackSize<T>; ++i) {
       const Angle angle = angles_[min((i < kHalf ? low : high) + i % kHalf, last_pair_)];
