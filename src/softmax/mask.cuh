@@ -1,4 +1,5 @@
-// How softmax's GPU kernels read a mask.
+// Loads and applies softmax's mask on the GPU. A bool mask sets the elements where it is false to
+// -inf, and any other mask is added.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +11,7 @@
 
 namespace spotweld::gpu {
 
-/// A pack's columns of a row of bools, the first in the lowest byte.
+/// Loads the bools of one pack's columns as a single word, with the first in the lowest byte.
 template <class T, template <class> class Where>
 __device__ __forceinline__ auto load_flags(const Row& row, const Where<T>& where) {
   using Word = std::conditional_t<kPackSize<T> == 8, std::uint64_t, std::uint32_t>;
@@ -29,19 +30,22 @@ __device__ __forceinline__ auto load_flags(const Row& row, const Where<T>& where
 }
 
 template <class T, class Word>
-__device__ __forceinline__ Values<T> kept(const Values<T>& x, Word flags) {
+__device__ __forceinline__ Values<T> apply_flags(const Values<T>& x, Word flags) {
   return Values<T>::from([&](int i) { return flags >> (8 * i) & 0xFF ? x[i] : -kInfinity; });
 }
 
-/// `x` under its mask, with -inf for what is masked out or outside the row.
+/// Applies the mask to one pack. Columns outside the row become -inf too.
 template <class T, template <class> class Where>
 __device__ __forceinline__ Values<T> masked(Values<T> x, const Row& mask, const Where<T>& where) {
-  if (mask)
-    x = mask.dtype == DType::kBool ? kept<T>(x, load_flags(mask, where)) : x + load<T>(mask, where);
+  if (mask) {
+    x = mask.dtype == DType::kBool ? apply_flags<T>(x, load_flags(mask, where))
+                                   : x + load<T>(mask, where);
+  }
   return where.inside_or(x, -kInfinity);
 }
 
-/// The same for a fragment. All of the mask's loads go out before anything waits for those of x.
+/// Applies the mask to a whole fragment. All loads of the mask are issued before the first use of
+/// x, so that their latencies overlap.
 template <class T, int kPacks, template <class> class Where>
 __device__ __forceinline__ auto masked(const Fetched<T, kPacks>& fetched, const Row& mask,
                                        const RowFragment<T, kPacks, Where>& fragment) {
@@ -54,15 +58,16 @@ __device__ __forceinline__ auto masked(const Fetched<T, kPacks>& fetched, const 
   if (mask.dtype == DType::kBool) {
     decltype(load_flags(mask, fragment[0])) flags[kPacks];
     fragment.for_each([&](auto where) { flags[where.turn] = load_flags(mask, where); });
-    return inside([&](const Values<T>& x, auto where) { return kept<T>(x, flags[where.turn]); });
+    return inside(
+        [&](const Values<T>& x, auto where) { return apply_flags<T>(x, flags[where.turn]); });
   }
-  const auto terms = load<T>(mask, fragment);
+  const auto additive_mask = load<T>(mask, fragment);
   return inside([&](const Values<T>& x, auto where) {
-    return x + terms.template part<kPackSize<T>>(where.turn);
+    return x + additive_mask.template part<kPackSize<T>>(where.turn);
   });
 }
 
-/// Whether all of softmax's operands can be accessed at WholePack positions.
+/// True if all of softmax's operands can be accessed through AlignedPackCoord.
 inline bool takes_whole_packs(const SoftmaxParams& p) {
   const DType dtype = p.x.first.dtype;
   const bool flags = p.mask.first.dtype == DType::kBool;

@@ -1,3 +1,6 @@
+// The entry point of softmax. It permutes the operands so that kernels can read contiguous vectors.
+// The softmax axis becomes the last one, unless it is strided and another axis is contiguous. Then
+// that axis becomes the last, and the softmax runs down the columns.
 #include "spotweld/softmax.hpp"
 
 #include "core/check.hpp"
@@ -7,7 +10,7 @@
 namespace spotweld {
 namespace {
 
-/// The operands, with one shape, so that they can be rearranged alike.
+/// The operands, expanded to one shape so that the same view can be applied to all of them.
 struct Operands {
   TensorView x;
   std::optional<TensorView> mask;
@@ -24,16 +27,17 @@ struct Operands {
     rearrange([&](const TensorView& tensor) { return moved_last(tensor, axis); });
   }
 
-  /// Joins the last dimensions into one as far as the strides allow, but not `axis` or any before.
-  void join_after(int axis) {
+  /// Merges the dimensions after `axis`, starting from the last, as far as the strides allow.
+  void merge_dims_after(int axis) {
     while (x.rank() > axis + 2 && rows_adjoin(x) && rows_adjoin(out) &&
            (!mask || rows_adjoin(*mask))) {
       rearrange(with_joined_rows);
     }
   }
 
-  /// Another axis than `axis` along which memory is contiguous for long enough to read vectors.
-  std::optional<int> contiguous_axis_beside(int axis) const {
+  /// If `axis` is strided, returns another axis that is contiguous and long enough for vector
+  /// loads.
+  std::optional<int> other_contiguous_axis(int axis) const {
     constexpr std::int64_t kMinColumns = 8;
     if (x.strides[axis] == 1) return std::nullopt;
     for (int other = x.rank() - 1; other >= 0; --other) {
@@ -63,11 +67,13 @@ void softmax(const TensorView& x, std::int64_t dim, const std::optional<TensorVi
   if (mask) operands.mask = expanded(*mask, operands.x.shape);
   SoftmaxParams p;
   p.scale = MassScale(operands.x.shape[axis]);
-  operands.join_after(axis);
-  const std::optional<int> across = operands.contiguous_axis_beside(axis);
+  operands.merge_dims_after(axis);
+  const std::optional<int> contiguous_axis = operands.other_contiguous_axis(axis);
   operands.move_last(axis);
-  if (across) operands.move_last(*across > axis ? *across - 1 : *across);
-  p.down_columns = across.has_value();
+  if (contiguous_axis) {
+    operands.move_last(*contiguous_axis > axis ? *contiguous_axis - 1 : *contiguous_axis);
+  }
+  p.down_columns = contiguous_axis.has_value();
 
   RowSpace space(operands.x.shape);
   if (p.down_columns) space.keep_matrix_rows();

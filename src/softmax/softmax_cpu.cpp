@@ -1,7 +1,9 @@
-// Softmax on the CPU, in three passes over a series of stretches. Along a row they are its
-// neighbouring columns, and the lanes' results are merged. Down the columns they are the same
-// columns of each row, and each lane is a softmax of its own. Values wait between passes in a
-// buffer on the stack, and those past it are computed again.
+// Softmax on the CPU, in the three passes of softmax_math.hpp over a sequence of SIMD chunks.
+//
+// Along a row, the chunks are successive columns, and the lanes' results are reduced together. Down
+// the columns, the chunks are the same columns of successive rows, and each lane is a softmax of
+// its own. Values are cached on the stack between passes, and those beyond the cache are
+// recomputed.
 #include "simd/access.hpp"
 #include "simd/masses.hpp"
 #include "simd/math.hpp"
@@ -13,59 +15,59 @@ namespace {
 
 using namespace simd;
 
-constexpr int kKeptStretches = 256;
+constexpr int kCachedChunks = 256;
 
-struct Stretch {
+struct Chunk {
   Row x, mask, out;
   Columns columns;
 };
 
-/// Lanes past the columns are -inf.
+/// Loads a chunk and applies its mask. Lanes past the chunk's columns are -inf.
 template <class T>
-SPOTWELD_INLINE Floats load_masked(const Stretch& at) {
-  Floats x = load_as<T>(at.x, at.columns);
-  if (at.mask && at.mask.dtype == DType::kBool) {
-    const Floats keep = load_as<Flag>(at.mask, at.columns);
+SPOTWELD_INLINE Floats load_masked(const Chunk& chunk) {
+  Floats x = load_as<T>(chunk.x, chunk.columns);
+  if (chunk.mask && chunk.mask.dtype == DType::kBool) {
+    const Floats keep = load_as<Flag>(chunk.mask, chunk.columns);
     x = Floats::from([&](int i) { return keep.part[i] != 0 ? x.part[i] : -kInfinity; });
-  } else if (at.mask) {
-    x = x + load<T>(at.mask, at.columns);
+  } else if (chunk.mask) {
+    x = x + load<T>(chunk.mask, chunk.columns);
   }
-  return x.first(at.columns.count, -kInfinity);
+  return x.first(chunk.columns.count, -kInfinity);
 }
 
-/// `sweep(run)` calls `run(i, stretch)` for each stretch in turn. The next softmax's input is
-/// `to_next` bytes past this one's.
+/// `sweep(run)` calls `run(i, chunk)` for each chunk in order. The input of the next softmax is
+/// `next_offset` bytes after this one's, and is prefetched.
 template <class T, class Sweep>
-__attribute__((flatten)) void softmax_of(const SoftmaxParams& p, std::int64_t to_next,
+__attribute__((flatten)) void softmax_of(const SoftmaxParams& p, std::int64_t next_offset,
                                          Sweep sweep) {
-  Floats kept[kKeptStretches];
-  Floats largest = Floats::all(-kInfinity);
-  sweep([&](std::int64_t i, const Stretch& at) {
-    const Floats x = load_masked<T>(at);
-    if (i < kKeptStretches) kept[i] = x;
-    largest = max_or_nan(largest, x);
+  Floats cache[kCachedChunks];
+  Floats lane_max = Floats::all(-kInfinity);
+  sweep([&](std::int64_t i, const Chunk& chunk) {
+    const Floats x = load_masked<T>(chunk);
+    if (i < kCachedChunks) cache[i] = x;
+    lane_max = max_or_nan(lane_max, x);
   });
-  const Floats peak = p.down_columns
-                          ? lane_by_lane([&](int lane) { return peak_of(largest[lane]); })
-                          : Floats::all(peak_of(largest_lane(largest)));
+  const Floats row_max = p.down_columns
+                             ? lane_by_lane([&](int lane) { return safe_max(lane_max[lane]); })
+                             : Floats::all(safe_max(largest_lane(lane_max)));
 
   const MassScale scale = p.scale;
-  LaneMasses masses(scale);
-  sweep([&](std::int64_t i, const Stretch& at) {
-    prefetch<T>(at.x, at.columns, to_next);
-    prefetch<T>(at.out, at.columns);
-    const Floats e = exponentials(i < kKeptStretches ? kept[i] : load_masked<T>(at), peak);
-    if (i < kKeptStretches) kept[i] = e;
-    masses.add(e);
+  LaneMasses sums(scale);
+  sweep([&](std::int64_t i, const Chunk& chunk) {
+    prefetch<T>(chunk.x, chunk.columns, next_offset);
+    prefetch<T>(chunk.out, chunk.columns);
+    const Floats e = exponentials(i < kCachedChunks ? cache[i] : load_masked<T>(chunk), row_max);
+    if (i < kCachedChunks) cache[i] = e;
+    sums.add(e);
   });
-  const Floats normalizer =
+  const Floats inverse_sum =
       p.down_columns
-          ? lane_by_lane([&](int lane) { return normalizer_of(masses[lane], peak[lane], scale); })
-          : Floats::all(normalizer_of(masses.total(), peak[0], scale));
+          ? lane_by_lane([&](int lane) { return inverse_sum_of(sums[lane], row_max[lane], scale); })
+          : Floats::all(inverse_sum_of(sums.total(), row_max[0], scale));
 
-  sweep([&](std::int64_t i, const Stretch& at) {
-    const Floats e = i < kKeptStretches ? kept[i] : exponentials(load_masked<T>(at), peak);
-    store<T>(at.out, at.columns, e * normalizer);
+  sweep([&](std::int64_t i, const Chunk& chunk) {
+    const Floats e = i < kCachedChunks ? cache[i] : exponentials(load_masked<T>(chunk), row_max);
+    store<T>(chunk.out, chunk.columns, e * inverse_sum);
   });
 }
 
@@ -77,10 +79,10 @@ template <class T>
 void along_rows(const SoftmaxParams& p) {
   for_each_row(p.grid, [&](const RowIndex& index) {
     softmax_of<T>(p, p.x.stride_bytes[0], [&](auto run) {
-      const Stretch row{p.x[index], p.mask[index], p.out[index], {}};
+      const Chunk row{p.x[index], p.mask[index], p.out[index], {}};
       for_each_stretch(0, p.grid.width, contiguous(p), [&](Columns columns) {
         run(static_cast<std::uint64_t>(columns.first) / kLanes,
-            Stretch{row.x, row.mask, row.out, columns});
+            Chunk{row.x, row.mask, row.out, columns});
       });
     });
   });
@@ -88,20 +90,20 @@ void along_rows(const SoftmaxParams& p) {
 
 template <class T>
 void down_columns(const SoftmaxParams& p) {
-  const std::int64_t in_matrix = ceil_div(p.grid.width, kLanes);
-  for_each_task(p.matrices() * in_matrix, p.grid.rows * p.grid.width, [&](std::int64_t task) {
-    const RowIndex top = p.top_of(task / in_matrix);
-    const Columns strip = stretch_at(task % in_matrix * kLanes, p.grid.width);
+  const std::int64_t tiles = ceil_div(p.grid.width, kLanes);  // Column tiles per matrix.
+  for_each_task(p.matrices() * tiles, p.grid.rows * p.grid.width, [&](std::int64_t task) {
+    const RowIndex top = p.first_row_of(task / tiles);
+    const Columns tile = stretch_at(task % tiles * kLanes, p.grid.width);
     softmax_of<T>(p, kLanes * sizeof(typename T::Element), [&](auto run) {
-      for_each_stretch(strip.first, strip.first + strip.count, contiguous(p), [&](Columns columns) {
-        Stretch at{p.x[top], p.mask[top], p.out[top], columns};
+      for_each_stretch(tile.first, tile.first + tile.count, contiguous(p), [&](Columns columns) {
+        Chunk chunk{p.x[top], p.mask[top], p.out[top], columns};
         for (std::int64_t i = 0; i < p.grid.extent[0]; ++i) {
           if (i > 0) {
-            at.x.data += p.x.stride_bytes[0];
-            at.mask.data += p.mask.stride_bytes[0];
-            at.out.data += p.out.stride_bytes[0];
+            chunk.x.data += p.x.stride_bytes[0];
+            chunk.mask.data += p.mask.stride_bytes[0];
+            chunk.out.data += p.out.stride_bytes[0];
           }
-          run(i, at);
+          run(i, chunk);
         }
       });
     });

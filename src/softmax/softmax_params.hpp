@@ -1,4 +1,4 @@
-// What softmax's entry point hands to its back ends.
+// The parameters and back ends of softmax.
 #pragma once
 
 #include <cstdint>
@@ -6,7 +6,7 @@
 #include "core/rows.hpp"
 #include "gpu/runtime/queue.hpp"
 #include "simd/isa.hpp"
-#include "softmax/softmax_steps.hpp"
+#include "softmax/softmax_math.hpp"
 
 namespace spotweld {
 
@@ -14,12 +14,12 @@ struct SoftmaxParams {
   RowGrid grid = {};
   Rows x, mask, out;
   MassScale scale;
-  /// The softmax runs along grid axis 0, down each column, and not along the rows.
+  /// Each softmax runs down a column, along grid axis 0, instead of along a row.
   bool down_columns = false;
 
-  /// For `down_columns`: the first row of one of the grid's matrices.
+  /// With `down_columns`, the grid is a batch of matrices. This is the first row of one of them.
   template <class Int>
-  SPOTWELD_INLINE RowIndexOf<Int> top_of(Int matrix) const {
+  SPOTWELD_INLINE RowIndexOf<Int> first_row_of(Int matrix) const {
     return grid.locate(matrix * static_cast<Int>(grid.extent[0]));
   }
   SPOTWELD_INLINE std::int64_t matrices() const { return grid.extent[1] * grid.extent[2]; }

@@ -1,79 +1,89 @@
-// Softmax along rows. A team takes a row: part of a warp if it is narrow, a cluster if it is wide.
-// It stays in registers if it fits, so that each byte is read once (held_rows.cuh).
+// Softmax along rows, in the three passes of softmax_math.hpp.
+//
+// One RowTeam takes a row: part of a warp if the row is narrow, and up to a cluster if it is wide.
+// The team makes two reductions, for the row max and the row sum. The row stays in registers
+// between them if it fits, so each byte is read once (row_storage.cuh). The FP32 results are
+// rounded once, in the store.
 #include <algorithm>
 #include <cstdint>
 
-#include "softmax/held_rows.cuh"
+#include "softmax/row_storage.cuh"
 
 namespace spotweld {
 namespace {
 
 using namespace gpu;
 
-template <class HeldRow>
-__global__ __maxnreg__(HeldRow::kRegisters) void softmax_kernel(
-    const __grid_constant__ RowParams params) {
+template <class Storage>
+__global__ __maxnreg__(Storage::kRegisters) void softmax_kernel(
+    const __grid_constant__ SoftmaxRowParams params) {
   const SoftmaxParams& p = params.softmax;
   pdl_launch_dependents();
-  const auto row = team_row<typename HeldRow::Int>();
+  const auto row = team_row<typename Storage::Int>();
   if (row >= p.grid.rows) return;
   TeamReducer team;
-  HeldRow mine(params, p.grid.locate(row));
+  Storage storage(params, p.grid.locate(row));
   pdl_wait();
 
-  mine.load();
-  const float peak = peak_of(team.largest(mine.largest()));
-  mine.store(peak, normalizer_of(team.sum(mine.mass(peak)), peak, p.scale));
+  storage.load();
+  const float row_max = safe_max(team.largest(storage.thread_max()));
+  storage.store(row_max, inverse_sum_of(team.sum(storage.thread_sum(row_max)), row_max, p.scale));
 }
 
-/// For threads with eight packs, of which an SM holds 1024: the smallest block that
-/// leaves few of those unused and covers the row. More clusters of small blocks fit at once.
-int dense_block_threads(std::int64_t packs, int max_blocks) {
+/// The CTA size when each thread holds eight packs. An SM then has registers for 1024 threads, and
+/// these sizes leave few of them unused. The smallest size that covers the row wins, because more
+/// clusters of small CTAs fit on the GPU at once.
+int cta_threads_for_eight_packs(std::int64_t packs, int max_ctas) {
   for (const int threads : {128, 160, 256, 320}) {
-    if (packs <= 8 * threads * max_blocks) return threads;
+    if (packs <= 8 * threads * max_ctas) return threads;
   }
   return 512;
 }
 
-/// The team for a row of `packs`, with up to `max_each` to a thread, or more if nothing else fits.
-/// A small batch is spread thin, for latency. A large one packs wide rows into few threads.
-RowTeam team_for(std::int64_t packs, std::int64_t rows, int max_each, const Queue& queue) {
-  const int max_blocks = queue.cluster_blocks();
+/// The team for a row of `packs`. Each thread gets at most `max_packs_per_thread`, unless even the
+/// largest team would then not cover the row. A small batch is spread over many threads, for
+/// latency, and a large one gives each thread more packs, for throughput.
+RowTeam team_for(std::int64_t packs, std::int64_t rows, int max_packs_per_thread,
+                 const Queue& queue) {
+  const int max_ctas = queue.cluster_blocks();
   const bool large_batch = rows * packs > queue.sm_count() * 2048;
-  int each = packs <= RowTeam::kMinThreads ? 1 : 2;
-  if (large_batch && packs > 512) each = packs > 1024 ? max_each : 4;
-  for (;; each *= 2) {
-    const int block_threads = each == 8 ? dense_block_threads(packs, max_blocks) : 256;
-    const RowTeam team = RowTeam::covering(packs, each, block_threads, max_blocks);
-    if (team.packs == each || each == max_each) return team;
+  int packs_per_thread = packs <= RowTeam::kMinThreads ? 1 : 2;
+  if (large_batch && packs > 512) packs_per_thread = packs > 1024 ? max_packs_per_thread : 4;
+  for (;; packs_per_thread *= 2) {
+    const int cta_threads =
+        packs_per_thread == 8 ? cta_threads_for_eight_packs(packs, max_ctas) : 256;
+    const RowTeam team = RowTeam::covering(packs, packs_per_thread, cta_threads, max_ctas);
+    if (team.packs == packs_per_thread || packs_per_thread == max_packs_per_thread) return team;
   }
 }
 
-/// `HeldRow<kPacks>` is how a thread holds that many packs, which may be up to kMaxPacks.
-template <class T, template <int> class HeldRow, int kMaxPacks>
-void launch_holding(const SoftmaxParams& p, std::int64_t packs, const Queue& queue) {
+/// Launches the kernel with `Storage<kPacks>` for a kPacks up to kMaxPacks, or with StreamedRow if
+/// the row needs more.
+template <class T, template <int> class Storage, int kMaxPacks>
+void launch_with_storage(const SoftmaxParams& p, std::int64_t packs, const Queue& queue) {
   const RowTeam team = team_for(packs, p.grid.rows, kMaxPacks, queue);
   const LaunchShape shape = one_team_per_row(team, p.grid.rows);
-  RowParams params{p, PrefetchPlan(shape, queue)};
-  if (team.packs > kMaxPacks) return launch(softmax_kernel<RereadRow<T>>, shape, queue, params);
+  SoftmaxRowParams params{p, PrefetchPlan(shape, queue)};
+  if (team.packs > kMaxPacks) return launch(softmax_kernel<StreamedRow<T>>, shape, queue, params);
   params.prefetch.lead_by_bytes(PrefetchPlan::kLeadBytes, {&p.x}, p.grid, shape);
   with_packs<kMaxPacks>(team.packs, [&]<int kPacks> {
-    launch(softmax_kernel<HeldRow<kPacks>>, shape, queue, params);
+    launch(softmax_kernel<Storage<kPacks>>, shape, queue, params);
   });
 }
 
 template <class T>
-struct Holding {
+struct StorageOf {
   template <int kPacks>
   using Packed = PackedRow<T, kPacks>;
   template <int kPacks>
-  using Whole = WidenedRow<T, kPacks, WholePack>;
+  using Aligned = Fp32Row<T, kPacks, WholePack>;
   template <int kPacks>
-  using Any = WidenedRow<T, kPacks, AnyPack>;
+  using Unaligned = Fp32Row<T, kPacks, AnyPack>;
 };
 
-/// Every row of x is as far from an aligned address as that of the output, and has a whole pack.
-bool misaligned_alike(const SoftmaxParams& p) {
+/// True if PackedRow can take the call: the rows are contiguous and contain an aligned pack, and
+/// each row of x has the same offset from a 16-byte boundary as its row of the output.
+bool has_matching_alignment(const SoftmaxParams& p) {
   const auto alike = [](std::int64_t a, std::int64_t b) { return (a - b) % kPackBytes == 0; };
   const auto address = [](const Rows& rows) {
     return reinterpret_cast<std::intptr_t>(rows.first.data);
@@ -87,19 +97,20 @@ bool misaligned_alike(const SoftmaxParams& p) {
 }  // namespace
 
 void softmax_along_rows(const SoftmaxParams& p, const Queue& queue) {
-  constexpr int kMaxWidenedValues = 32;
-  constexpr int kMaxWidenedRowPacks = 2048;  // Past this, PackedRow is faster.
+  constexpr int kMaxFp32Values = 32;
+  constexpr int kMaxFp32RowPacks = 2048;  // PackedRow is faster for wider rows.
   const DType dtype = p.x.first.dtype;
   const std::int64_t packs = packs_in(p.grid.width, dtype);
-  const bool whole = takes_whole_packs(p);
+  const bool aligned = takes_whole_packs(p);
   with_dtype(dtype, [&]<class T> {
-    constexpr int kMaxWidened = kMaxWidenedValues / kPackSize<T>;
-    if (!p.mask && misaligned_alike(p) && (!whole || packs > kMaxWidenedRowPacks)) {
-      launch_holding<T, Holding<T>::template Packed, 8>(p, packs, queue);
-    } else if (whole) {
-      launch_holding<T, Holding<T>::template Whole, kMaxWidened>(p, packs, queue);
+    constexpr int kMaxFp32Packs = kMaxFp32Values / kPackSize<T>;
+    if (!p.mask && has_matching_alignment(p) && (!aligned || packs > kMaxFp32RowPacks)) {
+      launch_with_storage<T, StorageOf<T>::template Packed, 8>(p, packs, queue);
+    } else if (aligned) {
+      launch_with_storage<T, StorageOf<T>::template Aligned, kMaxFp32Packs>(p, packs, queue);
     } else {
-      launch_holding<T, Holding<T>::template Any, kMaxWidened>(p, packs + 1, queue);  // For a skew.
+      // A skew may add a pack.
+      launch_with_storage<T, StorageOf<T>::template Unaligned, kMaxFp32Packs>(p, packs + 1, queue);
     }
   });
 }
