@@ -1,12 +1,11 @@
-// The sampler's arithmetic, for every back end.
+// The draw of one token, shared by the CPU and the GPU. sampling_cluster.cu describes the whole
+// algorithm.
 //
-// Each filter keeps the tokens from some floor up, and each token has an integer mass. The kept
-// masses lie end to end in the order of their columns, and a random point picks one. Nothing in
-// that depends on how a row was shared out, or on which of the dropped tokens were looked at.
-//
-// Top-p's floor is never computed. A pick outside the nucleus rules out every token that is not
-// larger, and the next is made among the rest. So each pick that is accepted has the nucleus's own
-// distribution, and there are about ln(1 / p) that are not.
+// Every filter keeps the tokens whose logit is at least some threshold. Each token has a mass,
+// which is its unnormalized probability as a fixed-point integer. The masses of the kept tokens are
+// laid end to end in column order, and a uniformly random point selects one. Integer sums have no
+// order, so the token depends neither on how the row was split among threads, nor on which dropped
+// tokens were examined.
 #pragma once
 
 #include <cmath>
@@ -17,55 +16,59 @@
 
 namespace spotweld {
 
-/// One row's options, with their special cases resolved.
-struct Rules {
-  std::uint32_t top_k;  ///< 0 if off.
-  float top_p;          ///< Above 0.
+/// One row's options, with the special cases resolved. A greedy row, or one with a top_p of 0, has
+/// a top_k of 1.
+struct RowOptions {
+  std::uint32_t top_k;  ///< 0 if top-k is off.
+  float top_p;          ///< Above 0, and 1 if top-p is off.
   float min_p;
   float temperature;  ///< Above 0, and finite.
-  float sharpness;    ///< log2(e) / temperature.
-  bool valid;
-  bool greedy;
+  float exp2_scale;   ///< log2(e) / temperature.
+  bool valid;         ///< The options are in range, and the source row exists.
+  bool greedy;        ///< Take the first of the largest logits.
 };
 
-/// How likely each value of a row is, beside its largest: from 0 to 1.
-class Weights {
+/// Maps the values of a row to unnormalized probabilities from 0 to 1. The weight of a logit x is
+/// exp((x - row_max) / temperature).
+class TokenWeights {
  public:
-  SPOTWELD_INLINE Weights(bool probabilities, float peak, float sharpness = kLog2E)
-      : peak_(peak), scale_(sharpness), linear_(probabilities || peak == kInfinity) {
-    // Probabilities take no temperature, and are scaled exactly, by a power of two. Beside +inf,
-    // the scale is 0.
-    const float size = at_most(at_least(peak, 0x1p-126F), 0x1p125F);
-    if (linear_)
+  SPOTWELD_INLINE TokenWeights(bool probabilities, float row_max, float exp2_scale = kLog2E)
+      : row_max_(row_max), scale_(exp2_scale), linear_(probabilities || row_max == kInfinity) {
+    // Probabilities take no temperature, and are scaled by a power of two, which is exact. If the
+    // row max is +inf, the scale is 0, so that the infinite values share all the mass.
+    const float size = at_most(at_least(row_max, 0x1p-126F), 0x1p125F);
+    if (linear_) {
       scale_ =
-          peak == kInfinity ? 0 : from_bits(bits_of(0x1p126F) - (bits_of(size) & kInfinityBits));
+          row_max == kInfinity ? 0 : from_bits(bits_of(0x1p126F) - (bits_of(size) & kInfinityBits));
+    }
   }
 
-  /// The least value that can be drawn.
+  /// The smallest value that can be drawn. A logit of -inf or a probability of 0 never is.
   SPOTWELD_INLINE static float lowest(bool probabilities) {
     return probabilities ? just_above(0) : kLowestFinite;
   }
 
-  /// Zero under `floor`. The NaN of infinity times 0 counts as 1.
+  /// The weights of `x`, or 0 where it is below `threshold`. The NaN from infinity * 0 becomes 1.
   template <class Values>
-  SPOTWELD_INLINE Values of(const Values& x, float floor) const {
+  SPOTWELD_INLINE Values of(const Values& x, float threshold) const {
     const Values scale = x.all(scale_);
     return where_at_least(
-        x, floor, linear_ ? magnitude_up_to(x * scale, 1) : two_to_the((x - x.all(peak_)) * scale));
+        x, threshold,
+        linear_ ? magnitude_up_to(x * scale, 1) : two_to_the((x - x.all(row_max_)) * scale));
   }
 
-  /// The least value that is `ratio` times as likely as the peak.
-  SPOTWELD_INLINE float floor_at(float ratio, float temperature) const {
-    if (linear_) return ratio * peak_;
+  /// The smallest value that is at least `ratio` times as likely as the row max.
+  SPOTWELD_INLINE float min_p_threshold(float ratio, float temperature) const {
+    if (linear_) return ratio * row_max_;
     const float gap = temperature * logf(ratio);
-    const float floor = peak_ + gap;
-    return floor - peak_ < gap ? just_above(floor) : floor;
+    const float threshold = row_max_ + gap;
+    return threshold - row_max_ < gap ? just_above(threshold) : threshold;
   }
 
  private:
-  float peak_;
+  float row_max_;
   float scale_;
-  bool linear_;
+  bool linear_;  ///< A weight is x * scale_, with no exponential.
 };
 
 struct alignas(8) Token {
@@ -73,7 +76,7 @@ struct alignas(8) Token {
   std::uint32_t column;
 };
 
-/// The random point of one pick, from 0 to `mass - 1`.
+/// Maps 64 random bits to a point from 0 to `mass - 1`.
 SPOTWELD_INLINE std::uint64_t point_in(std::uint64_t mass, std::uint64_t random_bits) {
 #ifdef __CUDA_ARCH__
   return __umul64hi(mass, random_bits);
@@ -82,37 +85,47 @@ SPOTWELD_INLINE std::uint64_t point_in(std::uint64_t mass, std::uint64_t random_
 #endif
 }
 
-/// Draws from the tokens from `floor` up, which top-k has left. Top-p is a share of their mass, or
-/// of `whole` if that is not 0.
+/// Applies min-p and top-p to the tokens at or above `threshold`, which are those that top-k kept,
+/// and draws one. Top-p is a fraction of `reference_mass`, or of the mass of those tokens if that
+/// argument is 0.
 ///
-/// `tokens.weigh(weights, floor)` is the mass from a floor up, and `tokens.pick(weights, floor,
-/// point)` is the token at a point of the mass that was weighed last. `random(i)` is 64 bits for
-/// pick `i`.
+/// Top-p is rejection sampling. A pick is in the nucleus if the mass of the larger tokens is below
+/// p. If it is not, then neither is any token that is no larger, so the next pick is among the
+/// larger tokens only. The whole nucleus always remains, so an accepted pick has exactly its
+/// distribution.
+///
+/// `tokens.sum_mass(weights, threshold)` returns the mass at or above a threshold.
+/// `tokens.pick(weights, threshold, point)` returns the token at a point of the mass that was
+/// summed last. `random(i)` returns 64 bits for pick `i`.
 template <class Tokens, class Random>
-SPOTWELD_INLINE Token draw(Tokens& tokens, const Rules& rules, const Weights& weights, float floor,
-                           std::uint64_t whole, Random random) {
-  const bool has_nucleus = rules.top_p < 1;
-  if (rules.min_p > 0) {
-    if (has_nucleus && whole == 0) whole = tokens.weigh(weights, floor);
-    floor = at_least(weights.floor_at(rules.min_p, rules.temperature), floor);
+SPOTWELD_INLINE Token draw(Tokens& tokens, const RowOptions& options, const TokenWeights& weights,
+                           float threshold, std::uint64_t reference_mass, Random random) {
+  const bool has_nucleus = options.top_p < 1;
+  if (options.min_p > 0) {
+    if (has_nucleus && reference_mass == 0) reference_mass = tokens.sum_mass(weights, threshold);
+    threshold = at_least(weights.min_p_threshold(options.min_p, options.temperature), threshold);
   }
   Token token{};
   for (std::uint32_t picks = 0;; ++picks) {
-    const std::uint64_t mass = tokens.weigh(weights, floor);
-    if (whole == 0) whole = mass;
-    if (picks > 0 && static_cast<double>(mass) < rules.top_p * static_cast<double>(whole)) break;
-    token = tokens.pick(weights, floor, rules.greedy ? 0 : point_in(mass, random(picks)));
+    const std::uint64_t mass = tokens.sum_mass(weights, threshold);
+    if (reference_mass == 0) reference_mass = mass;
+    if (picks > 0 &&
+        static_cast<double>(mass) < options.top_p * static_cast<double>(reference_mass)) {
+      break;
+    }
+    token = tokens.pick(weights, threshold, options.greedy ? 0 : point_in(mass, random(picks)));
     if (!has_nucleus) break;
-    floor = just_above(token.value);
+    threshold = just_above(token.value);
   }
   return token;
 }
 
-/// A logit's log-probability, from the row's mass at temperature 1.
-SPOTWELD_INLINE float log_probability(float logit, float peak, std::uint64_t mass,
+/// A logit's log-probability, given the row's mass at temperature 1. The row max's own weight of 1
+/// is subtracted in fixed point, so that log1p stays accurate for a token that is almost certain.
+SPOTWELD_INLINE float log_probability(float logit, float row_max, std::uint64_t mass,
                                       const MassScale& scale) {
   const auto rest = static_cast<float>(mass - static_cast<std::uint64_t>(scale.units_in_one()));
-  return (logit == peak ? 0 : logit - peak) - log1pf(rest / scale.units_in_one());
+  return (logit == row_max ? 0 : logit - row_max) - log1pf(rest / scale.units_in_one());
 }
 
 }  // namespace spotweld

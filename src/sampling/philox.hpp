@@ -1,4 +1,6 @@
-// Philox4x32-10, from Salmon et al., "Parallel random numbers: as easy as 1, 2, 3" (2011).
+// The sampler's random numbers: Philox4x32-10, from Salmon et al., "Parallel random numbers: as
+// easy as 1, 2, 3" (2011). The generator is counter-based, so any thread can compute any number
+// with no state.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +14,8 @@ struct RandomStream {
   std::uint64_t offset;
   std::uint32_t subsequence;
 
-  /// The first two words of the block whose counter is (offset, subsequence, index).
+  /// The first 64 bits of Philox's output for the key `seed` and the counter (offset, subsequence,
+  /// index).
   SPOTWELD_INLINE std::uint64_t bits(std::uint32_t index) const {
     const auto low = [](std::uint64_t word) { return static_cast<std::uint32_t>(word); };
     const auto high = [](std::uint64_t word) { return static_cast<std::uint32_t>(word >> 32); };

@@ -1,3 +1,5 @@
+// The entry points of the sampler. They validate their arguments, fill in SamplingParams and run a
+// back end.
 #include "spotweld/sampling.hpp"
 
 #include <span>
@@ -15,7 +17,7 @@ namespace {
 
 Dims leading(const Dims& shape) { return Dims(std::span(shape.begin(), shape.end() - 1)); }
 
-/// `rows` is the shape that has an element for each row.
+/// Validates an option that is given as a tensor. It must be a scalar or have the shape `rows`.
 template <class Value>
 void check_option(Check& check, std::string_view name, const PerRow<Value>& option,
                   const Dims& rows) {
@@ -26,14 +28,17 @@ void check_option(Check& check, std::string_view name, const PerRow<Value>& opti
   std::is_integral_v<Value> ? argument.dtype({DType::kInt32, DType::kInt64}) : argument.floating();
 }
 
-void check_share(Check& check, std::string_view name, const PerRow<double>& option,
-                 const Dims& rows) {
+/// Validates an option that must lie from 0 to 1. Values inside a tensor are checked by the kernel.
+void check_fraction(Check& check, std::string_view name, const PerRow<double>& option,
+                    const Dims& rows) {
   check_option(check, name, option, rows);
-  const auto* share = std::get_if<double>(&option);
-  if (share && !(*share >= 0 && *share <= 1)) check.fail(name, "from 0 to 1", to_string(*share));
+  const auto* fraction = std::get_if<double>(&option);
+  if (fraction && !(*fraction >= 0 && *fraction <= 1)) {
+    check.fail(name, "from 0 to 1", to_string(*fraction));
+  }
 }
 
-/// Returns the shape of the results.
+/// Validates a call, and returns the shape of its results.
 Dims validate(Check& check, const SamplingCall& call) {
   const auto& [names, logits, options, key, ids, logprob, valid, variant] = call;
   const Argument input = check.input(names.logits, logits).activation();
@@ -47,8 +52,8 @@ Dims validate(Check& check, const SamplingCall& call) {
     check.fail("temperature", "at least 0", to_string(*t));
   }
   check_option(check, names.top_k, options.top_k, rows);
-  check_share(check, names.top_p, options.top_p, rows);
-  check_share(check, "min_p", options.min_p, rows);
+  check_fraction(check, names.top_p, options.top_p, rows);
+  check_fraction(check, "min_p", options.min_p, rows);
 
   const TensorView* indices = variant && variant->indices ? &*variant->indices : nullptr;
   if (indices) {
@@ -69,7 +74,8 @@ Dims validate(Check& check, const SamplingCall& call) {
   return results;
 }
 
-/// A graph keeps the numbers that it was captured with, so every replay would draw the same.
+/// A CUDA graph keeps the constants that it was captured with. With a constant seed and offset,
+/// every replay would draw the same token.
 [[maybe_unused]] bool would_repeat_in_a_graph(const SamplingParams& p) {
   const Option& temperature = p.options[Option::kTemperature];
   const bool is_greedy = !temperature.rows && temperature.constant.real < kGreedyBelow;
@@ -91,7 +97,7 @@ void run(const Check& check, SamplingParams& p, Device device, Stream stream) {
                  "a number");
     }
     p.faults = {check, queue.fault_record()};
-    sample_in_clusters(p, queue);
+    sample_cuda(p, queue);
   }
 }
 
@@ -106,7 +112,7 @@ void sample(const SamplingCall& call, Stream stream) {
   SamplingParams p;
   RowSpace space(shape);
   const auto* seeds = std::get_if<TensorView>(&key.seed);
-  p.rows_differ = !seeds || seeds->rank() == 0;
+  p.subsequence_per_row = !seeds || seeds->rank() == 0;
   p.scale = MassScale(logits.shape[-1]);
   if (variant) {
     p.probabilities = variant->probabilities;
@@ -115,9 +121,10 @@ void sample(const SamplingCall& call, Stream stream) {
     p.source_rows = logits.shape[0];
   }
 
-  // With indices, a source's operands have rows of their own.
-  const auto bind = [&](Rows& slot, const TensorView& rows, bool of_source) {
-    of_source&& p.sources ? void(slot = unmerged_rows(rows)) : space.bind(slot, rows);
+  // With `indices`, the operands of the source rows do not follow the grid of requests, so they are
+  // bound outside the RowSpace.
+  const auto bind = [&](Rows& slot, const TensorView& rows, bool by_source_row) {
+    by_source_row&& p.sources ? void(slot = unmerged_rows(rows)) : space.bind(slot, rows);
   };
   const auto set = [&]<class Value>(Option::Name name, const PerRow<Value>& option) {
     if (const auto* tensor = std::get_if<TensorView>(&option)) {

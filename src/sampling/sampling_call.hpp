@@ -1,4 +1,5 @@
-// The sampler in its most general form, of which the public functions and FlashInfer's are cases.
+// The sampler's most general entry point. The public functions and the FlashInfer-compatible ones
+// all call it.
 #pragma once
 
 #include <optional>
@@ -8,7 +9,7 @@
 
 namespace spotweld {
 
-/// What errors call the operator and its arguments.
+/// The names by which error messages refer to the operator and its arguments.
 struct SamplingNames {
   std::string_view op;
   std::string_view logits = "logits";
@@ -17,12 +18,13 @@ struct SamplingNames {
   std::string_view ids = "out";
 };
 
-/// FlashInfer's samplers take a matrix, and may write int32.
+/// The options that only FlashInfer's samplers have. With a variant, the logits must be a matrix,
+/// and the ids may be int32.
 struct FlashInferVariant {
-  /// For each token to draw, the row that has its logits and filters.
+  /// For each token to draw, the row that holds its logits and filter options.
   std::optional<TensorView> indices;
-  bool probabilities = false;
-  bool joint = false;  ///< Top-p is a share of the whole row, and not of what top-k left.
+  bool probabilities = false;  ///< The input holds probabilities instead of logits.
+  bool joint = false;          ///< Top-p is a fraction of the whole row, not of what top-k kept.
 };
 
 struct SamplingCall {

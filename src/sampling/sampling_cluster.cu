@@ -1,132 +1,170 @@
-// The sampler on the GPU. A cluster takes a row and keeps it in shared memory, if it fits. After
-// one exchange every block knows the peak, and the row's own options then choose the way:
+// The sampler on the GPU. One kernel goes from raw logits to token ids, with no sort and no scratch
+// memory, and the draw is exact for any k and any size of nucleus.
 //
-//   k up to 128   A short list goes to the first block, and the others exit (short_list.cuh).
-//   a larger k    A radix selection finds the floor. So it does if the list would be too long.
-//   otherwise     The whole cluster weighs the row and picks from it (row_tokens.cuh).
+// The filters apply in this order. Each keeps the tokens at or above some threshold, so equal
+// logits are kept or dropped together.
 //
-// Every way ends in draw(), and they all give the same token.
+//   temperature   Divides the logits. Below 1e-5, the first of the largest logits is taken.
+//   top-k         Keeps a token if fewer than k are larger.
+//   top-p         Keeps a token if the larger ones hold less than p of the mass that top-k kept.
+//   min-p         Keeps a token that is at least min_p times as likely as the likeliest.
+//
+// A token's mass is exp((logit - row_max) / temperature), computed in FP32 and rounded to fixed
+// point: to a multiple of 2^-46 for a vocabulary of 151936, and of 2^-39 for one of 2^24. The kept
+// masses are laid end to end in column order, and a Philox number selects a point among them.
+//
+// One cluster of up to 16 CTAs takes a row, and keeps it in smem, so that memory is read once
+// (logits_slice.cuh). A row of more than 1.4 MB, or 88 KB without clusters, is read again through
+// L2 in every pass. The kernel runs these steps:
+//
+//   1. The CTAs exchange the maxima of 256 groups of columns, which also gives the row max.
+//   2. Top-k. For k up to 128, those maxima give a bound that at least k tokens reach. If no more
+//      than 256 do, they go to CTA 0 to be ranked, and the other CTAs exit (small_top_k.cuh).
+//      Otherwise a radix select over the cluster finds the threshold.
+//   3. draw() sums the masses and picks a token, on one warp for a ranked list and on the whole
+//      cluster for a row (token_sets.cuh).
+//   4. Top-p's threshold is never computed. A pick is accepted if the mass above it is below p.
+//      Otherwise step 3 is repeated on the larger tokens. About ln(1 / p) picks are rejected.
+//
+// Integer sums do not depend on their order, so every path and cluster size gives the same token.
+// The CPU rounds the exponential differently, and on rare rows it draws another token.
+//
+// Small batches are bound by the latency of the cluster's exchanges, and a cluster reads at the
+// rate of one GPC. On large batches, top-p with no top-k takes two to five times as long as reading
+// the logits, because it exponentiates all of them and makes another pass for each pick. Top-k
+// takes twice as long when the large logits crowd into a few groups, as in a vocabulary ordered by
+// frequency, because the candidate list then overflows.
 #include <algorithm>
 #include <bit>
 #include <cstdint>
 
 #include "gpu/radix_select.cuh"
-#include "sampling/row_share.cuh"
-#include "sampling/row_tokens.cuh"
+#include "sampling/logits_slice.cuh"
 #include "sampling/sampling_params.hpp"
-#include "sampling/short_list.cuh"
+#include "sampling/small_top_k.cuh"
+#include "sampling/token_sets.cuh"
 
 namespace spotweld {
 namespace {
 
 using namespace gpu;
 
-struct Params {
-  int part_packs;
+struct KernelParams {
+  int chunk_packs;
   SamplingParams sampling;
 };
 
-/// Inlined, its round keys would hold 20 registers throughout a draw.
+/// Not inlined, because Philox's round keys would then occupy 20 registers throughout the draw.
 __device__ __noinline__ std::uint64_t random_bits(RandomStream stream, std::uint32_t pick) {
   return stream.bits(pick);
 }
 
-template <class Share>
-__global__ __maxnreg__(64) void sampling_kernel(const __grid_constant__ Params params) {
+template <class Slice>
+__global__ __maxnreg__(64) void sampling_kernel(const __grid_constant__ KernelParams params) {
   const SamplingParams& p = params.sampling;
-  __shared__ Number options[Option::kCount];
+  __shared__ OptionValue options[Option::kCount];
   __shared__ std::uint64_t first_bits;
-  __shared__ Reply reply;
+  __shared__ SampleOutputs outputs;
   pdl_launch_dependents();
+  // With `sources`, finding the row takes a load, so the wait must come first. Otherwise the
+  // address arithmetic overlaps the previous kernel.
   if (p.sources) pdl_wait();
   const Request request = p.request(blockIdx.x);
-  const Share share(p.logits[request.source], p.grid.width, params.part_packs);
+  const Slice slice(p.logits[request.source], p.grid.width, params.chunk_packs);
   pdl_wait();
-  share.start_loading();
+  slice.start_loading();
 
-  ClusterScan tally;
-  RowTokens row(share, p.scale, tally);
+  ClusterScan scan;
+  ClusterTokens row(slice, p.scale, scan);
   GroupMaxima maxima;
-  ShortList list;
+  CandidateList candidates;
   cluster_arrive_after_init();
-  // A warp for each of these, so that their latencies overlap.
+  // Each option is read by a different warp, so that the latencies overlap. Warp 1 computes the
+  // output addresses.
   if (const int option = warp_id() - 2; lane_id() == 0 && option < Option::kCount) {
     if (option >= 0) options[option] = p.options[option].read(p.row_of(option, request));
-    if (option == -1) reply = p.reply_to(request);
+    if (option == -1) outputs = p.outputs_of(request);
   }
-  share.finish_loading();
-  const float largest = row.find_largest();
-  maxima.send<Share::kThreads>(largest);
+  slice.finish_loading();
+  const float thread_max = row.find_thread_max();
+  maxima.send<Slice::kThreads>(thread_max);
   __syncthreads();
-  if (threadIdx.x == Share::kThreads - 1) first_bits = random_bits(p.stream(request, options), 0);
-  const Rules rules = p.rules(request, options);
+  if (threadIdx.x == Slice::kThreads - 1) first_bits = random_bits(p.stream(request, options), 0);
+  const RowOptions resolved = p.resolve(request, options);
   maxima.receive();
-  const float peak = maxima.peak();
-  const bool answers = blockIdx.y == 0 && threadIdx.x == 0;
-  if (!p.can_draw(rules, peak)) {
-    if (!answers) return;
-    reply.refuse();
-    return p.report(p.request(blockIdx.x), options, peak);
+  const float row_max = maxima.row_max();
+  const bool writes_result = blockIdx.y == 0 && threadIdx.x == 0;
+  if (!p.can_draw(resolved, row_max)) {
+    if (!writes_result) return;
+    outputs.write_invalid();
+    return p.report(p.request(blockIdx.x), options, row_max);
   }
 
-  const unsigned k = rules.top_k;
-  float floor = p.lowest();
+  const unsigned k = resolved.top_k;
+  // For k > 1, this is not yet the final threshold. It bounds the candidates from below, or serves
+  // as the radix select's first guess.
+  float threshold = p.lowest();
   if (k > 0) {
-    floor = at_least(k == 1 ? peak : k <= list.kMaxK ? maxima.bound_for(k) : maxima.least(), floor);
+    threshold = at_least(k == 1                  ? row_max
+                         : k <= candidates.kMaxK ? maxima.top_k_bound(k)
+                                                 : maxima.smallest_max(),
+                         threshold);
   }
-  const std::uint64_t raw_mass = p.raw_mass(row, peak);
+  const std::uint64_t raw_mass = p.raw_mass(row, row_max);
   const auto random = [&](std::uint32_t pick) {
     return pick == 0 ? first_bits : random_bits(p.stream(request, options), pick);
   };
   const auto draw_from = [&](auto&& tokens) {
-    const Weights weights(p.probabilities, peak, rules.sharpness);
-    const Token token = draw(tokens, rules, weights, floor, p.joint ? raw_mass : 0, random);
-    if (answers) reply.answer(token, peak, raw_mass, p.scale);
+    const TokenWeights weights(p.probabilities, row_max, resolved.exp2_scale);
+    const Token token = draw(tokens, resolved, weights, threshold, p.joint ? raw_mass : 0, random);
+    if (writes_result) outputs.write_token(token, row_max, raw_mass, p.scale);
   };
 
-  if (k > 0 && k <= list.kMaxK && list.gather(row, floor, tally)) {
+  if (k > 0 && k <= candidates.kMaxK && candidates.gather(row, threshold, scan)) {
     if (blockIdx.y != 0) return;
-    const auto kept = list.keep_top<Share::kThreads>(k, p.scale);
+    const auto kept = candidates.keep_top_k<Slice::kThreads>(k, p.scale);
     if (warp_id() == 0) draw_from(kept);
     return;
   }
   if (k > 1) {
-    const KthSearch search(k, kDTypeOf<typename Share::Element>, p.lowest(), floor, peak);
-    floor = finish_search(search, [&](float from, auto count) {
+    const KthSearch search(k, kDTypeOf<typename Slice::Element>, p.lowest(), threshold, row_max);
+    threshold = finish_search(search, [&](float from, auto count) {
       row.for_each(from, [&](const Token& token) { count(token.value); });
     });
   }
   draw_from(row);
 }
 
-template <class Share>
-void launch_sharing(const SamplingParams& p, int blocks, std::int64_t packs, const Queue& queue) {
-  const int part_packs = Share::part_packs(packs, blocks);
-  const LaunchShape shape{dim3(p.grid.rows, blocks), dim3(Share::kThreads),
-                          Share::shared_bytes(part_packs)};
-  launch(sampling_kernel<Share>, shape, queue, {part_packs, p});
+template <class Slice>
+void launch_with_slice(const SamplingParams& p, int ctas, std::int64_t packs, const Queue& queue) {
+  const int chunk_packs = Slice::chunk_packs(packs, ctas);
+  const LaunchShape shape{dim3(p.grid.rows, ctas), dim3(Slice::kThreads),
+                          Slice::shared_bytes(chunk_packs)};
+  launch(sampling_kernel<Slice>, shape, queue, {chunk_packs, p});
 }
 
 }  // namespace
 
-void sample_in_clusters(const SamplingParams& p, const Queue& queue) {
+void sample_cuda(const SamplingParams& p, const Queue& queue) {
   const DType dtype = p.logits.first.dtype;
+  // A misaligned row may span one more pack.
   const std::int64_t packs = packs_in(p.grid.width, dtype) + !p.logits.aligned_to(kPackBytes);
-  const int max_blocks = std::bit_floor<unsigned>(queue.cluster_blocks());
+  const int max_ctas = std::bit_floor<unsigned>(queue.cluster_blocks());
   with_dtype(dtype, [&]<class T> {
-    using Held = HeldShare<T>;
-    using Reread = RereadShare<T>;
-    const auto fits = [&](int blocks) {
-      return Held::shared_bytes(Held::part_packs(packs, blocks)) <= kMaxSharedBytes;
+    using Smem = SmemSlice<T>;
+    using Gmem = GmemSlice<T>;
+    const auto fits = [&](int ctas) {
+      return Smem::shared_bytes(Smem::chunk_packs(packs, ctas)) <= kMaxSharedBytes;
     };
-    const auto gains_from_more = [&](int blocks) {
-      return Held::part_packs(packs, blocks) > 1 && 2 * blocks * p.grid.rows <= queue.sm_count();
+    const auto gains_from_more_ctas = [&](int ctas) {
+      return Smem::chunk_packs(packs, ctas) > 1 && 2 * ctas * p.grid.rows <= queue.sm_count();
     };
-    int blocks = 1;
-    while (blocks < max_blocks && (!fits(blocks) || gains_from_more(blocks))) blocks *= 2;
-    if (fits(blocks)) return launch_sharing<Held>(p, blocks, packs, queue);
-    launch_sharing<Reread>(p, std::min(blocks, GroupMaxima::kMaxThreads / Reread::kThreads), packs,
-                           queue);
+    // The cluster grows until the row fits in smem, and then further while SMs would be left idle.
+    int ctas = 1;
+    while (ctas < max_ctas && (!fits(ctas) || gains_from_more_ctas(ctas))) ctas *= 2;
+    if (fits(ctas)) return launch_with_slice<Smem>(p, ctas, packs, queue);
+    launch_with_slice<Gmem>(p, std::min(ctas, GroupMaxima::kMaxThreads / Gmem::kThreads), packs,
+                            queue);
   });
 }
 

@@ -1,6 +1,9 @@
-// The sampler on the CPU, a thread to a row. One pass finds the maxima of interleaved groups of
-// columns. With a small k, the k-th of those is a bound that few tokens reach, and the rest of the
-// work is on a list of them. Otherwise it is on the row, in passes that skip what they can.
+// The sampler on the CPU, with one thread per row. It follows the algorithm in sampling_cluster.cu.
+//
+// The first pass finds the maxima of 256 groups, where column c is in group c % 256. For a small k,
+// the k-th largest of those maxima is a lower bound that few tokens reach, and the remaining work
+// is done on a list of these candidates. Otherwise it is done on the row, in passes that skip every
+// chunk that lies below the threshold.
 #include "sampling/sampling_params.hpp"
 #include "simd/access.hpp"
 #include "simd/masses.hpp"
@@ -13,9 +16,10 @@ namespace {
 using namespace simd;
 
 constexpr int kGroups = 256;
-constexpr int kListCapacity = 1024;
+constexpr int kMaxCandidates = 1024;
 
-/// A row of T, as the `Tokens` of draw().
+/// A row of T, with the interface that draw() expects. sum_mass() records the mass of each of up to
+/// 128 segments, so that pick() has to scan only one.
 template <class T>
 class Tokens {
  public:
@@ -25,51 +29,55 @@ class Tokens {
         segment_columns_(round_up(ceil_div(width, kSegments), kMinSegmentColumns)),
         scale_(scale) {}
 
-  /// Fills in the maximum of each group, and returns the row's. Both are NaN if a value is.
+  /// Fills in the maximum of each group, and returns the row max. A NaN propagates to both.
   __attribute__((flatten, noinline)) float find_maxima(float (&maxima)[kGroups]) const {
-    Floats largest[kGroups / kLanes];
-    for (Floats& part : largest) part = Floats::all(-kInfinity);
+    Floats group_maxima[kGroups / kLanes];
+    for (Floats& group_max : group_maxima) group_max = Floats::all(-kInfinity);
     for_each_stretch(0, width_, row_.step == 1, [&](Columns columns) {
       prefetch<T>(row_, columns, kPrefetchBytes);
-      Floats& part = largest[static_cast<std::uint64_t>(columns.first) % kGroups / kLanes];
-      part = max_or_nan(part, values_of(columns));
+      Floats& group_max =
+          group_maxima[static_cast<std::uint64_t>(columns.first) % kGroups / kLanes];
+      group_max = max_or_nan(group_max, values_of(columns));
     });
-    __builtin_memcpy(maxima, largest, sizeof maxima);
-    for (const Floats& part : largest) largest[0] = max_or_nan(largest[0], part);
-    return largest_lane(largest[0]);
+    __builtin_memcpy(maxima, group_maxima, sizeof maxima);
+    for (const Floats& group_max : group_maxima) {
+      group_maxima[0] = max_or_nan(group_maxima[0], group_max);
+    }
+    return largest_lane(group_maxima[0]);
   }
 
-  /// Calls `run(token)` for each from `floor` up, in order.
+  /// Calls `run(token)` for each token at or above `threshold`, in column order.
   template <class Run>
-  __attribute__((flatten, noinline)) void for_each(float floor, Run run) const {
-    sweep(0, width_, floor, [&](Columns columns, const Floats& x) {
-      for (std::uint32_t lanes = lanes_at_least(x, floor); lanes != 0; lanes &= lanes - 1) {
+  __attribute__((flatten, noinline)) void for_each(float threshold, Run run) const {
+    for_each_chunk_above(0, width_, threshold, [&](Columns columns, const Floats& x) {
+      for (std::uint32_t lanes = lanes_at_least(x, threshold); lanes != 0; lanes &= lanes - 1) {
         run(token_at(columns, x, __builtin_ctz(lanes)));
       }
     });
   }
 
-  float finish(KthSearch search) const {
+  /// Runs a radix select over the row, and returns its top-k threshold.
+  float radix_select(KthSearch search) const {
     search.finish([&](auto count) {
       for_each(search.floor(), [&](const Token& token) { count(token.value); });
     });
     return search.floor();
   }
 
-  std::uint64_t weigh(const Weights& weights, float floor) {
+  std::uint64_t sum_mass(const TokenWeights& weights, float threshold) {
     std::uint64_t total = 0;
     for (std::int64_t begin = 0; begin < width_; begin += segment_columns_) {
-      total += by_segment_[begin / segment_columns_] =
-          masses_of(begin, segment_columns_, weights, floor).total();
+      total += segment_mass_[begin / segment_columns_] =
+          masses_of(begin, segment_columns_, weights, threshold).total();
     }
     return total;
   }
 
-  Token pick(const Weights& weights, float floor, std::uint64_t point) const {
+  Token pick(const TokenWeights& weights, float threshold, std::uint64_t point) const {
     const std::int64_t segments = ceil_div(width_, segment_columns_);
-    std::int64_t begin = land(by_segment_, segments - 1, point) * segment_columns_;
+    std::int64_t begin = land(segment_mass_, segments - 1, point) * segment_columns_;
     for (;; begin += kLanes) {
-      const LaneMasses masses = masses_of(begin, kLanes, weights, floor);
+      const LaneMasses masses = masses_of(begin, kLanes, weights, threshold);
       if (point >= masses.total() && begin + kLanes < width_) {
         point -= masses.total();
         continue;
@@ -92,21 +100,21 @@ class Tokens {
     return load_as<T>(row_, columns).first(columns.count, -kInfinity);
   }
 
-  /// Calls `run(columns, values)` for the stretches that have a value from `floor` up.
+  /// Calls `run(columns, values)` for each chunk that has a value at or above `threshold`.
   template <class Run>
-  void sweep(std::int64_t begin, std::int64_t end, float floor, Run run) const {
+  void for_each_chunk_above(std::int64_t begin, std::int64_t end, float threshold, Run run) const {
     for_each_stretch(begin, end < width_ ? end : width_, row_.step == 1, [&](Columns columns) {
       const Floats x = values_of(columns);
-      if (lanes_at_least(x, floor) != 0) run(columns, x);
+      if (lanes_at_least(x, threshold) != 0) run(columns, x);
     });
   }
 
   __attribute__((flatten, noinline)) LaneMasses masses_of(std::int64_t begin, std::int64_t count,
-                                                          const Weights weights,
-                                                          float floor) const {
+                                                          const TokenWeights weights,
+                                                          float threshold) const {
     LaneMasses masses(scale_);
-    sweep(begin, begin + count, floor,
-          [&](Columns, const Floats& x) { masses.add(weights.of(x, floor)); });
+    for_each_chunk_above(begin, begin + count, threshold,
+                         [&](Columns, const Floats& x) { masses.add(weights.of(x, threshold)); });
     return masses;
   }
 
@@ -114,7 +122,7 @@ class Tokens {
   std::int64_t width_;
   std::int64_t segment_columns_;
   MassScale scale_;
-  std::uint64_t by_segment_[kSegments];
+  std::uint64_t segment_mass_[kSegments];
 };
 
 Tokens<Float32> tokens_of(float* values, std::int64_t count, const MassScale& scale) {
@@ -122,52 +130,53 @@ Tokens<Float32> tokens_of(float* values, std::int64_t count, const MassScale& sc
 }
 
 template <class T>
-void serve(const SamplingParams& p, const Request& request) {
-  Number options[Option::kCount];
+void sample_row(const SamplingParams& p, const Request& request) {
+  OptionValue options[Option::kCount];
   for (int name = 0; name < Option::kCount; ++name) {
     options[name] = p.options[name].read(p.row_of(name, request));
   }
-  const Rules rules = p.rules(request, options);
+  const RowOptions resolved = p.resolve(request, options);
   Tokens<T> row(p.logits[request.source], p.grid.width, p.scale);
   float maxima[kGroups];
-  const float peak = row.find_maxima(maxima);
-  if (!p.can_draw(rules, peak)) {
-    p.reply_to(request).refuse();
-    return p.report(request, options, peak);
+  const float row_max = row.find_maxima(maxima);
+  if (!p.can_draw(resolved, row_max)) {
+    p.outputs_of(request).write_invalid();
+    return p.report(request, options, row_max);
   }
 
-  const std::uint64_t raw_mass = p.raw_mass(row, peak);
-  const auto floor_of = [&](const auto& tokens, std::uint32_t k, float guess) {
-    return k == 1 ? peak : tokens.finish({k, p.logits.first.dtype, p.lowest(), guess, peak});
+  const std::uint64_t raw_mass = p.raw_mass(row, row_max);
+  const auto top_k_threshold = [&](const auto& tokens, std::uint32_t k, float guess) {
+    return k == 1 ? row_max
+                  : tokens.radix_select({k, p.logits.first.dtype, p.lowest(), guess, row_max});
   };
-  const auto draw_from = [&](auto& tokens, float floor) {
-    const Weights weights(p.probabilities, peak, rules.sharpness);
-    return draw(tokens, rules, weights, floor, p.joint ? raw_mass : 0,
+  const auto draw_from = [&](auto& tokens, float threshold) {
+    const TokenWeights weights(p.probabilities, row_max, resolved.exp2_scale);
+    return draw(tokens, resolved, weights, threshold, p.joint ? raw_mass : 0,
                 [&](std::uint32_t pick) { return p.stream(request, options).bits(pick); });
   };
-  const auto answer = [&](const Token& token) {
-    p.reply_to(request).answer(token, peak, raw_mass, p.scale);
+  const auto write_token = [&](const Token& token) {
+    p.outputs_of(request).write_token(token, row_max, raw_mass, p.scale);
   };
-  if (rules.top_k == 0) return answer(draw_from(row, p.lowest()));
+  if (resolved.top_k == 0) return write_token(draw_from(row, p.lowest()));
 
-  const std::uint32_t groups = rules.top_k < kGroups ? rules.top_k : kGroups;
-  const float bound = floor_of(tokens_of(maxima, kGroups, p.scale), groups, p.lowest());
-  if (rules.top_k <= kGroups) {
-    float values[kListCapacity + 1];
-    std::uint32_t columns[kListCapacity + 1];
+  const std::uint32_t groups = resolved.top_k < kGroups ? resolved.top_k : kGroups;
+  const float bound = top_k_threshold(tokens_of(maxima, kGroups, p.scale), groups, p.lowest());
+  if (resolved.top_k <= kGroups) {
+    float values[kMaxCandidates + 1];
+    std::uint32_t columns[kMaxCandidates + 1];
     int count = 0;
     row.for_each(bound, [&](const Token& token) {
-      if (count > kListCapacity) return;
+      if (count > kMaxCandidates) return;
       values[count] = token.value;
       columns[count++] = token.column;
     });
-    if (count <= kListCapacity) {
-      Tokens<Float32> list = tokens_of(values, count, p.scale);
-      const Token token = draw_from(list, floor_of(list, rules.top_k, bound));
-      return answer({token.value, columns[token.column]});
+    if (count <= kMaxCandidates) {
+      Tokens<Float32> candidates = tokens_of(values, count, p.scale);
+      const Token token = draw_from(candidates, top_k_threshold(candidates, resolved.top_k, bound));
+      return write_token({token.value, columns[token.column]});
     }
   }
-  answer(draw_from(row, floor_of(row, rules.top_k, bound)));
+  write_token(draw_from(row, top_k_threshold(row, resolved.top_k, bound)));
 }
 
 }  // namespace
@@ -176,7 +185,7 @@ template <>
 void sample_cpu<kThisIsa>(const SamplingParams& p) {
   with_dtype(p.logits.first.dtype, [&]<class T> {
     for_each_task(p.grid.rows, p.grid.rows * p.grid.width,
-                  [&](std::int64_t number) { serve<T>(p, p.request(number)); });
+                  [&](std::int64_t number) { sample_row<T>(p, p.request(number)); });
   });
 }
 
