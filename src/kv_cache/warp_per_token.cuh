@@ -22,8 +22,8 @@ inline constexpr int kMaxCtaThreads = kMaxCtaTokens * gpu::kWarpSize;
 template <class T>
 inline constexpr int kChunkWidth = gpu::kPackSize<T>*(kFragmentPacks* gpu::kWarpSize);
 
-/// Each kernel has two instantiations, which give the same bits. The one for WholePack takes the
-/// calls that are vectorizable(), and the one for AnyPack takes all others.
+/// Each kernel is instantiated with WholePack for the calls that are vectorizable(), and with
+/// AnyPack for all others. Both forms give the same bits.
 template <class T, template <class> class Where>
 inline constexpr bool kIsVectorized = std::is_same_v<Where<T>, gpu::WholePack<T>>;
 
