@@ -1,3 +1,4 @@
+// The element types of tensors.
 #pragma once
 
 #include <cstdint>
@@ -7,7 +8,7 @@
 
 namespace spotweld {
 
-/// Element types. The numeric values are stable.
+/// An element type. The numeric values are the same in every release.
 enum class DType : std::uint8_t {
   kFloat32 = 0,
   kFloat16 = 1,
@@ -23,7 +24,7 @@ enum class DType : std::uint8_t {
   kFloat8E5M2 = 11,      ///< Largest finite value 57344.
 };
 
-/// Bytes in one element.
+/// Returns the size of one element in bytes.
 constexpr int size_of(DType dtype) {
   switch (dtype) {
     case DType::kInt64: return 8;
@@ -35,7 +36,7 @@ constexpr int size_of(DType dtype) {
   }
 }
 
-/// PyTorch's name for the type, such as "bfloat16".
+/// Returns PyTorch's name for the type, such as "bfloat16".
 SPOTWELD_API std::string_view name_of(DType dtype);
 
 }  // namespace spotweld

@@ -1,10 +1,12 @@
-// Operators report failure by exception, before they write anything:
+// How operators report failure. They throw one of two exceptions:
 //
-//   std::invalid_argument   a bad shape, dtype, device, scalar or overlap. The message names the
-//                           operator, the argument, what was expected and what came.
-//   spotweld::DeviceError   the arguments were good, but the device cannot run the call.
+//   std::invalid_argument   for a bad shape, dtype, device, scalar or overlap. Nothing has been
+//                           written. The message names the operator and the argument, and says what
+//                           was expected and what was given.
+//   spotweld::DeviceError   if the arguments are good, but the device cannot run the call.
 //
-// A bad value inside a tensor on a GPU is thrown later, as check.hpp describes.
+// A bad value inside a tensor is also a std::invalid_argument. On a GPU it is thrown later, as
+// check.hpp describes.
 #pragma once
 
 #include <stdexcept>

@@ -1,3 +1,4 @@
+// Softmax along any dimension, with an optional mask.
 #pragma once
 
 #include <cstdint>
@@ -8,13 +9,15 @@
 
 namespace spotweld {
 
-/// exp(x - max) / sum along `dim`, which counts from the end if it is negative.
+/// Computes out = exp(x - max) / sum(exp(x - max)) along `dim`. A negative `dim` counts from the
+/// end.
 ///
 /// `x` is float32, float16 or bfloat16. `out` has its shape and dtype, and may be x. `mask`
-/// broadcasts to x. A bool mask keeps the elements where it is true and ignores the others, even
-/// NaN. A mask of float32 or the dtype of x is added to x.
+/// broadcasts to x. A bool mask keeps the elements where it is true and ignores the others, even if
+/// they are NaN. A mask of float32, or of the dtype of x, is added to x.
 ///
-/// A row with nothing left but -inf gives zeros. One with NaN or +inf gives NaN.
+/// A row in which every element is masked or -inf gives zeros. A row with NaN or +inf gives NaN. An
+/// exponential below 2^-126 may count as zero.
 SPOTWELD_API void softmax(const TensorView& x, std::int64_t dim,
                           const std::optional<TensorView>& mask, const TensorView& out,
                           Stream stream = nullptr);

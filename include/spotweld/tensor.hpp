@@ -1,5 +1,5 @@
-// Operators take views of memory that the caller owns. They never allocate, never synchronize and
-// never read device memory on the host, and any number of threads may call them at once.
+// Views of the caller's memory, and the devices and streams that operators run on. spotweld.hpp
+// states the rules that all operators follow.
 #pragma once
 
 #include <algorithm>
@@ -15,10 +15,11 @@ struct CUstream_st;
 
 namespace spotweld {
 
-/// A `cudaStream_t`. Null is CUDA's default stream. Calls on the CPU ignore it and finish before
-/// they return.
+/// A `cudaStream_t`, declared so that no CUDA header is needed. Null is CUDA's default stream.
+/// Calls on the CPU ignore the stream, and finish before they return.
 using Stream = CUstream_st*;
 
+/// The CPU, or the GPU with a CUDA device index.
 struct Device {
   enum class Kind : std::uint8_t { kCpu, kCuda };
 
@@ -31,13 +32,13 @@ struct Device {
   bool operator==(const Device&) const = default;
 };
 
-/// Sizes or strides, outermost first, held by value.
+/// A list of sizes or strides, outermost first, held by value.
 class SPOTWELD_API Dims {
  public:
   static constexpr int kMaxRank = 16;
 
   Dims() = default;
-  /// Throws std::invalid_argument past kMaxRank, as push_back does.
+  /// Throws std::invalid_argument for more than kMaxRank values, as push_back() does.
   explicit Dims(std::span<const std::int64_t> values);
   Dims(std::initializer_list<std::int64_t> values) : Dims(std::span(values)) {}
 
@@ -59,8 +60,9 @@ class SPOTWELD_API Dims {
   int rank_ = 0;
 };
 
-/// A strided array. Strides count elements, and may be zero or negative. `data` needs only the
-/// alignment of one element. Inputs are never written through it.
+/// A strided array in memory that the caller owns. Strides count elements, and may be zero or
+/// negative. `data` needs only the alignment of one element. An operator never writes through the
+/// view of an input, although the pointer is not const.
 struct SPOTWELD_API TensorView {
   void* data = nullptr;
   DType dtype = DType::kFloat32;
@@ -68,7 +70,7 @@ struct SPOTWELD_API TensorView {
   Dims shape;
   Dims strides;
 
-  /// A row-major view with no gaps.
+  /// Returns a row-major view with no gaps.
   static TensorView contiguous(const void* data, DType dtype, Device device, const Dims& shape);
 
   int rank() const { return shape.rank(); }

@@ -1,4 +1,5 @@
-/* What all of the C API shares: statuses, devices and tensor views. spotweld.h has the rules. */
+/* The types that the whole C API shares: statuses, devices and tensor views. spotweld.h states the
+ * rules that all functions follow. */
 #ifndef SPOTWELD_C_BASE_H
 #define SPOTWELD_C_BASE_H
 
@@ -20,17 +21,19 @@ SPOTWELD_BEGIN_C_API
 
 /* Errors */
 
-/** One of the values below, or of those that later releases add. All but 0 are failures. */
+/** The result of a call. On a GPU, SPOTWELD_OK means that the work is queued on the stream. Later
+ * releases may add values, so treat anything but 0 as a failure. */
 typedef int32_t SpotweldStatus;
 enum {
   SPOTWELD_OK = 0,
-  SPOTWELD_ERROR_INVALID_ARGUMENT = 1, /**< A bad size, pointer, scalar, index or overlap. */
+  SPOTWELD_ERROR_INVALID_ARGUMENT = 1, /**< A bad size, dtype, pointer, value or overlap. */
   SPOTWELD_ERROR_DEVICE = 2,           /**< CUDA failed, or the build has no code for the device. */
-  SPOTWELD_ERROR_INTERNAL = 3          /**< Anything else, such as no host memory. */
+  SPOTWELD_ERROR_INTERNAL = 3          /**< Anything else, such as running out of host memory. */
 };
 
-/** Why this thread's latest failed call failed, or "" if none has. Its next failure replaces the
- * text, which lasts for as long as the thread. */
+/** Returns the message of the calling thread's latest failure, or "" if it has had none. A
+ * successful call leaves the message alone. The text is valid until the thread's next failure or
+ * its exit. In Go, hold runtime.LockOSThread across the call and this query. */
 const char* spotweld_last_error(void);
 
 /* Devices */
@@ -39,21 +42,24 @@ enum { SPOTWELD_DEVICE_CPU = 0, SPOTWELD_DEVICE_CUDA = 1 };
 
 typedef struct SpotweldDevice {
   int32_t kind;  /**< SPOTWELD_DEVICE_CPU or SPOTWELD_DEVICE_CUDA. */
-  int32_t index; /**< Which GPU. The CPU ignores it. */
+  int32_t index; /**< The CUDA device index. The CPU ignores it. */
 } SpotweldDevice;
 
-/** A cudaStream_t. Null is CUDA's default stream. Calls on the CPU ignore it, and finish before
- * they return. */
+/** A cudaStream_t. Null is CUDA's default stream. Calls on the CPU ignore the stream, and finish
+ * before they return. */
 typedef struct CUstream_st* SpotweldStream;
 
-/** Waits for the stream, and fails with SPOTWELD_ERROR_INVALID_ARGUMENT if a kernel has met a bad
- * value inside a tensor: an index out of range, or a row with no token to draw. Any later call
- * with tensors on a GPU fails with that error too, in place of running. */
+/** Waits for the stream, and reports a deferred error as SPOTWELD_ERROR_INVALID_ARGUMENT.
+ *
+ * A deferred error is a bad value that a GPU kernel met inside a tensor: an index out of range, or
+ * a row of logits with no token to draw. If any other call on a GPU comes first, that call fails
+ * with the error instead of running. On the CPU the operator itself fails, and this function does
+ * nothing. check.hpp has the details. */
 SpotweldStatus spotweld_check(SpotweldDevice device, SpotweldStream stream);
 
 /* The build */
 
-/** The library owns it, and later releases add members only at the end. */
+/** How the library was built. Later releases add members only at the end. */
 typedef struct SpotweldBuildInfo {
   const char* version; /**< Such as "0.4.0". */
   const char* compiler;
@@ -61,10 +67,11 @@ typedef struct SpotweldBuildInfo {
   const char* cuda_archs;   /**< Space-separated, such as "80 90a". */
 } SpotweldBuildInfo;
 
+/** Describes the library that is loaded, which owns the result. */
 const SpotweldBuildInfo* spotweld_build_info(void);
 
-/** The back end that operators use on a device: "avx512", "avx2" or "baseline" on the CPU, and
- * "tuned" or "portable" on a GPU. It fails for a GPU that this build cannot run on. */
+/** Sets `name` to the back end that operators use on a device: "avx512", "avx2" or "baseline" on
+ * the CPU, and "tuned" or "portable" on a GPU. Fails for a GPU that this build cannot run on. */
 SpotweldStatus spotweld_backend_name(SpotweldDevice device, const char** name);
 
 /* Tensors */
@@ -85,7 +92,7 @@ enum {
   SPOTWELD_FLOAT8_E5M2 = 11      /**< Largest finite value 57344. */
 };
 
-/** PyTorch's name for the type, such as "bfloat16", or "an unknown dtype". */
+/** Returns PyTorch's name for the type, such as "bfloat16", or else "an unknown dtype". */
 const char* spotweld_name_of(SpotweldDType dtype);
 
 enum { SPOTWELD_MAX_RANK = 16 };
@@ -95,18 +102,18 @@ typedef struct SpotweldShape {
   int64_t sizes[SPOTWELD_MAX_RANK]; /**< Outermost first. Those past `rank` are not read. */
 } SpotweldShape;
 
-/** A view of memory that the caller owns. Inputs are never written through it. */
+/** A strided view of memory that the caller owns. An input is never written through its view. */
 typedef struct SpotweldTensor {
   void* data; /**< On `device`. It needs only the alignment of one element. */
   SpotweldDType dtype;
   SpotweldDevice device;
   SpotweldShape shape;
-  /** One for each dimension, in host memory. They count elements, and may be zero or negative. Null
-   * means row-major with no gaps. */
+  /** One stride for each dimension, in host memory. Strides count elements, and may be zero or
+   * negative. Null means row-major with no gaps. */
   const int64_t* strides;
 } SpotweldTensor;
 
-/** The bytes of a tensor with no gaps. */
+/** Sets `bytes` to the size of a tensor of this shape and dtype that has no gaps. */
 SpotweldStatus spotweld_tensor_bytes(const SpotweldShape* shape, SpotweldDType dtype,
                                      size_t* bytes);
 

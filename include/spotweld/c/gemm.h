@@ -1,6 +1,8 @@
-/* Matrix multiplication, fused with the steps after it. gemm.hpp has the full contracts.
+/* Matrix multiplication, fused with a bias, an activation and a residual. gemm.hpp describes the
+ * accuracy, and which operands get the fast kernels.
  *
- * `epilogue` is optional. A plain output may be the residual, and overlaps nothing else. */
+ * In every function that takes an `epilogue`, it is optional. A plain output may be the epilogue's
+ * residual, and must not overlap any other input. */
 #ifndef SPOTWELD_C_GEMM_H
 #define SPOTWELD_C_GEMM_H
 
@@ -10,8 +12,8 @@
 
 SPOTWELD_BEGIN_C_API
 
-/** A call with at most this many rows reads the weight once, and gives each row the bits that it
- * gets alone. */
+/** A matmul with at most this many rows reads the weight once, and gives each row the same bits as
+ * a call with that row alone, if the operands are equally aligned. */
 enum { SPOTWELD_MAX_SKINNY_ROWS = 16 };
 
 typedef int32_t SpotweldActivation;
@@ -22,37 +24,47 @@ enum {
   SPOTWELD_ACTIVATION_SILU = 3
 };
 
-/** out = activation(product + bias) + residual, in FP32 with one rounding. All are optional. */
+/** The steps after a matmul: out = activation(product + bias) + residual. They are computed in
+ * FP32, with one rounding at the end. Each is optional. */
 typedef struct SpotweldEpilogue {
   const SpotweldTensor* bias; /**< [N]. */
   SpotweldActivation activation;
   const SpotweldTensor* residual; /**< Broadcasts against out in all but the last dimension. */
 } SpotweldEpilogue;
 
-/** The product is x @ weight^T, for x of [..., K] and a weight of [N, K] in the same dtype. `out`
- * is [..., N], in that dtype or float32. */
+/** Computes x @ weight^T, and applies the epilogue. x is [..., K], as float32, float16 or bfloat16,
+ * and `weight` is [N, K] in the same dtype. `out` is [..., N]. The output, the bias and the
+ * residual each have the dtype of x or float32. */
 SpotweldStatus spotweld_linear(const SpotweldTensor* x, const SpotweldTensor* weight,
                                const SpotweldEpilogue* epilogue, const SpotweldTensor* out,
                                SpotweldStream stream);
 
-/** The same for quantized a, [..., K], and b, [N, K]. Their blocks are equally wide, or one has a
- * width of 0. `out` is float32, float16 or bfloat16. */
+/** Computes dequantize(a) @ dequantize(b)^T, and applies the epilogue. `a` is [..., K] and `b` is
+ * [N, K]. Their blocks must be equally wide, unless one has a block width of 0. `out` is [..., N].
+ * The output, the bias and the residual are each float32, float16 or bfloat16. */
 SpotweldStatus spotweld_scaled_mm(const SpotweldQuantized* a, const SpotweldQuantized* b,
                                   const SpotweldEpilogue* epilogue, const SpotweldTensor* out,
                                   SpotweldStream stream);
 
-/** Writes to `out->quantized` the bytes of spotweld_quantize applied to an output of `dtype`. */
+/** Runs spotweld_scaled_mm into `out->quantized`, which gets exactly the bytes that
+ * spotweld_quantize would make of a plain output of `dtype`. */
 SpotweldStatus spotweld_scaled_mm_quantized(const SpotweldQuantized* a, const SpotweldQuantized* b,
                                             const SpotweldEpilogue* epilogue, SpotweldDType dtype,
                                             const SpotweldOutput* out, SpotweldStream stream);
 
-/** The bytes of `out->scratch` that it needs for a product of this shape, [..., N], and dtype, or 0
- * if its own kernel can quantize. The tensors in `out` need no memory yet. */
+/** Sets `bytes` to the size of the `out->scratch` that spotweld_scaled_mm_quantized needs for a
+ * product of this shape, [..., N], and dtype. That is 0 for dynamic E4M3 or E5M2 blocks of 1 x
+ * 128, which the matmul's own kernel writes. The tensors in `out` need no memory yet. */
 SpotweldStatus spotweld_scaled_mm_scratch_bytes(const SpotweldShape* shape, SpotweldDType dtype,
                                                 const SpotweldOutput* out, size_t* bytes);
 
-/** Multiplies rows offsets[g] to offsets[g + 1] of a, [T, K], by matrix expert_ids[g] of b,
- * [E, N, K], into those of `out`, [T, N]. Id -1 writes zeros. Rows in no group are untouched. */
+/** For each group g, multiplies the rows of `a` from offsets[g] up to offsets[g + 1] by the weight
+ * b[expert_ids[g]], into the same rows of `out`.
+ *
+ * `a` is [T, K], `b` is [E, N, K] and `out` is [T, N]. `offsets` is [G + 1] and `expert_ids` is
+ * [G], as int32 or int64. An id of -1 writes zeros, and rows in no group are left untouched.
+ * Offsets that decrease or are outside 0 to T, and ids outside -1 to E - 1, are errors (see
+ * spotweld_check). */
 SpotweldStatus spotweld_grouped_scaled_mm(const SpotweldQuantized* a, const SpotweldQuantized* b,
                                           const SpotweldTensor* offsets,
                                           const SpotweldTensor* expert_ids,

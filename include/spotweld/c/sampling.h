@@ -1,9 +1,9 @@
-/* Drawing tokens from logits, in one launch and with no scratch. sampling.hpp has the full
- * contracts.
+/* Sampling of tokens from logits, in one launch and with no scratch. sampling.hpp defines the
+ * filters and the random numbers.
  *
- * `logits` is [..., vocabulary], and ids are [...], as int64. A row that has a NaN, is all -inf,
- * or has an option out of range in a tensor gets id 0. That is an error, except in
- * spotweld_sample_with_info. On a GPU see spotweld_check. */
+ * `logits` is [..., vocabulary], as float32, float16 or bfloat16, and the ids are int64 [...]. A
+ * row is invalid if it has a NaN, is all -inf, or has an out-of-range option in a tensor. It gets
+ * id 0, and is an error except in spotweld_sample_with_info (see spotweld_check). */
 #ifndef SPOTWELD_C_SAMPLING_H
 #define SPOTWELD_C_SAMPLING_H
 
@@ -14,60 +14,67 @@ SPOTWELD_BEGIN_C_API
 
 enum { SPOTWELD_MAX_VOCABULARY = 1 << 24 };
 
-/** An option: a number for all rows, or a tensor of rank 0 or with an element for each row. A
- * temperature or top_p of 0 has a meaning of its own, so `given` tells that from the default. */
+/** A real option: one number for all rows, or a tensor that has rank 0 or an element for each row.
+ * The tensor is float32, float16 or bfloat16. A temperature or top_p of 0 is a valid value, so
+ * `given` tells it apart from the default. */
 typedef struct SpotweldReal {
-  int32_t given; /**< If it is 0, the option has its default, and the rest must be 0 too. */
+  int32_t given; /**< If 0, the option has its default, and the other members must be 0 too. */
   double number;
-  const SpotweldTensor* tensor; /**< Takes the place of `number`, unless it is null. */
+  const SpotweldTensor* tensor; /**< If not null, it is used instead of `number`. */
 } SpotweldReal;
 
-/** The same for integers. */
+/** An integer option, with the rules of SpotweldReal. Its tensor is int32 or int64. */
 typedef struct SpotweldInteger {
   int32_t given;
   int64_t number;
   const SpotweldTensor* tensor;
 } SpotweldInteger;
 
-/* Initializers of either. */
+/* Initializers for a SpotweldReal or a SpotweldInteger, used as in:
+ *
+ *   SpotweldSamplingOptions options = {.temperature = SPOTWELD_PER_ROW(&temperatures),
+ *                                      .top_k = SPOTWELD_NUMBER(50)}; */
 /* clang-format off */
 #define SPOTWELD_NUMBER(number)  {1, (number), NULL}
 #define SPOTWELD_PER_ROW(tensor) {1, 0, (tensor)}
 /* clang-format on */
 
-/** Applied in this order. The defaults leave the distribution as it is. */
+/** The options apply in this order, and the defaults leave the distribution unchanged. */
 typedef struct SpotweldSamplingOptions {
-  SpotweldReal temperature; /**< By default 1. Below 1e-5, the token is the first of the largest. */
-  SpotweldInteger top_k;    /**< By default 0, which keeps all. */
-  SpotweldReal top_p;       /**< By default 1. */
-  SpotweldReal min_p;       /**< By default 0. */
+  SpotweldReal temperature; /**< By default 1. Below 1e-5, the row is greedy. */
+  SpotweldInteger top_k;    /**< By default 0, which keeps all tokens. */
+  SpotweldReal top_p;       /**< From 0 to 1, and by default 1. */
+  SpotweldReal min_p;       /**< From 0 to 1, and by default 0. */
 } SpotweldSamplingOptions;
 
-/** Both are 0 by default. The same key draws the same token from the same row, so advance `offset`
- * by 1 after each call. */
+/** The state of the random generator. Both members are 0 by default. The same key draws the same
+ * token from the same row, so advance `offset` by 1 after each call. In a CUDA graph, the seed or
+ * the offset must be a tensor. */
 typedef struct SpotweldRandomKey {
   SpotweldInteger seed;
   SpotweldInteger offset;
 } SpotweldRandomKey;
 
-/** Draws a token from each row. `options` is optional. */
+/** Draws a token from each row of `logits`, and writes its id to `out`. `options` is optional. */
 SpotweldStatus spotweld_sample(const SpotweldTensor* logits, const SpotweldSamplingOptions* options,
                                const SpotweldRandomKey* key, const SpotweldTensor* out,
                                SpotweldStream stream);
 
-/** Also gives each token's log-probability with no temperature or filter, as float32, and a bool
- * that is false for the rows that got id 0 in place of a draw. */
+/** Draws as spotweld_sample does. `logprob` is float32, and gets each token's log-probability
+ * before the temperature and the filters. `valid` is bool, and is false for an invalid row, whose
+ * `logprob` is NaN. Both have the shape of `ids`. */
 SpotweldStatus spotweld_sample_with_info(const SpotweldTensor* logits,
                                          const SpotweldSamplingOptions* options,
                                          const SpotweldRandomKey* key, const SpotweldTensor* ids,
                                          const SpotweldTensor* logprob, const SpotweldTensor* valid,
                                          SpotweldStream stream);
 
-/** spotweld_sample with one filter. `temperature` is optional. */
+/** Runs spotweld_sample with only top-k and an optional temperature. */
 SpotweldStatus spotweld_top_k_sampling(const SpotweldTensor* logits, const SpotweldInteger* k,
                                        const SpotweldReal* temperature,
                                        const SpotweldRandomKey* key, const SpotweldTensor* out,
                                        SpotweldStream stream);
+/** Runs spotweld_sample with only top-p and an optional temperature. */
 SpotweldStatus spotweld_top_p_sampling(const SpotweldTensor* logits, const SpotweldReal* p,
                                        const SpotweldReal* temperature,
                                        const SpotweldRandomKey* key, const SpotweldTensor* out,
