@@ -21,11 +21,13 @@ from spotweld.bench.report.speedups import processor, speedups
 from spotweld.bench.report.tables import Record, listed, tables
 
 _OPTIONAL = {
-    "flashinfer": "flashinfer-python",
-    "deep_gemm": "sgl-deep-gemm",
-    "diffusers": "diffusers",
-    "transformers": "transformers",
+    "flashinfer": ("flashinfer", "flashinfer-python"),
+    "deep_gemm": ("deep_gemm", "sgl-deep-gemm"),
+    "flash_attn_3": ("vllm", "vllm"),
+    "diffusers": ("diffusers", "diffusers"),
+    "transformers": ("transformers", "transformers"),
 }
+"""The module that each optional peer or model library is imported from, and its PyPI package."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,8 +69,8 @@ def _options(peers: tuple[str, ...]) -> tuple[Options, list[str]]:
     skipped = [f"{listed(unasked)}, which --peers leaves out"] if unasked else []
     if torch.cuda.is_available() and native.BUILD["cuda_version"]:
         gpu = torch.device("cuda", torch.cuda.current_device())
-        missing = [module for module in _OPTIONAL if find_spec(module) is None]
-        skipped += [f"whatever needs {name} (pip install {_OPTIONAL[name]})" for name in missing]
+        missing = {name: pip for name, (module, pip) in _OPTIONAL.items() if not find_spec(module)}
+        skipped += [f"whatever needs {name} (pip install {pip})" for name, pip in missing.items()]
         return Options(tuple(peer for peer in peers if peer not in missing), gpu), skipped
     if gpu_peers := [peer for peer in peers if peer != "eager"]:
         skipped.append(f"{listed(gpu_peers)}, as the only peer on the CPU is eager")
@@ -78,7 +80,7 @@ def _options(peers: tuple[str, ...]) -> tuple[Options, list[str]]:
 
 def _machine() -> dict[str, str]:
     machine = describe()
-    for package in _OPTIONAL.values():
+    for _, package in _OPTIONAL.values():
         with suppress(PackageNotFoundError):
             machine[package] = version(package)
     return machine

@@ -1,5 +1,6 @@
 """`spotweld bench models`, on models small enough for a CPU."""
 
+import gc
 import json
 import weakref
 from dataclasses import replace
@@ -7,6 +8,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import spotweld
@@ -29,6 +31,14 @@ QWEN = Qwen3(
     layers=2, width=128, heads=2, kv_heads=1, ffn_width=256, vocabulary=512, prefill_tokens=24
 )
 DECODING = Decoding(2, context=6, cache_length=8, prompt=2, new_tokens=3)
+
+
+@pytest.fixture(autouse=True)
+def _quick_collections():
+    """The benchmark collects garbage around each model, which would scan every loaded library."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture
@@ -99,20 +109,40 @@ def test_a_filter_builds_only_what_its_cases_need(bench, built, monkeypatch):
     assert (len(built), quants) == (1, [None])
 
 
-@pytest.mark.parametrize("works", [True, False])
-def test_torch_compile_is_a_peer_of_wan_if_it_works(bench, monkeypatch, works):
+@pytest.fixture
+def graphs(monkeypatch):
+    """The graphs that `torch.compile` traces, which then run without generating code."""
+    traced = []
+
     def backend(graph, inputs):
-        graphs.append(graph)
-        assert works, "no compiler"
+        traced.append(graph.graph)
         return graph
 
-    graphs = []
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
-    content, printed = bench("--filter", "from text, BF16", peers=("torch.compile",))
+    return traced
+
+
+@pytest.mark.parametrize("architecture", [WAN, QWEN], ids=["Wan", "Qwen3"])
+def test_one_compiled_graph_is_a_peer_of_both_precisions(bench, graphs, architecture):
+    content, printed = bench("--filter", f"ms: {architecture}", peers=("torch.compile",))
+    assert [record["speedups_over"] for record in content["results"]] == [["torch.compile"]] * 2
+    assert content["results"][0]["notes"][1].startswith("torch.compile differs")
+    assert "Speed-up over torch.compile" in printed
+    (graph,) = graphs
+    attentions = graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention)
+    assert [node.kwargs["attn_mask"] for node in attentions] == [None, None]
+    assert all(node.kwargs["is_causal"] == (architecture is QWEN) for node in attentions)
+
+
+def test_a_model_that_does_not_compile_is_timed_without_that_peer(bench, monkeypatch):
+    def fail(*arguments, **options):
+        raise RuntimeError("no compiler")
+
+    monkeypatch.setattr(torch, "compile", fail)
+    content, _ = bench("--filter", f"ms: {QWEN}, BF16", peers=("torch.compile",))
     (record,) = content["results"]
-    assert len(graphs) == 1
-    assert ("Speed-up over torch.compile" in printed) == works
-    assert record["notes"][1].startswith(f"torch.compile {'differs' if works else 'left out'}")
+    assert list(record["values"]) == [OURS]
+    assert record["notes"][1] == "torch.compile left out: no compiler"
 
 
 def test_a_model_that_does_not_fit_is_skipped(bench, monkeypatch):

@@ -37,8 +37,10 @@ RECORDS = [
 ]
 HEADER = "| Case | spotweld | eager |\n|---|--:|--:|\n"
 
+both_formats = pytest.mark.parametrize("report", ["markdown", "json"], indirect=True)
 
-@pytest.fixture(params=["markdown", "json"])
+
+@pytest.fixture
 def report(request, tmp_path):
     lines = [f"{key}: {value}" for key, value in MACHINE.items()]
     texts = {
@@ -46,7 +48,7 @@ def report(request, tmp_path):
         "json": json.dumps({"version": 1, "machine": MACHINE, "results": RECORDS, "skipped": []}),
     }
     path = tmp_path / "report"
-    path.write_text(texts[request.param], encoding="utf-8")
+    path.write_text(texts[getattr(request, "param", "json")], encoding="utf-8")
     return path
 
 
@@ -56,6 +58,7 @@ def labels(report, *arguments):
     return {"".join(text.itertext()) for text in ElementTree.parse(path).findall(".//{*}text")}
 
 
+@both_formats
 def test_a_speedup_is_over_the_best_peer_and_the_rest_is_counted(report):
     chart = speedups(*saved.read(report))
     assert chart.title == "Speed-up over the best peer, on H100"
@@ -82,6 +85,7 @@ def test_filter_and_peers_pick_what_is_drawn(report):
     assert "4.50x" in labels(report, "--filter", "wide", "--peers", "eager")
 
 
+@both_formats
 @pytest.mark.parametrize("arguments", [["--chart", "copy-rate"], ["--filter", "alone"]])
 def test_copy_rates_are_drawn_on_request_or_for_want_of_a_peer(report, arguments):
     assert {"% of the copy rate", "alone", "H100"} <= labels(report, *arguments)

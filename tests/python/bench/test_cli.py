@@ -14,8 +14,16 @@ from helpers import HAS_GPU
 from spotweld.__main__ import main
 from spotweld._core import native
 from spotweld.bench import cli
+from spotweld.bench.harness import timing
 from spotweld.bench.harness.case import OURS, PEERS
 from spotweld.bench.harness.memory_bound import time_memory_bound
+
+
+@pytest.fixture(autouse=True)
+def _few_calls(monkeypatch):
+    """These tests are about what is timed and reported, and need no precise times."""
+    monkeypatch.setattr(timing, "_MAX_SETS", 2)
+    monkeypatch.setitem(timing.time_interleaved.__kwdefaults__, "rounds", 1)
 
 
 def run_python(*arguments, **environment):
@@ -97,9 +105,9 @@ def _no_gpu(monkeypatch):
 @pytest.mark.parametrize(
     ("peers", "timed", "line"),
     [
-        ([], ["eager"], "torch.compile, flashinfer and deep_gemm, as the only peer on the CPU"),
+        ([], ["eager"], "torch.compile, flashinfer, deep_gemm and flash_attn_3, as the only peer"),
         (["--peers", "flashinfer"], [], "flashinfer, as the only peer on the CPU is eager"),
-        (["--peers"], [], "eager, torch.compile, flashinfer and deep_gemm, which --peers leaves"),
+        (["--peers"], [], "eager, torch.compile, flashinfer, deep_gemm and flash_attn_3, which"),
     ],
 )
 def test_bench_without_a_gpu_measures_the_cpu_and_lists_the_rest(
@@ -111,7 +119,7 @@ def test_bench_without_a_gpu_measures_the_cpu_and_lists_the_rest(
     assert [set(record["values"]) for record in content["results"]] == [{OURS, "copy", *timed}]
     assert f"| {case} |" in output
     assert "Skipped the GPU cases, as there is no GPU." in output
-    assert "Skipped all of scaled_mm and models, where no case can run" in output
+    assert "Skipped all of scaled_mm, models and attention, where no case can run" in output
     assert f"Skipped {line}" in output
     assert re.findall(r"^Skipped (.*)\.$", output, re.M) == content["skipped"]
 
@@ -134,6 +142,7 @@ def test_bench_beside_a_gpu_names_what_is_not_installed(cuda_version, monkeypatc
     if cuda_version:
         assert options.peers == ("eager", "torch.compile")
         assert "whatever needs deep_gemm (pip install sgl-deep-gemm)" in skipped
+        assert "whatever needs flash_attn_3 (pip install vllm)" in skipped
     else:
         assert options.gpu is None
         assert skipped[0] == "the GPU cases, as this build is CPU-only"

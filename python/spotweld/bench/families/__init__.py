@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from itertools import chain
 
-from spotweld.bench.families import activation, dit, norm, rope, softmax
+from spotweld.bench.families import activation, attention, dit, norm, rope, softmax
 from spotweld.bench.families.dsa import block, latent_cache
 from spotweld.bench.families.matmul import linear, scaled_mm
 from spotweld.bench.families.models import suite
@@ -22,5 +22,8 @@ FAMILIES: dict[str, Callable[[Options], Iterable[Case]]] = {
     "linear": linear.cases,
     "scaled_mm": scaled_mm.cases,
     "dsa": lambda options: chain(latent_cache.cases(options), block.cases(options)),
-    "models": suite.cases,  # The models come late, because the final one stays in memory.
+    # These two come last, because they would disturb the others. The final model stays in memory,
+    # and FlashAttention-3 is imported from vLLM, which changes torch.compile's settings.
+    "models": suite.cases,
+    "attention": attention.cases,
 }

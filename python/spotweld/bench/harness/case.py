@@ -9,7 +9,7 @@ import torch
 Function = Callable[..., Any]
 
 OURS = "spotweld"
-PEERS = ("eager", "torch.compile", "flashinfer", "deep_gemm")
+PEERS = ("eager", "torch.compile", "flashinfer", "deep_gemm", "flash_attn_3")
 """What a user would run in place of Spotweld. A speed-up is over the fastest of these."""
 COPY = "copy"
 READ = "read only"

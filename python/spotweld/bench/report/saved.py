@@ -55,11 +55,11 @@ def _checked(record: Record) -> Record:
         raise ValueError(f"{table}: {case}: {error}") from None
     if OURS not in values or not all(0 <= value < math.inf for value in values.values()):
         raise ValueError(f"{table}: {case} needs measurements, one of them of {OURS}, got {values}")
-    return {"table": table, "case": case, "values": values}
+    return record | {"table": table, "case": case, "values": values}
 
 
 def read(path: Path) -> tuple[dict[str, str], list[Record]]:
-    """Returns the machine, and each case's "table", "case" and "values"."""
+    """Returns the machine and the cases. Those from Markdown have only a table, case and values."""
     try:
         text = path.read_text(encoding="utf-8-sig")
         machine, results = (_from_json if text.lstrip().startswith("{") else _from_markdown)(text)

@@ -9,8 +9,9 @@ from spotweld.bench.harness.case import OURS, PEERS
 from spotweld.bench.report.tables import Record, listed
 
 _ROWS = {
-    r"(Forward pass|Decoding).*, BF16$": "Whole models",
+    r"(Forward pass|Decoding).*, BF16$": "Whole models, random weights",
     r"(Forward pass|Decoding).*, FP8$": "FP8 models, over stock BF16",
+    r"Attention": "Wan's attention",
     r"Sampling": "Sampling",
     r"(FP8 with )?1 to \d+ rows": "Row operators, 1 to 64 rows",
     r"Norms": "Norms",
@@ -30,7 +31,13 @@ _ROWS = {
 """The chart's rows, by a pattern for the start of "table: case". The first match counts, and a
 table that matches none gets a row of its own."""
 
-_NAMES = {"eager": "eager PyTorch", "flashinfer": "FlashInfer", "deep_gemm": "DeepGEMM"}
+PEER_NAMES = {
+    "eager": "eager PyTorch",
+    "torch.compile": "torch.compile",
+    "flashinfer": "FlashInfer",
+    "deep_gemm": "DeepGEMM",
+    "flash_attn_3": "FlashAttention-3",
+}
 _TIME = re.compile(r", (µs|ms)\b[^,]*$")
 _PLACE = re.compile(r" on the [CG]PU$")
 _OMISSIONS = _CPU, _PORTABLE, _NO_PEER, _NO_TIME = (
@@ -54,14 +61,14 @@ class Speedups:
         return hashlib.sha256(json.dumps([self.title, rows, self.notes]).encode()).hexdigest()
 
 
-def _on_cpu(record: Record) -> bool:
+def is_on_cpu(record: Record) -> bool:
     return " on the CPU" in record["table"]
 
 
 def processor(machine: dict[str, str], records: list[Record]) -> str:
     """Returns the name of the GPU if any case ran there, or else the name of the CPU."""
     gpu = machine.get("cuda:0", machine.get("gpu"))
-    if all(map(_on_cpu, records)):
+    if all(map(is_on_cpu, records)):
         return machine.get("cpu", "a CPU").split(", ")[0]
     if gpu is None:
         return "an unnamed device"
@@ -88,8 +95,10 @@ def speedups(
 ) -> Speedups:
     """A chart shows one processor, so CPU cases are shown only if no GPU case is."""
     omissions = [_omission(record, peers) for record in records]
-    if any(not why and not _on_cpu(r) for r, why in zip(records, omissions, strict=True)):
-        omissions = [_CPU if _on_cpu(r) else why for r, why in zip(records, omissions, strict=True)]
+    if any(not why and not is_on_cpu(r) for r, why in zip(records, omissions, strict=True)):
+        omissions = [
+            _CPU if is_on_cpu(r) else why for r, why in zip(records, omissions, strict=True)
+        ]
     shown = [record for record, why in zip(records, omissions, strict=True) if not why]
 
     rows: dict[str, list[float]] = {row: [] for row in _ROWS.values()}
@@ -100,7 +109,7 @@ def speedups(
 
     ran = [peer for peer in PEERS if peer in peers and any(peer in r["values"] for r in shown)]
     counts = [f"{omissions.count(why)} {why}" for why in _OMISSIONS if why in omissions]
-    notes = [f"Peers: {listed([_NAMES.get(peer, peer) for peer in ran])}."] if ran else []
+    notes = [f"Peers: {listed([PEER_NAMES[peer] for peer in ran])}."] if ran else []
     notes += [f"Cases left out: {listed(counts)}."] if counts else []
     title = f"Speed-up over the best peer, on {processor(machine, shown or records)}"
     return Speedups(title, {name: row for name, row in rows.items() if row}, notes)

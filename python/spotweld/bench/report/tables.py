@@ -24,13 +24,18 @@ def _factor(speedup: float) -> str:
     return f"{speedup:.3f}x" if speedup < 1.1 else f"{speedup:.2f}x"
 
 
+def rounded(value: float) -> str:
+    """Shows two decimals below 10, one below 1000, and none from there on."""
+    return f"{value:.{(value < 10) + (value < 1000)}f}"
+
+
 def _cells(record: Record) -> dict[str, str]:
     values = record["values"]
     cells = {"Case": record["case"]}
     if record["bytes_moved"] is not None:
         cells["MB"] = f"{record['bytes_moved'] / 1e6:.0f}"
     for name in sorted(values, key=lambda name: (name != OURS, name not in _LIMITS)):
-        cells[name] = f"{values[name]:.{(values[name] < 10) + (values[name] < 1000)}f}"
+        cells[name] = rounded(values[name])
     if record["flops"] is not None:
         rate = record["flops"] / values[OURS] / 1e6
         cells["TFLOPS"] = f"{rate:.0f}" if rate >= 100 else f"{rate:.3g}"

@@ -1,7 +1,9 @@
 """The models that are timed, with random weights. The default sizes are the real ones."""
 
+import copy
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -73,6 +75,12 @@ class Wan:
         sample: Tensor = model(**inputs).sample
         return sample
 
+    def compile(self, model: Any) -> Any:
+        """Compiles the repeated block. diffusers does that in place, so it gets a copy."""
+        model = copy.deepcopy(model)
+        model.compile_repeated_blocks(dynamic=False, fullgraph=True)
+        return model
+
 
 @dataclass(frozen=True)
 class Qwen3:
@@ -124,6 +132,13 @@ class Qwen3:
     def forward(self, model: Any, inputs: dict[str, Tensor]) -> Tensor:
         logits: Tensor = model(**inputs, use_cache=True, logits_to_keep=1).logits
         return logits
+
+    def compile(self, model: Any) -> Any:
+        """Compiles the whole model, since its layers each index the cache and share no graph."""
+        compiled = torch.compile(model, dynamic=False, fullgraph=True)
+        # When compiled, transformers builds an explicit causal mask, which slows attention down.
+        # Handing it a ready-made mask of None keeps the causal kernel that the eager model uses.
+        return partial(compiled, attention_mask={"full_attention": None})
 
 
 Architecture = Wan | Qwen3

@@ -20,15 +20,15 @@ _Row = tuple[str, str, Callable[[Variants], Result]]
 
 
 def _forward(variants: Variants, precision: str, peers: tuple[str, ...]) -> Result:
+    """The peers run the stock BF16 model, whatever Spotweld's precision is."""
     compared = {OURS: variants.accelerated(precision)}
     notes = [variants.check(OURS, compared[OURS])]
     if "eager" in peers:
         compared["eager"] = variants.stock
-    if "torch.compile" in peers and precision == "BF16" and isinstance(variants.architecture, Wan):
+    if "torch.compile" in peers:
         try:
-            compiled = variants.compiled()
-            notes.append(variants.check("torch.compile", compiled))
-            compared["torch.compile"] = compiled
+            notes.append(variants.check("torch.compile", variants.compiled))
+            compared["torch.compile"] = variants.compiled
         except Exception as error:
             notes.append(left_out("torch.compile", error))
     calls = {name: [variant.forward] for name, variant in compared.items()}

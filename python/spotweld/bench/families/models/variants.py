@@ -1,4 +1,4 @@
-"""A stock model and its accelerated copies, each built when a case first asks for it."""
+"""A model's stock, accelerated and compiled variants, each built when a case first asks for it."""
 
 import copy
 import gc
@@ -63,12 +63,12 @@ class Variants:
             )
         return self._accelerated[precision]
 
+    @cached_property
     def compiled(self) -> Variant:
-        """A diffusers model under `torch.compile`. One case needs it, so it is not kept."""
-        model = copy.deepcopy(self.stock.model)
+        """The stock BF16 model under `torch.compile`."""
+        stock = self.stock.model
         torch.compiler.reset()
-        model.compile_repeated_blocks(dynamic=False, fullgraph=True)
-        return self._run_once(lambda: model)
+        return self._run_once(partial(self.architecture.compile, stock))
 
     def check(self, name: str, variant: Variant) -> str:
         return compare(name, variant.output, self.stock.output)
