@@ -1,6 +1,7 @@
 """An accelerated model takes our matmul only where it is measured to be at least as fast."""
 
 import itertools
+import json
 import re
 from pathlib import Path
 from types import SimpleNamespace
@@ -77,14 +78,14 @@ def test_the_rule_on_a_cpu(kernels, dtype, k, rows):
 
 @pytest.mark.parametrize(("kernels", "where"), [("wgmma", "GPU"), ("avx512", "CPU")])
 def test_the_rule_avoids_every_clear_loss_in_the_published_tables(kernels, where):
-    text = (Path(__file__).parents[3] / "docs/performance.md").read_text(encoding="utf-8")
-    tables = "".join(re.findall(rf"^### linear, \d[^\n]* {where}, µs\n[^#]*", text, re.MULTILINE))
-    cases = re.findall(r"^\| (\d+) x (\d+) x (\d+)(, float32)? .* ([\d.]+)x \|$", tables, re.M)
-    taken = [
-        float(speedup)
-        for *shape, is_fp32, speedup in cases
-        if is_faster(kernels, FP32 if is_fp32 else BF16, *map(int, shape), False)
-    ]
+    text = (Path(__file__).parents[3] / "docs/benchmarks.json").read_text(encoding="utf-8")
+    taken = []
+    for row in json.loads(text)["results"]:
+        if re.fullmatch(rf"linear, \d.* {where}, µs", row["table"]):
+            shape, _, dtype = row["case"].partition(", ")
+            m, n, k = map(int, shape.split(" x "))
+            if is_faster(kernels, FP32 if dtype == "float32" else BF16, m, n, k, False):
+                taken.append(row["values"]["eager"] / row["values"]["spotweld"])
     assert len(taken) >= 8
     assert min(taken) > 0.95
 

@@ -1,0 +1,184 @@
+"""Merges runs of `spotweld bench --json` into docs/benchmarks.json, and then regenerates
+docs/speedups.svg and the table in docs/performance.md. With no runs it only regenerates them.
+
+The data file has the format of `--json`, with one row to a line. It holds rows from many runs, so
+each row's "machine" names an entry of "machines", which has the versions that it was measured with.
+The file's own "machine" names the hardware that the chart's title gives.
+"""
+
+import argparse
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from spotweld.bench.harness.case import OURS, PEERS
+from spotweld.bench.report import saved
+from spotweld.bench.report.charts import draw_speedups
+from spotweld.bench.report.speedups import PEER_NAMES, is_on_cpu, processor, speedups
+from spotweld.bench.report.tables import Record, listed, rounded
+
+Data = dict[str, Any]
+
+DOCS = Path(__file__).resolve().parents[1] / "docs"
+GENERATED = re.compile(r"(?<=<!-- generated -->\n).*?(?=<!-- end -->)", re.DOTALL)
+
+PAGE_ROWS = {
+    "Forward pass of a model, ms": {
+        "Wan 2.2 5B, 27280 tokens from text, BF16": "Wan 2.2 5B, one step",
+        "Wan 2.2 5B, 27280 tokens from text, FP8": "Wan 2.2 5B, one step, FP8",
+        "Qwen3-8B, prefill of 8192 tokens, BF16": "Qwen3-8B, 8192-token prefill",
+        "Qwen3-8B, prefill of 8192 tokens, FP8": "Qwen3-8B, 8192-token prefill, FP8",
+    },
+    "Decoding in a CUDA graph, ms a token": {
+        "Qwen3-8B, batch 1, BF16": "Qwen3-8B, one token, CUDA graph",
+        "Qwen3-8B, batch 1, FP8": "Qwen3-8B, one token, CUDA graph, FP8",
+    },
+    "Decoding through generate, ms a token": {
+        "Qwen3-8B, batch 1, BF16": "Qwen3-8B, one token, `generate`",
+    },
+    "Attention on the GPU, µs": {
+        "Wan 2.2 5B, self-attention, 27280 x 27280 x 24 x 128": "Wan's attention, 27280 tokens",
+    },
+    "DSA block, one step on the GPU, µs": {
+        "step, batch 16, 32k context": "Sparse attention (DSA) layer, batch 16, 32k context",
+    },
+    "1 to 64 rows on the GPU, µs": {"rmsnorm, 64 x 4096": "RMSNorm, 64x4096"},
+    "Norms on the GPU, µs": {"rmsnorm, 16384 x 4096": "RMSNorm, 16384x4096"},
+    "FP8 on the GPU, µs": {
+        "add_rmsnorm, per group, 16384 x 4096": "Add and RMSNorm into FP8, 16384x4096",
+    },
+    "DiT norms on the GPU, µs": {
+        "gate scale/shift, 27280 x 3072": "Modulated LayerNorm, 27280x3072",
+    },
+    "RoPE on the GPU, µs": {
+        "qk_norm_rope, per head, 16384 x (40 + 8) x 128": "QK norm and RoPE, 16384 tokens",
+    },
+    "Activations on the GPU, µs": {"swiglu, 8192 x 14336": "SwiGLU, 8192x14336"},
+    "Sampling on the GPU, µs": {
+        "top-k 50, 64 x 151936, bfloat16, peaked": "Top-k sampling, 64x151936",
+    },
+    "linear, 1 to 16 rows of Llama 3.1 8B on the GPU, µs": {
+        "1 x 4096 x 14336": "Matmul, 1x4096x14336",
+    },
+    "linear, 32 to 512 rows of GLM-5.3-Flash on the GPU, µs": {
+        "512 x 512 x 4096": "Matmul, 512x512x4096",
+    },
+    "linear, 4096 rows on the GPU, µs": {"4096 x 4096 x 4096": "Matmul, 4096x4096x4096"},
+    "scaled_mm in blocks on the GPU, µs": {
+        "16 x 7168 x 7168": "FP8 matmul, 16x7168x7168",
+        "4096 x 7168 x 16384": "FP8 matmul, 4096x7168x16384",
+    },
+}
+"""The labels of the page's rows, by table and case."""
+
+
+def by_name(records: list[Record]) -> dict[tuple[str, str], Record]:
+    return {(record["table"], record["case"]): record for record in records}
+
+
+def objection(data: Data, machine: dict[str, str], new: Record) -> str | None:
+    """Says why publishing a new row would mislead, if it would."""
+    measured, published = processor(machine, [new]), processor(data["machine"], [new])
+    if not is_on_cpu(new) and measured != published:
+        return f"it was measured on {measured}, and the data on {published}"
+    # Without its strongest peer, a row's speed-up would grow for no reason. So a row must have the
+    # peers of the row it replaces, or else the peers that the whole of its table has.
+    table = [old for old in data["results"] if old["table"] == new["table"]]
+    alike = [old for old in table if old["case"] == new["case"]] or table
+    expected = [peer for peer in PEERS if alike and all(peer in old["values"] for old in alike)]
+    missing = [peer for peer in expected if peer not in new["values"]]
+    return f"it has no time for {listed(missing)}" if missing else None
+
+
+def merged(data: Data, run: Path, force: bool) -> Data:
+    machine, records = saved.read(run)
+    if OURS not in machine:
+        raise ValueError(f"{run} must be a file that `spotweld bench --json` wrote")
+    key = f"{machine[OURS]}-{hashlib.sha256(json.dumps(machine).encode()).hexdigest()[:6]}"
+
+    accepted = []
+    for record in records:
+        if not force and (reason := objection(data, machine, record)):
+            print(f"Left out {record['table']}: {record['case']}, as {reason}.")
+        else:
+            values = {name: float(f"{value:.5g}") for name, value in record["values"].items()}
+            accepted.append(record | {"values": values, "machine": key})
+    print(f"Merged {len(accepted)} of the {len(records)} rows in {run}.")
+
+    rows = list(by_name(data["results"] + accepted).values())
+    tables = list(dict.fromkeys(row["table"] for row in rows))
+    rows.sort(key=lambda row: tables.index(row["table"]))
+    used = {row["machine"] for row in rows}
+    machines = {name: m for name, m in (data["machines"] | {key: machine}).items() if name in used}
+    return data | {"machines": machines, "results": rows}
+
+
+def data_text(data: Data) -> str:
+    header = json.dumps({key: value for key, value in data.items() if key != "results"}, indent=1)
+    rows = ",\n".join(f"  {json.dumps(row, ensure_ascii=False)}" for row in data["results"])
+    return header.removesuffix("\n}") + f',\n "results": [\n{rows}\n ]\n}}\n'
+
+
+def page_row(label: str, record: Record | None) -> str:
+    if record is None:
+        return f"| {label} | not measured | | | |"
+    values, unit = record["values"], record["table"].rpartition(", ")[2].split()[0]
+    peer = min((peer for peer in PEERS if peer in values), key=values.get)
+    times = [f"{rounded(values[name])} {unit}" for name in (OURS, peer)]
+    speedup = f"{values[peer] / values[OURS]:.2f}x"
+    return f"| {' | '.join([label, *times, PEER_NAMES[peer], speedup])} |"
+
+
+def page_text(page: str, data: Data) -> str:
+    """Returns the page with its generated part up to date."""
+    records = by_name(data["results"])
+    rows = {
+        label: records.get((table, case))
+        for table, labels in PAGE_ROWS.items()
+        for case, label in labels.items()
+    }
+    shown = [record for record in rows.values() if record is not None]
+
+    def versions(package: str) -> str:
+        return listed(sorted({data["machines"][record["machine"]][package] for record in shown}))
+
+    lines = [
+        "| Case | Spotweld | Best peer | Which | Speed-up |",
+        "|---|--:|--:|---|--:|",
+        *(page_row(label, record) for label, record in rows.items()),
+        "",
+        f"Measured on {processor(data['machine'], shown)} with Spotweld {versions(OURS)}.",
+    ]
+    return GENERATED.sub(lambda _: "\n".join(lines) + "\n", page)
+
+
+def update(docs: Path, runs: list[Path], force: bool = False) -> None:
+    data_file, page_file = docs / "benchmarks.json", docs / "performance.md"
+    data = json.loads(data_file.read_text(encoding="utf-8"))
+    for run in runs:
+        data = merged(data, run, force)
+    page = page_text(page_file.read_text(encoding="utf-8"), data)
+    draw_speedups(speedups(data["machine"], data["results"]), docs / "speedups.svg")
+    data_file.write_text(data_text(data), encoding="utf-8")
+    page_file.write_text(page, encoding="utf-8")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", nargs="*", type=Path, metavar="RUN.json")
+    parser.add_argument(
+        "--force",
+        action="store_true",
+        help="also merge rows that lack a peer or ran on another GPU",
+    )
+    arguments = parser.parse_args()
+    try:
+        update(DOCS, arguments.runs, arguments.force)
+    except ValueError as error:
+        parser.error(str(error))
+
+
+if __name__ == "__main__":
+    main()
