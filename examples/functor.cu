@@ -1,4 +1,4 @@
-// Fuses a function of its own into the FP8 matmul: scores that are capped, and masked causally.
+// Fuses a custom function into the FP8 matmul. This one soft-caps and masks attention scores.
 #include <cmath>
 #include <cstdint>
 #include <cstdio>

@@ -59,9 +59,9 @@ def capture(step: Callable[[], None]) -> Callable[[], None]:
 def decode(
     model: Any, prompt: list[int], count: int, graph: bool, **sampling: Any
 ) -> Iterator[int]:
-    """Yields `count` tokens. A replay runs no Python, so all that changes is kept in tensors."""
-    # StaticCache would give a model with a sliding window layers that count tokens in Python.
-    # These count on the device, and the attention mask still applies the window.
+    """Yields `count` tokens. A graph replay runs no Python, so all state lives in tensors."""
+    # For a sliding-window model, StaticCache makes layers that count tokens in Python, which a
+    # graph cannot replay. StaticLayer counts on the device, and the mask still applies the window.
     layers = range(model.config.num_hidden_layers)
     cache = Cache(layers=[StaticLayer(len(prompt) + count) for _ in layers])
     token, position = (torch.zeros(1, 1, dtype=torch.int64, device=model.device) for _ in range(2))
@@ -77,7 +77,7 @@ def decode(
         feed(token, position)
 
     advance = capture(step) if graph else step
-    cache.reset()  # Forgets the warm-up. The prompt overwrites the token and the position.
+    cache.reset()  # Discards the warm-up step. The prompt overwrites `token` and `position`.
     ids = torch.tensor([prompt], device=model.device)
     feed(ids, torch.arange(len(prompt), device=model.device)[None])
     yield int(token)

@@ -2,8 +2,8 @@
 
     torchrun --nproc-per-node 2 examples/tensor_parallel.py
 
-Prints how far its logits are from FP32, on one rank and on all. It takes a GPU for each rank if
-there are that many, and otherwise the CPU.
+Prints the error of the logits against FP32, for the unsharded and the sharded model. It uses one
+GPU for each rank if there are enough, and otherwise the CPU.
 """
 
 import copy
@@ -39,7 +39,7 @@ def pick_device() -> torch.device:
 
 
 def make_model(ranks: int) -> torch.nn.Module:
-    """Each rank's share of a weight is whole FP8 blocks of 128 x 128."""
+    """The sizes give each rank a whole number of 128 x 128 FP8 blocks of every weight."""
     config = transformers.LlamaConfig(
         hidden_size=256 * ranks,
         intermediate_size=512 * ranks,

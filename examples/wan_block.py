@@ -17,7 +17,7 @@ WIDTH, HEADS, FFN_WIDTH = 3072, 24, 14336
 
 
 def make_inputs(grid: tuple[int, int, int]) -> list[Any]:
-    """Video tokens, text tokens, a modulation for each video token, and the rotary tables."""
+    """Returns video tokens, text tokens, a modulation for each video token, and RoPE tables."""
     tokens = grid[0] * grid[1] * grid[2]
     rope = WanRotaryPosEmbed(WIDTH // HEADS, (1, 1, 1), max_seq_len=1024)
     return [

@@ -35,7 +35,7 @@ class Settings(NamedTuple):
 
 
 def settings_of(pipe: Any) -> Settings:
-    """Goes by the configuration, as the name of a folder or a fine-tune says nothing."""
+    """Identifies the model by its configuration, since a folder or fine-tune may have any name."""
     if pipe.config.expand_timesteps:  # 5B
         return Settings((1280, 704), frames=121, fps=24)
     if pipe.config.boundary_ratio is not None:  # A14B
@@ -59,7 +59,7 @@ def count(text: str) -> int:
 
 
 def output(text: str) -> Path:
-    """Refuses now what would otherwise fail after minutes of generation."""
+    """Checks the output path now, so that a bad one does not fail after minutes of generation."""
     path = Path(text)
     if path.suffix not in WRITERS or path.is_dir():
         raise argparse.ArgumentTypeError(f"must be a file that ends in .mp4 or .gif, got {text}")

@@ -20,7 +20,7 @@ static uint8_t cache[CACHE_SLOTS][KV_RANK];
 static Bf16 x[TOKENS * HIDDEN], qr[TOKENS * Q_RANK], kv_a[TOKENS * KV_RANK];
 static float index_query[TOKENS * INDEX_WIDTH], index_weights[TOKENS * INDEX_HEADS];
 
-/* Uniform within `spread` of `mean`. */
+/* Fills the array with uniform random values within `spread` of `mean`. */
 static void fill(Bf16* values, size_t bytes, float mean, float spread) {
   static uint32_t state = 1;
   for (size_t i = 0; i < bytes / sizeof *values; ++i) {

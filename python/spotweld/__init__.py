@@ -1,4 +1,40 @@
-"""Fused inference operators for LLMs and video diffusion."""
+"""Fused inference operators for LLMs and video diffusion.
+
+Most operators are also exported at the top level, as `spotweld.rmsnorm` is. These rules apply to
+all of them, unless an operator says otherwise.
+
+**Tensors.** Inputs are float32, float16 or bfloat16, on the CPU or a GPU. They may be empty, and
+may have any strides and up to 16 dimensions (13 for MXFP8 and NVFP4). An operator refuses a
+DTensor: pass `to_local()` of one that has whole rows on each rank.
+
+**Outputs.** `out=` is written and returned. It may be one of the inputs only where the operator
+says so. Any other overlap raises `ValueError`. Separate rows or columns of one buffer are accepted,
+but the check is cautious and refuses some finely interleaved views.
+
+**Quantized outputs.** With `quant=scheme`, an operator returns a `Quantized`, and its `out=` must
+be one too. `quant_scale` and `quant_global_scale` are the `scale` and `global_scale` of `quantize`.
+NVFP4 requires `quant_global_scale`. If a dynamic scale covers more than one row, the operator
+writes a temporary tensor and quantizes that. A row's result then depends on the other rows.
+
+**Launches.** On a GPU, a call launches one kernel. It takes more if more than three leading
+dimensions have strides that cannot be merged.
+
+**Accuracy.** An exponential below `2^-126` may count as zero. Operators give the same bits on every
+CPU back end, with any number of threads.
+
+**Autograd.** Inputs may require grad, but a backward pass raises an error, as do `vmap` and
+forward-mode gradients. If `out=` is a view from `split` or `unbind` of a buffer outside the
+autograd graph, it stays outside the graph.
+
+**Numbers under `torch.compile`.** A number such as `eps` may be Python's or NumPy's. The compiler
+treats it as a constant until it changes, and then compiles once more for all values. With
+`dynamic=True`, the first compilation serves all values. With `mode="reduce-overhead"`, an operator
+whose float has changed runs outside the CUDA graphs. With both settings together, every float is a
+constant, so pass a changing sampler option or cache scale as a tensor.
+
+**Memory.** Spotweld keeps 148 KB for each thread that runs a CPU matmul, 256 KB for each 16-bit
+dtype of the CPU's exact GELU, and one page of host memory through which GPU kernels report errors.
+"""
 
 from spotweld import activation, compat, dsa, gemm, nn, norm, quant, reference, rope, sampling
 from spotweld._core.faults import check

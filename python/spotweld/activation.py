@@ -39,14 +39,13 @@ def gelu(
     quant_global_scale: Tensor | None = None,
     out: Tensor | Quantized | None = None,
 ) -> Tensor | Quantized:
-    """GELU of each element.
+    """Applies GELU to each element.
 
     Args:
-        x: Any shape and strides, as float32, float16 or bfloat16.
-        approximate: "none" for `x / 2 * (1 + erf(x / sqrt(2)))`, or "tanh" for the tanh form.
-        quant: Quantizes the result, to the bytes of `quantize(y, quant)` with the same scales.
-        quant_scale, quant_global_scale: `quantize`'s `scale` and `global_scale`. NVFP4 requires
-            the second.
+        x: Any shape.
+        approximate: "none" for `x / 2 * (1 + erf(x / sqrt(2)))`, or "tanh" for the tanh formula.
+        quant, quant_scale, quant_global_scale: Quantize the result, as the `scheme`, `scale` and
+            `global_scale` of `quantize` would.
         out: Where to write. It may be `x`.
     """
     form = _form("gelu", approximate)
@@ -79,9 +78,13 @@ def swiglu(
     quant_global_scale: Tensor | None = None,
     out: Tensor | Quantized | None = None,
 ) -> Tensor | Quantized:
-    """`silu(gate) * up`, where `gate` is the first half of `x` along `dim` and `up` the second.
+    """Computes `silu(gate) * up` from the two halves of `x`.
 
-    The keywords are those of `gelu`, but `out` has the shape of a half and lies apart from `x`.
+    Args:
+        x: Its first half along `dim` is `gate`, and its second half is `up`. (`F.glu` gates with
+            the second half.) The size along `dim` must be even.
+        quant, quant_scale, quant_global_scale: As for `gelu`.
+        out: Where to write. It has the shape of one half, and must not overlap `x`.
     """
     quantization = (quant, quant_scale, quant_global_scale)
     y, written, scheme = outputs.result("swiglu", x, quantization, out, _half("swiglu", x, dim))
@@ -120,7 +123,7 @@ def geglu(
     quant_global_scale: Tensor | None = None,
     out: Tensor | Quantized | None = None,
 ) -> Tensor | Quantized:
-    """`gelu(gate, approximate) * up`, with the halves and keywords of `swiglu`."""
+    """Computes `gelu(gate, approximate) * up`. The other arguments are those of `swiglu`."""
     form = _form("geglu", approximate)
     quantization = (quant, quant_scale, quant_global_scale)
     y, written, scheme = outputs.result("geglu", x, quantization, out, _half("geglu", x, dim))
@@ -131,14 +134,17 @@ def geglu(
 
 
 def _form(operator: str, approximate: str) -> int:
-    """The value of spotweld::GeluForm."""
+    """Returns the value of spotweld::GeluForm for `approximate`."""
     if approximate not in ("none", "tanh"):
         raise ValueError(f"{operator}: approximate must be 'none' or 'tanh', got {approximate!r}")
     return int(approximate == "tanh")
 
 
 def _half(operator: str, x: Tensor, dim: int) -> list[int]:
-    """The shape of a half. The compiler goes on with it before the native code has checked `x`."""
+    """Returns the shape of one half of `x`.
+
+    The checks are in Python because torch.compile uses this shape before the native code runs.
+    """
     shape = list(dispatch.require_tensor(operator, "x", x).shape)
     dim = dispatch.require_integer(operator, "dim", dim)
     rank = len(shape)
@@ -155,14 +161,16 @@ def _half(operator: str, x: Tensor, dim: int) -> list[int]:
 def softmax(
     x: Tensor, dim: int = -1, mask: Tensor | None = None, *, out: Tensor | None = None
 ) -> Tensor:
-    """`exp(x - max) / sum` along `dim`, in one launch.
+    """Computes `exp(x - max) / sum` along `dim`.
 
-    A row with nothing left but -inf gives zeros, where `torch.softmax` gives NaN.
+    A row that is all -inf after masking gives zeros, where `torch.softmax` gives NaN. A row with
+    NaN or +inf gives NaN. On a GPU, a `dim` whose elements are not adjacent in memory takes a
+    slower kernel.
 
     Args:
-        x: Any shape and strides, as float32, float16 or bfloat16.
-        mask: Broadcasts to `x`, with no copy. A bool mask keeps the elements where it is True, and
-            ignores the others even if they are NaN. One of float32 or the dtype of `x` is added.
+        x: Any shape.
+        mask: Broadcasts to `x`. A bool mask keeps the elements where it is True, and ignores the
+            others even if they are NaN. A mask in float32 or the dtype of `x` is added to `x`.
         out: Where to write. It may be `x`.
     """
     y = outputs.empty_like("softmax", x) if out is None else out

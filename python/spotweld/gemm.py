@@ -1,4 +1,13 @@
-"""Matrix multiplication, fused with the steps after it."""
+"""Matrix multiplication, fused with a bias, an activation and a residual add.
+
+The same call always gives the same bits. In a call with up to 16 rows, each row also gets the bits
+that it would get alone, if the operands of both calls are equally aligned. Larger calls sum in
+another order, which on a GPU may depend on the number of rows, the strides and the alignment.
+
+The leading dimensions of the input, `residual` and `out` run as one matmul if each tensor's rows
+are evenly spaced in memory. Otherwise the call may run as several matmuls, which each read the
+weight. That happens, for example, with a `residual` of `[1, S, N]` for an input of `[B, S, K]`.
+"""
 
 from itertools import pairwise
 from typing import Unpack, overload
@@ -32,18 +41,21 @@ def linear(
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`activation(x @ weight.T + bias) + residual`, in FP32 with one rounding.
+    """Computes `activation(x @ weight.T + bias) + residual`.
 
-    In a call with up to 16 rows, each row gets the bits that it would get alone.
+    Float32 inputs are multiplied in full precision, never as TF32. The fast GPU kernels need
+    float16 or bfloat16, and contiguous rows of `x` and `weight` that start on multiples of 16
+    bytes. The CPU kernels do not use AMX, so PyTorch can be faster on a CPU that has it.
 
     Args:
-        x: `[..., K]` with any strides, as float32, float16 or bfloat16.
-        weight: `[N, K]`, in the dtype of `x`.
+        x: `[..., K]`.
+        weight: `[N, K]`, as `nn.Linear` holds it, in the dtype of `x`. The transpose of a `[K, N]`
+            matrix is slow on every device, so call `.contiguous()` on it once.
         bias: `[N]`, in the dtype of `x` or float32.
         activation: None, "gelu", "gelu_tanh" or "silu".
-        residual: Broadcasts to `[..., N]` in all but the last dimension. In the dtype of `x` or
+        residual: Broadcasts to `[..., N]` in all but the last dimension. It has the dtype of `x` or
             float32.
-        out_dtype: The dtype of `x` or float32. None means that of `out`, or else that of `x`.
+        out_dtype: The dtype of `x` or float32. Defaults to that of `out`, or else to that of `x`.
         out: Where to write. It may be `residual`.
     """
     function = _activation_number("linear", activation)
@@ -108,23 +120,37 @@ def scaled_mm(
     out_dtype: torch.dtype = torch.bfloat16,
     out: Tensor | Quantized | None = None,
 ) -> Tensor | Quantized:
-    """`activation(a @ b.T + bias) + residual` of two quantized tensors' values, rounded once.
+    """Computes `activation(dequantize(a) @ dequantize(b).T + bias) + residual`.
 
-    In a call with up to 16 rows, each row gets the bits that it would get alone.
+    The usual pairs of schemes are `FP8_GROUP` for `a` with `FP8_BLOCK` for `b`, or one scheme for
+    both. Any two schemes work if their blocks are equally wide, or if either's blocks span whole
+    rows.
+
+    The fast GPU kernels need float8_e4m3fn codes, in blocks that span whole rows or are a multiple
+    of 128 wide. Above 16 rows they also need Hopper, contiguous rows that start on multiples of 16
+    bytes, and blocks of `b` that span whole rows or are a multiple of 128 high. Everything else,
+    including MXFP8 and NVFP4, takes a slower kernel.
+
+    Hopper's FP8 tensor cores add less precisely than FP32, so Spotweld lets them add only 128
+    products at a time. The relative error is then about 1e-4 for normally distributed data at any
+    K, as for `torch._scaled_mm` without fast accumulation. One very large product can still swallow
+    the small ones among its 128. The other kernels sum in FP32.
 
     Args:
-        a: `[..., K]`, in any scheme.
-        b: `[N, K]`. Its blocks are as wide as those of `a`, unless either has a width of 0.
+        a: `[..., K]`. With MXFP8, NVFP4 or blocks of several rows, each matrix of a batch reads the
+            weight again, so flatten `[B, 1, K]` before you quantize it.
+        b: `[N, K]`, as `nn.Linear` holds it.
         bias: `[N]`, as float32, float16 or bfloat16.
         activation: None, "gelu", "gelu_tanh" or "silu".
-        residual: Broadcasts to `[..., N]` in all but the last dimension. In any of those dtypes.
-        quant: Quantizes the result, to the bytes of `quantize(y, quant)` with the same scales.
-            Dynamic E4M3 or E5M2 blocks of 1 x 128, such as `FP8_GROUP`, come out of the matmul's
-            own kernel. Any other scheme takes a temporary `y` and a second pass.
-        quant_scale, quant_global_scale: `quantize`'s `scale` and `global_scale`. NVFP4 requires
-            the second.
-        out_dtype: Float32, float16 or bfloat16. With `quant`, it is the dtype of that `y`.
-        out: Where to write. A plain one's dtype is used, and it may be `residual`.
+        residual: Broadcasts to `[..., N]` in all but the last dimension. It may have any of the
+            three dtypes.
+        quant, quant_scale, quant_global_scale: Quantize the result, as the `scheme`, `scale` and
+            `global_scale` of `quantize` would. The matmul's own kernel does this for dynamic scales
+            in blocks of 1 x 128, such as `FP8_GROUP`, with E4M3 or E5M2 codes and evenly spaced
+            output rows. Anything else takes a temporary tensor and a second kernel.
+        out_dtype: Float32, float16 or bfloat16. With `quant`, the result is rounded to this dtype
+            before it is quantized.
+        out: Where to write. It may be `residual`. A plain tensor's dtype overrides `out_dtype`.
     """
     factors, schemes, shape = _factors("scaled_mm", a, b, 2)
     function = _activation_number("scaled_mm", activation)
@@ -153,19 +179,23 @@ def grouped_scaled_mm(
     out_dtype: torch.dtype = torch.bfloat16,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Multiplies rows `offsets[g]` to `offsets[g + 1]` of `a` by `b[expert_ids[g]].T`, for all g.
+    """Multiplies each group of rows by its own expert's weight, for a mixture of experts.
 
-    It is one launch with no host synchronization, so a CUDA graph can replay it with new routing.
-    A bad offset or id raises ValueError: on a GPU, from `spotweld.check()` or a later call.
+    Group `g` is `a[offsets[g] : offsets[g + 1]]`, and is multiplied by `b[expert_ids[g]].T`. The
+    routing is read on the device, so a CUDA graph can replay the call with new routing.
 
     Args:
-        a: `[T, K]`, in any scheme.
-        b: `[E, N, K]`, with blocks as in `scaled_mm`.
-        offsets: `[G + 1]`, as int32 or int64, in order from 0 to T. Groups may be empty, and start
-            at any row. Rows in no group are zeros in a new output, and are left alone in `out`.
-        expert_ids: `[G]`, as int32 or int64. They may repeat, and -1 writes zeros.
-        out_dtype: Float32, float16 or bfloat16. Given `out`, its dtype is used.
-        out: Where to write, `[T, N]`.
+        a: `[T, K]`.
+        b: `[E, N, K]`. The two schemes must match as for `scaled_mm`.
+        offsets: `[G + 1]`, as int32 or int64, in rising order between 0 and T. Groups may be empty,
+            and need no padding. Rows in no group are zeros in a new result, and are left unchanged
+            in `out`.
+        expert_ids: `[G]`, as int32 or int64, in any order. Ids may repeat, and -1 writes zeros.
+        out_dtype: Float32, float16 or bfloat16.
+        out: Where to write, `[T, N]`. Its dtype overrides `out_dtype`.
+
+    Raises:
+        ValueError: An offset or an id is out of range. On a GPU, see `spotweld.check`.
     """
     factors, schemes, shape = _factors("grouped_scaled_mm", a, b, 3)
     if offsets is None or expert_ids is None:
@@ -177,7 +207,7 @@ def grouped_scaled_mm(
 
 
 def _naive_scaled_mm(a: Quantized, b: Quantized, out: Tensor) -> Tensor:
-    """`scaled_mm` on the kernel that sums each output alone, in FP32 with k ascending."""
+    """Runs `scaled_mm` on MAX's naive kernel, which sums each output in FP32 in order of k."""
     factors, schemes, _ = _factors("naive_scaled_mm", a, b, 2)
     _naive_mm((*factors, out), schemes, True)
     return out
@@ -186,7 +216,7 @@ def _naive_scaled_mm(a: Quantized, b: Quantized, out: Tensor) -> Tensor:
 def _naive_grouped_scaled_mm(
     a: Quantized, b: Quantized, offsets: Tensor, expert_ids: Tensor, out: Tensor
 ) -> Tensor:
-    """`grouped_scaled_mm` on that kernel."""
+    """Runs `grouped_scaled_mm` on MAX's naive kernel."""
     factors, schemes, _ = _factors("naive_grouped_scaled_mm", a, b, 3)
     _naive_grouped_mm((*factors, offsets, expert_ids, out), schemes, True)
     return out
@@ -215,7 +245,10 @@ def _rows_are_evenly_spaced(tensor: Tensor) -> bool:
 
 
 def _can_fuse(y: Quantized) -> bool:
-    """Uneven rows would cut the matmul into smaller ones, whose sums round differently."""
+    """Whether the matmul's own kernel can write the quantized output `y`.
+
+    Unevenly spaced rows would split the matmul into smaller ones, whose sums round differently.
+    """
     if y.scheme.block != (1, 128) or y.scheme.dtype == torch.float8_e4m3fnuz:
         return False
     return y.data.dim() <= 2 or all(map(_rows_are_evenly_spaced, (y.data, y.scale)))
@@ -224,7 +257,7 @@ def _can_fuse(y: Quantized) -> bool:
 def _factors(
     operator: str, a: Quantized, b: Quantized, b_rank: int
 ) -> tuple[dispatch.Tensors, tuple[str, str], list[int]]:
-    """The tensors and the schemes of both operands, and the shape of its product."""
+    """Returns the operands' tensors and schemes for the native call, and the product's shape."""
     if not (isinstance(a, Quantized) and isinstance(b, Quantized)):
         name, wrong = ("b", b) if isinstance(a, Quantized) else ("a", a)
         raise ValueError(f"{operator}: {name} must be a Quantized, got {type(wrong).__name__}")
@@ -237,7 +270,8 @@ def _factors(
         require_global_scale(operator, "a", a)
         require_global_scale(operator, "b", b)
     shape, b_shape = list(a.data.shape), b.data.shape
-    # Logical shapes take longer to find, and only NVFP4 has widths that the native code cannot see.
+    # `Quantized.shape` is slow to compute, so compare the codes' widths first. That is not enough
+    # for NVFP4, where the codes do not show whether the width is odd.
     plain_match = shape[-1] == b_shape[-1] and not is_microscaled
     if len(b_shape) != b_rank or not (plain_match or a.shape[-1] == b.shape[-1]):
         raise ValueError(
@@ -249,7 +283,10 @@ def _factors(
 
 
 def _empty_product(x: Tensor, weight: Tensor, dtype: torch.dtype | None) -> Tensor:
-    """The compiler goes on with its shape before the native code has checked the operands."""
+    """Allocates the result of `linear`.
+
+    The checks are in Python because torch.compile uses this shape before the native code runs.
+    """
     if (
         not (isinstance(x, Tensor) and isinstance(weight, Tensor))
         or x.is_nested

@@ -1,4 +1,18 @@
-"""Quantization. docs/fp8.md and docs/quantization.md give the rounding rules and byte layouts."""
+"""Quantized tensors, their schemes, and conversions to and from them.
+
+A quantized tensor stores each value as a small *code*. Each *block* of values shares a *scale*, and
+a value is its code times its scale. Every device produces the same bytes. E4M3 is `float8_e4m3fn`,
+and E8M0 is `float8_e8m0fnu`, which holds only powers of two.
+
+Attributes:
+    FP8_TENSOR: E4M3 codes, with one float32 scale for the whole tensor.
+    FP8_ROW: E4M3 codes, with a float32 scale for each row.
+    FP8_GROUP: E4M3 codes, with a float32 scale for each 128 values of a row.
+    FP8_BLOCK: E4M3 codes, with a float32 scale for each block of 128 x 128.
+    MXFP8: E4M3 codes, with an E8M0 scale for each 32 values of a row.
+    NVFP4: 4-bit E2M1 codes (0, 0.5, 1, 1.5, 2, 3, 4 or 6, with a sign), an E4M3 scale for each 16
+        values of a row, and one float32 *global scale* that divides every value.
+"""
 
 from dataclasses import replace
 
@@ -45,18 +59,25 @@ def quantize(
     global_scale: Tensor | None = None,
     out: Quantized | None = None,
 ) -> Quantized:
-    """Quantizes `x` in blocks of its last two dimensions. Those at the edges may be partial.
+    """Quantizes `x` in blocks of its last two dimensions. Blocks at the edges may be partial.
+
+    `Scheme` gives the rounding rules. A GPU needs three launches, and reads `x` twice, to derive
+    NVFP4's global scale or the scale of a very large block, such as a whole large tensor. It never
+    waits for the host, so a CUDA graph can replay the call.
 
     Args:
-        x: `[..., width]`, as float32, float16 or bfloat16.
-        scheme: `FP8_TENSOR`, `FP8_ROW`, `FP8_GROUP`, `FP8_BLOCK`, `MXFP8`, `NVFP4`, or your own.
-        scale: Static scales, to use instead of deriving them from `x`, with the shape and dtype of
-            `Quantized.scale`. The result holds a copy. Values past their range saturate.
-        global_scale: For NVFP4, one float32 on the device of `x`, which the result refers to, or
-            copies if it was derived. It defaults to one that `out` was given. Otherwise it is
-            derived, as 2688 over the largest finite magnitude in `x`. A static `scale` needs the
-            one that it was made with.
-        out: Where to write; see `Quantized.empty`.
+        x: `[..., width]`.
+        scheme: One of this module's presets, or a `Scheme` of your own.
+        scale: Static scales, to use instead of deriving them from `x`. They have the shape and
+            dtype of `Quantized.scale`, and are copied into the result. Values that are too large
+            for them saturate.
+        global_scale: For NVFP4, a float32 tensor of one element on the device of `x`. Values above
+            `2688 / global_scale` saturate. The result refers to this tensor, or copies it if
+            `quantize` derived it for another result. The default is the one that `out` was given,
+            if any. Otherwise it is derived, as 2688 over the largest finite magnitude in `x` and at
+            most 2^118, which makes each row depend on the others. A static `scale` requires the
+            global scale that it was made with.
+        out: Where to write. See `Quantized.empty`.
     """
     q, arguments, text = outputs.quantized_result(
         "quantize", x, (scheme, scale, global_scale), out, names=("scheme", "scale")
@@ -74,7 +95,10 @@ def quantize(
 def dequantize(
     q: Quantized, dtype: torch.dtype = torch.float32, *, out: Tensor | None = None
 ) -> Tensor:
-    """The values of `q`, as float32, float16 or bfloat16. Given `out`, its dtype is used."""
+    """Returns the values of `q`, as float32, float16 or bfloat16.
+
+    If `out` is given, its dtype overrides `dtype`.
+    """
     text = _checked("dequantize", "q", q)
     require_global_scale("dequantize", "q", q)
     values = out
@@ -89,14 +113,16 @@ def dequantize(
 
 
 def to_e4m3fnuz(q: Quantized, *, out: Quantized | None = None) -> Quantized:
-    """The same values with float8_e4m3fnuz codes, the FP8 of AMD's MI300.
+    """Converts `q` to float8_e4m3fnuz codes, the FP8 format of AMD's MI300, with the same values.
 
-    A code is worth half as much there, so the scales double, and float16 ones become float32 to
-    have room for that. -0 becomes 0, and NaN stays NaN.
+    The same byte is worth half as much in that format, so the scales double. Float16 scales become
+    float32 to make room. A scale of 2^127 or more stays as it is, and its codes double instead. -0
+    becomes 0, and NaN stays NaN.
 
     Args:
         q: An FP8 tensor with float8_e4m3fn codes.
-        out: Where to write. Its parts may be views of those of `q`, but for float16 scales.
+        out: Where to write. Its codes and scales may be views of those of `q`, unless the scales of
+            `q` are float16.
     """
     text = _checked("to_e4m3fnuz", "q", q)
     if q.scheme._swizzled or q.scheme.dtype != torch.float8_e4m3fn:
@@ -118,7 +144,7 @@ def to_e4m3fnuz(q: Quantized, *, out: Quantized | None = None) -> Quantized:
 
 
 def _checked(operator: str, name: str, q: object) -> str:
-    """The text of the scheme of a quantized argument."""
+    """Checks a quantized argument, and returns its scheme as text for the native code."""
     if not isinstance(q, Quantized):
         raise ValueError(f"{operator}: {name} must be a Quantized, got {type(q).__name__}")
     text = scheme_text(operator, f"{name}.scheme", q.scheme)

@@ -1,12 +1,12 @@
 //! The part of `<spotweld/spotweld.h>` that the example uses. `build.rs` includes this file too, to
 //! compare each struct and constant with the header.
-#![allow(dead_code)] // Each of the two uses only some of it.
+#![allow(dead_code)] // main.rs and build.rs each use only a part of this file.
 
 use std::mem::{size_of, MaybeUninit};
 use std::os::raw::{c_char, c_void};
 use std::ptr::addr_of;
 
-/// Declares the constants that C prefixes with `SPOTWELD_`, and says in C what they are.
+/// Declares the constants that C prefixes with `SPOTWELD_`, and lists their values for build.rs.
 macro_rules! c_constants {
     ($($name:ident: $type:ty = $value:expr;)*) => {
         $(pub const $name: $type = $value;)*
@@ -17,7 +17,7 @@ macro_rules! c_constants {
     };
 }
 
-/// Declares the structs that C prefixes with `Spotweld`, and says in C how they are laid out.
+/// Declares the structs that C prefixes with `Spotweld`, and lists their layouts for build.rs.
 macro_rules! c_structs {
     ($($name:ident { $($field:ident: $type:ty,)* })*) => {
         $(#[repr(C)]

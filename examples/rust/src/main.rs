@@ -10,7 +10,7 @@ const HIDDEN: usize = 256;
 const VOCABULARY: usize = 384;
 const EPS: f32 = 1e-6;
 
-/// Uniform from -1 to 1.
+/// Returns uniform random values from -1 to 1.
 fn random(count: usize) -> Vec<f32> {
     let mut state = 1_u32;
     let mut next = || {

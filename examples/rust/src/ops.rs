@@ -10,7 +10,7 @@ use crate::ffi::{self, DType, Shape, Tensor};
 
 pub type Result<T> = std::result::Result<T, String>;
 
-/// Row-major. Its rows are the whole `width`s in `values`.
+/// A row-major matrix, with `values.len() / width` rows.
 pub struct Matrix {
     pub values: Vec<f32>,
     pub width: usize,

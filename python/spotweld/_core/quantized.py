@@ -15,22 +15,45 @@ from spotweld._core.scheme import PRESETS, Scheme, scheme_text, values_per_byte
 
 
 class Quantized:
-    """A quantized `[..., rows, width]` tensor, whose values are `data * scale / global_scale`.
+    """A quantized tensor, whose values are `data * scale`, divided by `global_scale` for NVFP4.
 
-    The parts are wrapped without a copy, and checked by the operator that uses them. It is a
-    pytree, and `pickle`, `torch.save` and `torch.load` take it.
+    The constructor wraps its arguments without copying, and the operator that uses them checks
+    them. A `Quantized` is a pytree. `pickle` and `torch.save` store it, and `torch.load` reads it
+    with `weights_only=True` once `spotweld` is imported. The layouts below will not change.
+
+    **FP8 layout.** For values of `[..., M, K]`, `data` has that shape and `scale` is
+    `[..., ceil(M / block rows), ceil(K / block columns)]`, with any strides. A scale always
+    multiplies, even where a checkpoint calls it `weight_scale_inv`. The constructor also takes
+    these shapes from checkpoints:
+
+    - For `FP8_TENSOR`, any tensor of one element.
+    - For `FP8_ROW`, `[..., M]` or `[..., 1, M]`.
+    - For a stack of experts `[E, M, K]`, one scale for each expert: `[E, 1, 1]` with either of
+      those schemes, and also `[E, 1]` or `[E]` with `FP8_TENSOR`. `scheme.block` then becomes
+      `(M, 0)`.
+
+    **MXFP8 and NVFP4 layout.** `data` is `[..., M, K]` for MXFP8. For NVFP4 it is
+    `[..., M, ceil(K / 2)]`, with the even element in the low four bits. With `C` blocks in a row,
+    checkpoints hold the scales as `[..., M, C]`, and operators read those in place. New scales are
+    *swizzled* into the layout of Blackwell's matmuls,
+    `[..., ceil(M / 128), ceil(C / 4), 32, 4, 4]`, and padded with zeros. The scale of row `t` and
+    block `c` is at:
+
+        scale[..., t // 128, c // 4, t % 32, t % 128 // 32, c % 4]
+
+    The number of dimensions tells the two layouts apart, so view another library's swizzled scales
+    with this shape. Each batch item is padded separately: to get the scales of one matrix, flatten
+    before you quantize. A 1-D tensor is one row. `spotweld.reference.swizzle_scales` and
+    `unswizzle_scales` convert between the layouts.
 
     Args:
-        data: The codes, as `scheme.dtype`, uint8 or int32 words.
-        scale: `[..., blocks down, blocks across]` with any strides, or one element for a whole
-            tensor. For FP8, scales by channel may also be `[..., N]` or `[..., 1, N]`, and a stack
-            may have one for each matrix. For MXFP8 and NVFP4 they may be swizzled, as
-            `[..., ceil(rows / 128), ceil(blocks / 4), 32, 4, 4]`. One-byte scales may be uint8.
-        scheme: An FP8 one takes scales of any of the scale dtypes, with uint8 as E8M0. The tensor's
-            scheme then has their dtype, and their block if there is one for each matrix.
-        global_scale: For NVFP4, one float32, which divides. Only an `out=` may lack it. ModelOpt's
-            `weight_scale_2` multiplies, so give its reciprocal.
-        width: The logical width. Only an odd NVFP4 width needs it, as its last byte is half full.
+        data: The codes, as `scheme.dtype`, uint8 or little-endian int32 words.
+        scale: The scales. One-byte scales may be given as uint8. For FP8, any scale dtype is
+            accepted, with uint8 meaning E8M0, and the tensor's `scheme` takes that dtype.
+        scheme: The format.
+        global_scale: For NVFP4, a float32 tensor of one element, which only an `out=` may lack. It
+            divides, so pass the reciprocal of ModelOpt's `weight_scale_2`, which multiplies.
+        width: The `K` of the values. It is needed only for NVFP4 with an odd `K`.
     """
 
     __module__ = "spotweld.quant"
@@ -73,7 +96,11 @@ class Quantized:
 
     @classmethod
     def empty(cls, shape: Sequence[int], scheme: Scheme, device: torch.device | str) -> Self:
-        """An uninitialized tensor of logical shape `shape`, for an operator's `out=`."""
+        """Allocates a tensor for values of this shape, to pass as an operator's `out=`.
+
+        Under `torch.compile` on the CPU, an MXFP8 `out=` from outside the compiled function needs
+        its scales viewed as uint8, because PyTorch 2.11 cannot compile a write of E8M0 there.
+        """
         scheme_text("Quantized.empty", "scheme", scheme)
         if len(shape) == 0:
             raise ValueError("Quantized.empty: shape rank must be at least 1, got 0")
@@ -94,22 +121,38 @@ class Quantized:
 
     @property
     def shape(self) -> torch.Size:
-        """The shape of the values that it stands for."""
+        """The shape of the values."""
         row_bytes = self.data.shape[-1] * self.data.element_size()
         width = row_bytes * values_per_byte(self.scheme) - int(self._spare_nibble)
         return torch.Size((*self.data.shape[:-1], width))
 
     @property
     def device(self) -> torch.device:
+        """The device of the codes."""
         return self.data.device
 
     @property
     def scale_layout(self) -> str:
-        """One of "swizzled" (MXFP8 and NVFP4), "tma", "row_major", "column_major" and "strided"."""
+        """The name of the scales' memory layout. For scales of `[M, G]`, it is one of these:
+
+        - "row_major": the strides are `(G, 1)`.
+        - "column_major": the strides are `(1, M)`.
+        - "tma": the layout that Hopper's matmuls load fastest. For blocks one row high, the strides
+          are `(1, M)`, where `M` includes the batch dimensions and is padded to 16 bytes. For
+          taller blocks they are `(G, 1)`, with `G` padded. Scales of whole rows have no padding.
+        - "swizzled": the layout of new MXFP8 and NVFP4 scales.
+        - "strided": anything else.
+
+        DeepGEMM and cuBLAS read the same layouts, so on Hopper you can pass `a.data`, `b.data.T`,
+        `a.scale` and `b.scale.T` to `torch._scaled_mm`. It needs float32 scales, a multiple of 4
+        rows for `FP8_GROUP`, and a `K` that is a multiple of 512 for `FP8_BLOCK`. Ask for "tma"
+        block scales, so that it refuses any other `K`: PyTorch 2.11 would silently misread
+        contiguous ones.
+        """
         return layout_of(self.scale, self.scheme, self.data)
 
     def to(self, device: torch.device | str) -> "Quantized":
-        """The same values on another device, where FP8 scales get the layout of new ones."""
+        """Moves the tensor to `device`. FP8 scales take the layout that new ones have there."""
         if not isinstance(device, torch.device | str):
             raise ValueError(f"Quantized.to: device must be a device, got {device}")
         parts, context = _flatten(self)

@@ -34,21 +34,59 @@ _SWIZZLED = (
 
 @dataclass(frozen=True)
 class Scheme:
-    """How values are stored. Any scheme but `MXFP8` and `NVFP4` is an FP8 one.
+    """The format of a quantized tensor. Every scheme but `MXFP8` and `NVFP4` is an FP8 scheme.
 
-    Vary a preset with `dataclasses.replace(FP8_GROUP, block=(1, 64))`. With F the largest code, an
-    FP8 block's dynamic scale is `max(max(min(amax, upper_bound), amax_floor) / F, scale_floor)`.
+    To vary a preset, write `dataclasses.replace(FP8_GROUP, block=(1, 64))`.
+
+    **FP8.** Let `amax` be the largest magnitude in a block, and `F` the largest code: 448 for
+    float8_e4m3fn, 240 for float8_e4m3fnuz and 57344 for float8_e5m2. Each step below is one
+    correctly rounded FP32 operation:
+
+        scale = max(max(min(amax, upper_bound), amax_floor) / F, scale_floor)
+        scale is rounded up to a power of two if asked, and then converted to scale_dtype
+        code = x / scale, clamped to ±F and rounded to nearest, ties to even
+
+    - A NaN gets a NaN code. `amax` skips it, so no other value changes.
+    - An infinity makes a dynamic scale non-finite, so its block decodes to NaN. Under a static
+      scale it saturates.
+    - A scale that is too large for `scale_dtype` saturates. If a scale is 0, or its reciprocal
+      overflows, the codes are zeros. A float16 scale is at least 2^-24 unless `amax_floor` is 0.
+
+    These settings reproduce other libraries' formulas:
+
+    | Quantizer | Settings |
+    |---|---|
+    | vLLM and SGLang, per group | The defaults, with `power_of_two=True` for UE8M0 |
+    | vLLM, per token | `amax_floor=0, scale_floor=1 / (512 * 448)` |
+    | vLLM per tensor, SGLang per token | `amax_floor=0, reciprocal=True` |
+    | DeepGEMM | `amax_floor=1e-4, reciprocal=True` |
+
+    **MXFP8.** The scale is the smallest power of two that is at least `amax / 448` and 2^-127, and
+    the code is `e4m3(x / scale)`. The OCP specification rounds the scale down instead, which lets
+    values saturate. A NaN gets the code 0x7F, and `amax` skips it. An infinity makes a dynamic
+    scale NaN (0xFF). For E8M0 scales of 32 values under the FP8 rules, give the scheme a
+    `scale_layout`.
+
+    **NVFP4.** With the global scale `G`, the scale is `e4m3(G * (amax * (1 / 6)))` and the code is
+    `e2m1(x * (1 / (scale * (1 / G))))`. A NaN makes its block's scale NaN (0x7F), even a static
+    one. An infinity does the same to a dynamic scale.
+
+    In both formats, conversions round to nearest even and saturate. A block of zeros has a scale
+    byte of 0 and zero codes, as does an NVFP4 block whose scale rounds to 0.
 
     Attributes:
-        dtype: Of the codes. For FP8: float8_e4m3fn, float8_e4m3fnuz or float8_e5m2.
-        block: The rows and columns that share one scale. 0 is the whole axis, and `(0, 0)` the
-            whole tensor.
-        scale_dtype: For FP8: float32, bfloat16, float16 or float8_e8m0fnu.
-        power_of_two: Rounds dynamic scales up to one. float8_e8m0fnu scales always are.
-        scale_floor: For powers of two, 0 stands for 1e-10.
-        reciprocal: Codes come from `x * (1 / scale)` and not `x / scale`.
-        scale_layout: The strides of new scales: "row_major", "column_major" or "tma". With None
-            they are contiguous, except that groups on a GPU get "tma", which suits its matmuls.
+        dtype: The dtype of the codes.
+        block: The number of rows and columns that share a scale. 0 means the whole axis, and
+            `(0, 0)` the whole tensor, including its batch dimensions.
+        scale_dtype: For FP8, one of float32, bfloat16, float16 and float8_e8m0fnu.
+        power_of_two: Rounds dynamic scales up to a power of two, as float8_e8m0fnu always does.
+        upper_bound: Caps `amax`, so that larger values saturate.
+        amax_floor: The smallest `amax` that is used.
+        scale_floor: The smallest scale. For power-of-two scales, 0 means 1e-10.
+        reciprocal: Computes codes as `x * (1 / scale)`, which changes about one code in 2000.
+        scale_layout: The memory layout of new scales: "row_major", "column_major" or "tma". See
+            `Quantized.scale_layout`. With None they are contiguous, except that groups within a
+            row, as in `FP8_GROUP`, get "tma" on a GPU.
     """
 
     __module__ = "spotweld.quant"  # Pickles name the public module.

@@ -1,4 +1,4 @@
-"""The output of other libraries' static FP8 functions: a tensor of codes, and a scale apart."""
+"""Adapts other libraries' static FP8 functions, which take the codes and the scale separately."""
 
 from numbers import Real
 from typing import cast
@@ -17,7 +17,10 @@ _SCHEMES = {dtype: Scheme(dtype, (0, 0), torch.float32, reciprocal=True) for dty
 def static_output(
     operator: str, out: Tensor, input: Tensor, scale: float | Tensor
 ) -> tuple[Quantized, Tensor]:
-    """An operator's `out` and its static scale. A number costs a launch to put on the device."""
+    """Returns the `out` and the static scale to pass to an operator.
+
+    A scale that is a number costs one launch to put on the device.
+    """
     require_tensors(operator, out=out, input=input)
     if out.dtype not in FP8_DTYPES:
         raise ValueError(f"{operator}: out dtype must be an FP8 one, got {out.dtype}")
@@ -26,7 +29,7 @@ def static_output(
         raise ValueError(f"{operator}: scale must be finite in float32, got {scale}")
     if is_number(scale):
         scale = from_numpy(scale)
-        # The compiler keeps a float symbolic in a product, which it fuses into one launch.
+        # In a product, torch.compile keeps the float symbolic and still needs only one launch.
         compiling = torch.compiler.is_compiling()
         scale = torch.ones_like(copy) * scale if compiling else torch.full_like(copy, float(scale))
     scheme = _SCHEMES[out.dtype]

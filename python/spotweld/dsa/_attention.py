@@ -1,4 +1,4 @@
-"""Attention over the latent cache, and the matmuls that take each head to and from its space."""
+"""Attention over the latent cache, and the per-head projections to and from the latents."""
 
 from torch import Tensor
 
@@ -21,17 +21,23 @@ def sparse_attention(
     cache_scale: float | Tensor = 1.0,
     out: Tensor | None = None,
 ) -> Tensor:
-    """For each head, the sum of the listed latents `c`, weighted by `softmax(scale * q @ c)`.
+    """Attends to selected latents `c`: each head sums them, weighted by `softmax(scale * q @ c)`.
 
-    In a call with up to 16 tokens, each gets the bits that it would get alone.
+    In a call with up to 16 tokens, each gets the bits that it would get alone. The call allocates
+    scratch memory, and may launch a second kernel to merge partial results.
+
+    The fast GPU kernels round the softmax weights and partial results to float16. They need a
+    16-bit `q`, a `D` that is a multiple of 16 and at most 512, rows that start on multiples of 16
+    bytes, and cache entries without their own scales. Anything else is much slower.
 
     Args:
-        q: `[T, heads, D]` with `D` at most 1024, as float32, float16 or bfloat16.
-        cache: `[pages, page_size, entry]`, as `latent_write` left it. RoPE values are not used.
-        indices: `[T, K]` positions in each token's sequence, as int32 or int64. One that is
-            negative or after the token is skipped, and a token with none left gets zeros.
-        block_table, positions, seq_ids: As for `Layer`.
-        cache_scale: `latent_write`'s `scale`.
+        q: `[T, heads, D]`, with `D` at most 1024. The result has the same shape and dtype.
+        cache: `[pages, page_size, entry]`, as `latent_write` wrote it. RoPE values are not used.
+        indices: `[T, K]` positions in each token's sequence, as int32 or int64. An index that is
+            negative or after the token is skipped, and a repeated one counts twice. A token with no
+            index left gets zeros.
+        block_table, positions, seq_ids: As for `Layer.forward`.
+        cache_scale: The `scale` that was given to `latent_write`.
         out: Where to write. It may be `q`.
     """
     y = outputs.empty_like("sparse_attention", q, "q") if out is None else out
@@ -42,14 +48,15 @@ def sparse_attention(
 
 
 def head_linear(x: Tensor, weight: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """`linear(x[:, h], weight[h])` for each head, in one launch.
+    """Computes `linear(x[:, h], weight[h])` for every head `h`.
 
-    In a call with up to 16 tokens, each gets the bits that it would get alone.
+    In a call with up to 16 tokens, each gets the bits that it would get alone. Larger calls use the
+    portable GPU kernel, even on Hopper.
 
     Args:
-        x: `[T, heads, K]`, as float32, float16 or bfloat16.
+        x: `[T, heads, K]`.
         weight: `[heads, N, K]`, in the dtype of `x`.
-        out: Where to write: `[T, heads, N]`, in that dtype or float32.
+        out: Where to write: `[T, heads, N]`, in the dtype of `x` or float32.
     """
     if out is None:
         tokens, heads, _ = shape_of("head_linear", "x", x, "[T, heads, K]")

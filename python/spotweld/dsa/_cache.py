@@ -1,4 +1,4 @@
-"""A DSA layer's paged memory. docs/dsa_block.md gives its stored format."""
+"""The paged cache of a DSA layer."""
 
 from typing import Any, NamedTuple, Self
 
@@ -14,15 +14,23 @@ class _Pages(NamedTuple):
 
 
 class Cache(_Pages):
-    """One layer's paged memory, as a named tuple. To copy or move a page, do so in all three.
+    """One layer's cache: a named tuple of three tensors that have the same pages.
 
-    `_asdict()` gives it as tensors, for safetensors, and `Cache(**tensors)` takes those.
+    Make one with `Layer.new_cache`. To copy or move a page, do so in all three tensors. A sequence
+    has no other state than its pages and its length, so you can cut it back, fork it or resume it
+    at any position. GLM-5.3-Flash in BF16 takes 1088 bytes for each token.
+
+    Copies, pickles, `torch.save` and pytree maps keep `scale`. For safetensors, save
+    `cache._asdict()` and load with `Cache(**tensors)`.
 
     Attributes:
-        latents: `[pages, page_size, entry]`, as `latent_write` takes it.
-        keys, pools: As `index_write` takes them, in the layer's dtype.
-        scale: The `cache_scale` of the layer that wrote the latents, or None if none has. It is no
-            part of the tuple. A layer with another one refuses the cache.
+        latents: `[pages, page_size, entry]`, as uint8, in any layout of `latent_write`.
+        keys: `[pages, page_size, 2 * D]`, in the layer's dtype. Each token has its normalized index
+            key and then its gate.
+        pools: `[pages, page_size / pool_size, D]`, in the layer's dtype: the key of each complete
+            pool.
+        scale: The `cache_scale` of the layer that first wrote the cache, or None before that. A
+            layer with another `cache_scale` refuses the cache. This is not a field of the tuple.
     """
 
     __module__ = "spotweld.dsa"
@@ -43,7 +51,7 @@ class Cache(_Pages):
         return super()._asdict() | {"scale": torch.tensor(self.scale, dtype=torch.float64)}
 
     def _replace(self, **changes: Any) -> Self:
-        """Other latents do not inherit the scale."""
+        """Drops the scale if the latents are replaced, since it describes the old ones."""
         scale = None if "latents" in changes else self.scale
         fields: dict[str, Any] = super()._asdict() | {"scale": scale} | changes
         return type(self)(**fields)

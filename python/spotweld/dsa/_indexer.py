@@ -1,4 +1,4 @@
-"""The indexer, which picks the tokens that each token attends to. See docs/dsa_block.md."""
+"""The indexer, which selects the earlier tokens that each token attends to."""
 
 import torch
 from torch import Tensor
@@ -25,21 +25,21 @@ def index_write(
     *,
     eps: float = 1e-6,
 ) -> tuple[Tensor, Tensor]:
-    """Stores each token's normalized key and its gate, and the key of each pool that it completes.
+    """Stores each token's index key and gate, and the key of each pool that a token completes.
 
-    In each channel, a pool's key is the sum of its tokens' keys weighted by `softmax(gate + ape)`.
-    Its other tokens are in this call, or were written before it.
+    In each channel, a pool's key is the sum of its tokens' keys, weighted by `softmax(gate + ape)`.
+    The pool's other tokens must be in this call, or have been written before it.
 
     Args:
-        key, gate: `[T, D]`, as float32, float16 or bfloat16. The key is before its LayerNorm.
-        norm_weight, norm_bias: `[D]`, in that dtype or float32.
-        ape: `[pool_size, D]`, likewise. A pool has at most 64 tokens.
-        keys: `[pages, page_size, 2 D]`, in any of the three dtypes: a key, and then a gate.
-        pools: `[pages, page_size / pool_size, D]`, in the dtype of `keys`.
-        block_table, positions, seq_ids: As for `Layer`.
+        key, gate: `[T, D]`. The call applies LayerNorm to `key` before storing it.
+        norm_weight, norm_bias: `[D]`, in the dtype of `key` or float32.
+        ape: The position embedding within a pool: `[pool_size, D]`, in the dtype of `key` or
+            float32. A pool has at most 64 tokens.
+        keys, pools: The tensors of a `Cache`. They share a dtype, which need not be that of `key`.
+        block_table, positions, seq_ids: As for `Layer.forward`.
 
     Returns:
-        `(keys, pools)`.
+        `(keys, pools)`, written in place.
     """
     weights = (norm_weight, norm_bias, ape)
     _write((key, gate, *weights, keys, pools, block_table, positions, seq_ids), (eps,), True)
@@ -58,18 +58,21 @@ def index_scores(
     scale: float | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Each token's score of each pool: `scale * sum(weights * relu(q @ pool))` over its heads.
+    """Scores each pool for each token, as `scale * sum(weights * relu(q @ pool))` over the heads.
+
+    The fast GPU kernel needs a 16-bit dtype, a `D` that is a multiple of 8 and at most 128, and
+    rows of `q` and `pools` that start on multiples of 16 bytes. Anything else is much slower.
 
     Args:
         q: `[T, heads, D]`, in the dtype of `pools`.
         weights: `[T, heads]`, in that dtype or float32.
-        pools: As `index_write` left it.
-        block_table, positions, seq_ids: As for `Layer`.
-        scale: None means `(heads * D) ** -0.5`.
+        pools: As `index_write` wrote it.
+        block_table, positions, seq_ids: As for `Layer.forward`.
+        scale: Defaults to `(heads * D) ** -0.5`.
 
     Returns:
-        Float32, with a column for each pool that a row of the table has room for. It is -inf past
-        the `(position + 1) // pool_size` pools that a token sees.
+        Float32 scores, with a column for each pool that a row of `block_table` has room for. A
+            token sees the first `(position + 1) // pool_size` pools, and the others score -inf.
     """
     operator = "index_scores"
     tokens, heads, width = shape_of(operator, "q", q, "[T, heads, D]")
@@ -95,20 +98,22 @@ def select_tokens(
     tail: bool = True,
     out: Tensor | None = None,
 ) -> Tensor:
-    """The positions in each token's best pools in rising order, then its tail, and then -1.
+    """Lists the positions in each token's best pools, in rising order, and then its tail.
 
-    The selection is exact. Of equal scores the earlier pool wins, and NaN counts as infinity.
+    The selection is exact. The earlier pool wins a tie, and NaN counts as infinity.
 
     Args:
-        scores: `[T, pools]`, as float32. Only those that a token sees are read.
-        positions: `[T]`, as int32 or int64. A negative one selects nothing. One that sees more
-            pools than there are scores raises `ValueError`. On a GPU it selects nothing, and the
-            error comes from `spotweld.check()` or a later call.
-        top_k: In tokens, and a multiple of `pool_size`.
-        tail: Also selects the tokens after the last complete pool.
+        scores: `[T, pools]`, as float32. Only the pools that a token sees are read.
+        positions: `[T]`, as int32 or int64. A negative position selects nothing.
+        top_k: The number of tokens to select, which is a multiple of `pool_size`.
+        tail: Whether to add the tokens after the last complete pool.
 
     Returns:
-        Int32 `[T, top_k + pool_size - 1]`, or `[T, top_k]` without the tail.
+        Int32 `[T, top_k + pool_size - 1]`, or `[T, top_k]` without the tail, padded with -1.
+
+    Raises:
+        ValueError: A token sees more pools than `scores` has. On a GPU it selects nothing, and the
+            error comes later: see `spotweld.check`.
     """
     operator = "select_tokens"
     if out is None:

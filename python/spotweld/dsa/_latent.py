@@ -1,4 +1,4 @@
-"""The paged FP8 cache of sparse latent attention (DSA). docs/dsa.md gives the byte layouts."""
+"""Writes and reads the paged FP8 cache of latents."""
 
 import torch
 from torch import Tensor
@@ -22,23 +22,39 @@ def latent_write(
     scale: float | Tensor = 1.0,
     rope: Tensor | None = None,
 ) -> Tensor:
-    """RMSNorm of each token's latent, quantized from FP32 into its slot of a cache, in one launch.
+    """Applies RMSNorm to each token's latent, and stores it as FP8 in its slot. Returns `cache`.
+
+    The codes are `e4m3(((kv * r) * weight) * (1 / scale))` in FP32, where `r` is
+    `1 / sqrt(mean(kv * kv) + eps)`. Nothing is rounded to the dtype of `kv` on the way, so some
+    codes differ from those of `quantize(rmsnorm(kv))`. Codes round to nearest even and saturate at
+    ±448, and NaN stays NaN.
+
+    The size of a cache entry selects one of three layouts, which will not change:
+
+    - `D` bytes: the latent's codes. This is vLLM's `fp8` cache for a model with no RoPE.
+    - `D + 64` bytes: those codes, and then the RoPE values as codes under the same scale. This is
+      vLLM's `fp8` cache.
+    - `D + D / 32 + 128` bytes (656 for a `D` of 512): the codes, a float32 scale for each 128 of
+      them, and the RoPE values as bfloat16, all little-endian. This is vLLM's and FlashMLA's
+      `fp8_ds_mla`. `D` must be a multiple of 128, and `scale` must be 1. Each stored scale is
+      `2^ceil(log2(max(amax / 448, 1e-4)))`, where `amax` is the largest magnitude other than NaN.
 
     Args:
-        kv: `[..., D]`, before the norm, as float32, float16 or bfloat16.
-        weight: `[D]`, in the dtype of `kv` or float32. None takes `kv` as already normalized.
-        cache: `[pages, page_size, entry]` or `[slots, entry]`, as uint8 or float8_e4m3fn. The size
-            of an entry picks its layout. For `D = 512` that is 512 for the latent alone, 576 with
-            RoPE codes, or 656 with a scale for each 128 values and RoPE in bfloat16.
-        slots: `[...]`, as int32 or int64: `page * page_size + offset`. A negative one writes
-            nothing. One past the cache raises `ValueError`. On a GPU it writes nothing, and the
-            error comes from `spotweld.check()` or a later call.
-        scale: A value is its code times this. A number's FP32 reciprocal multiplies the values, and
-            a one-element float32 tensor divides them. Entries with their own scales need 1.
-        rope: `[..., 64]`, in the dtype of `kv`. Without it, an entry's RoPE part is zeroed.
+        kv: `[..., D]`, the latents before their norm.
+        weight: `[D]`, in the dtype of `kv` or float32. None skips the norm.
+        cache: `[pages, page_size, entry]` or `[slots, entry]`, as uint8 or float8_e4m3fn, with up
+            to 2^31 slots. For FlashMLA's four-dimensional cache, pass `cache[:, :, 0]`.
+        slots: `[...]`, as int32 or int64. A negative slot is padding, and writes nothing. A
+            repeated slot gets any mix of its tokens' bytes.
+        scale: What the codes are multiplied by when read. It is not stored. Pass a positive number,
+            or a float32 tensor of one element, which may change between replays of a CUDA graph.
+            The values are divided by a tensor, as in vLLM, but multiplied by a number's reciprocal,
+            so a tie can round differently.
+        rope: `[..., 64]`, in the dtype of `kv`, stored with no norm. Without it, an entry's RoPE
+            part is zeroed.
 
-    Returns:
-        `cache`.
+    Raises:
+        ValueError: A slot is past the cache. On a GPU, see `spotweld.check`.
     """
     tensor, number = (scale, 1.0) if isinstance(scale, Tensor) else (None, scale)
     _write((kv, cache, tensor, slots, weight, rope), (number, eps), True)
@@ -55,25 +71,27 @@ def latent_gather(
     dtype: torch.dtype | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Decodes the entries at `slots`. `cache` and `scale` are as for `latent_write`.
+    """Reads and dequantizes the cache entries at `slots`.
 
     Args:
-        slots: Of any shape, as int32 or int64. A negative one gives zeros. One past the cache
-            raises `ValueError`. On a GPU it gives NaN, and the error comes from `spotweld.check()`
-            or a later call.
-        width: That of the latents, `D`.
-        with_rope: Puts an entry's 64 RoPE values after its latent.
-        dtype: Float32, float16 or bfloat16. By default that of `out`, or else bfloat16.
+        cache, scale: As for `latent_write`. Scales inside the entries need not be powers of two.
+        slots: Any shape, as int32 or int64. A negative slot gives zeros.
+        width: The width `D` of the latents.
+        with_rope: Appends each entry's 64 RoPE values to its latent.
+        dtype: Float32, float16 or bfloat16. Defaults to that of `out`, or else to bfloat16.
 
     Returns:
         `[*slots.shape, D]`, or `[*slots.shape, D + 64]` with RoPE.
+
+    Raises:
+        ValueError: A slot is past the cache. On a GPU, see `spotweld.check`.
     """
     operator = "latent_gather"
     dispatch.require_tensor(operator, "slots", slots)
     width = dispatch.require_integer(operator, "width", width)
     if width < 0:
         raise ValueError(f"{operator}: width must be at least 0, got {width}")
-    # The result is allocated before the native code can compare the two.
+    # Check the width here, because the result is allocated before the native checks run.
     entry = dispatch.require_tensor(operator, "cache", cache).shape[-1:]
     if entry and width > entry[0]:
         raise ValueError(

@@ -1,4 +1,4 @@
-"""The whole DSA block as a module. docs/dsa_block.md gives its stored format and its cache's."""
+"""The whole DSA block as a module."""
 
 import copy
 from collections.abc import Callable
@@ -21,27 +21,58 @@ _run = dispatch.define("dsa_layer")
 
 
 class Layer(BakedSettings):
-    """The attention block of GLM-5.3-Flash, for inference. Make one with `from_transformers`.
+    """The attention block of GLM-5.3-Flash. Make one with `from_transformers`.
 
-    The constructor shares the memory of its matrices, which have the layer's dtype. The rest is
-    kept in float32, through any cast. R is the rank of the queries, C the width of the latents, D
-    that of the indexer's heads and I their number.
+    For the token `x` at position `t`, it computes the following. The caller adds the residual.
+
+        r, c, k, g, w = in_proj @ x
+        store e4m3(rmsnorm(c) / cache_scale)                   latent_write
+        store layernorm(k), g, and the key of a finished pool  index_write
+        q, qi = q_proj @ rmsnorm(r)
+        score each complete pool with qi and w                 index_scores
+        select the best pools' tokens, and the tail            select_tokens
+        a[h] = key_up[h] @ q[h]                                head_linear
+        u[h] = attention of a[h], scaled by 1 / sqrt(Q)        sparse_attention
+        y = out_proj @ concat(value_up[h] @ u[h])
+
+    Until a sequence outgrows the selection, this is ordinary causal attention. After that, a token
+    that completes a pool has no tail, so it attends to itself only if that pool is selected.
+
+    **Accuracy.** With random weights, the FP8 cache moves the output by about 3.3%, far more than
+    any other rounding. Pools whose scores nearly tie can swap places between dtypes, devices and
+    batch sizes. So compare two implementations' selections as sets, and their attention on one
+    selection. On a GPU, a float32 layer is much slower than a 16-bit one.
+
+    **Stored format.** The state dict's keys are the constructor's ten weights and `settings`, so
+    `Layer(**layer.state_dict())` rebuilds a layer. `settings` is a uint8 tensor that holds a JSON
+    object: `eps`, `key_eps`, `top_k`, `tail`, `cache_scale`, the number of heads, and the shard's
+    rank and number of ranks. `load_state_dict` applies it if it is present. A shard loads only into
+    a layer with the same rank and group size, and a whole layer loads into a shard only after you
+    have cut its heads. Once a CUDA graph has captured the layer, loading other settings is an
+    error: use `assign=True`, and capture again.
+
+    The constructor shares the memory of the five matrices, which have the layer's dtype. The other
+    weights stay float32 through any cast. Below, `R` is the width of the compressed query (1536 in
+    GLM-5.3-Flash), `C` that of a latent (512), `Q` and `V` those of a head's query and value (256),
+    and `I` and `D` the number and width of the indexer's heads (32 and 128). The names after each
+    shape are transformers'.
 
     Args:
-        in_proj: `[R + C + 2 D + I, hidden]`: to the query's latent, the cached latent, the
-            indexer's key, its gate, and its heads' weights.
-        q_norm, kv_norm: `[R]` and `[C]`, the weights of two RMSNorms with `eps`.
-        key_norm_weight, key_norm_bias: `[D]`, of a LayerNorm with `key_eps`.
-        ape: `[pool_size, D]`.
-        q_proj: `[heads * query width + I * D, R]`: to the heads' queries, then the indexer's.
-        key_up: `[heads, C, query width]`, each head's key weight transposed.
-        value_up: `[heads, value width, C]`.
-        out_proj: `[hidden, heads * value width]`.
-        top_k, tail: As for `select_tokens`.
-        cache_scale: `latent_write`'s `scale`, as a number.
-        group: The torch.distributed ranks that have the other heads. Outputs are summed over it.
-        settings: A state dict's. It stands for `eps`, `key_eps`, `top_k`, `tail` and `cache_scale`
-            where they are None. Without it they are 1e-5, 1e-6, 2048, True and 1.
+        in_proj: `[R + C + 2 * D + I, hidden]`. It stacks `q_a_proj`, `kv_a_proj_with_mqa`, and the
+            indexer's `wk`, `index_kpool_compress_gate` and `weights_proj`.
+        q_norm, kv_norm: `[R]` and `[C]`, from `q_a_layernorm` and `kv_a_layernorm`.
+        key_norm_weight, key_norm_bias: `[D]`, from the indexer's `k_norm`.
+        ape: `[pool_size, D]`, from the indexer's `index_kpool_compress_ape`.
+        q_proj: `[heads * Q + I * D, R]`. It stacks `q_b_proj` and the indexer's `wq_b`.
+        key_up: `[heads, C, Q]`: each head's key rows of `kv_b_proj`, transposed.
+        value_up: `[heads, V, C]`: each head's value rows of `kv_b_proj`.
+        out_proj: `[hidden, heads * V]`, from `o_proj`.
+        eps, key_eps: Those of the two RMSNorms (1e-5) and of the index key's LayerNorm (1e-6).
+        top_k, tail: As for `select_tokens` (2048 and True).
+        cache_scale: The `scale` of `latent_write`, as a number (1).
+        group: The torch.distributed ranks that hold the other heads. Outputs are summed over it.
+        settings: From a state dict. It replaces the defaults in brackets above, but not the
+            settings that you pass.
     """
 
     __module__ = "spotweld.dsa"
@@ -96,18 +127,26 @@ class Layer(BakedSettings):
     def from_transformers(
         cls, attention: torch.nn.Module, *, cache_scale: float = 1.0, group: Any = None
     ) -> Self:
-        """A copy of transformers' `Glm5NextTextAttention`, with its device and dtype.
+        """Copies transformers' `Glm5NextTextAttention`, keeping its device and dtype.
 
-        Given a `group` of torch.distributed ranks, each keeps an equal share of the heads.
+        With a `group` of torch.distributed ranks, each rank keeps an equal share of the heads.
+        `in_proj`, the indexer and the cache stay whole on every rank. Every rank then passes the
+        same arguments to the layer, and gets the same result.
 
-        Raises:
-            ValueError: The config has something that the layer lacks. The error names the field.
+        Models whose attention has RoPE, such as GLM-5 and DeepSeek-V3.2, are not supported. A
+        `ValueError` names the field unless all of these hold:
+
+        - `qk_rope_head_dim` is 0, `attention_bias` is false, and `q_lora_rank` is set.
+        - `num_key_value_heads` equals `num_attention_heads`, and the number of ranks divides it.
+        - `kv_lora_rank` is at most 1024. `index_kpool` is at most 64, and divides `index_topk`.
+        - The layer has its own indexer: its entry in `indexer_types` is "full".
+        - The projections are plain `nn.Linear`s, with no quantization or adapter.
         """
         arguments = _transformers.arguments_of(attention, *_shard_of(group))
         return cls(**arguments, cache_scale=cache_scale, group=group)
 
     def new_cache(self, num_pages: int, page_size: int = 64) -> Cache:
-        """Zeros, on the layer's device. `page_size` is in tokens, and a multiple of a pool's."""
+        """Allocates a `Cache` on the layer's device. `page_size` is a multiple of the pool size."""
         pool_size, width = self.ape.shape
         dispatch.require_integer("new_cache", "num_pages", num_pages)
         dispatch.require_integer("new_cache", "page_size", page_size)
@@ -135,21 +174,33 @@ class Layer(BakedSettings):
         *,
         out: Tensor | None = None,
     ) -> Tensor:
-        """Writes the tokens to the cache, and attends from each to its sequence up to itself.
+        """Writes the tokens to the cache, and attends from each token to its sequence so far.
 
-        Every earlier position of a token's sequence was written before the call, or comes before
-        the token in it. Later ones are never read, so to reject drafts just write their positions
-        again. In a call with up to 16 tokens, each gets the bits that it would get alone.
+        One call takes any mix of prompts, decoding steps and speculative tokens. Every earlier
+        position of a token's sequence must already be in the cache, or come before the token in
+        this call. Later positions are never read. So to reject speculative tokens, write their
+        positions again, and reuse pages without clearing them. In a call with up to 16 tokens, each
+        gets the bits that it would get alone.
 
-        A sequence or position outside the table, or a needed page outside the cache, raises
-        ValueError: on a GPU, from `spotweld.check()` or a later call.
+        To use a CUDA graph, capture the call once with a table that is wide enough for the longest
+        sequence. Then change the tensors in place, and mark idle rows as padding.
+
+        Long calls run in chunks of at most 1024 tokens. At GLM-5.3-Flash's sizes, that keeps the
+        scratch memory under 320 MB for contexts of up to 8 million tokens.
 
         Args:
-            x: `[T, hidden]`, already normalized, in the layer's dtype.
-            block_table: `[sequences, pages]` page ids. It and the next two are int32 or int64.
-            positions: `[T]`. A negative one is padding, which writes nothing and gives zeros.
-            seq_ids: `[T]`, rows of the table. None means that token t is of sequence t.
+            x: `[T, hidden]`, after the decoder layer's norm, in the layer's dtype.
+            block_table: `[sequences, pages]`. Position `i` of sequence `s` is in page
+                `block_table[s, i // page_size]`. Entries that no token needs may hold anything.
+                This and the next two tensors are int32 or int64, on the layer's device.
+            positions: `[T]`, each token's position in its sequence. A negative position marks
+                padding, which writes nothing and gives zeros.
+            seq_ids: `[T]`, each token's row of `block_table`. By default, token `t` uses row `t`.
             out: Where to write, in the layer's dtype or float32. It may be `x`.
+
+        Raises:
+            ValueError: A sequence or position is outside the table, or a needed page is outside the
+                cache. On a GPU, see `spotweld.check`.
         """
         if not (isinstance(cache, tuple | list) and len(cache) == len(Cache._fields)):
             raise ValueError(f"dsa.Layer: cache must be a Cache, got {type(cache).__name__}")
@@ -193,7 +244,7 @@ class Layer(BakedSettings):
             )
             self._require_unchanged("dsa.Layer", key, ours, loaded)
         except ValueError as error:
-            rest[-1].append(str(error))  # The messages that load_state_dict raises together.
+            rest[-1].append(str(error))  # The last argument is PyTorch's list of error messages.
             return
         errors = len(rest[-1])
         super()._load_from_state_dict(state, prefix, metadata, *rest)
@@ -201,14 +252,14 @@ class Layer(BakedSettings):
             vars(self).update(loaded)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """The copy is in the same group, which cannot be copied."""
+        """Copies all but the process group, which cannot be copied and is shared instead."""
         memo[id(self.group)] = self.group
         twin = memo[id(self)] = copy.copy(self)
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Every move and cast comes through here."""
+        """Keeps the norms' weights and `ape` in float32 through every move and cast."""
         vectors = [self._parameters[name] for name in _VECTORS]
 
         def keeping_float32(tensor: Tensor) -> Tensor:
@@ -221,12 +272,15 @@ class Layer(BakedSettings):
 
 
 def _shard_of(group: Any) -> tuple[int, int]:
-    """This rank, and the number of ranks."""
+    """Returns this process's rank in `group`, and the number of ranks."""
     return (0, 1) if group is None else (group.rank(), group.size())
 
 
 def _read(name: str, tensor: Tensor, group: Any, heads: int) -> dict[str, Any]:
-    """A whole layer's settings suit a shard only if it has been given a part of the heads."""
+    """Parses stored settings, and checks that they were saved by the same shard.
+
+    A shard may also load a whole layer's settings, if it was given only some of the heads.
+    """
     values = settings.from_tensor("dsa.Layer", name, tensor)
     stored, ours = tuple(values.pop("shard", (0, 1))), _shard_of(group)
     is_cut = values.pop("heads", heads) > heads and stored == (0, 1)

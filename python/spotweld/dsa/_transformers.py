@@ -37,7 +37,7 @@ def _check_config(config: Any, layer: int, ranks: int) -> None:
 
 
 def _matrix(attention: torch.nn.Module, name: str) -> Tensor:
-    """A quantized or adapted layer computes more than its `weight` says."""
+    """Returns a projection's weight. A quantized or adapted layer is more than its weight."""
     layer = attention.get_submodule(name)
     if type(layer) is not torch.nn.Linear:
         _refuse(name, "an nn.Linear", type(layer).__name__)
@@ -48,7 +48,7 @@ def _matrix(attention: torch.nn.Module, name: str) -> Tensor:
 
 @torch.no_grad()
 def arguments_of(attention: Any, rank: int, ranks: int) -> dict[str, Any]:
-    """Of the share of the heads that goes to this one of so many ranks. Every tensor is new."""
+    """Returns the arguments of `Layer` for this rank's share of the heads. Tensors are copies."""
     if not any(kind.__name__ == "Glm5NextTextAttention" for kind in type(attention).__mro__):
         _refuse("attention", "transformers' Glm5NextTextAttention", type(attention).__name__)
     config, indexer = attention.config, attention.indexer

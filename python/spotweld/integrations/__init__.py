@@ -1,4 +1,4 @@
-"""Puts Spotweld's operators into other libraries' models."""
+"""Puts Spotweld's operators into transformers and diffusers models."""
 
 import logging
 import sys
@@ -23,25 +23,57 @@ _NAMED = 6
 def accelerate(
     model: _Model, *, quant: Scheme | None = None, skip: str | Iterable[str] = ()
 ) -> _Model:
-    """Makes a model use the fused operators, in place, and returns it, for inference only.
+    """Makes a model use the fused operators, in place, and returns it.
 
-    Parameters keep their names and hooks keep running. A module whose code is not the code that we
-    know keeps it. The "spotweld" log says what was replaced, and warns of what costs speed; it goes
-    to stderr if logging is not set up. `report` has the details. A second call leaves what the
-    first did.
+    The model is then for inference only. A second call may add `quant`, but cannot change it. The
+    "spotweld" logger gets a summary at INFO, and anything that costs speed at WARNING. If logging
+    is not set up, both go to stderr.
+
+    **Hooks and patches.** A module with a hook, an adapter or a wrapper around its `forward` is
+    always called, with plain tensors, so the fusions that would skip it are dropped. A global
+    module hook does this to every module. A module whose source code Spotweld does not recognize,
+    or cannot find, keeps that code. Spotweld looks for hooks and patches on every call, but a patch
+    that comes after `torch.compile` has traced the model needs `torch.compiler.reset()`.
+
+    **Matmuls.** `report` says for which numbers of rows each unquantized linear uses Spotweld's
+    matmul. Under autocast, all use PyTorch's. A language model's Q, K and V, and its gate and up
+    projections, run as separate matmuls under `torch.compile` or in shared memory.
+
+    **FP8 checkpoints.** Their `weight` and `weight_scale_inv` are used as they are, and
+    `save_pretrained` writes them back unless you change a layer's input scheme. A layer with a
+    static `activation_scale` quantizes its own input, so it is not fused with its neighbours.
+    Without a GPU that has FP8, transformers dequantizes the checkpoint as it loads it.
+
+    **Adapters on FP8 layers.** Unmerging an adapter restores the earlier bits from a copy in host
+    memory. Merging and unmerging raise an error while the weight is sharded or offloaded.
+    diffusers' layerwise casting leaves FP8 layers as they are.
+
+    **Wan's attention.** Spotweld's kernel needs Hopper, a build for `90a` and a 16-bit model. It
+    steps aside for a mask, context parallelism or any other `TorchFunctionMode`, and for an
+    attention that you chose. You choose one with `set_attention_backend`, with a value other than
+    "native" in diffusers' `attention_backend` or `DIFFUSERS_ATTN_BACKEND`, by disabling one of
+    PyTorch's fused kernels, with `activate_flash_attention_impl`, or by patching
+    `F.scaled_dot_product_attention` or `dispatch_attention_fn`.
+
+    **Timesteps.** Wan 2.2 5B has a timestep for each token. Spotweld embeds each distinct timestep
+    once, which waits for the GPU once in a forward pass. Under `torch.compile` or graph capture, it
+    embeds them all.
 
     Args:
-        model: diffusers' Wan, or transformers' Llama, Mistral, Qwen2, Qwen3 or GPT-2. It may be a
-            pipeline or module that holds such models, or one of their blocks.
-        quant: `FP8_GROUP` quantizes the blocks' linear layers in blocks of 128 x 128, and `FP8_ROW`
-            by channel. Their plain weights are freed. An FP8 checkpoint's layers are taken as they
-            are, with or without it.
-        skip: Modules whose linears keep their dtype. Each is a run of parts of a dotted name, with
-            wildcards: "down_proj", "layers.0" or "blocks.*.attn2".
+        model: transformers' Llama, Mistral, Qwen2, Qwen3 or GPT-2, or diffusers' Wan. It may also
+            be one of their blocks, or a module or pipeline that holds such models.
+        quant: Replaces the blocks' linear layers with `QuantizedLinear`s, and frees their plain
+            weights. `FP8_GROUP` quantizes weights in blocks of 128 x 128 and inputs in groups of
+            128 values. `FP8_ROW` quantizes weights by channel and inputs by token, except that the
+            outputs of GPT-2's norms use groups, because of their outliers. Embeddings, modulation
+            and `lm_head` keep their dtype.
+        skip: The modules whose linear layers are not quantized. Each entry is one or more
+            consecutive parts of a dotted name, with `*` as a wildcard: "down_proj", "layers.0" or
+            "blocks.*.attn2". An entry that matches nothing is an error.
 
     Raises:
-        ValueError: The model or a pipeline's denoiser is not known, a layer is already quantized
-            in another way, or the model cannot be accelerated as it stands. It is left untouched.
+        ValueError: The model or the pipeline's denoiser is not supported, or a layer cannot be
+            quantized as asked. The model is then unchanged.
     """
     scheme, patterns = _fp8.weight_scheme(quant), _patterns(skip)
     plan = Plan(scheme, patterns)

@@ -16,12 +16,15 @@ _REASON_WIDTH = 64
 
 @dataclass(frozen=True)
 class Entry:
-    """One module of a `Report`.
+    """What a `Report` says about one module.
 
     Attributes:
-        state: "fused", "quantized", "partly fused" or "left alone".
-        reason: Why, or which kernel runs. It is empty for a module that is simply fused.
-        warns: Whether `accelerate` logs it as a warning, because it costs speed that one expects.
+        state: "fused" if the module runs on Spotweld's operators, "quantized" if it is an FP8
+            linear layer, "partly fused" if something such as a hook or an adapter prevents one of
+            its fusions, and "left alone" if it runs its original code.
+        reason: Why it is in that state, or which kernel it runs. This may be empty.
+        warns: Whether `accelerate` logs a warning about it, because it is slower than you would
+            expect.
     """
 
     __module__ = "spotweld.integrations"
@@ -34,7 +37,7 @@ class Entry:
 class Report(Mapping[str, Entry]):
     """Maps each module's dotted name to its `Entry`, and prints as a table.
 
-    A module that holds nothing Spotweld knows, such as a VAE, has one entry for all of it.
+    A module that contains nothing that Spotweld can fuse, such as a VAE, has a single entry.
     """
 
     __module__ = "spotweld.integrations"
@@ -52,11 +55,11 @@ class Report(Mapping[str, Entry]):
         return len(self._entries)
 
     def names(self, state: State) -> list[str]:
-        """Of the modules that are in this state."""
+        """Returns the names of the modules that are in this state."""
         return [name for name, entry in self.items() if entry.state == state]
 
     def warnings(self) -> list[str]:
-        """A sentence for each distinct entry that warns."""
+        """Returns the warnings that `accelerate` would log."""
         counts = Counter(entry for entry in self.values() if entry.warns)
         return [
             f"{entry.reason} (modules {entry.state}: {count})" for entry, count in counts.items()

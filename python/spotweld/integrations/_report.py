@@ -36,10 +36,8 @@ _Entries = Iterator[tuple[str, Entry]]
 def report(model: object) -> Report:
     """Says which of a model's modules are fused or quantized now, which are not, and why.
 
-    It changes nothing, and `accelerate` need not have been called. Print the result for a table.
-
-    Args:
-        model: A module, or a diffusers or transformers pipeline.
+    `model` is any module, or a diffusers or transformers pipeline. It is not changed, and need not
+    have been accelerated. Print the returned `Report` to see a table.
     """
     roots, known = roots_of(model), families()
     if not roots:

@@ -12,15 +12,23 @@ from spotweld.sampling import sample
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Sampler:
-    """Draws each row's token with `sample`, and leaves `generate` no other to pick.
+    """A logits processor that draws each token of transformers' `generate` with `spotweld.sample`.
 
-    Put it last in `logits_processor`, and pass `do_sample=False`. The options are those of
-    `sample`, and None turns one off. With a `seed`, the offset is the token's position, so each
-    step draws afresh and the same call gives the same text.
+    It sets the score of every other token to -inf. Put it last in `logits_processor`, and pass
+    `do_sample=False`. The options are those of `sample`, and None turns one off. With a `seed`, the
+    token's position is the offset, so the same call gives the same text.
 
-    Raises:
-        ValueError: At the first step, for an option of `generate` that the draw would defeat: beam
-            search, assisted decoding, `output_scores`, or a processor that runs after this one.
+    These options of `generate` would not work with the draw, so they raise `ValueError` at the
+    first step:
+
+    - `num_beams`, `assistant_model` and prompt lookup. Use `do_sample=True` without a `Sampler`.
+    - `output_scores`. Use `output_logits`.
+    - A processor or a watermark that runs after the `Sampler`. Put it earlier in the list.
+    - With `do_sample=True`, a temperature or filter of `generate`'s own, except a `top_k` that is
+      no smaller than the `Sampler`'s. Give it to the `Sampler`.
+
+    `num_return_sequences` needs `do_sample=True`. In that case, turn off `generate`'s own
+    temperature and filters, and pass it `top_k=0`, because its default is 50.
     """
 
     __module__ = "spotweld.integrations"

@@ -38,7 +38,7 @@ class WeightHolder(BakedSettings):
 
     @property
     def quantized_weight(self) -> Quantized:
-        """The codes and the scales themselves, with no copy."""
+        """The weight's codes and scales as a `Quantized`, which shares their memory."""
         weight = self._parameters["weight"]
         if type(weight) is QuantizedWeight:
             if not is_compiling() and self._buffers[SCALE] is not weight.scale:

@@ -20,24 +20,44 @@ from spotweld.quant import Quantized, quantize
 
 
 class QuantizedLinear(WeightHolder, torch.nn.Linear):
-    """A linear layer with an FP8 weight, for inference.
+    """A linear layer with an FP8 weight, for inference. It does not take MXFP8 or NVFP4.
 
-    Make one with `from_linear` or `from_quantized`. The constructor takes `nn.Linear`'s arguments
-    and gives a layer of zeros, for `load_state_dict` to fill. It is an `nn.Linear`, so that LoRA
-    adapters and tensor parallelism take it.
+    Make one with `from_linear` or `from_quantized`. The constructor gives a layer of zeros for
+    `load_state_dict` to fill, and also works on the meta device. The layer is an `nn.Linear`, so it
+    works with LoRA and tensor parallelism. You can move, copy, pickle and compile it, and capture
+    it in a CUDA graph.
+
+    **Stored format.** The state dict has the names and layouts of DeepSeek-V3's and Qwen3-FP8's
+    checkpoints. Its tensors are plain and contiguous, and every later release will load them.
+
+    - `weight`: the codes, `[N, K]`. A weight in another dtype is refused. To load plain values,
+      `copy_` them into `layer.weight`.
+    - `weight_scale_inv`: the scales, which multiply. They are `[ceil(N / 128), ceil(K / 128)]` for
+      `FP8_BLOCK`, `[N, 1]` for `FP8_ROW` and `[1, 1]` for `FP8_TENSOR`. `FP8_ROW` also loads `[N]`,
+      and `FP8_TENSOR` also loads `[]` or `[1]`. The dtype is float32, bfloat16, float16 or
+      float8_e8m0fnu.
+    - `bias`, if there is one: `[N]`, as float32, float16 or bfloat16.
+    - `activation_scale`, if there is one: one float32.
+    - `scheme` and `input_scheme`: each `Scheme`'s fields as JSON, padded with spaces to 512 bytes
+      of uint8. They are left out for the three schemes above with their default input scheme.
+
+    A layer takes the schemes that it loads. If the state dict has none, the layer keeps its own,
+    and scales of another shape are an error. Loading never rounds a scale: a layer with float32
+    scales keeps that dtype, and any other layer takes the loaded dtype, as does every layer with
+    `assign=True`. Once a CUDA graph has captured the layer, it is an error to load another scheme,
+    another scale dtype or a new `activation_scale`: use `assign=True`, and capture again.
 
     Attributes:
         weight: The values, `[out_features, in_features]`, as a `QuantizedWeight`.
-        quantized_weight: The codes and their scales, as a `Quantized`.
-        weight_scale_inv: The scales, which are multipliers, `[blocks down, blocks across]`.
+        weight_scale_inv: The weight's scales, as a buffer.
         bias: `[out_features]`, or None.
-        scheme: The weight's.
-        input_scheme: What a plain input is quantized to: blocks one row high and as wide as the
-            weight's. You may assign another.
-        activation_scale: None, or one static scale for a whole plain input, which then has no
-            use for `input_scheme`.
-        dtype: Of the weight's values, and of the output for a quantized input. A cast of the
-            module changes this and the bias, and never the codes or the scales.
+        scheme: The weight's scheme.
+        input_scheme: The scheme to which a plain input is quantized. By default, its blocks are one
+            row high and as wide as the weight's. You may assign another.
+        activation_scale: None, or one static scale for the whole input, which then overrides
+            `input_scheme`.
+        dtype: The dtype of the weight's values, and of the output for a `Quantized` input. A cast
+            such as `.half()` changes this and the bias, but never the codes or the scales.
     """
 
     __module__ = "spotweld.nn"
@@ -80,10 +100,11 @@ class QuantizedLinear(WeightHolder, torch.nn.Linear):
 
     @classmethod
     def from_linear(cls, linear: torch.nn.Linear, scheme: Scheme = FP8_BLOCK) -> Self:
-        """A quantized copy of `linear`, with its device and dtype.
+        """Returns a quantized copy of `linear`, with its device and dtype.
 
-        `scheme` is `FP8_BLOCK`, `FP8_ROW` (per channel), `FP8_TENSOR`, or another FP8 one. A
-        layer that is already quantized comes back as it is.
+        `scheme` is `FP8_BLOCK`, `FP8_ROW` (per channel), `FP8_TENSOR` or any other FP8 scheme. A
+        layer that is already quantized is returned as it is. A sharded layer is refused: quantize
+        first, and then shard.
         """
         if isinstance(linear, cls):
             return linear
@@ -105,13 +126,13 @@ class QuantizedLinear(WeightHolder, torch.nn.Linear):
     def from_quantized(
         cls, weight: Quantized, bias: Tensor | None = None, *, dtype: torch.dtype | None = None
     ) -> Self:
-        """A layer that shares the memory of these tensors. Only a strided one is copied.
+        """Returns a layer that shares the memory of these tensors, if they are contiguous.
 
         Args:
-            weight: `[out_features, in_features]`. For a checkpoint's tensors it is
-                `Quantized(weight, weight_scale_inv, FP8_BLOCK)`, or the like with its scheme.
+            weight: `[out_features, in_features]`, such as
+                `Quantized(weight, weight_scale_inv, FP8_BLOCK)` for a checkpoint's tensors.
             bias: `[out_features]`, as float32, float16 or bfloat16.
-            dtype: The layer's. None means that of `bias`, or else bfloat16.
+            dtype: The layer's dtype. Defaults to that of `bias`, or else to bfloat16.
         """
         if not isinstance(weight, Quantized):
             kind = type(weight).__name__
@@ -133,7 +154,7 @@ class QuantizedLinear(WeightHolder, torch.nn.Linear):
 
     @property
     def compute_dtype(self) -> torch.dtype:
-        """`dtype`, by the name under which PEFT asks what an adapter's should be."""
+        """The same as `dtype`. PEFT reads this attribute to choose an adapter's dtype."""
         return self.dtype
 
     def forward(  # type: ignore[override]
@@ -147,10 +168,10 @@ class QuantizedLinear(WeightHolder, torch.nn.Linear):
         quant_global_scale: Tensor | None = None,
         out: Tensor | Quantized | None = None,
     ) -> Tensor | Quantized:
-        """`scaled_mm` of `x`, `[..., in_features]`, and the weight, with the same keywords.
+        """Multiplies `x` by the weight. The keywords are those of `scaled_mm`.
 
-        A plain `x` is quantized first, and the output has its dtype. So is a DTensor, on each
-        rank. A sharded layer takes no keyword but `activation`, and a row-parallel one none.
+        `x` is `[..., in_features]`. A plain tensor is quantized first, and the output has its
+        dtype. A `Quantized` is used as it is, which saves a launch.
         """
         weight = self._parameters["weight"]
         # transformers' tensor parallelism puts a rank's shard in place of the weight for the call.

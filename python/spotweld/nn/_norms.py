@@ -30,7 +30,7 @@ class RowNorm(torch.nn.Module):
     _add_norm: Any
 
     def forward(self, x: Tensor, *, quant: Scheme | None = None) -> Any:
-        """The norm of `x`: a tensor, or with `quant` a `Quantized`."""
+        """Returns the norm of `x` in the dtype of `x`, or as a `Quantized` if `quant` is given."""
         if is_distributed(x):
             return map_rows(type(self).__name__, partial(RowNorm.forward, self), x, quant=quant)
         return self._norm(x, *self._arguments(x), quant=quant)
@@ -38,9 +38,10 @@ class RowNorm(torch.nn.Module):
     def add_and_normalize(
         self, x: Tensor, residual: Tensor, *, quant: Scheme | None = None
     ) -> tuple[Tensor, Any]:
-        """`x + residual` and its norm, in one launch.
+        """Returns `x + residual` and the norm of that sum, from one kernel.
 
-        A module with a hook or another `forward` is called on the sum, so that those run too.
+        If the module has a hook or another `forward`, the sum is computed separately and the module
+        is called as usual.
         """
         if not is_observed(self) and type(self).forward is RowNorm.forward:
             return self._fused_add_norm(x, residual, quant=quant)
@@ -82,7 +83,10 @@ class _TorchNorm(RowNorm):
 
 
 class RMSNorm(_TorchNorm, torch.nn.RMSNorm):
-    """`torch.nn.RMSNorm` over the last dimension, with its arguments and state dict."""
+    """A subclass of `torch.nn.RMSNorm`, with the same arguments and state dict.
+
+    `normalized_shape` must be a single size. Without an `eps`, it uses float32's epsilon.
+    """
 
     __module__ = "spotweld.nn"
     _norm, _add_norm = staticmethod(rmsnorm), staticmethod(add_rmsnorm)
@@ -92,7 +96,10 @@ class RMSNorm(_TorchNorm, torch.nn.RMSNorm):
 
 
 class LayerNorm(_TorchNorm, torch.nn.LayerNorm):
-    """`torch.nn.LayerNorm` over the last dimension, with its arguments and state dict."""
+    """A subclass of `torch.nn.LayerNorm`, with the same arguments and state dict.
+
+    `normalized_shape` must be a single size.
+    """
 
     __module__ = "spotweld.nn"
     _norm, _add_norm = staticmethod(layernorm), staticmethod(add_layernorm)

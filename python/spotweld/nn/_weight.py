@@ -15,10 +15,28 @@ _COLLECTIVES = ("c10d", "_c10d_functional")
 
 
 class QuantizedWeight(Wrapper):
-    """The `weight` of a `QuantizedLinear`: its values, in the layer's dtype.
+    """The `weight` of a `QuantizedLinear`: a tensor of values that stores only codes and scales.
 
-    It holds only codes and scales. An operator that reads it gets the dequantized values, and one
-    that writes it, or a view of it, has its result quantized into the same memory.
+    You do not construct it yourself. The weight and its views behave as follows:
+
+    - A read, such as `F.linear(x, weight)`, `.float()` or `.dequantize()`, dequantizes it for that
+      call.
+    - A write, such as `copy_`, `+=`, `nn.init` or `torch.distributed.broadcast`, quantizes the
+      result into the same memory, so CUDA graphs see it. Unchanged blocks keep their bytes.
+    - `weight.data = values` and `layer.weight = Parameter(values)` quantize into new memory, so
+      capture any CUDA graph again.
+    - Writing an FP8 tensor, `view(dtype)`, using the pieces of `chunk`, other collectives and
+      parametrizations raise `ValueError`, and change nothing.
+    - While it is sharded, offloaded or on the meta device, any read or write raises `ValueError`,
+      but `state_dict` and `load_state_dict` work. After offloading ends, call `layer.to(device)`.
+
+    New values get the codes that `quantize` would give them. Values that are computed from the
+    weight itself, as when merging an adapter, are rounded stochastically, because rounding to
+    nearest would erase a small change. The result is the same on every run. Each write adds an
+    error of about 3%, so keep a plain copy of a weight that you update repeatedly.
+
+    `nbytes` counts the dequantized values. To measure a model's memory, add up the tensors of its
+    `state_dict()`.
     """
 
     __module__ = "spotweld.nn"
@@ -56,11 +74,16 @@ class QuantizedWeight(Wrapper):
         return self._from_quantized(q, self.dtype, view, self.was_transposed)
 
     def dequantize(self) -> Tensor:
-        """The values, as a plain tensor."""
+        """Returns the values as a plain tensor."""
         return self._same_view_of(self._matrix(self.dtype))
 
     def as_stock(self) -> Tensor:
-        """A view to read or write in the stock layer's layout, which for GPT-2 is `[in, out]`."""
+        """Returns a view to read or write in the layout that the original layer had.
+
+        GPT-2's original weights are `[in, out]`, and its quantized ones are `[out, in]`. A square
+        tensor would not show which is meant, so for GPT-2, using `weight` without this view raises
+        `ValueError`.
+        """
         view: Any = self.t() if self.was_transposed else self.detach()
         view.was_transposed = False
         return cast(Tensor, view)

@@ -1,4 +1,4 @@
-"""FlashInfer's three DiT operators, by its names and signatures, over `modulated_layernorm`."""
+"""FlashInfer's three diffusion transformer (DiT) norms, built on `modulated_layernorm`."""
 
 import re
 from typing import Any
@@ -29,23 +29,20 @@ def fused_dit_gate_residual_layernorm_gamma_beta(
     norm_out: Tensor | None = None,
     sf_out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`r = residual + input * (gate + gate_bias)` and `LayerNorm(r) * gamma + beta`, in one launch.
+    """Returns `r = residual + input * (gate + gate_bias)` and `LayerNorm(r) * gamma + beta`.
 
-    Tensors take every form that `modulated_layernorm` does. Beside a `[B, S, H]` input, `gate` may
-    also be `[B * S, H]`.
+    This is `modulated_layernorm` with FlashInfer's signature, and it takes the same shapes and
+    dtypes. For an `input` of `[B, S, H]`, `gate` may also be `[B * S, H]`.
 
     Args:
         use_nvfp4, use_mxfp8: Quantize the norm, and return its codes packed into int32 words:
-            `[..., H / 8]` for NVFP4 and `[..., H / 4]` for MXFP8.
-        global_scaling_factor: NVFP4's global scale, one float32. Required with `use_nvfp4`, and
-            ignored without it.
-        input_global_scaling_factor: One float32 that multiplies `input`.
-        residual_out, norm_out: Buffers to write and return. Each may be `input` or `residual`.
-        sf_out: A uint8 buffer for the block scales, in the layout of `Quantized.scale`. They are
-            not returned, so a quantized norm requires it. Any other ignores it.
-
-    Returns:
-        `(residual_out, norm_out)`.
+            `[..., H / 8]` for NVFP4 and `[..., H / 4]` for MXFP8. `H` must divide evenly.
+        global_scaling_factor: NVFP4's global scale, as a float32 tensor of one element. It is
+            required with `use_nvfp4`, and ignored otherwise.
+        input_global_scaling_factor: A float32 tensor of one element that multiplies `input`.
+        residual_out, norm_out: Buffers for the two results. Each may be `input` or `residual`.
+        sf_out: A uint8 buffer for the scales, in the swizzled layout that `Quantized` describes. It
+            is required for a quantized norm, and ignored otherwise.
     """
     operator = "fused_dit_gate_residual_layernorm_gamma_beta"
     if gamma is None or beta is None:
@@ -81,9 +78,11 @@ def fused_dit_gate_residual_layernorm_scale_shift(
     norm_out: Tensor | None = None,
     sf_out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """As `fused_dit_gate_residual_layernorm_gamma_beta`, but the norm is modulated row by row.
+    """Returns `r = residual + input * (gate + gate_bias)` and its scaled and shifted LayerNorm.
 
-    The second result is `LayerNorm(r) * (1 + scale + scale_bias) + shift + shift_bias`.
+    The second result is `LayerNorm(r) * (1 + scale + scale_bias) + shift + shift_bias`. `scale` and
+    `shift` take the same shapes as `gate`. The other arguments are those of
+    `fused_dit_gate_residual_layernorm_gamma_beta`.
     """
     operator = "fused_dit_gate_residual_layernorm_scale_shift"
     if 2 in (getattr(gate, "ndim", 2), getattr(scale, "ndim", 2), getattr(shift, "ndim", 2)):
@@ -115,9 +114,10 @@ def fused_dit_residual_layernorm_scale_shift(
     norm_out: Tensor | None = None,
     sf_out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """As `fused_dit_gate_residual_layernorm_scale_shift`, with no gate: `r = residual + input`.
+    """Returns `r = residual + input` and its scaled and shifted LayerNorm.
 
-    Without a residual, the first result is a copy of `input`.
+    This is `fused_dit_gate_residual_layernorm_scale_shift` with no gate. Without a `residual`, `r`
+    is a copy of `input`.
     """
     operator = "fused_dit_residual_layernorm_scale_shift"
     if 2 in (getattr(scale, "ndim", 2), getattr(shift, "ndim", 2)):
@@ -150,7 +150,7 @@ def _dit(
             terms[0], terms + modulation, eps, (scheme, None, None), True, residual_out, y
         )
     except ValueError as error:
-        if str(error).endswith("in an earlier call on the GPU"):  # It names another operator.
+        if str(error).endswith("in an earlier call on the GPU"):  # Another operator caused it.
             raise
         raise ValueError(_in_flashinfer_terms(operator, str(error))) from None
     return r, norm if q is None else q.data
@@ -176,7 +176,7 @@ def _packed(
     words: Tensor | None,
     scale: Tensor | None,
 ) -> Quantized:
-    """The quantized output, with its codes in int32 words."""
+    """Builds the quantized output, whose codes FlashInfer packs into int32 words."""
     if use_nvfp4 and use_mxfp8:
         raise ValueError("dit: Cannot use both use_nvfp4 and use_mxfp8")
     if use_nvfp4 and global_scale is None:

@@ -69,34 +69,31 @@ def modulated_layernorm(
     quant_global_scale: Tensor | None = None,
     out: tuple[Tensor | None, Tensor | Quantized | None] | None = None,
 ) -> tuple[Tensor, Tensor | Quantized]:
-    """A gated residual sum and the modulated LayerNorm of that sum, in one launch.
+    """Computes a diffusion transformer's gated residual sum `r` and its modulated LayerNorm `y`.
 
-    In FP32, with absent terms left out::
+    Terms that you do not pass are left out of this formula:
 
         r = residual + x * (gate + gate_bias) * input_scale
         n = (r - mean(r)) / sqrt(var(r) + eps)
         y = (n * weight + bias) * (1 + scale + scale_bias) + shift + shift_bias
 
-    The statistics come from `r` before it is rounded. Tensors may have any strides.
-
     Args:
-        x: `[..., H]`, as float32, float16 or bfloat16.
-        residual: The shape and dtype of `x`.
-        gate, scale, shift: Broadcast against `x` in all but the last dimension, as `[B, 1, H]`
-            does. The dtype of `x`, or float32. Beside `[B, S, H]`, `[B, H]` is refused as
-            ambiguous even if B equals S.
-        weight, bias, gate_bias, scale_bias, shift_bias: `[H]`, after any leading ones. The dtype
-            of `x`, or float32. Each of the last three needs the term that it is added to.
-        input_scale: One float32 on the device of `x`.
-        eps: Added to the variance.
-        quant: Quantizes `y`, to the bytes of `quantize(y, quant)` with the same scales.
-        quant_scale, quant_global_scale: `quantize`'s `scale` and `global_scale`. NVFP4 requires
-            the second.
-        out: `(residual_out, y)`. Either may be None, and either may be `x` or `residual`.
+        x: `[..., H]`.
+        residual: Has the shape and dtype of `x`.
+        gate, scale, shift: Broadcast to `x` in all but the last dimension. For an `x` of
+            `[B, S, H]`, use `[B, 1, H]` for each batch item and `[1, S, H]` for each token.
+            `[S, H]` means the latter, and is refused as ambiguous when B equals S. They have the
+            dtype of `x` or float32. Float32 with a 16-bit `x` takes a slower GPU kernel.
+        weight, bias: `[H]`, optionally with leading sizes of 1, in the dtype of `x` or float32.
+        gate_bias, scale_bias, shift_bias: Like `weight`. Each requires the term that it is added
+            to.
+        input_scale: A float32 tensor of one element, on the device of `x`.
+        quant, quant_scale, quant_global_scale: Quantize `y`, as for `rmsnorm`.
+        out: A buffer for `r` and one for `y`. Either may be None, `x` or `residual`.
 
     Returns:
-        `(r, y)`, each rounded once to the dtype of `x`. With nothing to add or multiply, `r` is a
-        copy of `x`. If you need none, pass `out=(x, None)`: `r` is then `x`, which is not written.
+        `(r, y)`, in the dtype of `x`. With no `residual`, `gate` or `input_scale`, `r` is a copy of
+            `x`. To avoid that copy, pass `out=(x, None)`, which leaves `x` unwritten.
     """
     terms = (x, residual, gate, gate_bias, input_scale)
     modulation = (weight, bias, scale, scale_bias, shift, shift_bias)
@@ -105,7 +102,8 @@ def modulated_layernorm(
     r, y = outputs.pair("modulated_layernorm", out, "(residual_out, y)")
     quantization = (quant, quant_scale, quant_global_scale)
     sum_is_x = residual is None and gate is None and input_scale is None
-    # A plain `y` could be a view of `x`, and only a call that writes both refuses that.
+    # Skip writing `r` when it is just `x`. A plain `y` must still take the full path, whose overlap
+    # check refuses a `y` that is a view of `x`.
     if r is x and sum_is_x and not isinstance(y, Tensor):
         return norm_into(x, terms + modulation, eps, quantization, False, None, y)
     return norm_into(x, terms + modulation, eps, quantization, True, r, y)
@@ -120,7 +118,7 @@ def norm_into(
     r: Tensor | None,
     y: Tensor | Quantized | None,
 ) -> tuple[Tensor, Any]:
-    """`modulated_layernorm` without its keywords, which would add a tenth to a wrapper's cost."""
+    """Runs `modulated_layernorm` for a wrapper. Passing keywords would add a tenth to the cost."""
     user_outputs = r is not None or y is not None
     if r is None and wants_sum:
         r = outputs.empty_like("modulated_layernorm", x)
@@ -131,7 +129,7 @@ def norm_into(
 
 
 def norm_into_new(x: Tensor, inputs: Tensors, eps: float) -> tuple[Tensor, Tensor]:
-    """The usual call, with two new plain outputs, by the shortest way."""
+    """The fast path for the usual call, which allocates two unquantized outputs."""
     usual = type(x) is Tensor and x.layout is strided and x.is_contiguous()
     r = empty_like(x) if usual else outputs.empty_like("modulated_layernorm", x)
     y = empty_like(r)
@@ -148,9 +146,9 @@ def gated_residual(
     input_scale: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`residual + x * (gate + gate_bias) * input_scale`, with no norm after it.
+    """Computes `residual + x * (gate + gate_bias) * input_scale`, with no norm after it.
 
-    The arguments and the result are those of `modulated_layernorm`. `out` may be `x` or `residual`.
+    The arguments are those of `modulated_layernorm`. `out` may be `x` or `residual`.
     """
     if residual is None or gate is None:
         dispatch.require_tensors("gated_residual", residual=residual, gate=gate)

@@ -47,15 +47,14 @@ def rmsnorm(
     quant_global_scale: Tensor | None = None,
     out: Tensor | Quantized | None = None,
 ) -> Tensor | Quantized:
-    """`x / sqrt(mean(x * x) + eps) * (weight + weight_offset)`, along the last dimension.
+    """Computes `x / sqrt(mean(x * x) + eps) * (weight + weight_offset)`.
 
     Args:
-        x: `[..., H]`, as float32, float16 or bfloat16, with any strides.
+        x: `[..., H]`.
         weight: `[H]`, in the dtype of `x` or float32.
-        weight_offset: Added to the weight in FP32. Gemma's is 1.
-        quant: Quantizes the result, to the bytes of `quantize(y, quant)` with the same scales.
-        quant_scale, quant_global_scale: `quantize`'s `scale` and `global_scale`. NVFP4 requires
-            the second.
+        weight_offset: Added to the weight in FP32. Pass 1.0 for Gemma's norm.
+        quant, quant_scale, quant_global_scale: Quantize the result, as the `scheme`, `scale` and
+            `global_scale` of `quantize` would.
         out: Where to write. It may be `x`.
     """
     y, written, scheme = outputs.result("rmsnorm", x, (quant, quant_scale, quant_global_scale), out)
@@ -97,9 +96,9 @@ def layernorm(
     quant_global_scale: Tensor | None = None,
     out: Tensor | Quantized | None = None,
 ) -> Tensor | Quantized:
-    """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias`, along the last dimension.
+    """Computes `(x - mean(x)) / sqrt(var(x) + eps) * weight + bias`.
 
-    `bias` takes the forms of `weight`, and the other arguments are those of `rmsnorm`.
+    `bias` is `[H]`, in the dtype of `x` or float32. The other arguments are those of `rmsnorm`.
     """
     y, written, scheme = outputs.result(
         "layernorm", x, (quant, quant_scale, quant_global_scale), out
@@ -145,14 +144,14 @@ def add_rmsnorm(
     quant_global_scale: Tensor | None = None,
     out: tuple[Tensor | None, Tensor | Quantized | None] | None = None,
 ) -> tuple[Tensor, Tensor | Quantized]:
-    """`r = x + residual` and `rmsnorm(r)`, in one launch. The norm sees `r` before it is rounded.
+    """Returns `r = x + residual` and `rmsnorm(r)`.
+
+    The other arguments are those of `rmsnorm`, and `quant` applies only to the norm.
 
     Args:
-        residual: The shape and dtype of `x`.
-        out: `(residual_out, y)`. Either may be None, and either may be `x` or `residual`.
-
-    Returns:
-        `(r, y)`.
+        residual: Has the shape and dtype of `x`.
+        out: A buffer for each result. Either may be None, `x` or `residual`. To work in place, pass
+            `(residual, x)`.
     """
     quantization = (quant, quant_scale, quant_global_scale)
     return _add(
@@ -195,7 +194,7 @@ def add_layernorm(
     quant_global_scale: Tensor | None = None,
     out: tuple[Tensor | None, Tensor | Quantized | None] | None = None,
 ) -> tuple[Tensor, Tensor | Quantized]:
-    """`r = x + residual` and `layernorm(r)`, as `add_rmsnorm` gives them for `rmsnorm`."""
+    """Returns `r = x + residual` and `layernorm(r)`. See `add_rmsnorm` for `residual` and `out`."""
     quantization = (quant, quant_scale, quant_global_scale)
     return _add(
         "add_layernorm", _add_layernorm, (x, residual, weight, bias), (eps,), quantization, out

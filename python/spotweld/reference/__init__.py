@@ -1,7 +1,7 @@
-"""Every operator in plain PyTorch, written to be read and not to be fast.
+"""Every operator in plain PyTorch, written to be read rather than to be fast.
 
-Arithmetic is in FP64 and results are left unrounded, except where a number format prescribes FP32
-steps. The tests hold the kernels to these functions. No operator calls them.
+Arithmetic is in FP64 and results are not rounded, except where a number format prescribes FP32
+steps. The tests compare the kernels with these functions, and you can do the same.
 """
 
 from spotweld.reference._activation import geglu, gelu, swiglu

@@ -5,7 +5,10 @@ from torch import Tensor
 
 
 def gelu(x: Tensor, approximate: str = "none") -> Tensor:
-    """`spotweld.gelu`, in FP64. Sigmoid and erfc stand for 1 + tanh and 1 + erf, which cancel."""
+    """`spotweld.gelu`, in FP64.
+
+    It uses sigmoid and erfc, because `1 + tanh` and `1 + erf` lose precision for negative inputs.
+    """
     x = x.double()
     if approximate == "tanh":
         return x * torch.sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))

@@ -12,12 +12,12 @@ _TILES = Scheme(_E4M3, (1, _TILE), torch.float32, power_of_two=True, scale_floor
 
 
 def _as(dtype: torch.dtype, tensor: Tensor) -> Tensor:
-    """The same bytes, whatever their strides and alignment."""
+    """Reinterprets a copy of the tensor's bytes, so that any strides and alignment work."""
     return tensor.new_empty(tensor.shape).copy_(tensor).view(dtype)
 
 
 def _entries(latent: Tensor, rope: Tensor, size: int, scale: float | Tensor) -> Tensor:
-    """The bytes of `[tokens, width]` FP32 values."""
+    """Encodes `[tokens, width]` FP32 values as cache entries of `size` bytes."""
     if size > latent.shape[-1] + ROPE_WIDTH:
         q = quantize(latent, _TILES, None)
         parts = (q.data.view(torch.uint8), q.scale, rope.bfloat16())
@@ -38,8 +38,10 @@ def latent_write(
     scale: float | Tensor = 1.0,
     rope: Tensor | None = None,
 ) -> Tensor:
-    """A copy of `cache` after `spotweld.dsa.latent_write`. The norm is in FP64, and the formats'
-    steps after it in FP32."""
+    """Returns a copy of `cache` as `spotweld.dsa.latent_write` would leave it.
+
+    The norm is in FP64, and the quantization after it is in FP32.
+    """
     result = cache.view(torch.uint8).clone(memory_format=torch.contiguous_format)
     entries = result.flatten(0, -2)
     written = (slots >= 0) & (slots.long() < len(entries))

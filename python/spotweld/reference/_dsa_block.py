@@ -1,5 +1,4 @@
-"""The operators of the DSA block. No token may be outside its table, or need a page that is
-outside its cache."""
+"""The operators of the DSA block. They assume that every position and page is in range."""
 
 import torch
 from torch import Tensor
@@ -9,7 +8,7 @@ from spotweld.reference._norm import layernorm
 
 
 def _slots(table: Tensor, seq_ids: Tensor | None, rows: Tensor, page_rows: int) -> Tensor:
-    """Where the `[T, K]` rows of each token's sequence are in a paged tensor, or -1 for none."""
+    """Maps `[T, K]` rows of each token's sequence to slots of a paged tensor, and -1 to -1."""
     rows = rows.long()
     tokens, places = (rows >= 0).nonzero(as_tuple=True)
     wanted = rows[tokens, places]
@@ -20,7 +19,7 @@ def _slots(table: Tensor, seq_ids: Tensor | None, rows: Tensor, page_rows: int) 
 
 
 def pool_keys(keys: Tensor, ape: Tensor) -> Tensor:
-    """The `[..., tokens / pool_size, D]` pools of `[..., tokens, 2 D]` keys and gates, in FP64."""
+    """Pools `[..., tokens, 2 * D]` keys and gates to `[..., tokens / pool_size, D]`, in FP64."""
     key, gate = keys.double().unflatten(-2, (-1, len(ape))).chunk(2, -1)
     return torch.sum((gate + ape).softmax(-2) * key, -2)
 
@@ -39,8 +38,10 @@ def index_write(
     *,
     eps: float = 1e-6,
 ) -> tuple[Tensor, Tensor]:
-    """FP64 copies of `keys` and `pools` after `spotweld.dsa.index_write`. A pool is made of keys
-    and gates that are rounded to the cache's dtype."""
+    """Returns FP64 copies of `keys` and `pools` as `spotweld.dsa.index_write` would leave them.
+
+    Keys and gates are rounded to the cache's dtype before they are pooled.
+    """
     new_keys, new_pools = (
         cache.to(torch.float64, copy=True, memory_format=torch.contiguous_format)
         for cache in (keys, pools)

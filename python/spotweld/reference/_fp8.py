@@ -9,14 +9,14 @@ _NO_INVERSE = 2.0**-128  # The largest scale whose inverse overflows FP32.
 
 
 def encode(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """Saturating FP8 codes, as bytes."""
+    """Converts values to FP8 with saturation, and returns the codes as bytes."""
     largest = torch.finfo(dtype).max
     codes = values.clamp(-largest, largest).to(dtype).view(torch.uint8)
     return codes.masked_fill(values.isnan(), 0x80 if dtype == torch.float8_e4m3fnuz else 0x7F)
 
 
 def decode(codes: Tensor, dtype: torch.dtype) -> Tensor:
-    """In FP64. One-byte codes go through a table made on the CPU, which has every conversion."""
+    """Converts codes to FP64. The table is made on the CPU, which supports every FP8 dtype."""
     if dtype.itemsize > 1:
         return codes.double()
     table = torch.arange(256, dtype=torch.uint8).view(dtype).double()
@@ -24,7 +24,7 @@ def decode(codes: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _maxima(x: Tensor, scheme: Scheme) -> Tensor:
-    """Of each block's magnitudes other than NaN."""
+    """Returns each block's largest magnitude, ignoring NaN."""
     amax = x.abs().masked_fill(x.isnan(), 0)
     if scheme.block == (0, 0):
         return F.pad(amax.flatten(), (0, 1)).amax().reshape([1] * x.dim())

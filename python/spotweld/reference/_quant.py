@@ -10,7 +10,7 @@ _E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 def swizzle_scales(scales: Tensor) -> Tensor:
-    """Lays `[..., rows, blocks]` one-byte scales out as `Quantized.scale`, padded with zeros."""
+    """Converts one-byte `[..., rows, blocks]` scales to the swizzled layout of `Quantized`."""
     codes = torch.atleast_2d(scales.view(torch.uint8))
     codes = F.pad(codes, (0, -codes.shape[-1] % 4, 0, -codes.shape[-2] % 128))
     *batch, rows, blocks = codes.shape
@@ -19,7 +19,7 @@ def swizzle_scales(scales: Tensor) -> Tensor:
 
 
 def unswizzle_scales(q: Quantized) -> Tensor:
-    """The scales of `q` as `[..., rows, blocks]`, in `q.scheme.scale_dtype`. FP8 has no swizzle."""
+    """Returns the scales of `q` as `[..., rows, blocks]`, in `q.scheme.scale_dtype`."""
     if not q.scheme._swizzled:
         return q.scale
     if q.scale_layout != "swizzled":
@@ -59,7 +59,7 @@ def _global_scale(x: Tensor) -> Tensor:
 def quantize(
     x: Tensor, scheme: Scheme, *, scale: Tensor | None = None, global_scale: Tensor | None = None
 ) -> Quantized:
-    """`spotweld.quantize`, to the byte."""
+    """`spotweld.quantize`, giving exactly the same bytes."""
     scheme_text("reference.quantize", "scheme", scheme)
     if not scheme._swizzled:
         return _fp8.quantize(x, scheme, scale)

@@ -10,14 +10,14 @@ def sampling_distribution(
     top_p: float | Tensor = 1.0,
     min_p: float | Tensor = 0.0,
 ) -> Tensor:
-    """The chance that `sample` draws each token. It is zero throughout a row that is not valid."""
+    """Returns the FP64 probability that `sample` draws each token, or zeros for an invalid row."""
     t, k, p, least = (
         torch.as_tensor(option, dtype=torch.float64, device=logits.device)[..., None]
         for option in (temperature, top_k, top_p, min_p)
     )
     x, order = logits.double().sort(dim=-1, descending=True, stable=True)
     peak = x[..., :1]
-    larger = torch.searchsorted((-x).contiguous(), (-x).contiguous())  # How many are.
+    larger = torch.searchsorted((-x).contiguous(), (-x).contiguous())  # The count of larger logits.
     weight = torch.where(x == peak, 0, (x - peak) / t.clamp(max=1e300)).exp()
 
     weight = weight * ((larger < k) | (k <= 0))

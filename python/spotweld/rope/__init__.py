@@ -1,4 +1,4 @@
-"""Rotary position embedding (RoPE): its tables, the rotation, and the rotation after a norm."""
+"""Rotary position embedding (RoPE): its tables, the rotation, and a fused query and key norm."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -27,17 +27,29 @@ def precompute_rope_embeddings(
     scaling: Mapping[str, Any] | None = None,
     out: _Buffers | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Float32 `(cos, sin)`, each `[seq_len, head_dim / 2]`, from angles computed in FP64.
+    """Returns the tables `(cos, sin)`, each float32 `[seq_len, head_dim / 2]`.
+
+    Pair `i` at position `s` has the angle `s * base ** (-2 * i / head_dim)`, computed in FP64.
+
+    `scaling` takes these values of `rope_type`. Any other type, or an unknown key, raises
+    `ValueError`.
+
+    - "default".
+    - "linear", with `factor`.
+    - "llama3", with `factor`, `original_max_position_embeddings`, `low_freq_factor` and
+      `high_freq_factor`.
+    - "yarn", with `factor` and `original_max_position_embeddings`. Its optional keys are
+      `beta_fast` (32), `beta_slow` (1), `truncate` (True), and either `attention_factor` or both
+      `mscale` and `mscale_all_dim`. The attention factor is multiplied into both tables.
 
     Args:
-        head_dim: The columns of a head that are rotated. It must be even. A
-            `partial_rotary_factor` in `scaling` multiplies it.
-        base: Pair `i` at position `s` has the angle `s * base ** (-2 * i / head_dim)`. By default
-            the `rope_theta` in `scaling`, or else 10000.
-        device: By default that of `out`, or else the current GPU, or else the CPU.
-        scaling: A transformers config's `rope_parameters` or `rope_scaling`, with a `rope_type` of
-            "default", "linear", "llama3" or "yarn".
-        out: `(cos, sin)` to write. Either may be None.
+        head_dim: The number of a head's columns to rotate, which must be even. If `scaling` has a
+            `partial_rotary_factor`, pass the whole head's width.
+        base: Defaults to the `rope_theta` in `scaling`, or else to 10000. If both are given, they
+            must agree.
+        device: Defaults to that of `out`, or else to the current GPU, or else to the CPU.
+        scaling: A transformers config's `rope_parameters` or `rope_scaling`.
+        out: A buffer for each table. Either may be None.
     """
     operator = "precompute_rope_embeddings"
     seq_len = dispatch.require_integer(operator, "seq_len", seq_len)
@@ -79,22 +91,24 @@ def apply_rotary_pos_emb(
     inplace: bool = False,
     out: _Buffers | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Rotates queries and keys in one launch: `(a, b)` becomes `(a cos - b sin, b cos + a sin)`.
+    """Rotates queries and keys, and returns `(q, k)`.
+
+    Each pair of columns `(a, b)` becomes `(a * cos - b * sin, b * cos + a * sin)`. The tables set
+    the number `R` of a head's columns that are rotated, and any further columns are copied.
 
     Args:
-        q, k: `[B, S, heads, D]` or `[T, heads, D]`, as float32, float16 or bfloat16. They may
-            differ in their head counts, and may be views of a packed QKV tensor.
-        cos, sin: `[rows, R / 2]` or `[B, rows, R / 2]`, in the dtype of `q` or float32, with any
-            strides. A head's columns from `R` on are copied.
-        position_ids: The table row of each token: `[S]`, `[1, S]` or `[B, S]`, as int32 or int64.
-            By default, token `s` has row `s`. One outside the table raises `ValueError`, which on
-            a GPU comes from `spotweld.check()` or a later call.
-        interleaved: Pair `i` is columns `(2 i, 2 i + 1)` and not `(i, i + R / 2)`.
+        q, k: `[B, S, heads, D]` or `[T, heads, D]`. Their head counts may differ, and they may be
+            views of one packed QKV tensor.
+        cos, sin: `[rows, R / 2]` or `[B, rows, R / 2]`, in the dtype of `q` or float32.
+        position_ids: Each token's row of the tables: `[S]`, `[1, S]` or `[B, S]`, as int32 or
+            int64. By default, token `s` uses row `s`.
+        interleaved: If False, pair `i` is columns `(i, i + R / 2)`, as in Llama. If True, it is
+            columns `(2 * i, 2 * i + 1)`, as in GPT-J and Wan.
         inplace: The same as `out=(q, k)`.
-        out: `(q_out, k_out)`. Either may be None, or its own input.
+        out: A buffer for each result. Either may be None, or the matching input.
 
-    Returns:
-        The rotated `(q, k)`.
+    Raises:
+        ValueError: A position is negative or past the tables. On a GPU, see `spotweld.check`.
     """
     q_out, k_out = _results("apply_rotary_pos_emb", q, k, inplace, out)
     _apply(
@@ -120,10 +134,11 @@ def qk_norm_rope(
     inplace: bool = False,
     out: _Buffers | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`rmsnorm` of queries and keys and then `apply_rotary_pos_emb`, in one launch and rounding.
+    """Applies `rmsnorm` and then `apply_rotary_pos_emb` to queries and keys, rounding only once.
 
-    Weights of `[D]` normalize each head by itself, as in Qwen3. Weights of `[heads * D]` normalize
-    all of a token's heads together, as in Wan. The other arguments are those two functions'.
+    Weights of `[D]` normalize each head by itself, as in Qwen3, or in Gemma 3 with
+    `weight_offset=1.0`. Weights of `[heads * D]` normalize all of a token's heads together, as in
+    Wan. The other arguments are those of the two functions.
     """
     q_out, k_out = _results("qk_norm_rope", q, k, inplace, out)
     _qk_norm_rope(

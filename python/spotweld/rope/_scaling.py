@@ -1,4 +1,4 @@
-"""Reads a RoPE scaling in the form that transformers' configs have it."""
+"""Parses the RoPE scaling dict of a transformers config."""
 
 import math
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ _UNRELATED_KEYS = ("max_position_embeddings", "llama_4_scaling_beta")
 
 
 class Scaling(NamedTuple):
-    """In the order and with the meanings of src/bindings/ffi/ffi_rope.cpp."""
+    """The native operator's scaling arguments, in the order of src/bindings/ffi/ffi_rope.cpp."""
 
     kind: int = 0
     factor: float = 1.0
@@ -69,7 +69,7 @@ def read_base(scaling: Mapping[str, Any] | None, base: float | None) -> float:
 
 
 def rotary_width(scaling: Mapping[str, Any] | None, head_dim: int) -> int:
-    """The columns of a head that are rotated."""
+    """Returns the number of a head's columns that are rotated."""
     share = None if scaling is None else scaling.get("partial_rotary_factor")
     if share is None:
         return head_dim
@@ -81,7 +81,7 @@ def rotary_width(scaling: Mapping[str, Any] | None, head_dim: int) -> int:
 
 
 def _check_keys(given: dict[str, Any], kind: object) -> None:
-    """A key that went unread would give wrong tables and no sign of it."""
+    """Refuses unknown keys, because ignoring one would silently give wrong tables."""
     if not isinstance(kind, str) or kind not in _KEYS:
         raise ValueError(f"{_OPERATOR}: scaling rope_type must be one of {[*_KEYS]}, got {kind!r}")
     required, optional = _KEYS[kind]
@@ -94,7 +94,10 @@ def _check_keys(given: dict[str, Any], kind: object) -> None:
 
 
 def _amplitude(given: dict[str, Any]) -> float:
-    """YaRN's attention factor, or -1 for its default. DeepSeek gives it as a ratio of two."""
+    """Returns YaRN's attention factor, or -1 for its default.
+
+    DeepSeek's configs give it as a ratio, through `mscale` and `mscale_all_dim`.
+    """
     if "attention_factor" in given:
         if given["attention_factor"] < 0:
             raise ValueError(

@@ -1,4 +1,4 @@
-"""Drawing tokens from logits. docs/sampling.md has the rules in full."""
+"""Drawing tokens from logits, exactly and without sorting them."""
 
 from typing import NamedTuple
 
@@ -19,6 +19,15 @@ _top_p_sampling = dispatch.define("top_p_sampling")
 
 
 class SampleInfo(NamedTuple):
+    """The result of `sample_with_info`, with an element for each row.
+
+    Attributes:
+        ids: The tokens, as int64.
+        logprob: Each token's float32 log-probability under the raw logits, before the temperature
+            and the filters. It is NaN where `valid` is False.
+        valid: False for a row that had no token to draw. Its id is 0.
+    """
+
     ids: Tensor
     logprob: Tensor
     """Float32: the token's log-probability with no temperature or filter. NaN if not `valid`."""
@@ -58,27 +67,42 @@ def sample(
     generator: Generator | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Draws a token id from each row of `logits`, as int64.
+    """Draws a token from each row of `logits`, and returns the ids as int64.
 
-    Each option is a number, or a tensor on the same device with no dimensions or with an element
-    for each row. They apply in the order below, and keep or drop equal logits together.
+    The temperature and the three filters apply in the order below. Each option is a number, or a
+    tensor on the same device that has no dimensions or one element for each row. Real options are
+    rounded to float32, and integer tensors are int32 or int64.
+
+    Equal logits are kept or dropped together, so `top_k=50` keeps more than 50 tokens if the 50th
+    has ties, as is common in BF16. (transformers' top-k does the same, but its top-p splits ties.)
+    A logit of -inf is never drawn, and logits of +inf share all the probability equally.
+
+    Probabilities are summed in fixed point, so a token does not depend on how the work is split.
+    Their resolution, relative to the likeliest token, is 2^-46 for a vocabulary of 151936 and 2^-39
+    for one of 2^24. The random numbers come from Philox4x32-10. The CPU and the GPU round
+    exponentials differently, so in rare cases one seed draws different tokens on each.
 
     Args:
-        logits: `[..., vocabulary]`, as float32, float16 or bfloat16.
-        temperature: Divides the logits. Below 1e-5, the token is the first of the largest.
-        top_k: Keeps a token if fewer than this many are larger. Zero or less keeps all.
-        top_p: Keeps a token if the larger ones have less than this share of what `top_k` left.
-            The largest always stay.
-        min_p: Keeps a token that is at least this many times as likely as the likeliest.
-        seed: Replaces PyTorch's generator. With one for each row, a row's token does not depend on
-            the rest of the batch or on its place there.
-        offset: Required with `seed`. The same pair draws the same token, so advance it by 1 each
-            step. While a CUDA graph is captured, one of the two must be a tensor.
-        generator: Where to get a seed, if not from the device's default generator.
+        logits: `[..., vocabulary]`, with a vocabulary of up to 2^24.
+        temperature: Divides the logits, and is capped at 1e37. Below 1e-5, the row is greedy: its
+            token is the first of the largest logits.
+        top_k: Keeps a token if fewer than `top_k` logits are larger. Zero or less keeps all.
+        top_p: Keeps a token if the likelier ones hold less than this share of the probability that
+            `top_k` left. The likeliest token always stays.
+        min_p: Keeps a token that is at least `min_p` times as likely as the likeliest.
+        seed: With one seed, each row draws from its own subsequence, chosen by the row's number.
+            With a seed for each row, a row's token does not depend on the rest of the batch.
+            Without a seed, one is drawn from PyTorch's generator, which costs a launch and gives a
+            new draw on each replay of a CUDA graph.
+        offset: Required with `seed`. The same pair draws the same token, so add 1 at each step. In
+            a CUDA graph it must be a tensor, or every replay would repeat the draw.
+        generator: The generator to use when there is no `seed`. `torch.compile` compiles the call
+            once for each generator object.
+        out: Where to write the ids.
 
     Raises:
-        ValueError: A row has a NaN, is all -inf, or has an option out of range in a tensor. On a
-            GPU that row gets id 0, and `spotweld.check()` or a later call raises the error.
+        ValueError: A row has a NaN or is all -inf, a temperature is negative or NaN, or `top_p` or
+            `min_p` is outside 0 to 1. For values inside a GPU tensor, see `spotweld.check`.
     """
     ids = one_per_row("sample", logits, torch.int64) if out is None else out
     filters = (temperature, top_k, top_p, min_p)
@@ -98,9 +122,10 @@ def sample_with_info(
     generator: Generator | None = None,
     out: tuple[Tensor | None, Tensor | None, Tensor | None] | None = None,
 ) -> SampleInfo:
-    """`sample`, with each token's log-probability and whether its row could be drawn from.
+    """Draws tokens as `sample` does, and returns a `SampleInfo`.
 
-    A row that could not raises nothing, so read `valid`.
+    A row with no token to draw, or with a bad value in an option's tensor, raises no error here.
+    Read `valid` to find such rows. `out` has a buffer or None for each field of the result.
     """
     operator = "sample_with_info"
     given = (None, None, None) if out is None else out
@@ -125,7 +150,7 @@ def top_k_sampling(
     generator: Generator | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`sample(logits, top_k=k, temperature=temperature)`."""
+    """Calls `sample(logits, top_k=k, temperature=temperature)`, under AITER's name."""
     operator = "top_k_sampling"
     ks, k = integer(operator, "k", k)
     temperatures, temperature = real(operator, "temperature", temperature)
@@ -143,7 +168,7 @@ def top_p_sampling(
     generator: Generator | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`sample(logits, top_p=p, temperature=temperature)`."""
+    """Calls `sample(logits, top_p=p, temperature=temperature)`, under AITER's name."""
     operator = "top_p_sampling"
     ps, p = real(operator, "p", p)
     temperatures, temperature = real(operator, "temperature", temperature)

@@ -1,6 +1,6 @@
 """Turns a sampler's options into the arguments of a native operator, which validates them.
 
-Each option crosses as a pair: a tensor or None, and the number that stands in for None.
+Each option becomes two arguments: a tensor or None, and the number to use if the tensor is None.
 """
 
 import ctypes
@@ -34,7 +34,7 @@ def real(operator: str, name: str, value: object) -> tuple[Tensor | None, float]
 
 
 def integer(operator: str, name: str, value: object) -> tuple[Tensor | None, int]:
-    """One of 64 unsigned bits becomes the signed one with the same bits."""
+    """Parses an integer option. An unsigned 64-bit value is reinterpreted as a signed one."""
     if type(value) is not int:
         if isinstance(value, Tensor):
             return (value.view(torch.int64) if value.dtype == torch.uint64 else value), 0
@@ -49,14 +49,14 @@ def integer(operator: str, name: str, value: object) -> tuple[Tensor | None, int
 
 
 def fresh_seed(operator: str, logits: Tensor, generator: Generator | None) -> Tensor:
-    """Drawn on the device by PyTorch, which also renews it on each replay of a CUDA graph."""
+    """Draws a seed on the device with PyTorch, which draws again on each replay of a CUDA graph."""
     device = require_tensor(operator, "logits", logits).device
     if generator is not None and (
         not isinstance(generator, Generator) or generator.device.type != device.type
     ):
         actual = generator.device if isinstance(generator, Generator) else type(generator).__name__
         raise ValueError(f"{operator}: generator must be a Generator on {device}, got {actual}")
-    # Two floats have 48 random bits or more. On an H100, `randint` takes 0.5 µs longer.
+    # Two floats give at least 48 random bits, and take 0.5 µs less than `randint` on an H100.
     if generator is not None and is_compiling():
         floats = torch.empty(2, dtype=torch.float32, device=device)
         torch.ops.spotweld.fill_from_generator(floats, _keep_generator(id(generator)))
@@ -66,14 +66,18 @@ def fresh_seed(operator: str, logits: Tensor, generator: Generator | None) -> Te
     return floats.view(torch.int64)[0]
 
 
-# The compiler puts no generator into a graph, and hands none to a function that it runs while
-# tracing. It does guard on an object's `id`, so the graph holds that and looks the generator up.
+# torch.compile can neither put a generator into a graph nor pass one to a function that it runs
+# while tracing. It can guard on an object's `id`, so the graph looks the generator up by that.
 _COMPILED_GENERATORS: dict[int, Generator] = {}
 
 
 @constant_when_compiled
 def _keep_generator(address: int) -> int:
-    """Runs once, while the frame that is being compiled holds the generator."""
+    """Registers the generator whose `id` is `address`.
+
+    This runs once, during tracing, while the frame that is being compiled keeps the generator
+    alive.
+    """
     _COMPILED_GENERATORS[address] = ctypes.cast(address, ctypes.py_object).value
     return address
 
@@ -93,7 +97,7 @@ define_opaque(
 def key(
     operator: str, logits: Tensor, seed: object, offset: object, generator: Generator | None
 ) -> tuple[tuple[Tensor | None, int], tuple[Tensor | None, int]]:
-    """The seed and the offset."""
+    """Returns the seed and the offset, each as a tensor or None and a number."""
     if seed is None:
         if offset is not None:
             raise ValueError(f"{operator}: seed must be given with an offset, got None")
@@ -107,7 +111,8 @@ def key(
             "token, so pass the number of the step, or use a seeded generator= in place of both."
         )
     offsets = integer(operator, "offset", offset)
-    # The native code refuses two numbers, but cannot tell this seed from one that a graph renews.
+    # The native code refuses two numbers during capture. It cannot check this case, because a
+    # user's seed tensor looks like the one from `fresh_seed`, which changes on each replay.
     if seeds[0] is not None and offsets[0] is None and is_capturing(seeds[0]):
         raise ValueError(
             f"{operator}: offset must be a tensor in a CUDA graph, or every replay would repeat "

@@ -1,6 +1,8 @@
-"""FlashInfer's operators, at its module paths: `import spotweld.compat.flashinfer as flashinfer`.
+"""FlashInfer's norms, activations, RoPE and samplers, with its signatures and module paths.
 
-`enable_pdl` and `backend` are accepted and have no effect.
+Use `import spotweld.compat.flashinfer as flashinfer`. The functions take any width and strides, and
+float32, float16 or bfloat16, on the CPU or a GPU. They sum in another order than FlashInfer's, so a
+result can differ in its last bit. `enable_pdl` and `backend` are accepted and have no effect.
 """
 
 from spotweld.compat.flashinfer import activation, diffusion_ops, norm, rope, sampling

@@ -40,22 +40,28 @@ def fused_qk_rmsnorm_rope(
     k_out: Tensor | None = None,
     v_out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Splits `qkv`, normalizes q and k across their heads and rotates them, in one launch.
+    """Splits `qkv`, normalizes q and k across all their heads, and applies a video model's RoPE.
 
-    The angles are computed in the kernel, from each token's place in the video.
+    The kernel computes the angles from each token's frame, row and column, so there is no table. It
+    takes any number and width of heads. It rounds once, where FlashInfer also rounds between the
+    norm and the rotation.
 
     Args:
-        qkv: `[B, L, W]` or `[T, W]`: the heads of q, then those of k, then those of v.
-        q_weight, k_weight: One value for each column of q and of k. Unused without `is_qk_norm`.
-        ppf, pph, ppw: Frames, rows and columns of tokens. Their product divides `L` or `T`.
-        num_frame_channels, num_height_channels, num_width_channels: The columns of a head that turn
-            with each of those. They are even, and sum to `head_dim`.
-        interleave: Pair `i` is columns `(2 i, 2 i + 1)` and not `(i, i + head_dim / 2)`.
-        factor, low, high, attention_factor: YaRN, with its ramp from pair `low` to pair `high` of
-            each axis.
-        output_fp8: The outputs are float8_e4m3fn, rounded once from FP32 and saturating.
-        output_quant_scale, v_quant_scale: What q and k, and v, are multiplied by before that.
-        q_out, k_out, v_out: Buffers to write and return.
+        qkv: `[B, L, W]` or `[T, W]`, with the heads of q, then those of k, then those of v.
+        q_weight, k_weight: A weight for each column of q and of k. They are unused if `is_qk_norm`
+            is False.
+        ppf, pph, ppw: The numbers of frames, rows and columns of tokens. Their product divides `L`
+            or `T`.
+        num_frame_channels, num_height_channels, num_width_channels: How many of a head's columns
+            rotate with the frame, the row and the column. They are even, and sum to `head_dim`.
+        interleave: If True, pair `i` is columns `(2 * i, 2 * i + 1)`. If False, it is columns
+            `(i, i + head_dim / 2)`.
+        factor, low, high, attention_factor: YaRN scaling, whose ramp runs from pair `low` to pair
+            `high` of each axis.
+        output_fp8: Converts the FP32 results to float8_e4m3fn, with saturation.
+        output_quant_scale, v_quant_scale: Multiply the results before that conversion. The first
+            applies to q and k, and the second to v.
+        q_out, k_out, v_out: Buffers for the results.
 
     Returns:
         `(q, k, v)`, each `[B, L, heads, head_dim]` or `[T, heads, head_dim]`.

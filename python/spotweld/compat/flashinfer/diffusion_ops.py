@@ -1,4 +1,4 @@
-"""`flashinfer.diffusion_ops`."""
+"""The three `fused_dit_*` norms, and `fused_qk_rmsnorm_rope`."""
 
 from spotweld.compat.flashinfer._video_rope import fused_qk_rmsnorm_rope
 from spotweld.norm import (

@@ -1,4 +1,4 @@
-"""`flashinfer.norm`."""
+"""The norms, including those of `diffusion_ops`."""
 
 from torch import Tensor
 
@@ -35,7 +35,7 @@ def rmsnorm(
     *,
     backend: str = "auto",
 ) -> Tensor:
-    """`spotweld.rmsnorm`."""
+    """Calls `spotweld.rmsnorm`."""
     return _norm.rmsnorm(input, weight, eps, out=out)
 
 
@@ -46,7 +46,7 @@ def gemma_rmsnorm(
     out: Tensor | None = None,
     enable_pdl: bool | None = None,
 ) -> Tensor:
-    """`rmsnorm` with `1 + weight`."""
+    """Computes `rmsnorm` with `1 + weight` as the weight."""
     return _norm.rmsnorm(input, weight, eps, weight_offset=1.0, out=out)
 
 
@@ -68,7 +68,7 @@ def gemma_fused_add_rmsnorm(
     eps: float = 1e-6,
     enable_pdl: bool | None = None,
 ) -> None:
-    """`fused_add_rmsnorm` with `1 + weight`."""
+    """Computes `fused_add_rmsnorm` with `1 + weight` as the weight."""
     _norm.add_rmsnorm(input, residual, weight, eps, weight_offset=1.0, out=(residual, input))
 
 
@@ -80,9 +80,11 @@ def rmsnorm_quant(
     eps: float = 1e-6,
     enable_pdl: bool | None = None,
 ) -> None:
-    """`out = rmsnorm(input) * (1 / scale)`, saturating, in the FP8 dtype of `out`.
+    """Writes `rmsnorm(input) * (1 / scale)` to `out`, saturating to the range of its FP8 dtype.
 
-    `scale` is a number, or one float32 on the device of `input`, which saves a launch.
+    The norm is rounded to the dtype of `input` first, where FlashInfer quantizes straight from
+    FP32. `scale` is a number, or a float32 tensor of one element on the device of `input`. A tensor
+    saves a launch.
     """
     q, given = static_output("rmsnorm_quant", out, input, scale)
     _norm.rmsnorm(input, weight, eps, quant=q.scheme, quant_scale=given, out=q)
@@ -105,5 +107,5 @@ def fused_add_rmsnorm_quant(
 
 
 def layernorm(input: Tensor, gemma: Tensor, beta: Tensor, eps: float = 1e-6) -> Tensor:
-    """`spotweld.layernorm`. `gemma` is FlashInfer's name for gamma: nothing is added to it."""
+    """Calls `spotweld.layernorm`. `gemma` is FlashInfer's name for the ordinary weight, gamma."""
     return _norm.layernorm(input, gemma, beta, eps)

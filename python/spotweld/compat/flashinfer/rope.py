@@ -1,4 +1,4 @@
-"""`flashinfer.rope`."""
+"""RoPE with a cache of cosines and sines."""
 
 from torch import Tensor
 
@@ -16,13 +16,14 @@ def apply_rope_with_cos_sin_cache(
     cos_sin_cache: Tensor,
     is_neox: bool = True,
 ) -> tuple[Tensor, Tensor]:
-    """`spotweld.apply_rotary_pos_emb`, with both tables in one tensor.
+    """Calls `spotweld.apply_rotary_pos_emb`, with both tables in one tensor.
 
     Args:
-        positions: `[tokens]`, the cache's row for each.
+        positions: `[tokens]`, each token's row of the cache. One outside the cache is an error.
         query, key: `[tokens, heads * head_size]`.
-        cos_sin_cache: `[rows, R]`. A row is `R / 2` cosines and then `R / 2` sines.
-        is_neox: Pair `i` is columns `(i, i + R / 2)` and not `(2 i, 2 i + 1)`.
+        cos_sin_cache: `[rows, R]`. A row has `R / 2` cosines and then `R / 2` sines.
+        is_neox: If True, pair `i` is columns `(i, i + R / 2)`. If False, it is columns
+            `(2 * i, 2 * i + 1)`.
     """
     views = _views("apply_rope_with_cos_sin_cache", positions, query, key, head_size, cos_sin_cache)
     q, k = _rope.apply_rotary_pos_emb(*views, interleaved=not is_neox)
@@ -37,7 +38,7 @@ def apply_rope_with_cos_sin_cache_inplace(
     cos_sin_cache: Tensor,
     is_neox: bool = True,
 ) -> None:
-    """`apply_rope_with_cos_sin_cache`, written to `query` and `key`."""
+    """Computes `apply_rope_with_cos_sin_cache`, and writes the results to `query` and `key`."""
     operator = "apply_rope_with_cos_sin_cache_inplace"
     views = _views(operator, positions, query, key, head_size, cos_sin_cache)
     _rope.apply_rotary_pos_emb(*views, interleaved=not is_neox, inplace=True)
@@ -46,7 +47,7 @@ def apply_rope_with_cos_sin_cache_inplace(
 def _views(
     operator: str, positions: Tensor, query: Tensor, key: Tensor, head_size: int, cache: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The tensors that `apply_rotary_pos_emb` takes."""
+    """Returns the arguments of `apply_rotary_pos_emb`, as views of FlashInfer's."""
     dispatch.require_tensors(
         operator, positions=positions, query=query, key=key, cos_sin_cache=cache
     )

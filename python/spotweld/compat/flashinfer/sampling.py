@@ -1,7 +1,17 @@
-"""`flashinfer.sampling`, on the kernel of `spotweld.sample`.
+"""The seven samplers, which follow the rules of `spotweld.sample`.
 
-The ids are int32, or of the dtype of `indices`. Results are always deterministic. A row with no
-token to draw raises `ValueError`, as in `spotweld.sample`, unless `return_valid` is set.
+They return int32 ids, or ids in the dtype of `indices`. With `indices`, output `j` is drawn from
+row `indices[j]` with that row's filters, while seeds and offsets belong to the outputs. An index
+outside the rows is an error. They differ from FlashInfer's in these ways:
+
+- The same seed draws different tokens, and `offset` need only advance by 1 for each call.
+- A `seed` without an `offset`, or the reverse, raises `ValueError`.
+- With a seed for each row, rows that have equal seeds and offsets draw alike. Give each request its
+  own seed, or give one seed for the whole batch.
+- A `top_k` of 0 or less keeps every token, and probabilities need not sum to 1.
+- A row with a NaN or with no token to draw raises `ValueError` (on a GPU, see `spotweld.check`).
+  With `return_valid=True` it gets id 0 and `valid=False` instead.
+- `deterministic` and `top_k_max` have no effect. Results are always deterministic.
 """
 
 from dataclasses import dataclass
@@ -33,12 +43,12 @@ _native = dispatch.define("flashinfer_sampling")
 
 
 def _shared(value: _Integer | None) -> _Integer | None:
-    """FlashInfer lets a seed or an offset of length one stand for every row."""
+    """Makes a seed or offset of length one a scalar, as FlashInfer applies it to every row."""
     return value.view(()) if isinstance(value, Tensor) and value.shape == (1,) else value
 
 
 def _cast(option: _Real, taken: tuple[torch.dtype, ...]) -> _Real:
-    """FlashInfer takes a filter's tensor in any real dtype. The kernel reads those in `taken`."""
+    """Casts a filter's tensor to a dtype in `taken`, since FlashInfer accepts any real dtype."""
     if not isinstance(option, Tensor) or option.dtype in taken or option.is_complex():
         return option
     return option.to(taken[0])
@@ -100,7 +110,7 @@ def sampling_from_logits(
     seed: _Integer | None = None,
     offset: _Integer | None = None,
 ) -> _Samples:
-    """Output `j` is drawn from row `indices[j]`, with that row's filters, in all the samplers."""
+    """Draws a token from each row of logits, with no filter."""
     call = _Call("sampling_from_logits", logits, indices, generator, check_nan, seed, offset)
     return call.draw(False)
 
@@ -118,7 +128,11 @@ def top_k_top_p_sampling_from_logits(
     offset: _Integer | None = None,
     top_k_max: int | None = None,
 ) -> _Samples:
-    """In "joint" order, `top_p` is a share of the whole row. `top_k_max` has no effect."""
+    """Draws a token from each row of logits, after top-k and top-p.
+
+    With `filter_apply_order="joint"`, `top_p` is a share of the whole row's probability, instead of
+    the probability that `top_k` left.
+    """
     operator = "top_k_top_p_sampling_from_logits"
     call = _Call(operator, logits, indices, generator, check_nan, seed, offset)
     return call.draw(False, top_k, top_p, order=filter_apply_order)
@@ -134,7 +148,7 @@ def sampling_from_probs(
     offset: _Integer | None = None,
     return_valid: bool = False,
 ) -> _Samples:
-    """A row need not sum to 1, in any of the samplers. One with nothing above 0 is not valid."""
+    """Draws a token from each row of probabilities, with no filter."""
     call = _Call("sampling_from_probs", probs, indices, generator, check_nan, seed, offset)
     return call.draw(return_valid)
 
@@ -150,6 +164,7 @@ def top_k_sampling_from_probs(
     offset: _Integer | None = None,
     return_valid: bool = False,
 ) -> _Samples:
+    """Draws a token from each row of probabilities, after top-k."""
     call = _Call("top_k_sampling_from_probs", probs, indices, generator, check_nan, seed, offset)
     return call.draw(return_valid, top_k=top_k)
 
@@ -165,6 +180,7 @@ def top_p_sampling_from_probs(
     offset: _Integer | None = None,
     return_valid: bool = False,
 ) -> _Samples:
+    """Draws a token from each row of probabilities, after top-p."""
     call = _Call("top_p_sampling_from_probs", probs, indices, generator, check_nan, seed, offset)
     return call.draw(return_valid, top_p=top_p)
 
@@ -180,6 +196,7 @@ def min_p_sampling_from_probs(
     offset: _Integer | None = None,
     return_valid: bool = False,
 ) -> _Samples:
+    """Draws a token from each row of probabilities, after min-p."""
     call = _Call("min_p_sampling_from_probs", probs, indices, generator, check_nan, seed, offset)
     return call.draw(return_valid, min_p=min_p)
 
@@ -198,6 +215,7 @@ def top_k_top_p_sampling_from_probs(
     return_valid: bool = False,
     top_k_max: int | None = None,
 ) -> _Samples:
+    """Draws as `top_k_top_p_sampling_from_logits` does, from probabilities."""
     operator = "top_k_top_p_sampling_from_probs"
     call = _Call(operator, probs, indices, generator, check_nan, seed, offset)
     return call.draw(return_valid, top_k, top_p, order=filter_apply_order)

@@ -1,7 +1,14 @@
-"""The FP8 functions of Modular MAX's `fp8_quantization`, with its scale rules and layouts.
+"""The FP8 functions of Modular MAX's `fp8_quantization` module, for PyTorch tensors.
 
-As there, the caller allocates every output and the functions return nothing. Tensors stand in for
-MAX's loaders, and their shapes for its counts. docs/migration.md lists the differences.
+As in MAX, you allocate every output, and the functions return nothing. Tensors replace MAX's loader
+functions, and their shapes replace its counts. Below, `amax` is the largest magnitude in a group,
+and `F` is the largest value of the FP8 dtype. The functions differ from MAX's in these ways:
+
+- A partial last group is quantized, and has a scale.
+- A NaN stays a NaN. A static scale of 0 turns finite values into 0.
+- Every matmul takes any FP8 dtype, any scale dtype and either value of `transpose_b`. With a K of
+  0, it zeroes `c`.
+- The offsets and expert ids of a grouped matmul are checked, as in `spotweld.grouped_scaled_mm`.
 """
 
 from spotweld.compat.max._gemm import (

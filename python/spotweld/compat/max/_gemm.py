@@ -1,4 +1,4 @@
-"""MAX's scaled matmuls. Its compile-time parameters follow its arguments."""
+"""MAX's scaled matmuls. What MAX takes as compile-time parameters comes last in each signature."""
 
 from collections.abc import Callable, Sequence
 
@@ -26,14 +26,15 @@ def matmul_dynamic_scaled_fp8(
     k_scale_granularity: int = -1,
     transpose_b: bool = False,
 ) -> None:
-    """`c`, `[M, N]`, becomes the scaled product of `a`, `[M, K]`, and `b`, `[K, N]`.
+    """Writes the scaled product of `a`, `[M, K]`, and `b`, `[K, N]`, to `c`, `[M, N]`.
 
-    With `transpose_b`, which is much faster, `b` and `b_scales` are the transposes of these. The
-    two granularity names are one of:
+    With `transpose_b=True`, which is much faster, pass the transposes of `b` and `b_scales`.
+    `input_scale_granularity` and `weight_scale_granularity` are one of these pairs:
 
     - "tensor" and "tensor": the scales are `a_scales[0, 0]` and `b_scales[0, 0]`.
-    - "colwise" and "rowwise": they are `[1, M]` and `[1, N]`.
-    - "block" and "block": as in `blockwise_scaled_fp8_with_epilogue`. Only this reads the sizes.
+    - "colwise" and "rowwise": the scales are `[1, M]` and `[1, N]`.
+    - "block" and "block": the scales are as for `blockwise_scaled_fp8_with_epilogue`. Only this
+      pair uses the M, N and K granularities.
     """
     call = Matmul("matmul_dynamic_scaled_fp8", c, a, b, a_scales, b_scales, transpose_b)
     names = (input_scale_granularity, weight_scale_granularity)
@@ -62,7 +63,7 @@ def blockwise_scaled_fp8_with_epilogue(
     transpose_b: bool = False,
     elementwise_lambda_fn: Epilogue | None = None,
 ) -> None:
-    """`c` becomes the block-scaled product of `a` and `b`, and then passes through the epilogue.
+    """Writes the block-scaled product of `a` and `b` to `c`, and then applies an optional function.
 
     Args:
         c: `[M, N]`, as float32, float16 or bfloat16.
@@ -70,11 +71,11 @@ def blockwise_scaled_fp8_with_epilogue(
         b: `[K, N]`, in an FP8 dtype.
         a_scales: `[ceil(K / gk), ceil(M / gm)]`.
         b_scales: `[ceil(K / gk), ceil(N / gn)]`.
-        scales_granularity_mnk: `(gm, gn, gk)`.
-        transpose_b: `b` and `b_scales` are the transposes of the above, which is much faster.
-        elementwise_lambda_fn: A second pass, called once with the row indices `[M, 1]`, the column
-            indices `[1, N]` and a copy of the rounded product. What it returns goes to `c`,
-            unless that is None.
+        scales_granularity_mnk: The block sizes `(gm, gn, gk)`.
+        transpose_b: If True, pass the transposes of `b` and `b_scales`. That is much faster.
+        elementwise_lambda_fn: Runs once in PyTorch, after the matmul. It receives the row indices
+            `[M, 1]`, the column indices `[1, N]` and a copy of `c`. Its result is stored in `c`,
+            unless it is None.
     """
     call = Matmul("blockwise_scaled_fp8_with_epilogue", c, a, b, a_scales, b_scales, transpose_b)
     _require_epilogue(call, elementwise_lambda_fn)
@@ -92,10 +93,11 @@ def naive_blockwise_scaled_fp8_matmul(
     transpose_b: bool = False,
     elementwise_lambda_fn: Epilogue | None = None,
 ) -> None:
-    """`blockwise_scaled_fp8_with_epilogue` in plain FP32, with one thread for each output.
+    """Computes `blockwise_scaled_fp8_with_epilogue` slowly, in FP32, to check the fast kernels.
 
-    With no granularity, gm is 1 and the others come from the shapes. Blocks must then span their
-    axis, or be whole and a power of two in size.
+    Without a granularity, `gm` is 1 and the other block sizes are inferred from the shapes. Each
+    block must then span its axis, or have a power-of-two size that divides the axis. Anything else
+    raises `ValueError`, where MAX would guess.
     """
     call = Matmul("naive_blockwise_scaled_fp8_matmul", c, a, b, a_scales, b_scales, transpose_b)
     _naive(call, scales_granularity_mnk, elementwise_lambda_fn)
@@ -111,7 +113,7 @@ def naive_blockwise_scaled_fp8_matmul_kernel(
     transpose_b: bool = False,
     elementwise_lambda_fn: Epilogue | None = None,
 ) -> None:
-    """Launches the kernel of `naive_blockwise_scaled_fp8_matmul` over all of `c`."""
+    """Does the same as `naive_blockwise_scaled_fp8_matmul`, whose kernel it is in MAX."""
     operator = "naive_blockwise_scaled_fp8_matmul_kernel"
     call = Matmul(operator, c, a, b, a_scales, b_scales, transpose_b)
     _naive(call, scales_granularity_mnk, elementwise_lambda_fn)
@@ -131,16 +133,17 @@ def naive_blockwise_scaled_fp8_grouped_matmul(
     transpose_b: bool = True,
     elementwise_lambda_fn: Epilogue | None = None,
 ) -> None:
-    """`naive_blockwise_scaled_fp8_matmul` with a stack of experts in `b` and `b_scales`.
+    """Computes `naive_blockwise_scaled_fp8_matmul` with a stack of experts in `b` and `b_scales`.
 
-    Rows `a_offsets[g]` to `a_offsets[g + 1]` use expert `expert_ids[g]`, and id -1 writes zeros.
-    Rows in no group are untouched: the epilogue is shown them, but its results for them are unused.
+    Rows `a_offsets[g]` to `a_offsets[g + 1]` use expert `expert_ids[g]`, and an id of -1 writes
+    zeros. Rows in no group are left unchanged. `elementwise_lambda_fn` receives those rows too, but
+    its results for them are ignored.
 
     Args:
-        a_offsets: At least `[G + 1]`, as uint32, int32 or int64.
-        expert_ids: At least `[G]`, as int32 or int64.
-        max_num_tokens_per_expert: Has no effect, as every row of a group is computed.
-        num_active_experts: G.
+        a_offsets: At least `G + 1` offsets, as uint32, int32 or int64.
+        expert_ids: At least `G` ids, as int32 or int64.
+        max_num_tokens_per_expert: Has no effect, because every row of a group is computed.
+        num_active_experts: The number of groups, `G`.
     """
     operator = "naive_blockwise_scaled_fp8_grouped_matmul"
     call = Matmul(operator, c, a, b, a_scales, b_scales, transpose_b, b_rank=3)
@@ -162,9 +165,9 @@ def naive_blockwise_scaled_fp8_grouped_matmul_kernel(
     transpose_b: bool = True,
     elementwise_lambda_fn: Epilogue | None = None,
 ) -> None:
-    """Launches the kernel of `naive_blockwise_scaled_fp8_grouped_matmul` for all of `expert_ids`.
+    """Computes `naive_blockwise_scaled_fp8_grouped_matmul` for all of `expert_ids`.
 
-    As in MAX, the scales come after the offsets and ids here.
+    As in MAX, this function takes the scales after the offsets and ids.
     """
     operator = "naive_blockwise_scaled_fp8_grouped_matmul_kernel"
     call = Matmul(operator, c, a, b, a_scales, b_scales, transpose_b, b_rank=3)
@@ -175,7 +178,7 @@ def naive_blockwise_scaled_fp8_grouped_matmul_kernel(
 def _routing(
     call: Matmul, offsets: Tensor, expert_ids: Tensor, groups: int | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The signed offsets and the ids of the first `groups` groups, or of all."""
+    """Returns the signed offsets and the ids of the first `groups` groups, or of all."""
     dispatch.require_tensor(call.operator, "c", call.c)
     _operands.require(call, "a_offsets", offsets, (torch.uint32, torch.int32, torch.int64), 1)
     _operands.require(call, "expert_ids", expert_ids, (torch.int32, torch.int64), 1)
@@ -219,7 +222,10 @@ def _require_epilogue(call: Matmul, epilogue: object) -> None:
 
 
 def _second_pass(call: Matmul, epilogue: Epilogue | None, offsets: Tensor | None = None) -> None:
-    """Given `offsets`, changes only the rows that they span, without reading them on the host."""
+    """Applies the epilogue to `c`. With `offsets`, only the rows in some group change.
+
+    A mask selects those rows, so that the host never waits to read the offsets.
+    """
     if epilogue is None:
         return
     c = call.c

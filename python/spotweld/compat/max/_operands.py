@@ -16,7 +16,7 @@ Block = tuple[int, int]
 
 
 class Matmul(NamedTuple):
-    """The arguments that all of them have. In a grouped one, `b` and its scales are stacks."""
+    """The arguments that all MAX matmuls share. In a grouped one, `b` and its scales are stacks."""
 
     operator: str
     c: Tensor
@@ -31,7 +31,7 @@ class Matmul(NamedTuple):
 def require(
     call: Matmul, name: str, tensor: Tensor, dtypes: Sequence[torch.dtype], rank: int
 ) -> None:
-    """A tensor on the device of `c`."""
+    """Checks a tensor's dtype and rank, and that it is on the device of `c`."""
     wanted: object
     got: object
     if require_tensor(call.operator, name, tensor).dtype not in dtypes:
@@ -47,7 +47,7 @@ def require(
 
 
 def per_tensor(call: Matmul) -> tuple[Quantized, Quantized]:
-    """Each scale is the first of its matrix, all of which the per-tensor quantizer fills."""
+    """Uses the first element of each scale matrix. MAX's per-tensor quantizer makes all equal."""
     _check(call)
 
     def wrap(name: str, codes: Tensor, scales: Tensor) -> Quantized:
@@ -84,7 +84,7 @@ def blockwise(call: Matmul, granularity: Sequence[int] | None) -> tuple[Quantize
 
 
 def _check(call: Matmul) -> None:
-    """All but the shapes of the scales."""
+    """Checks all the operands, except for the shapes of the scales."""
     require(call, "c", call.c, FLOAT_SCALE_DTYPES, 2)
     require(call, "a", call.a, FP8_DTYPES, 2)
     require(call, "b", call.b, FP8_DTYPES, call.b_rank)
@@ -103,8 +103,11 @@ def _check(call: Matmul) -> None:
 
 
 def _inferred_granularity(call: Matmul) -> tuple[int, int, int]:
-    """Takes a quotient only if it is a power of two: 192 rows under 2 scales are more likely to be
-    128 + 64 than 96 + 96. No other power of two gives the same number of scales."""
+    """Infers the block sizes from the shapes of the scales.
+
+    Only a power of two is accepted, because other sizes are ambiguous: 192 rows with 2 scales are
+    more likely blocks of 128 and 64 than two blocks of 96.
+    """
 
     def block_size(axis: str, extent: int, scales: int) -> int:
         if scales <= 1 or extent == 0:
@@ -124,10 +127,10 @@ def _inferred_granularity(call: Matmul) -> tuple[int, int, int]:
 
 
 def _in_blocks(call: Matmul, a_block: Block, b_block: Block) -> tuple[Quantized, Quantized]:
-    """MAX has K first in the scales of `a`, and in those of a `b` that is not transposed."""
+    """Wraps both operands. MAX puts K first in `a_scales`, and in `b_scales` unless transposed."""
 
     def wrap(name: str, codes: Tensor, scales: Tensor, block: Block, k_first: bool) -> Quantized:
-        # The layout keeps E8M0 scales of 32 values from meaning MXFP8.
+        # Without a layout, E8M0 scales for blocks of 1 x 32 would make this scheme MXFP8.
         scheme = Scheme(codes.dtype, block, scales.dtype, scale_layout="row_major")
         *experts, down, across = fp8_scale_shape(codes.shape, scheme)
         shape = [*experts, across, down] if k_first else [*experts, down, across]

@@ -23,9 +23,10 @@ _convert = dispatch.define("convert_e4m3fn_to_e4m3fnuz")
 def quantize_static_scaled_fp8(
     out: Tensor, input: Tensor, scale: float | Tensor, scale_is_inverted: bool = True
 ) -> None:
-    """`out = input * (1 / scale)`, saturating. As in MAX, `scale_is_inverted` has no effect.
+    """Writes `input * (1 / scale)` to `out`, saturating to the range of its FP8 dtype.
 
-    `scale` is a number, or one float32 on the device of `input`.
+    `scale` is a number, or a float32 tensor of one element on the device of `input`. A tensor saves
+    a launch. As in MAX, `scale_is_inverted` has no effect.
     """
     q, given = static_output("quantize_static_scaled_fp8", out, input, scale)
     quantize(input, q.scheme, scale=given, out=q)
@@ -34,14 +35,17 @@ def quantize_static_scaled_fp8(
 def quantize_dynamic_scaled_fp8(
     input: Tensor, group_size: int, out: Tensor, scales: Tensor, scale_ub: float = _SCALE_UB
 ) -> None:
-    """Quantizes each group of each row with a scale of its own.
+    """Quantizes each group of each row with its own scale.
+
+    A float32, bfloat16 or float16 scale is `min(amax, scale_ub) / F`, computed in that dtype. The
+    codes are `input * (1 / scale)`, so values past `scale_ub` saturate, including infinities. A
+    float8_e8m0fnu scale is `max(amax / F, 1e-10)` rounded up, and ignores `scale_ub`.
 
     Args:
-        input: `[M, K]`, as float32, float16 or bfloat16.
-        group_size: The columns of a group, or -1 for the whole row. The last group may be partial.
-        out: `[M, K]`, in an FP8 dtype.
-        scales: `[groups, M]`. As float32, bfloat16 or float16 they are `min(amax, scale_ub) / F`,
-            worked out in that dtype. As float8_e8m0fnu they are `max(amax / F, 1e-10)` rounded up.
+        input: `[M, K]`.
+        group_size: The number of columns in a group, or -1 for the whole row.
+        out: Receives the codes: `[M, K]`, in an FP8 dtype.
+        scales: Receives the scales: `[groups, M]`.
     """
     operator = "quantize_dynamic_scaled_fp8"
     scheme = _grouped_scheme(operator, 2, input, group_size, out, scales, scale_ub)
@@ -51,7 +55,7 @@ def quantize_dynamic_scaled_fp8(
 def batched_quantize_dynamic_scaled_fp8(
     input: Tensor, group_size: int, out: Tensor, scales: Tensor, scale_ub: float = _SCALE_UB
 ) -> None:
-    """`quantize_dynamic_scaled_fp8` from `[B, M, K]`, with scales `[B, groups, M]`."""
+    """Computes `quantize_dynamic_scaled_fp8` for `[B, M, K]`, with scales of `[B, groups, M]`."""
     operator = "batched_quantize_dynamic_scaled_fp8"
     scheme = _grouped_scheme(operator, 3, input, group_size, out, scales, scale_ub)
     _quantize(input, scheme, out, scales.mT)
@@ -60,7 +64,10 @@ def batched_quantize_dynamic_scaled_fp8(
 def quantize_tensor_dynamic_scaled_fp8(
     input: Tensor, group_size: int, out: Tensor, scales: Tensor, scale_ub: float = _SCALE_UB
 ) -> None:
-    """`quantize_dynamic_scaled_fp8` with one scale for the tensor, which fills all of `scales`."""
+    """Computes `quantize_dynamic_scaled_fp8` with one scale for the whole tensor.
+
+    That scale is written to every element of `scales`, also when `input` has only one row.
+    """
     operator = "quantize_tensor_dynamic_scaled_fp8"
     _grouped_scheme(operator, 2, input, group_size, out, scales, scale_ub)
     scale = scales.new_empty(1)
@@ -69,16 +76,17 @@ def quantize_tensor_dynamic_scaled_fp8(
 
 
 def zero_scale_global_kernel(scale: Tensor) -> None:
-    """Sets one float32 to 0, with a kernel and not a memset."""
+    """Sets a float32 tensor of one element to 0, before `max_reduction_scale_kernel` raises it."""
     _zero_scale((scale,), (), True)
 
 
 def max_reduction_scale_kernel(
     scale: Tensor, input: Tensor, dtype: torch.dtype = torch.float8_e4m3fn
 ) -> None:
-    """Raises `scale`, one float32 that starts at 0, to `amax(input) / F`, with F that of `dtype`.
+    """Sets `scale` to `max(scale, amax / F)`, for the `amax` of all of `input`.
 
-    Calls accumulate, so several tensors can share a scale.
+    `scale` is a float32 tensor of one element, and starts at 0. Call this for several tensors to
+    give them one scale.
     """
     operator = "max_reduction_scale_kernel"
     _require_fp8(operator, "dtype", dtype)
@@ -86,9 +94,10 @@ def max_reduction_scale_kernel(
 
 
 def convert_e4m3fn_to_e4m3fnuz(input: Tensor, out: Tensor) -> None:
-    """Copies the codes, which are then worth half, so the caller must double the scales.
+    """Copies float8_e4m3fn codes to float8_e4m3fnuz, where they are worth half as much.
 
-    -0 becomes 0, and NaN stays NaN. `out` may be a view of `input`.
+    You must double the scales, or use `spotweld.to_e4m3fnuz`, which does. -0 becomes 0, and NaN
+    stays NaN. `out` may be a view of `input`.
     """
     _convert((input, out), (), True)
 
