@@ -67,10 +67,12 @@ def parse_stack(text: str) -> Stack:
     return Stack(found.stdout.strip(), oldest("torch") if torch == "oldest" else torch)
 
 
-def first_example() -> str:
-    block = re.search(r"^```python\n(.*?)^```", (ROOT / "README.md").read_text(), re.M | re.S)
+def operator_example() -> str:
+    """The README's sample of the operators. The others need transformers or diffusers."""
+    pattern = r"^```python\n(import torch, spotweld\n.*?)^```"
+    block = re.search(pattern, (ROOT / "README.md").read_text(), re.M | re.S)
     if not block:
-        raise CheckError("README.md has no Python example")
+        raise CheckError("README.md has no Python example that needs only PyTorch")
     return block[1]
 
 
@@ -130,7 +132,7 @@ def version_of(package: str, python: Path) -> str:
 def try_out(home: Path, env: Mapping[str, str]) -> dict[str, str]:
     """Runs the example and the smoke test in an environment. Returns what `spotweld info` says."""
     python = home / "bin/python"
-    if warnings := run(python, "-c", first_example(), cwd=home, env=env).stderr:
+    if warnings := run(python, "-c", operator_example(), cwd=home, env=env).stderr:
         raise CheckError(f"The example ran, but warned:\n{warnings}")
     run(python, ROOT / "scripts/smoke_test.py", cwd=home, env=env)
     lines = run(home / "bin/spotweld", "info", cwd=home, env=env).stdout.splitlines()

@@ -1,6 +1,6 @@
 """A few blocks of the real models' widths, with random weights, against FP32.
 
-`pytest -rP` shows the errors, which docs/models.md lists.
+`pytest -rP` shows the errors.
 """
 
 import copy

@@ -24,7 +24,7 @@ def philox(seed, offset, subsequence, index):
 
 
 def replay(logits, seed, offset, nudge, *, top_p=1.0, **filters):
-    """The draw as docs/sampling.md gives it, with every edge moved by `nudge`."""
+    """The draw by the rules of `spotweld.sample`, with every edge moved by `nudge`."""
     rows = logits.shape[:-1]
     seed, offset = (torch.as_tensor(value, device=logits.device) for value in (seed, offset))
     subsequence = torch.arange(rows.numel(), device=logits.device).view(rows) * (seed.ndim == 0)
