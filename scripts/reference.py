@@ -79,7 +79,7 @@ def signature(name: str, item: Any) -> str:
         if p.name != "self":
             parts.append(p.name if p.default is p.empty else f"{p.name}={_default(p.default)}")
     call = f"{name}({', '.join(parts)})"
-    return f"```python\n{textwrap.fill(call, _WIDTH, subsequent_indent=' ' * 4)}\n```"
+    return f"```text\n{textwrap.fill(call, _WIDTH, subsequent_indent=' ' * 4)}\n```"
 
 
 def _default(value: object) -> str:
