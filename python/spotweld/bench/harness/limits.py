@@ -1,7 +1,7 @@
 """The memory's limits: calls that only copy, or only read, as many bytes as an operator must.
 
-An operator can beat either limit slightly. It may read more than it writes, where the copy does
-equal amounts of both, and it may use dependent launch, which these kernels do not.
+An operator can beat either limit. It may read more than it writes, where the copy does equal
+amounts of both, and it may use dependent launch, which these kernels do not.
 """
 
 from collections.abc import Callable, Sequence

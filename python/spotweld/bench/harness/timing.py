@@ -2,8 +2,8 @@
 
 A GPU kernel can take less time than Python needs to launch it, so GPU calls are captured in a CUDA
 graph and its replays are timed. The calls rotate through several sets of inputs and outputs, so
-that none finds its data in L2. They run back to back, as in a model, which lets programmatic
-dependent launch (PDL) overlap a kernel's first reads with the end of the kernel before it.
+that only the smallest cases find their data in L2. They run back to back, as in a model, which lets
+programmatic dependent launch (PDL) overlap a kernel's first reads with the end of the one before.
 
 Large matmuls hold the GPU at its power limit, and their times vary by up to a tenth between cards
 and runs. The implementations of a case therefore alternate, so that drift affects them alike.
