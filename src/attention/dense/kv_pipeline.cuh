@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "attention/dense/dense_params.hpp"
+#include "gpu/sm90/pipeline.cuh"
 #include "gpu/sm90/tma.cuh"
 #include "gpu/warp.cuh"
 
@@ -22,13 +23,11 @@ class TileRing {
  public:
   static constexpr int kSlots = 6, kSlotBytes = kBoxes * kBoxBytes;
 
-  struct Barriers {
-    gpu::Mbarrier full[kSlots], empty[kSlots];
-  };
+  using Barriers = gpu::PipelineBarriers<kSlots>;
 
   /// Every thread of the block. `memory` starts on a multiple of 1024.
   __device__ __forceinline__ TileRing(Barriers& barriers, std::byte* memory)
-      : barriers_(gpu::pinned_shared(barriers)), memory_(gpu::pinned(gpu::smem_address(memory))) {
+      : pipeline_(barriers, memory) {
     if (threadIdx.x < kSlots) {
       barriers.full[threadIdx.x].init(1);
       barriers.empty[threadIdx.x].init(kConsumerWarps);
@@ -39,42 +38,36 @@ class TileRing {
 
   /// The producer blocks until the next slot is empty, and starts a tile's copy to it.
   __device__ __forceinline__ void load(const gpu::TensorMap& map, int token, int head) {
-    barriers_.empty[slot_].wait(parity_ ^ 1);
+    pipeline_.producer_acquire(state_);
     if (gpu::elect_one()) {
-      barriers_.full[slot_].arrive_expect_tx(kSlotBytes);
+      pipeline_.producer_expect_tx(state_, kSlotBytes);
 #pragma unroll
       for (int box = 0; box < kBoxes; ++box) {
-        map.load(address_of(slot_) + box * kBoxBytes, token, head * kHeadDim + box * kBoxColumns,
-                 barriers_.full[slot_]);
+        map.load(address_of(state_.index()) + box * kBoxBytes, token,
+                 head * kHeadDim + box * kBoxColumns, pipeline_.full_barrier(state_));
       }
     }
-    advance();
+    state_.next(kSlots);
   }
 
   /// A consumer blocks until the next slot is full, and moves on from it.
   __device__ __forceinline__ unsigned acquire() {
-    barriers_.full[slot_].wait(parity_);
-    return advance();
+    pipeline_.consumer_wait(state_);
+    const unsigned slot = state_.index();
+    state_.next(kSlots);
+    return slot;
   }
 
-  __device__ unsigned address_of(unsigned slot) const { return memory_ + slot * kSlotBytes; }
+  __device__ unsigned address_of(unsigned slot) const { return pipeline_.stage_address(slot); }
 
   /// Each consumer warp, once it has read the slot.
   __device__ __forceinline__ void release(unsigned slot) {
-    if (gpu::lane_id() == 0) barriers_.empty[slot].arrive();
+    if (gpu::lane_id() == 0) pipeline_.consumer_release(slot);
   }
 
  private:
-  __device__ __forceinline__ unsigned advance() {
-    const unsigned left = slot_;
-    if (++slot_ == kSlots) slot_ = 0, parity_ ^= 1;
-    return left;
-  }
-
-  Barriers& barriers_;
-  unsigned memory_;
-  unsigned slot_ = 0;
-  unsigned parity_ = 0;
+  gpu::Pipeline<kSlots, kSlotBytes> pipeline_;
+  gpu::PipelineState state_;
 };
 
 }  // namespace spotweld::attention

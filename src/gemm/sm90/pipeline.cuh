@@ -11,6 +11,7 @@
 
 #include "gemm/sm90/tile_scheduler.cuh"
 #include "gpu/sm90/cluster.cuh"
+#include "gpu/sm90/pipeline.cuh"
 #include "gpu/sm90/tma.cuh"
 #include "gpu/sm90/wgmma.cuh"
 
@@ -77,9 +78,7 @@ struct PipelineParams {
 /// No more than there are stages, or one could mistake an earlier round's release for its own.
 inline constexpr int kScaleLoaderWarps = 3;
 
-struct RingBarriers {
-  gpu::Mbarrier full[kMaxStages], empty[kMaxStages];
-};
+using RingBarriers = gpu::PipelineBarriers<kMaxStages>;
 
 /// One thread's view of the ring: it is at a stage, and moves on from there.
 template <Tile kTile>
@@ -92,11 +91,7 @@ class Pipeline {
                                       std::byte* memory)
       : p_(p),
         seat_(p.schedule.cluster, p.steps),
-        barriers_(gpu::pinned_shared(barriers)),
-        memory_(gpu::pinned(gpu::smem_address(memory))),
-        releases_(gpu::lane_id() < p.schedule.cluster.tiles()),
-        first_empty_(gpu::cluster_address(barriers.empty,
-                                          seat_.first_block + (releases_ ? gpu::lane_id() : 0))) {
+        ring_(barriers, memory, seat_.first_block, p.schedule.cluster.tiles()) {
     if (threadIdx.x < p.stages) {
       barriers.full[threadIdx.x].init(1 + kScaleArrivals);
       barriers.empty[threadIdx.x].init(kTile.tile_warps() *
@@ -145,9 +140,9 @@ class Pipeline {
       }
 #pragma unroll 1
       for (int k = begin; k < end; k += kStepColumns) {
-        barriers_.empty[stage_].wait(parity_ ^ 1);
+        ring_.producer_acquire(state_);
         if (gpu::elect_one()) {
-          barriers_.full[stage_].arrive_expect_tx(lines * kStepBytes);
+          ring_.producer_expect_tx(state_, lines * kStepBytes);
           load(x, k);
           load(weight, k);
         }
@@ -160,9 +155,9 @@ class Pipeline {
   /// to its next one.
   template <class Scales, class Write>
   __device__ __forceinline__ void feed(Write write) {
-    barriers_.empty[stage_].wait(parity_ ^ 1);
-    write(scales<Scales>(stage_));
-    barriers_.full[stage_].arrive();
+    ring_.producer_acquire(state_);
+    write(scales<Scales>(state_.index()));
+    ring_.producer_commit(state_);
     advance(kScaleLoaderWarps);
   }
 
@@ -170,7 +165,8 @@ class Pipeline {
   template <class Scales>
   __device__ Scales& scales(unsigned stage) const {
     static_assert(sizeof(Scales) == kTile.scale_bytes());
-    return static_cast<Scales*>(__cvta_shared_to_generic(memory_ + p_.scales_offset))[stage];
+    return static_cast<Scales*>(
+        __cvta_shared_to_generic(ring_.stage_address(0) + p_.scales_offset))[stage];
   }
 
   struct Stage {
@@ -180,13 +176,13 @@ class Pipeline {
 
   /// The stage that a consumer is at, full or not. Its `x` starts at the tile's row `first_row`.
   __device__ __forceinline__ Stage peek(unsigned first_row) const {
-    const auto first = gpu::SmemDescriptor::at(memory_);
-    const unsigned offset = stage_ * kTile.stage_bytes();
+    const auto first = gpu::SmemDescriptor::at(ring_.stage_address(0));
+    const unsigned offset = state_.index() * kTile.stage_bytes();
     return {first + (offset + first_row * kStepBytes), first + (offset + kTile.rows * kStepBytes),
-            stage_};
+            state_.index()};
   }
-  __device__ __forceinline__ bool is_full() { return barriers_.full[stage_].test_wait(parity_); }
-  __device__ __forceinline__ void wait_until_full() { barriers_.full[stage_].wait(parity_); }
+  __device__ __forceinline__ bool is_full() { return ring_.consumer_test_wait(state_); }
+  __device__ __forceinline__ void wait_until_full() { ring_.consumer_wait(state_); }
 
   /// Blocks until that stage is full, and moves on from it.
   __device__ __forceinline__ Stage acquire(unsigned first_row) {
@@ -198,22 +194,16 @@ class Pipeline {
 
   /// Each warp that has read the stage tells every producer that writes to it.
   __device__ __forceinline__ void release(unsigned stage, bool is_done = true) {
-    if (kTile.scaled && is_done) barriers_.empty[stage].arrive();
-    if (releases_ & is_done)
-      gpu::Mbarrier::arrive_remote(first_empty_ + stage * sizeof(gpu::Mbarrier));
+    if (kTile.scaled && is_done) ring_.consumer_release(stage);
+    ring_.consumer_release_peers(stage, is_done);
   }
 
   /// Passes over the stages of a tile that is another consumer's.
-  __device__ __forceinline__ void skip_tile() {
-    const unsigned ahead = stage_ + seat_.steps;
-    stage_ = ahead % p_.stages;
-    parity_ ^= ahead / p_.stages % 2;
-  }
+  __device__ __forceinline__ void skip_tile() { state_.skip(seat_.steps, p_.stages); }
 
   /// By at most a round.
   __device__ __forceinline__ void advance(unsigned stages = 1) {
-    stage_ += stages;
-    if (stage_ >= p_.stages) stage_ -= p_.stages, parity_ ^= 1;
+    state_.advance(stages, p_.stages);
   }
 
  private:
@@ -231,22 +221,16 @@ class Pipeline {
 
   __device__ __forceinline__ void load(const Share& share, int column) {
     if (share.box == nullptr) return;
-    const unsigned target = stage_address() + share.line * kStepBytes;
-    gpu::Mbarrier& full = barriers_.full[stage_];
+    const unsigned target = ring_.stage_address(state_.index()) + share.line * kStepBytes;
+    gpu::Mbarrier& full = ring_.full_barrier(state_);
     if (share.blocks == 1U << blockIdx.y) return share.box->load(target, share.row, column, full);
     share.box->multicast(target, share.row, column, full, share.blocks);
   }
 
-  __device__ unsigned stage_address() const { return memory_ + stage_ * kTile.stage_bytes(); }
-
   const PipelineParams& p_;
   ClusterCoord seat_;
-  RingBarriers& barriers_;
-  unsigned memory_;
-  bool releases_;
-  unsigned first_empty_;  ///< In the block that this lane releases stages to.
-  unsigned stage_ = 0;
-  unsigned parity_ = 0;
+  gpu::MulticastPipeline<kMaxStages, kTile.stage_bytes()> ring_;
+  gpu::PipelineState state_;
 };
 
 }  // namespace spotweld::gemm
