@@ -1,11 +1,12 @@
-// The running softmax of the two rows that a lane has of a wide accumulator.
+// FlashAttention's online softmax with lazy rescaling, on a warp's 16 rows of an accumulator.
 //
-// A weight is 2^(score - reference). Any reference gives the same result, as long as the weights
-// fit their dtype, so it does not follow every new maximum. It starts at that of the first tile and
-// is raised only when a tile's weights come out too large. That spares most tiles the search for
-// their maximum and the rescaling of the sums, a third of their instructions.
+// P = 2^(scale * S - row_max). Any value of row_max gives the same result as long as P fits its
+// dtype, so row_max need not be the true maximum. It starts as the maximum of the first tile, and
+// is updated only when a later tile's P comes out too large. Most tiles therefore skip the search
+// for their maximum and the rescaling of O, which are a third of their instructions.
 //
-// The price is that the largest weight is rounded like the others, and is not exactly 1.
+// The price is that the largest P of a row is not exactly 1, so it is rounded like the others. The
+// row sum is taken in FP32, before P is rounded to T.
 #pragma once
 
 #include "gpu/fragment.cuh"
@@ -14,62 +15,70 @@ namespace spotweld::attention {
 
 using gpu::Floats;
 
-/// The whole warp makes each call. A lane has N scores of a tile.
+/// A lane holds N scores of each tile, in two rows. The whole warp must make each call.
 template <class T, int N>
-class LazySoftmax {
+class OnlineSoftmax {
  public:
-  using Weights = gpu::OperandFragment<N / 8>;
+  /// P, as the register operand of the P @ V matmul.
+  using PFragment = gpu::OperandFragment<N / 8>;
 
-  /// `scale` is positive, and takes a score to a power of two.
-  __device__ explicit LazySoftmax(float scale) : scale_(scale) {}
+  /// `scale` is the softmax scale times log2(e), and must be positive.
+  __device__ explicit OnlineSoftmax(float scale) : scale_(scale) {}
 
-  __device__ __forceinline__ Weights start(const Floats<N>& scores) {
-    references_ = peaks(scores);
-    return weigh(scores, masses_);
+  /// Returns P for the first tile.
+  __device__ __forceinline__ PFragment start(const Floats<N>& scores) {
+    row_max_ = updated_max(scores);
+    return exponentiate(scores, row_sum_);
   }
 
-  /// `sums` are of the tiles so far.
+  /// Returns P for a later tile. If that changes the row max, it rescales `acc_o`, which holds
+  /// P @ V for all the tiles before.
   template <int M>
-  __device__ __forceinline__ Weights add(const Floats<N>& scores, Floats<M>& sums) {
-    Floats<2> added;
-    Weights weights = weigh(scores, added);
-    if (__any_sync(gpu::kFullMask, fmaxf(added[0], added[1]) > kMaxWeight)) [[unlikely]] {
-      const Floats<2> raised = peaks(scores), kept = two_to_the(references_ - raised);
-      references_ = raised;
-      masses_ = masses_ * kept;
-      sums = scale_rows(sums, kept);
-      weights = weigh(scores, added);
+  __device__ __forceinline__ PFragment update(const Floats<N>& scores, Floats<M>& acc_o) {
+    Floats<2> tile_sum;
+    PFragment p = exponentiate(scores, tile_sum);
+    // A lane's sum bounds each of its P, and is needed anyway.
+    if (__any_sync(gpu::kFullMask, fmaxf(tile_sum[0], tile_sum[1]) > kMaxP)) [[unlikely]] {
+      const Floats<2> new_max = updated_max(scores), correction = two_to_the(row_max_ - new_max);
+      row_max_ = new_max;
+      row_sum_ = row_sum_ * correction;
+      acc_o = scale_rows(acc_o, correction);
+      p = exponentiate(scores, tile_sum);
     }
-    masses_ = masses_ + added;
-    return weights;
+    row_sum_ = row_sum_ + tile_sum;
+    return p;
   }
 
+  /// Divides O by the row sums, which it first adds up over the four lanes that share a row.
   template <int M>
-  __device__ __forceinline__ Floats<M> finish(const Floats<M>& sums) const {
-    return scale_rows(sums, masses_.map([](float mass) {
+  __device__ __forceinline__ Floats<M> normalize(const Floats<M>& acc_o) const {
+    return scale_rows(acc_o, row_sum_.map([](float sum) {
       return gpu::reciprocal_approx(
-          gpu::lane_reduce(mass, 4, [](float a, float b) { return a + b; }));
+          gpu::lane_reduce(sum, 4, [](float a, float b) { return a + b; }));
     }));
   }
 
  private:
-  static constexpr float kMaxWeight = 0x1p15F;  ///< Within float16.
+  static constexpr float kMaxP = 0x1p15F;  ///< The largest power of two in float16.
 
-  __device__ __forceinline__ Weights weigh(const Floats<N>& scores, Floats<2>& masses) const {
-    const auto exact = two_to_the(Floats<N>::from(
-        [&](int i) { return fmaf(scores[i], scale_, -references_[gpu::row_of(i)]); }));
-    masses = row_sums(exact);
-    return gpu::to_operand_fragment<T>(exact);
+  __device__ __forceinline__ PFragment exponentiate(const Floats<N>& scores,
+                                                    Floats<2>& tile_sum) const {
+    const auto p = two_to_the(
+        Floats<N>::from([&](int i) { return fmaf(scores[i], scale_, -row_max_[gpu::row_of(i)]); }));
+    tile_sum = row_sums(p);
+    return gpu::to_operand_fragment<T>(p);
   }
 
-  __device__ __forceinline__ Floats<2> peaks(const Floats<N>& scores) const {
-    const Floats<2> own = row_max(scores);
-    return Floats<2>::from([&](int row) { return fmaxf(references_[row], own[row] * scale_); });
+  __device__ __forceinline__ Floats<2> updated_max(const Floats<N>& scores) const {
+    const Floats<2> tile_max = row_max(scores);
+    return Floats<2>::from([&](int row) { return fmaxf(row_max_[row], tile_max[row] * scale_); });
   }
 
   float scale_;
-  Floats<2> references_ = Floats<2>::all(-0x1p126F);  // Finite, so that -inf gives no NaN.
-  Floats<2> masses_;                                  ///< Of the lane's own columns.
+  /// It includes the scale. It starts finite, so that a tile of -inf scores gives P = 0 and not
+  /// NaN.
+  Floats<2> row_max_ = Floats<2>::all(-0x1p126F);
+  Floats<2> row_sum_;  ///< Over this lane's columns only.
 };
 
 }  // namespace spotweld::attention

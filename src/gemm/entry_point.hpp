@@ -20,14 +20,14 @@ inline int longest_axis(const RowGrid& grid) {
   return static_cast<int>(std::ranges::max_element(grid.extent) - std::begin(grid.extent));
 }
 
-/// Leading dimensions that do not merge leave a stack of matrices, whose rows run along `axis`.
-/// Calls `run(m, take)` for each, where `take(rows)` gives that Matrix of any operand.
+/// Leading dimensions that do not merge leave a batch of matrices, whose rows run along `axis`.
+/// This calls `run(m, as_matrix)` for each, where `as_matrix(rows)` is that matrix of any operand.
 template <class Run>
 void for_each_matrix(const RowGrid& grid, int axis, Run run) {
-  RowGrid stack = grid;
-  stack.extent[axis] = 1;
+  RowGrid batch = grid;
+  batch.extent[axis] = 1;
   for (std::int64_t matrix = 0; matrix < grid.rows / grid.extent[axis]; ++matrix) {
-    const RowIndex first = stack.locate(matrix);
+    const RowIndex first = batch.locate(matrix);
     run(grid.extent[axis], [&](const Rows& rows) {
       return Matrix{rows[first], rows.stride_bytes[axis]};
     });

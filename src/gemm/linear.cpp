@@ -1,3 +1,5 @@
+// The entry point of `linear`: it validates the arguments, and turns the leading dimensions into as
+// few matmuls as it can.
 #include "gemm/linear.hpp"
 
 #include <string>
@@ -48,13 +50,13 @@ void linear_as(std::string_view op, FewRows few_rows, const TensorView& x, const
   space.bind(x_rows, x);
   space.bind(residual_rows, epilogue.residual);
   space.bind(out_rows, out);
-  // `take` gives the m rows of an operand that the launch is for.
-  const auto multiply = [&](std::int64_t m, auto take) {
-    run(LinearOn<decltype(take(x_rows))>{{m, grid.width, x.shape[-1]},
-                                         take(x_rows),
-                                         weights,
-                                         {bias, epilogue.activation, take(residual_rows),
-                                          take(out_rows)}},
+  // `select` picks, from any operand, the m rows that this launch covers.
+  const auto multiply = [&](std::int64_t m, auto select) {
+    run(LinearParamsFor<decltype(select(x_rows))>{{m, grid.width, x.shape[-1]},
+                                                  select(x_rows),
+                                                  weights,
+                                                  {bias, epilogue.activation, select(residual_rows),
+                                                   select(out_rows)}},
         x.device, stream);
   };
   space.for_each_grid(grid, [&] {
@@ -65,18 +67,18 @@ void linear_as(std::string_view op, FewRows few_rows, const TensorView& x, const
   });
 }
 
-void linear(const LinearStack& stack, Device device, Stream stream) {
+void linear(const LinearStack& batch, Device device, Stream stream) {
   if (!device.is_cpu()) {
     const gpu::Queue queue(device, stream);
-    if constexpr (gpu::kBuilt) linear_cuda(stack, queue);
+    if constexpr (gpu::kBuilt) linear_cuda(batch, queue);
     return;
   }
-  const GemmShape shape = stack.first.shape;
+  const GemmShape shape = batch.first.shape;
   const auto in_grid = [&](const Matrix& rows) {
     return GridRows{{{shape.m, 1, 1}, shape.m, shape.n}, {rows.first, {rows.stride_bytes}}};
   };
-  for (int i = 0; i < stack.count; ++i) {
-    const LinearParams p = stack[i];
+  for (int i = 0; i < batch.count; ++i) {
+    const LinearParams p = batch[i];
     if (shape.m > kMaxSkinnyRows) {
       run(p, device, stream);
     } else {

@@ -8,16 +8,17 @@
 
 namespace spotweld {
 
+/// Which kernel takes a matmul of up to kMaxSkinnyRows rows.
 enum class FewRows : std::uint8_t {
-  kSkinny,  ///< Up to kMaxSkinnyRows rows go to the kernel that streams the weight.
-  kTiled,   ///< They go to the tile kernel, as more rows do.
+  kSkinny,  ///< The skinny kernel, which streams the weight.
+  kTiled,   ///< The tiled kernel, which also takes larger matmuls.
 };
 
-/// As `linear`, with `op` as the name in its errors.
+/// Runs `linear`, with `op` as the operator's name in error messages.
 void linear_as(std::string_view op, FewRows few_rows, const TensorView& x, const TensorView& weight,
                const Epilogue& epilogue, const TensorView& out, Stream stream);
 
-/// For operands that have been validated, and an output that is not empty.
-void linear(const LinearStack& stack, Device device, Stream stream);
+/// Runs a batch of matmuls. The caller has validated the operands, and the output is not empty.
+void linear(const LinearStack& batch, Device device, Stream stream);
 
 }  // namespace spotweld

@@ -1,3 +1,4 @@
+// The choice among the CUDA kernels of `linear`.
 #include "gemm/linear_kernels.hpp"
 
 namespace spotweld {
@@ -10,15 +11,15 @@ void linear_cuda(const SkinnyParams& p, const gpu::Queue& queue) {
 void linear_cuda(const LinearParams& p, const gpu::Queue& queue) {
   using namespace gemm;
   if (p.dtype() == DType::kFloat32) return linear_simt(p, queue);
-  if (!queue.has_wgmma() || !suits_hopper(p)) return linear_sm80(p, queue);
+  if (!queue.has_wgmma() || !suits_sm90(p)) return linear_sm80(p, queue);
   linear_sm90(p, plan_tiles(kCandidates, p.shape, queue.cluster_capacity()), queue);
 }
 
-void linear_cuda(const LinearStack& stack, const gpu::Queue& queue) {
+void linear_cuda(const LinearStack& batch, const gpu::Queue& queue) {
   using namespace gemm;
-  if (stack.first.dtype() == DType::kFloat32) return linear_simt(stack, queue);
-  if (stack.first.shape.m <= kMaxSkinnyRows) return linear_skinny(stack, queue);
-  linear_sm80(stack, queue);
+  if (batch.first.dtype() == DType::kFloat32) return linear_simt(batch, queue);
+  if (batch.first.shape.m <= kMaxSkinnyRows) return linear_skinny(batch, queue);
+  linear_sm80(batch, queue);
 }
 
 }  // namespace spotweld

@@ -1,4 +1,5 @@
-// The CUDA kernels of `linear`, among which linear_cuda() chooses.
+// The CUDA kernels of `linear`, among which linear_cuda() chooses. All but the Hopper kernel also
+// take a LinearBatch, which is how `head_linear` runs with its heads as a grid axis.
 #pragma once
 
 #include "gemm/gemm_params.hpp"
@@ -6,33 +7,37 @@
 
 namespace spotweld::gemm {
 
-/// A launch has a layer of blocks along z for each matmul. These serve one matmul and a stack
-/// alike.
+/// blockIdx.z is the index in the batch. These overloads let a kernel treat a single matmul as a
+/// batch of one.
 template <class Layout>
-SPOTWELD_INLINE const LinearOn<Layout>& matmul_at(const LinearOn<Layout>& only, int /*index*/) {
-  return only;
+SPOTWELD_INLINE const LinearParamsFor<Layout>& batch_entry(const LinearParamsFor<Layout>& single,
+                                                           int /*index*/) {
+  return single;
 }
-SPOTWELD_INLINE LinearParams matmul_at(const LinearStack& stack, int index) { return stack[index]; }
+SPOTWELD_INLINE LinearParams batch_entry(const LinearStack& batch, int index) {
+  return batch[index];
+}
 
 template <class Layout>
-unsigned count_of(const LinearOn<Layout>& /*only*/) {
+unsigned batch_size(const LinearParamsFor<Layout>& /*single*/) {
   return 1;
 }
-inline unsigned count_of(const LinearStack& stack) { return stack.count; }
+inline unsigned batch_size(const LinearStack& batch) { return batch.count; }
 
-/// Float32 operands.
-template <class Matmuls>
-void linear_simt(const Matmuls& matmuls, const gpu::Queue& queue);
+/// For float32 operands. The other kernels take float16 and bfloat16.
+template <class Batch>
+void linear_simt(const Batch& batch, const gpu::Queue& queue);
 
-/// The rest take float16 and bfloat16.
+/// For up to kMaxSkinnyRows rows, on any GPU.
 void linear_skinny(const SkinnyParams& p, const gpu::Queue& queue);
-void linear_skinny(const LinearStack& stack, const gpu::Queue& queue);
+void linear_skinny(const LinearStack& batch, const gpu::Queue& queue);
 
-template <class Matmuls>
-void linear_sm80(const Matmuls& matmuls, const gpu::Queue& queue);
+/// For more rows, on any GPU and with operands of any layout.
+template <class Batch>
+void linear_sm80(const Batch& batch, const gpu::Queue& queue);
 
-/// TMA can read both operands.
-bool suits_hopper(const LinearParams& p);
+/// True if TMA can read both operands, as linear_sm90() needs.
+bool suits_sm90(const LinearParams& p);
 void linear_sm90(const LinearParams& p, const Tiling& tiling, const gpu::Queue& queue);
 
 }  // namespace spotweld::gemm

@@ -1,3 +1,4 @@
+// The CUDA back end of the quantized matmuls, which picks the Output.
 #include "gemm/scaled_kernels.cuh"
 
 namespace spotweld {

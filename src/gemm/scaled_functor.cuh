@@ -1,5 +1,7 @@
-// The quantized matmul's kernels around a user's functor. This header is installed under detail/,
-// with all that it includes.
+// The quantized matmul's kernels with a user's functor in their epilogue.
+//
+// The user's nvcc compiles them, so the build installs this header, and all that it includes, under
+// spotweld/detail/. That is why the quantized kernels are headers, and templates on their Output.
 #pragma once
 
 #include <type_traits>
@@ -21,6 +23,7 @@ void scaled_mm_with(const Functor& functor, const QuantizedView& a, const Quanti
   const std::optional<ScaledParams> p = describe_scaled_mm_with(a, b, epilogue, out);
   if (!p) return;
   gpu::Queue queue(out.device, stream);
+  // The user may have compiled for another architecture than the library was.
   cudaFuncAttributes probe{};
   gpu::check(cudaFuncGetAttributes(&probe, gpu::probe_kernel<Functor>));
   queue.limit_to(gpu::target_of(probe));

@@ -1,5 +1,11 @@
-// The choice among the CUDA kernels of the quantized matmuls. Each is defined in the header of its
-// name, and compiled for the library's outputs in the source file of its name.
+// The choice among the CUDA kernels of the quantized matmuls:
+//
+// - scaled_skinny() takes up to 16 rows of E4M3, on any GPU.
+// - scaled_sm90() takes more rows of E4M3, grouped or not, on Hopper's FP8 tensor cores.
+// - scaled_sm80() takes everything else, MXFP8 and NVFP4 included.
+//
+// Each is defined in the .cuh file of its name, and instantiated for the library's own Outputs in
+// the .cu files beside that.
 #pragma once
 
 #include <optional>
@@ -8,10 +14,11 @@
 #include "gemm/epilogue/quantized_output.cuh"
 #include "gemm/scaled_params.hpp"
 #include "gemm/schedule/tiling.hpp"
-#include "gemm/sm90/pipeline.cuh"
+#include "gemm/sm90/operand_pipeline.cuh"
 
 namespace spotweld::gemm {
 
+/// A float32, float16 or bfloat16 output, with no functor.
 using UsualOutput = PlainOutput<EitherHalf>;
 
 template <class Output>
@@ -24,45 +31,47 @@ void scaled_sm90(const ScaledParams& p, const Output& output, const Tiling& tili
 template <class Output>
 void scaled_sm80(const ScaledParams& p, const Output& output, const gpu::Queue& queue);
 
-/// E4M3, in blocks that are whole steps wide.
-inline bool has_usual_format(const ScaledMatrix& matrix) {
+/// True for E4M3 with one scale for each row of a k-tile, which is what the fast kernels take.
+inline bool has_fast_format(const ScaledMatrix& matrix) {
   return matrix.dtype() == DType::kFloat8E4M3 && matrix.block_columns.divisor() % kStepBytes == 0;
 }
 
-inline bool has_usual_formats(const ScaledParams& p) {
-  return has_usual_format(p.a) && has_usual_format(p.b);
+inline bool has_fast_formats(const ScaledParams& p) {
+  return has_fast_format(p.a) && has_fast_format(p.b);
 }
 
-/// Its scales span K and differ within a tile, so they are applied to the finished sums.
-SPOTWELD_INLINE bool scales_columns(const ScaledMatrix& weight) {
+/// True if the weight's scales change within a run of 128 output columns, as per-channel ones do.
+/// The Hopper kernel applies those once, after the mainloop, so it needs them to span K.
+SPOTWELD_INLINE bool has_column_scales(const ScaledMatrix& weight) {
   return weight.block_rows.divisor() % kGroupColumns != 0;
 }
 
-/// The experts' weights as rows of one matrix, if TMA can read them so.
-inline std::optional<Stack> experts_of(const ScaledParams& p) {
+/// Describes the experts' weights as rows of one matrix, or returns nothing if TMA cannot read them
+/// in that way.
+inline std::optional<ExpertLayout> expert_layout(const ScaledParams& p) {
   if (p.groups.experts <= 1)
-    return p.groups && p.groups.experts == 0 ? std::nullopt : std::optional(Stack());
+    return p.groups && p.groups.experts == 0 ? std::nullopt : std::optional(ExpertLayout());
   const std::int64_t row_bytes = p.b.codes.stride_bytes, expert_bytes = p.b.expert_code_bytes;
   if (row_bytes <= 0 || expert_bytes < 0 || expert_bytes % row_bytes != 0) return std::nullopt;
   if (expert_bytes / row_bytes > gpu::TensorMap::kMaxExtent) return std::nullopt;
-  return Stack{p.groups.experts, static_cast<int>(expert_bytes / row_bytes)};
+  return ExpertLayout{p.groups.experts, static_cast<int>(expert_bytes / row_bytes)};
 }
 
-inline bool suits_hopper(const ScaledParams& p) {
-  const std::optional<Stack> experts = experts_of(p);
-  return has_usual_formats(p) && experts &&
-         (!scales_columns(p.b) || p.b.block_columns.divisor() >= p.shape.k) &&
+inline bool suits_sm90(const ScaledParams& p) {
+  const std::optional<ExpertLayout> experts = expert_layout(p);
+  return has_fast_formats(p) && experts &&
+         (!has_column_scales(p.b) || p.b.block_columns.divisor() >= p.shape.k) &&
          gpu::suits_tma(p.a.codes, p.shape.m, p.shape.k) &&
          gpu::suits_tma(p.b.codes, experts->rows_spanned(p.shape.n), p.shape.k);
 }
 
-/// Each Output gets the same sums.
+/// Picks a kernel and launches it. The accumulator's bits do not depend on the Output.
 template <class Output>
 void launch_scaled(const ScaledParams& p, const Output& output, const gpu::Queue& queue) {
-  if (!p.groups && p.shape.m <= kMaxSkinnyRows && has_usual_formats(p)) {
+  if (!p.groups && p.shape.m <= kMaxSkinnyRows && has_fast_formats(p)) {
     return scaled_skinny(p, output, queue);
   }
-  if (!queue.has_wgmma() || !suits_hopper(p)) return scaled_sm80(p, output, queue);
+  if (!queue.has_wgmma() || !suits_sm90(p)) return scaled_sm80(p, output, queue);
   const gpu::ClusterCapacity& capacity = queue.cluster_capacity();
   if constexpr (std::is_same_v<Output, UsualOutput>) {
     scaled_sm90(p, output,

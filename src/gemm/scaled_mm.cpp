@@ -1,3 +1,5 @@
+// The entry points of the quantized matmuls: they validate the arguments, and turn the leading
+// dimensions into as few matmuls as they can.
 #include "gemm/scaled_mm.hpp"
 
 #include <string>
@@ -14,7 +16,7 @@ constexpr std::string_view kScaledMm = "scaled_mm";
 
 enum class Kernel : std::uint8_t { kFast, kNaive };
 
-/// `check` is that of a grouped call, which is the only kind that can fault.
+/// Only a grouped call can fault on the device, so only such a call passes `check`.
 void run(Kernel kernel, ScaledParams& p, Device device, Stream stream,
          [[maybe_unused]] const Check* check = nullptr) {
   const bool naive = kernel == Kernel::kNaive;
@@ -24,12 +26,12 @@ void run(Kernel kernel, ScaledParams& p, Device device, Stream stream,
   }
   const gpu::Queue queue(device, stream);
   if constexpr (gpu::kBuilt) {
-    if (check) p.rest.faults = {*check, queue.fault_record()};
+    if (check) p.group_options.faults = {*check, queue.fault_record()};
     naive ? naive_scaled_mm_cuda(p, queue) : scaled_mm_cuda(p, queue);
   }
 }
 
-/// Each term may have any activation dtype, so it is held against a product of its own.
+/// The bias and the residual may each have any float dtype, so only their shapes must match.
 void check_epilogue(Check& check, const ScaledOperands& operands, const Epilogue& epilogue) {
   if (const auto& bias = epilogue.bias) {
     check.input("bias", bias).floating().vector_for(operands.product(bias->dtype));
@@ -46,25 +48,25 @@ void check_plain_output(Check& check, const ScaledOperands& operands, const Tens
   check.output("out", out).floating().like(operands.product(out.dtype));
 }
 
-ScaledOperands check_plain_call(std::string_view op, Factors factors, const QuantizedView& a,
+ScaledOperands check_plain_call(std::string_view op, OperandRanks ranks, const QuantizedView& a,
                                 const QuantizedView& b, const Epilogue& epilogue,
                                 const TensorView& out) {
   Check check(op);
-  const ScaledOperands operands = check_operands(check, a, b, factors);
+  const ScaledOperands operands = check_operands(check, a, b, ranks);
   check_epilogue(check, operands, epilogue);
   check_plain_output(check, operands, out);
   return operands;
 }
 
-/// A kernel can quantize its own output to this.
+/// True if the matmul's own epilogue can write this quantized output.
 bool can_fuse(const QuantizedOutput& out) {
   const Scheme& scheme = out.tensor.scheme;
   return scheme.block_rows == 1 && scheme.block_columns == kGroupColumns &&
          scheme.dtype != DType::kFloat8E4M3Fnuz && !out.static_scale;
 }
 
-/// Calls `launch(params)` for each matmul of the stack that a validated call comes to. `out` is
-/// plain or fused, and `dtype` is what its values are rounded to.
+/// Calls `launch(params)` for each matmul that a validated call comes to. `out` is plain, or passes
+/// can_fuse(). `dtype` is what the values are rounded to.
 template <class Launch>
 void for_each_matmul(const ScaledOperands& operands, const Epilogue& epilogue, DType dtype,
                      const Output& out, Launch launch) {
@@ -76,21 +78,21 @@ void for_each_matmul(const ScaledOperands& operands, const Epilogue& epilogue, D
   bind(space, a_rows, a.view, a.shape);
   space.bind(residual_rows, epilogue.residual);
   bind(space, out_rows, out, shape);
-  if (a.keeps_matrices()) space.keep_matrix_rows();
+  if (a.has_scales_per_matrix()) space.keep_matrix_rows();
 
   ScaledParams p;
   p.b = operands.b.weight();
   RowGrid grid = {};
   space.for_each_grid(grid, [&] {
-    const int axis = a.keeps_matrices() ? 0 : longest_axis(grid);
-    for_each_matrix(grid, axis, [&](std::int64_t m, auto take) {
+    const int axis = a.has_scales_per_matrix() ? 0 : longest_axis(grid);
+    for_each_matrix(grid, axis, [&](std::int64_t m, auto as_matrix) {
       p.shape = {m, shape[-1], a.shape[-1]};
-      p.a = a.matrix(a_rows, take(a_rows.data), take(a_rows.scale));
-      p.epilogue = {first_row(epilogue.bias), epilogue.activation, take(residual_rows),
-                    take(out_rows.data)};
+      p.a = a.matrix(a_rows, as_matrix(a_rows.data), as_matrix(a_rows.scale));
+      p.epilogue = {first_row(epilogue.bias), epilogue.activation, as_matrix(residual_rows),
+                    as_matrix(out_rows.data)};
       if (out_rows.encoding == Encoding::kFp8) {
         const Fp8Blocks& fp8 = out_rows.fp8;
-        p.quantization = {take(out_rows.scale), fp8.rule, fp8.reciprocal, dtype};
+        p.quantization = {as_matrix(out_rows.scale), fp8.rule, fp8.reciprocal, dtype};
         p.quantization.scales.first.dtype = fp8.rule.type.dtype;
         p.epilogue.out.first.dtype = fp8.dtype;
       }
@@ -110,7 +112,7 @@ void multiply_groups(std::string_view op, Kernel kernel, const QuantizedView& a,
                      const TensorView& expert_ids, const TensorView& out, bool zeroes_ungrouped,
                      Stream stream) {
   Check check(op);
-  const ScaledOperands operands = check_operands(check, a, b, Factors::kExperts);
+  const ScaledOperands operands = check_operands(check, a, b, OperandRanks::kExperts);
   const Argument bounds = check.input("offsets", offsets).dtype({DType::kInt32, DType::kInt64});
   if (offsets.rank() != 1 || offsets.shape[0] == 0) {
     bounds.fail("shape", "[G + 1]", to_string(offsets.shape));
@@ -129,7 +131,7 @@ void multiply_groups(std::string_view op, Kernel kernel, const QuantizedView& a,
   }
   for_each_matmul(operands, {}, out.dtype, out, [&](ScaledParams& p) {
     p.groups = groups;
-    p.rest.zeroes_ungrouped = zeroes_ungrouped;
+    p.group_options.zeroes_ungrouped = zeroes_ungrouped;
     // With no groups there are no tiles to lay out, but there may be rows to zero.
     run(count == 0 ? Kernel::kNaive : kernel, p, out.device, stream, &check);
   });
@@ -141,7 +143,8 @@ std::optional<ScaledParams> describe_scaled_mm_with(const QuantizedView& a, cons
                                                     const Epilogue& epilogue,
                                                     const TensorView& out) {
   constexpr std::string_view kOp = "scaled_mm_with";
-  const ScaledOperands operands = check_plain_call(kOp, Factors::kMatrices, a, b, epilogue, out);
+  const ScaledOperands operands =
+      check_plain_call(kOp, OperandRanks::kMatrices, a, b, epilogue, out);
   if (out.device.is_cpu()) Check(kOp).fail("out device", "a GPU", to_string(out.device));
   std::optional<ScaledParams> params;
   for_each_matmul(operands, epilogue, out.dtype, out, [&](const ScaledParams& p) { params = p; });
@@ -150,14 +153,15 @@ std::optional<ScaledParams> describe_scaled_mm_with(const QuantizedView& a, cons
 
 void scaled_mm(const QuantizedView& a, const QuantizedView& b, const Epilogue& epilogue,
                const TensorView& out, Stream stream) {
-  const ScaledOperands operands = check_plain_call(kScaledMm, Factors::kRows, a, b, epilogue, out);
+  const ScaledOperands operands =
+      check_plain_call(kScaledMm, OperandRanks::kRows, a, b, epilogue, out);
   multiply(Kernel::kFast, operands, epilogue, out.dtype, out, stream);
 }
 
 void scaled_mm(const QuantizedView& a, const QuantizedView& b, const Epilogue& epilogue,
                DType dtype, const QuantizedOutput& out, Stream stream) {
   Check check(kScaledMm);
-  const ScaledOperands operands = check_operands(check, a, b, Factors::kRows);
+  const ScaledOperands operands = check_operands(check, a, b, OperandRanks::kRows);
   check_epilogue(check, operands, epilogue);
   const TensorView product = operands.product(dtype);
   Argument(kScaledMm, "product", &product).floating();
@@ -188,7 +192,7 @@ void grouped_scaled_mm_into_new(const QuantizedView& a, const QuantizedView& b,
 void naive_scaled_mm(const QuantizedView& a, const QuantizedView& b, const TensorView& out,
                      Stream stream) {
   const ScaledOperands operands =
-      check_plain_call("naive_scaled_mm", Factors::kRows, a, b, {}, out);
+      check_plain_call("naive_scaled_mm", OperandRanks::kRows, a, b, {}, out);
   multiply(Kernel::kNaive, operands, {}, out.dtype, out, stream);
 }
 

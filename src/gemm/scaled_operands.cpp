@@ -1,3 +1,4 @@
+// The validation of a quantized matmul's operands, and their conversion to ScaledMatrix.
 #include "gemm/scaled_operands.hpp"
 
 #include <algorithm>
@@ -12,7 +13,7 @@ FastDivmod block_size(std::int64_t size) {
   return FastDivmod(size == 0 ? kWholeAxis : std::min(size, kWholeAxis));
 }
 
-/// The logical shape, if the last byte of a row is full.
+/// The operand's logical shape, assuming that the last byte of each row is full.
 Dims widest_shape(const Check& check, std::string_view name, const QuantizedView& q) {
   if (q.data.rank() == 0) check.fail(std::string(name) + " rank", "at least 1", "0");
   Dims shape = q.data.shape;
@@ -21,16 +22,16 @@ Dims widest_shape(const Check& check, std::string_view name, const QuantizedView
   return shape;
 }
 
-/// Only the other operand can tell that an NVFP4 one has an odd width.
-void settle_width(ScaledOperand& operand, const ScaledOperand& other) {
+/// NVFP4 packs two values in a byte, so only the other operand's K can show that its K is odd.
+void resolve_odd_width(ScaledOperand& operand, const ScaledOperand& other) {
   if (operand.view.scheme == kNvfp4 && operand.shape[-1] == other.shape[-1] + 1) {
     --operand.shape[-1];
   }
 }
 
-void check_shapes(const Check& check, const Dims& a, const Dims& b, Factors factors) {
-  const bool experts = factors == Factors::kExperts;
-  if (factors != Factors::kRows && a.rank() != 2) {
+void check_shapes(const Check& check, const Dims& a, const Dims& b, OperandRanks ranks) {
+  const bool experts = ranks == OperandRanks::kExperts;
+  if (ranks != OperandRanks::kRows && a.rank() != 2) {
     check.fail("a shape", experts ? "[T, K]" : "[M, K]", to_string(a));
   }
   if (b.rank() != (experts ? 3 : 2) || b[-1] != a[-1]) {
@@ -54,7 +55,7 @@ void check_blocks(const Check& check, const Scheme& a, const Scheme& b) {
 
 }  // namespace
 
-bool ScaledOperand::keeps_matrices() const {
+bool ScaledOperand::has_scales_per_matrix() const {
   return is_swizzled(view) || (view.scheme.block_rows != 1 && !has_one_scale(view.scheme));
 }
 
@@ -98,11 +99,11 @@ TensorView ScaledOperands::product(DType dtype) const {
 }
 
 ScaledOperands check_operands(Check& check, const QuantizedView& a, const QuantizedView& b,
-                              Factors factors) {
+                              OperandRanks ranks) {
   ScaledOperands operands{{a, widest_shape(check, "a", a)}, {b, widest_shape(check, "b", b)}};
-  settle_width(operands.a, operands.b);
-  settle_width(operands.b, operands.a);
-  check_shapes(check, operands.a.shape, operands.b.shape, factors);
+  resolve_odd_width(operands.a, operands.b);
+  resolve_odd_width(operands.b, operands.a);
+  check_shapes(check, operands.a.shape, operands.b.shape, ranks);
   check_operand(check, kNamesOfA, a, operands.a.shape);
   check_operand(check, kNamesOfB, b, operands.b.shape);
   check_blocks(check, a.scheme, b.scheme);

@@ -1,5 +1,8 @@
-// What the entry points of the quantized matmuls hand to their back ends. Their extents are below
+// What the entry points of the quantized matmuls hand to their back ends. All extents are below
 // 2^31, so rows and columns are counted in 32 bits.
+//
+// A "code" is the stored bits of a quantized value or of a scale, and a "block" is the rectangle of
+// values that share one scale.
 #pragma once
 
 #include <cstdint>
@@ -18,12 +21,14 @@ inline constexpr std::int64_t kWholeAxis = std::int64_t{1} << 31;
 /// The columns under one scale of FP8_GROUP, and the side of FP8_BLOCK.
 inline constexpr int kGroupColumns = 128;
 
-/// A quantized operand, [rows, K], or one for each expert.
+/// A quantized operand of [rows, K], or one such matrix for each expert.
 struct ScaledMatrix {
-  Matrix codes;   ///< Of bytes. Its dtype is the scheme's.
-  Matrix scales;  ///< A row for each row of blocks, or the start of the tiles. Also the scheme's.
+  Matrix codes;  ///< Addressed in bytes, with the scheme's dtype.
+  /// One row for each row of blocks, in the scheme's scale dtype. If `tiled`, only its start is
+  /// used.
+  Matrix scales;
   FastDivmod block_rows, block_columns;
-  bool tiled = false;  ///< Swizzled MXFP8 and NVFP4.
+  bool tiled = false;  ///< The scales have the swizzled layout of MXFP8 and NVFP4.
   ScaleTiles tiles = {};
   const float* global_scale = nullptr;
   std::int64_t expert_code_bytes = 0, expert_scale_bytes = 0;
@@ -36,7 +41,7 @@ struct ScaledMatrix {
     return result;
   }
 
-  /// Those of the blocks that a row passes through.
+  /// The scales of the blocks that a row passes through.
   SPOTWELD_INLINE Row scales_of(std::uint32_t row, int expert = 0) const {
     Row result = scales[tiled ? 0 : block_rows(row).quotient];
     result.data += expert * expert_scale_bytes + (tiled ? tiles.row_offset(row) : 0);
@@ -53,7 +58,8 @@ struct ScaledMatrix {
     return dtype() == DType::kFloat4E2M1x2 ? decode_e2m1(code) : decode_fp8(dtype(), code);
   }
 
-  /// The two halves of scale(), for FP8 schemes. A kernel can do other work between them.
+  /// scale() for FP8 schemes, split into its load and its conversion, so that a kernel can do other
+  /// work while the load is in flight.
   SPOTWELD_INLINE std::uint32_t scale_code(const Row& row, std::uint32_t column) const {
     return ScaleType{row.dtype}.load(row, block_columns(column).quotient);
   }
@@ -61,7 +67,7 @@ struct ScaledMatrix {
     return ScaleType{scales.first.dtype}.decode(code);
   }
 
-  /// What the code at a column is to be multiplied by, from scales_of().
+  /// The multiplier for the code at `column`. `row` comes from scales_of().
   SPOTWELD_INLINE float scale(const Row& row, std::uint32_t column) const {
     if (!tiled && row.dtype != DType::kFloat8E4M3) return scale_of(scale_code(row, column));
     const std::int64_t block = block_columns(column).quotient;
@@ -72,14 +78,14 @@ struct ScaledMatrix {
   }
 };
 
-/// Which expert's weight each stretch of rows is multiplied by. The values are not to be trusted.
+/// The routing of a grouped matmul: rows offsets[g] to offsets[g + 1] use expert expert_ids[g]. The
+/// values come from the user's tensors unchecked, so every accessor clamps them.
 struct Groups {
-  static constexpr int kZeros = -1;  ///< The id whose rows are zeros.
-  static constexpr int kBadExpert =
-      -2;  ///< Stands for any id outside the weight. Its rows are NaN.
+  static constexpr int kZeros = -1;      ///< The id whose rows are zeros.
+  static constexpr int kBadExpert = -2;  ///< Any id that is out of range. Its rows are NaN.
 
   struct Group {
-    int begin, end;  ///< Inside the output, and in order.
+    int begin, end;  ///< Clamped so that 0 <= begin <= end <= rows.
     int expert;
   };
 
@@ -106,7 +112,7 @@ struct Groups {
     return {row_at(count, rows), static_cast<int>(rows), kZeros};
   }
 
-  /// Of an offset, from 0 to `count`, and of the id of the group that starts there.
+  /// Checks offset number `index`, from 0 to `count`, and the id of the group that starts there.
   SPOTWELD_INLINE Fault fault_at(int index, std::int64_t rows) const {
     const std::int64_t offset = offsets.index_at(index);
     const int previous = row_at(index > 0 ? index - 1 : 0, rows);
@@ -121,16 +127,16 @@ struct Groups {
   }
 
  private:
-  /// An offset, clamped.
+  /// Offset number `index`, clamped to the output.
   SPOTWELD_INLINE int row_at(int index, std::int64_t rows) const {
     const std::int64_t row = offsets.index_at(index);
     return static_cast<int>(row < 0 ? 0 : row < rows ? row : rows);
   }
 };
 
-/// For the work of a grouped matmul that belongs to no tile.
-struct GroupRest {
-  bool zeroes_ungrouped = false;  ///< Rows in no group become zeros, or else are left alone.
+/// What a grouped matmul needs for the work that belongs to no tile.
+struct GroupOptions {
+  bool zeroes_ungrouped = false;  ///< If false, the rows in no group are left alone.
   FaultSink faults = {};
 };
 
@@ -139,30 +145,31 @@ struct GroupQuantization {
   Matrix scales;  ///< Absent for a plain output.
   ScaleRule rule;
   bool reciprocal = false;
-  DType rounding =
-      DType::kFloat32;  ///< The values are first rounded to this, as plain ones would be.
+  /// The values are first rounded to this dtype, as a plain output would be.
+  DType rounding = DType::kFloat32;
 
   SPOTWELD_INLINE explicit operator bool() const { return scales.first.present; }
 };
 
-/// The operands' blocks are equally wide, or one's are kWholeAxis. The bias, the residual and a
-/// plain output each have any activation dtype. A grouped matmul has a plain output, and no more.
+/// out = epilogue(a @ b^T). The operands' blocks are equally wide, unless one has kWholeAxis. The
+/// bias, the residual and a plain output may each be float32, float16 or bfloat16. A grouped matmul
+/// has a plain output and no epilogue.
 struct ScaledParams {
   GemmShape shape = {};
   ScaledMatrix a, b;
-  EpilogueParams
-      epilogue;  ///< With `quantization`, its `out` has the codes, in the scheme's dtype.
+  /// With `quantization`, `epilogue.out` holds the codes, in the scheme's dtype.
+  EpilogueParams epilogue;
   GroupQuantization quantization;
   Groups groups;
-  GroupRest rest;
+  GroupOptions group_options;
 };
 
 template <simd::Isa>
 void scaled_mm_cpu(const ScaledParams& p);
 void scaled_mm_cuda(const ScaledParams& p, const gpu::Queue& queue);
 
-/// An output at a time, as `sum = fma(a * a_scale, b * b_scale, sum)` with k ascending. These take
-/// a plain output, and no other epilogue.
+/// The naive matmuls compute each output as `sum = fma(a * a_scale, b * b_scale, sum)`, with k
+/// ascending. They take a plain output and no epilogue.
 template <simd::Isa>
 void naive_scaled_mm_cpu(const ScaledParams& p);
 void naive_scaled_mm_cuda(const ScaledParams& p, const gpu::Queue& queue);

@@ -1,3 +1,5 @@
+// The entry point of `dense_attention`: it validates the arguments, and launches the kernel once
+// for each sequence.
 #include "attention/dense/dense.hpp"
 
 #include <string_view>
@@ -12,10 +14,11 @@ namespace {
 using attention::kHeadDim;
 
 constexpr std::string_view kOperator = "dense_attention";
-/// These keep the kernel's coordinates and its count of jobs within 31 bits.
+/// These limits keep TMA coordinates and the number of work tiles within 31 bits.
 constexpr std::int64_t kMaxTokens = 1 << 26, kMaxHeads = 1 << 10;
 
-/// A tensor of [B, tokens, heads, 128], as a matrix for each sequence.
+/// Views a tensor of [B, tokens, heads, 128] as one matrix for each sequence, and checks its
+/// strides.
 class Sequences {
  public:
   Sequences(const Argument& argument, const TensorView& tensor)
@@ -44,12 +47,12 @@ class Sequences {
   std::int64_t stride_bytes_;
 };
 
-void check_shape(const Argument& argument, const TensorView& tensor, std::int64_t least_tokens) {
+void check_shape(const Argument& argument, const TensorView& tensor, std::int64_t min_tokens) {
   const Dims& shape = tensor.shape;
-  if (tensor.rank() != 4 || shape[1] < least_tokens || shape[1] > kMaxTokens ||
+  if (tensor.rank() != 4 || shape[1] < min_tokens || shape[1] > kMaxTokens ||
       shape[2] > kMaxHeads || shape[3] != kHeadDim) {
     argument.fail("shape",
-                  "[B, " + to_string(least_tokens) + " to 2^26 tokens, up to 1024 heads, 128]",
+                  "[B, " + to_string(min_tokens) + " to 2^26 tokens, up to 1024 heads, 128]",
                   to_string(shape));
   }
 }
@@ -72,10 +75,9 @@ void dense_attention(const TensorView& q, const TensorView& k, const TensorView&
   if (!queue.has_wgmma()) queries.fail("device", "a Hopper GPU", to_string(q.device));
   if constexpr (gpu::kBuilt) {
     for (std::int64_t i = 0; i < q.shape[0] && q.numel() > 0; ++i) {
-      attention::dense_hopper(
-          {all_q[i], all_k[i], all_v[i], all_out[i], static_cast<int>(q.shape[1]),
-           static_cast<int>(k.shape[1]), static_cast<int>(q.shape[2])},
-          queue);
+      attention::dense_sm90({all_q[i], all_k[i], all_v[i], all_out[i], static_cast<int>(q.shape[1]),
+                             static_cast<int>(k.shape[1]), static_cast<int>(q.shape[2])},
+                            queue);
     }
   }
 }

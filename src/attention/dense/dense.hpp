@@ -1,4 +1,4 @@
-// Attention of every query to every key. It serves the Wan integration, and is not public.
+// Dense attention with no mask. It serves the Wan integration, and is not public.
 #pragma once
 
 #include "spotweld/tensor.hpp"

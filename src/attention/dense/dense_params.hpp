@@ -1,4 +1,4 @@
-// What dense_attention's entry point hands to its kernel: one sequence.
+// What the entry point of `dense_attention` hands to its kernel, for one sequence.
 #pragma once
 
 #include <cstdint>
@@ -12,10 +12,10 @@ namespace spotweld::attention {
 inline constexpr int kHeadDim = 128;
 
 struct DenseParams {
-  Matrix q, k, v, out;  ///< A row has all of a token's heads.
+  Matrix q, k, v, out;  ///< A row holds all the heads of one token.
   int queries, keys, heads;
 };
 
-void dense_hopper(const DenseParams& p, const gpu::Queue& queue);
+void dense_sm90(const DenseParams& p, const gpu::Queue& queue);
 
 }  // namespace spotweld::attention

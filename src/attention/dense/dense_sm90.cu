@@ -1,12 +1,17 @@
-// out = softmax(q @ k^T / sqrt(128)) @ v on Hopper, with no mask.
+// O = softmax(Q @ K^T / sqrt(128)) @ V on Hopper, with no mask, in the manner of FlashAttention-3.
 //
-// A persistent block takes job after job, each 128 queries of a head. Two consumer warpgroups hold
-// 64 of them each in registers, and take turns at the tensor cores: while one multiplies a tile's
-// weights by its values and scores the next tile, the other makes weights of its scores. Weights
-// are rounded to the operands' dtype, and all else is FP32 until the output.
+// The kernel is persistent, and a work tile is 128 queries of one head. One producer warp loads Q
+// and then the K and V tiles with TMA (kv_pipeline.cuh). Two consumer warpgroups own 64 queries
+// each, and ping-pong on the tensor cores. While one runs O += P @ V for a KV tile and
+// S = Q @ K^T for the next tile, the other runs the softmax that turns its own S into P. Each warp
+// stores its 16 rows of O through smem with TMA.
 //
-// A long call runs at the power limit, where the time goes by the energy. So neither queries nor
-// weights are read from shared memory, and the softmax is a lazy one.
+// P is rounded to the operands' dtype. S, O and the row sums stay in FP32 until the output is
+// rounded.
+//
+// A long call runs at the GPU's power limit, so its time follows the energy that it uses. To save
+// energy, the WGMMAs take Q and P from registers and not from smem, and the softmax rescales O only
+// when it must (online_softmax.cuh).
 #include <algorithm>
 #include <cmath>
 
@@ -21,40 +26,41 @@ namespace {
 using namespace gpu;
 
 constexpr int kThreads = kConsumerWarps * kWarpSize + kWarpgroupThreads;
-constexpr int kRingBytes = TileRing::kSlots * TileRing::kSlotBytes;
-constexpr int kStagedBoxBytes = kMmaRows * kLineBytes;
-constexpr int kSharedBytes = kRingBytes + kConsumerWarps * kBoxes * kStagedBoxBytes;
-constexpr int kBoxSteps = kLineBytes / kWgmmaDepthBytes;
+constexpr int kPipelineBytes = KvPipeline::kStages * KvPipeline::kStageBytes;
+constexpr int kStagedBoxBytes = kMmaRows * kBoxRowBytes;
+constexpr int kSmemBytes = kPipelineBytes + kConsumerWarps * kBoxes * kStagedBoxBytes;
+constexpr int kWgmmasPerBox = kBoxRowBytes / kWgmmaDepthBytes;
 
 struct Params {
   TensorMap q, k, v, out;
   int keys;
-  unsigned jobs, jobs_of_a_head;
-  float scale;
+  unsigned work_tiles, tiles_per_head;
+  float scale;  ///< The softmax scale times log2(e).
 
   struct WorkTile {
     int head, query;
   };
 
-  __device__ WorkTile job(unsigned number) const {
-    return {static_cast<int>(number / jobs_of_a_head),
-            static_cast<int>(number % jobs_of_a_head * kTileTokens)};
+  __device__ WorkTile work_tile(unsigned work_id) const {
+    return {static_cast<int>(work_id / tiles_per_head),
+            static_cast<int>(work_id % tiles_per_head * kTileTokens)};
   }
 
-  /// The tiles go backwards, so that only the first can hang over the end.
-  __device__ int first_tile() const { return (keys - 1) / kTileTokens * kTileTokens; }
+  /// KV tiles are visited from last to first, so that only the first iteration needs a mask.
+  __device__ int last_tile_start() const { return (keys - 1) / kTileTokens * kTileTokens; }
 };
 
-[[maybe_unused]] __device__ __forceinline__ void produce(const Params& p, TileRing& ring) {
+/// The body of the producer warp.
+[[maybe_unused]] __device__ __forceinline__ void produce(const Params& p, KvPipeline& pipeline) {
   if (elect_one()) p.q.prefetch_descriptor(), p.k.prefetch_descriptor(), p.v.prefetch_descriptor();
   pdl_wait();
-  for (unsigned number = blockIdx.x; number < p.jobs; number += gridDim.x) {
-    const auto [head, query] = p.job(number);
-    ring.load(p.q, query, head);
+  for (unsigned work_id = blockIdx.x; work_id < p.work_tiles; work_id += gridDim.x) {
+    const auto [head, query] = p.work_tile(work_id);
+    pipeline.load(p.q, query, head);
 #pragma unroll 1
-    for (int key = p.first_tile(); key >= 0; key -= kTileTokens) {
-      ring.load(p.k, key, head);
-      ring.load(p.v, key, head);
+    for (int key = p.last_tile_start(); key >= 0; key -= kTileTokens) {
+      pipeline.load(p.k, key, head);
+      pipeline.load(p.v, key, head);
     }
   }
 }
@@ -63,110 +69,117 @@ struct Params {
 template <class T>
 class Consumer {
  public:
-  __device__ Consumer(const Params& p, TileRing& ring, unsigned warp, unsigned staging)
-      : p_(p), ring_(ring), warp_(warp), staging_(staging + warp * kBoxes * kStagedBoxBytes) {}
+  __device__ Consumer(const Params& p, KvPipeline& pipeline, unsigned warp, unsigned staging)
+      : p_(p),
+        pipeline_(pipeline),
+        warp_(warp),
+        staging_(staging + warp * kBoxes * kStagedBoxBytes) {}
 
   __device__ __forceinline__ void run() {
     pdl_wait();
     pdl_launch_dependents();
+    // This arrival lets warpgroup 0 go first. The sync after the loop balances it.
     if (warp_ >= 4) other_turn().arrive();
-    for (unsigned number = blockIdx.x; number < p_.jobs; number += gridDim.x) {
-      const Sums result = attend();
-      write(p_.job(number), result);
+    for (unsigned work_id = blockIdx.x; work_id < p_.work_tiles; work_id += gridDim.x) {
+      const AccO o = mainloop();
+      store(p_.work_tile(work_id), o);
     }
     if (warp_ < 4) my_turn().sync();
     tma_store_wait<0>();
   }
 
  private:
-  using Scores = Floats<kTileTokens / 2>;
-  using Sums = Floats<kHeadDim / 2>;
-  using Softmax = LazySoftmax<T, kTileTokens / 2>;
-  using Queries = OperandFragment<kBoxes * kBoxSteps>;
-  using Weights = typename Softmax::Weights;
+  using AccS = Floats<kTileTokens / 2>;
+  using AccO = Floats<kHeadDim / 2>;
+  using Softmax = OnlineSoftmax<T, kTileTokens / 2>;
+  using QFragment = OperandFragment<kBoxes * kWgmmasPerBox>;
+  using PFragment = typename Softmax::PFragment;
 
-  __device__ __forceinline__ Sums attend() {
-    const unsigned query_slot = ring_.acquire();
-    const Queries queries = load_queries(query_slot);
-    Scores scores;
-    Sums sums = {};
-    const auto score = [&](unsigned tile) {
+  /// Runs one work tile's queries over all the keys, and returns the normalized O.
+  __device__ __forceinline__ AccO mainloop() {
+    const unsigned q_stage = pipeline_.next_full_stage();
+    const QFragment q = load_q(q_stage);
+    AccS acc_s;
+    AccO acc_o = {};
+    const auto gemm_qk = [&](unsigned tile) {
 #pragma unroll
-      for (int i = 0; i < queries.size(); ++i) {
-        const unsigned offset = i / kBoxSteps * kBoxBytes + i % kBoxSteps * kWgmmaDepthBytes;
-        wgmma<T, kTileTokens>(scores.data, queries[i], SmemDescriptor::at(tile) + offset, i > 0);
+      for (int i = 0; i < q.size(); ++i) {
+        const unsigned offset =
+            i / kWgmmasPerBox * kBoxBytes + i % kWgmmasPerBox * kWgmmaDepthBytes;
+        wgmma<T, kTileTokens>(acc_s.data, q[i], SmemDescriptor::at(tile) + offset, i > 0);
       }
     };
-    Weights weights;
-    const auto mix = [&](unsigned tile) {
+    PFragment p;
+    const auto gemm_pv = [&](unsigned tile) {
 #pragma unroll
-      for (int i = 0; i < weights.size(); ++i) {
-        wgmma<T, kHeadDim>(sums.data, weights[i],
-                           TransposedSmemDescriptor::at(tile, kBoxBytes).step(i), 1);
+      for (int i = 0; i < p.size(); ++i) {
+        wgmma<T, kHeadDim>(acc_o.data, p[i], TransposedSmemDescriptor::at(tile, kBoxBytes).step(i),
+                           1);
       }
     };
 
     Softmax softmax(p_.scale);
-    take_turn(score);
-    ring_.release(query_slot);  // Only their use shows that the queries have arrived.
-    fence_operand(scores.data);
-    weights = softmax.start(without_overhang(scores));
+    run_gemms(gemm_qk);
+    // Q's stage is released only after the first WGMMA, which proves that ldmatrix has finished.
+    pipeline_.consumer_release(q_stage);
+    fence_operand(acc_s.data);
+    p = softmax.start(mask_past_end(acc_s));
 #pragma unroll 1
-    for (int key = p_.first_tile(); key > 0; key -= kTileTokens) {
-      fence_operand(sums.data);
-      take_turn(mix, score);
-      fence_operand(scores.data), fence_operand(sums.data);
-      weights = softmax.add(scores, sums);
+    for (int key = p_.last_tile_start(); key > 0; key -= kTileTokens) {
+      fence_operand(acc_o.data);
+      run_gemms(gemm_pv, gemm_qk);
+      fence_operand(acc_s.data), fence_operand(acc_o.data);
+      p = softmax.update(acc_s, acc_o);
     }
-    fence_operand(sums.data);
-    take_turn(mix);
-    fence_operand(sums.data);
-    return softmax.finish(sums);
+    fence_operand(acc_o.data);
+    run_gemms(gemm_pv);
+    fence_operand(acc_o.data);
+    return softmax.normalize(acc_o);
   }
 
-  __device__ __forceinline__ Queries load_queries(unsigned slot) const {
-    const unsigned rows = ring_.address_of(slot) + warp_ * kMmaRows * kLineBytes;
-    Queries queries;
+  __device__ __forceinline__ QFragment load_q(unsigned stage) const {
+    const unsigned rows = pipeline_.stage_address(stage) + warp_ * kMmaRows * kBoxRowBytes;
+    QFragment q;
 #pragma unroll
-    for (int i = 0; i < queries.size(); ++i) {
-      queries[i] =
-          ldmatrix_x4(fragment_address<kBoxSteps>(rows + i / kBoxSteps * kBoxBytes, i % kBoxSteps));
+    for (int i = 0; i < q.size(); ++i) {
+      q[i] = ldmatrix_x4(
+          fragment_address<kWgmmasPerBox>(rows + i / kWgmmasPerBox * kBoxBytes, i % kWgmmasPerBox));
     }
-    return queries;
+    return q;
   }
 
-  /// Calls each `multiply(tile)` with the ring's next one, and blocks until the products are there.
-  template <class... Multiply>
-  __device__ __forceinline__ void take_turn(Multiply... multiply) {
-    const unsigned slots[] = {(void(multiply), ring_.acquire())...};
+  /// One ping-pong turn. It calls each `gemms(tile)` with the next stage, passes the turn to the
+  /// other warpgroup, waits for the WGMMAs, and releases those stages.
+  template <class... Gemms>
+  __device__ __forceinline__ void run_gemms(Gemms... gemms) {
+    const unsigned stages[] = {(void(gemms), pipeline_.next_full_stage())...};
     my_turn().sync();
     wgmma_fence();
-    const unsigned* slot = slots;
-    (multiply(ring_.address_of(*slot++)), ...);
+    const unsigned* stage = stages;
+    (gemms(pipeline_.stage_address(*stage++)), ...);
     wgmma_commit();
     other_turn().arrive();
     wgmma_wait<0>();
-    for (const unsigned spent : slots) ring_.release(spent);
+    for (const unsigned used : stages) pipeline_.consumer_release(used);
   }
 
-  /// The keys past the end have come as zeros.
-  __device__ __forceinline__ Scores without_overhang(const Scores& scores) const {
-    const int end = p_.keys - p_.first_tile() - 2 * static_cast<int>(lane_id() % 4);
-    return Scores::from([&](int i) { return i / 4 * 8 + i % 2 < end ? scores[i] : -kInfinity; });
+  /// TMA fills the keys past the end with zeros, so their scores must be set to -inf.
+  __device__ __forceinline__ AccS mask_past_end(const AccS& acc_s) const {
+    const int end = p_.keys - p_.last_tile_start() - 2 * static_cast<int>(lane_id() % 4);
+    return AccS::from([&](int i) { return i / 4 * 8 + i % 2 < end ? acc_s[i] : -kInfinity; });
   }
 
-  __device__ __forceinline__ void write(const Params::WorkTile& job, const Sums& result) const {
+  __device__ __forceinline__ void store(const Params::WorkTile& work, const AccO& o) const {
     tma_store_fragments<kBoxes, kBoxColumns>(
-        p_.out, staging_, job.query + warp_ * kMmaRows, job.head * kHeadDim, [&](int box) {
-          return to_operand_fragment<T>(result.template part<kBoxColumns / 2>(box));
-        });
+        p_.out, staging_, work.query + warp_ * kMmaRows, work.head * kHeadDim,
+        [&](int box) { return to_operand_fragment<T>(o.template part<kBoxColumns / 2>(box)); });
   }
 
   __device__ NamedBarrier my_turn() const { return {1 + warp_ / 4, 2 * kWarpgroupThreads}; }
   __device__ NamedBarrier other_turn() const { return {2 - warp_ / 4, 2 * kWarpgroupThreads}; }
 
   const Params& p_;
-  TileRing& ring_;
+  KvPipeline& pipeline_;
   unsigned warp_;
   unsigned staging_;
 };
@@ -174,38 +187,38 @@ class Consumer {
 template <class T>
 __global__ void __launch_bounds__(kThreads, 1) dense_kernel(const __grid_constant__ Params p) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  extern __shared__ __align__(1024) std::byte memory[];
-  __shared__ TileRing::Barriers barriers;
-  TileRing ring(barriers, memory);
+  extern __shared__ __align__(1024) std::byte smem[];
+  __shared__ KvPipeline::Barriers barriers;
+  KvPipeline pipeline(barriers, smem);
   const unsigned warp = pinned(warp_id());
   if (warp >= kConsumerWarps) {
     setmaxnreg_dec<40>();
-    if (warp == kConsumerWarps) produce(p, ring);
+    if (warp == kConsumerWarps) produce(p, pipeline);
   } else {
     setmaxnreg_inc<232>();
-    Consumer<T>(p, ring, warp, smem_address(memory) + kRingBytes).run();
+    Consumer<T>(p, pipeline, warp, smem_address(smem) + kPipelineBytes).run();
   }
 #endif
 }
 
 }  // namespace
 
-void dense_hopper(const DenseParams& p, const Queue& queue) {
+void dense_sm90(const DenseParams& p, const Queue& queue) {
   const auto map = [&](const Matrix& matrix, int tokens, int box_rows) {
     return gpu::tensor_map(matrix, tokens, p.heads * kHeadDim, {box_rows, kBoxColumns});
   };
-  const unsigned jobs_of_a_head = ceil_div(p.queries, kTileTokens);
+  const unsigned tiles_per_head = ceil_div(p.queries, kTileTokens);
   const Params params{map(p.q, p.queries, kTileTokens),
                       map(p.k, p.keys, kTileTokens),
                       map(p.v, p.keys, kTileTokens),
                       map(p.out, p.queries, kMmaRows),
                       p.keys,
-                      p.heads * jobs_of_a_head,
-                      jobs_of_a_head,
+                      p.heads * tiles_per_head,
+                      tiles_per_head,
                       static_cast<float>(kLog2E / std::sqrt(kHeadDim))};
-  const unsigned blocks = std::min<unsigned>(params.jobs, queue.sm_count());
+  const unsigned ctas = std::min<unsigned>(params.work_tiles, queue.sm_count());
   with_half_dtype(p.q.first.dtype, [&]<class T> {
-    launch(dense_kernel<T>, {blocks, kThreads, kSharedBytes, kSharedBytes}, queue, params);
+    launch(dense_kernel<T>, {ctas, kThreads, kSmemBytes, kSmemBytes}, queue, params);
   });
 }
 

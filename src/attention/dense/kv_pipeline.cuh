@@ -1,5 +1,8 @@
-// How tiles of one head of 128 tokens reach shared memory: a ring of slots that one warp has the
-// copy engine fill, and that the consumers take in the same order.
+// How the Hopper attention kernel's Q, K and V tiles reach smem.
+//
+// A tile is 128 tokens of one head, and fills one stage. All three tensors share one ring, in the
+// order Q, K, V, K, V and so on. The producer warp loads them with TMA, and both consumer
+// warpgroups read every stage.
 #pragma once
 
 #include <cstdint>
@@ -12,23 +15,23 @@
 namespace spotweld::attention {
 
 inline constexpr int kTileTokens = 128;
-/// A tile is two boxes, each with half of every token's values in a line.
-inline constexpr int kLineBytes = 128, kBoxColumns = kLineBytes / 2;
+/// A swizzled TMA box is at most 128 bytes wide, so a tile is two boxes of half the head dim each.
+inline constexpr int kBoxRowBytes = 128, kBoxColumns = kBoxRowBytes / 2;
 inline constexpr int kBoxes = kHeadDim / kBoxColumns;
-inline constexpr int kBoxBytes = kTileTokens * kLineBytes;
+inline constexpr int kBoxBytes = kTileTokens * kBoxRowBytes;
 inline constexpr int kConsumerWarps = 8;
 
-/// One thread's view of the ring.
-class TileRing {
+/// One thread's view of the stages, with its position among them.
+class KvPipeline {
  public:
-  static constexpr int kSlots = 6, kSlotBytes = kBoxes * kBoxBytes;
+  static constexpr int kStages = 6, kStageBytes = kBoxes * kBoxBytes;
 
-  using Barriers = gpu::PipelineBarriers<kSlots>;
+  using Barriers = gpu::PipelineBarriers<kStages>;
 
-  /// Every thread of the block. `memory` starts on a multiple of 1024.
-  __device__ __forceinline__ TileRing(Barriers& barriers, std::byte* memory)
-      : pipeline_(barriers, memory) {
-    if (threadIdx.x < kSlots) {
+  /// Every thread of the CTA must construct it. The stages start at `smem`.
+  __device__ __forceinline__ KvPipeline(Barriers& barriers, std::byte* smem)
+      : pipeline_(barriers, smem) {
+    if (threadIdx.x < kStages) {
       barriers.full[threadIdx.x].init(1);
       barriers.empty[threadIdx.x].init(kConsumerWarps);
       gpu::fence_mbarrier_init();
@@ -36,37 +39,37 @@ class TileRing {
     __syncthreads();
   }
 
-  /// The producer blocks until the next slot is empty, and starts a tile's copy to it.
+  /// The producer warp waits for the next stage to be empty, and issues a tile's TMA loads into it.
   __device__ __forceinline__ void load(const gpu::TensorMap& map, int token, int head) {
     pipeline_.producer_acquire(state_);
     if (gpu::elect_one()) {
-      pipeline_.producer_expect_tx(state_, kSlotBytes);
+      pipeline_.producer_expect_tx(state_, kStageBytes);
 #pragma unroll
       for (int box = 0; box < kBoxes; ++box) {
-        map.load(address_of(state_.index()) + box * kBoxBytes, token,
+        map.load(stage_address(state_.index()) + box * kBoxBytes, token,
                  head * kHeadDim + box * kBoxColumns, pipeline_.full_barrier(state_));
       }
     }
-    state_.next(kSlots);
+    state_.next(kStages);
   }
 
-  /// A consumer blocks until the next slot is full, and moves on from it.
-  __device__ __forceinline__ unsigned acquire() {
+  /// A consumer waits until the current stage is full, moves past it, and returns its index.
+  __device__ __forceinline__ unsigned next_full_stage() {
     pipeline_.consumer_wait(state_);
-    const unsigned slot = state_.index();
-    state_.next(kSlots);
-    return slot;
+    const unsigned stage = state_.index();
+    state_.next(kStages);
+    return stage;
   }
 
-  __device__ unsigned address_of(unsigned slot) const { return pipeline_.stage_address(slot); }
+  __device__ unsigned stage_address(unsigned stage) const { return pipeline_.stage_address(stage); }
 
-  /// Each consumer warp, once it has read the slot.
-  __device__ __forceinline__ void release(unsigned slot) {
-    if (gpu::lane_id() == 0) pipeline_.consumer_release(slot);
+  /// Each consumer warp calls this once it has finished reading the stage.
+  __device__ __forceinline__ void consumer_release(unsigned stage) {
+    if (gpu::lane_id() == 0) pipeline_.consumer_release(stage);
   }
 
  private:
-  gpu::Pipeline<kSlots, kSlotBytes> pipeline_;
+  gpu::Pipeline<kStages, kStageBytes> pipeline_;
   gpu::PipelineState state_;
 };
 

@@ -1,10 +1,12 @@
-// The CPU matmul for many rows: product = x @ weight^T, with both operands widened to FP32.
+// The CPU matmul for many rows: product = x @ weight^T, with both operands converted to FP32.
 //
-// A task owns a block of the product, and walks along K in slices. It widens a slice of x once, and
-// a slice of the weight in panels of kLanes rows, transposed so that the lanes are columns of the
-// product. A few rows of x at a time then sweep a panel, which stays in L1, with their sums in
-// registers. Each element adds up a slice in order, and then the slices in order, so its bits
-// depend on neither the size of the blocks nor the number of threads.
+// A task computes one tile of the product, and walks along K in slices. For each slice it packs x
+// once, and packs the weight in panels of kLanes rows, transposed so that the SIMD lanes run along
+// N. The microkernel multiplies a few rows of x by a panel, which stays in L1, with its
+// accumulators in registers.
+//
+// Each element is summed in order within a slice, and then the slices are added in order. So its
+// bits depend on neither the tile size nor the number of threads.
 #pragma once
 
 #include <cstdint>
@@ -18,19 +20,20 @@
 namespace spotweld::simd {
 inline namespace SPOTWELD_ISA {
 
-/// An operand of `blocked_matmul`, which reads it through its Slice alone.
+/// An unquantized operand of `blocked_matmul`, which reads any operand only through its Slice.
 template <class T>
 struct PlainOperand {
   Matrix matrix;
 
-  /// Up to ProductBlock::kSlice columns of one row. It prefetches the slice that follows.
+  /// Up to ProductTile::kSlice columns of one row. Loading them prefetches the next slice.
   class Slice {
    public:
     SPOTWELD_INLINE void open(const PlainOperand& operand, std::int64_t row, Span) {
       row_ = operand.matrix[row];
     }
 
-    /// The stretch that starts `k` columns into it. Lanes past its end are not used.
+    /// Loads the chunk that starts `k` columns into the slice. Lanes past the slice's end are not
+    /// used.
     SPOTWELD_INLINE Floats load(Span slice, int k) const {
       prefetch<T>(row_, {slice.end() + k, kLanes});
       return load_as<T>(row_, stretch_at(slice.first + k, slice.end()));
@@ -41,25 +44,26 @@ struct PlainOperand {
   };
 };
 
-/// One task's part of the product. At 144 KB, it lives in the thread's workspace.
-class ProductBlock {
+/// One task's tile, which the constructor computes. At 144 KB it is too large for the stack, so it
+/// lives in the thread's workspace.
+class ProductTile {
  public:
   static constexpr int kMaxRows = 128;
   static constexpr int kMaxColumns = 128;
   static constexpr int kSlice = 128;
 
   template <class Operand>
-  ProductBlock(const Operand& x, Span rows, const Operand& weight, Span columns, std::int64_t k)
+  ProductTile(const Operand& x, Span rows, const Operand& weight, Span columns, std::int64_t k)
       : rows_(rows), columns_(columns) {
     for (int panel = 0; panel * kLanes < columns.count; ++panel) {
-      for (int row = 0; row < round_up(rows.count, kSweepRows); ++row) sums_[panel][row] = {};
+      for (int row = 0; row < round_up(rows.count, kMicroRows); ++row) acc_[panel][row] = {};
     }
     for (std::int64_t first = 0; first < k; first += kSlice) {
       const Span slice = span_at(first, kSlice, k);
-      widen_rows(x, slice);
+      pack_x(x, slice);
       for (int panel = 0; panel * kLanes < columns.count; ++panel) {
-        transpose_panel(weight, columns_of(panel), slice);
-        for (int row = 0; row < rows.count; row += kSweepRows) sweep(panel, row, slice.count);
+        pack_weight_panel(weight, columns_of(panel), slice);
+        for (int row = 0; row < rows.count; row += kMicroRows) microkernel(panel, row, slice.count);
       }
     }
   }
@@ -67,34 +71,35 @@ class ProductBlock {
   Span rows() const { return rows_; }
   Span columns() const { return columns_; }
 
-  /// One of its stretches, by its place in the product.
+  /// One chunk of the tile, by its row and columns in the whole product.
   const Floats& at(std::int64_t row, Columns columns) const {
-    return sums_[(columns.first - columns_.first) / kLanes][row - rows_.first];
+    return acc_[(columns.first - columns_.first) / kLanes][row - rows_.first];
   }
 
-  /// Calls `run(row, columns, values)` for every stretch of the block.
+  /// Calls `run(row, columns, values)` for every chunk of the tile.
   template <class Run>
   void for_each(Run run) const {
     for (int row = 0; row < rows_.count; ++row) {
       for (int panel = 0; panel * kLanes < columns_.count; ++panel) {
-        run(rows_.first + row, columns_of(panel), sums_[panel][row]);
+        run(rows_.first + row, columns_of(panel), acc_[panel][row]);
       }
     }
   }
 
  private:
-  /// Their sums hide a multiply-add's latency, and leave registers for its operands.
-  static constexpr int kSweepRows = kRegisterLanes == 16 ? 8 : kRegisterLanes == 8 ? 3 : 1;
-  static constexpr int kPaddedRows = round_up(kMaxRows, kSweepRows);
+  /// The microkernel's rows: enough accumulators to hide the FMA latency, and few enough to leave
+  /// registers for the operands.
+  static constexpr int kMicroRows = kRegisterLanes == 16 ? 8 : kRegisterLanes == 8 ? 3 : 1;
+  static constexpr int kPaddedRows = round_up(kMaxRows, kMicroRows);
 
   SPOTWELD_INLINE Columns columns_of(int panel) const {
     return stretch_at(columns_.first + panel * kLanes, columns_.end());
   }
 
-  /// This and the next pad with rows of zeros.
+  /// Both packing functions pad with rows of zeros.
   template <class Operand>
-  __attribute__((noinline)) void widen_rows(const Operand& x, Span slice) {
-    for (int row = 0; row < round_up(rows_.count, kSweepRows); ++row) {
+  __attribute__((noinline)) void pack_x(const Operand& x, Span slice) {
+    for (int row = 0; row < round_up(rows_.count, kMicroRows); ++row) {
       typename Operand::Slice source;
       if (row < rows_.count) source.open(x, rows_.first + row, slice);
       for (int k = 0; k < slice.count; k += kLanes) {
@@ -105,7 +110,8 @@ class ProductBlock {
   }
 
   template <class Operand>
-  __attribute__((noinline)) void transpose_panel(const Operand& weight, Columns rows, Span slice) {
+  __attribute__((noinline)) void pack_weight_panel(const Operand& weight, Columns rows,
+                                                   Span slice) {
     for (int part = 0; part < kRegisters; ++part) {
       const int present = rows.count - part * kRegisterLanes;
       typename Operand::Slice sources[kRegisterLanes];
@@ -129,58 +135,58 @@ class ProductBlock {
     }
   }
 
-  __attribute__((noinline)) void sweep(int panel, int first_row, int depth) {
-    Floats sums[kSweepRows] = {};
+  __attribute__((noinline)) void microkernel(int panel, int first_row, int depth) {
+    Floats acc[kMicroRows] = {};
     for (int k = 0; k < depth; ++k) {
 #pragma GCC unroll 8
-      for (int i = 0; i < kSweepRows; ++i) {
-        sums[i] = fma(Floats::all(x_[first_row + i][k]), panel_[k], sums[i]);
+      for (int i = 0; i < kMicroRows; ++i) {
+        acc[i] = fma(Floats::all(x_[first_row + i][k]), panel_[k], acc[i]);
       }
     }
 #pragma GCC unroll 8
-    for (int i = 0; i < kSweepRows; ++i) {
-      sums_[panel][first_row + i] = sums_[panel][first_row + i] + sums[i];
+    for (int i = 0; i < kMicroRows; ++i) {
+      acc_[panel][first_row + i] = acc_[panel][first_row + i] + acc[i];
     }
   }
 
   Span rows_, columns_;
-  Floats sums_[kMaxColumns / kLanes][kPaddedRows];
+  Floats acc_[kMaxColumns / kLanes][kPaddedRows];
   Floats panel_[kSlice];
   alignas(Floats) float x_[kPaddedRows][kSlice];
 };
 
-static_assert(sizeof(ProductBlock) <= kWorkspaceBytes &&
-              alignof(ProductBlock) <= kWorkspaceAlignment);
+static_assert(sizeof(ProductTile) <= kWorkspaceBytes &&
+              alignof(ProductTile) <= kWorkspaceAlignment);
 
-/// Calls `run(block)` for every block of the product, from any thread. They are `width` columns
-/// wide, which is a multiple of kLanes.
+/// Calls `run(tile)` for every tile of the product, from any thread. Tiles are `width` columns
+/// wide, which must be a multiple of kLanes.
 template <class Operand, class Run>
-void for_each_product_block(GemmShape shape, const Operand& x, const Operand& weight, int width,
-                            Run run) {
-  const std::int64_t down = ceil_div(shape.m, ProductBlock::kMaxRows);
-  const auto height = static_cast<int>(ceil_div(shape.m, down));
-  const std::int64_t tasks = down * ceil_div(shape.n, width);
+void for_each_product_tile(GemmShape shape, const Operand& x, const Operand& weight, int width,
+                           Run run) {
+  const std::int64_t tiles_m = ceil_div(shape.m, ProductTile::kMaxRows);
+  const auto height = static_cast<int>(ceil_div(shape.m, tiles_m));
+  const std::int64_t tasks = tiles_m * ceil_div(shape.n, width);
   for_each_task(tasks, (shape.m + shape.n) * shape.k + shape.m * shape.n, [&](std::int64_t task) {
-    const Span rows = span_at(task % down * height, height, shape.m);
-    const Span columns = span_at(task / down * width, width, shape.n);
-    run(*new (thread_workspace()) ProductBlock(x, rows, weight, columns, shape.k));
+    const Span rows = span_at(task % tiles_m * height, height, shape.m);
+    const Span columns = span_at(task / tiles_m * width, width, shape.n);
+    run(*new (thread_workspace()) ProductTile(x, rows, weight, columns, shape.k));
   });
 }
 
-/// Calls `finish(row, columns, values)` once for every stretch of the product, from any thread.
-template <class Operand, class Finish>
-void blocked_matmul(GemmShape shape, const Operand& x, const Operand& weight, Finish finish) {
-  const std::int64_t down = ceil_div(shape.m, ProductBlock::kMaxRows);
-  // Narrow blocks keep more threads busy, but each widens x, which takes as long as 16 columns.
+/// Calls `emit(row, columns, values)` once for every chunk of the product, from any thread.
+template <class Operand, class Emit>
+void blocked_matmul(GemmShape shape, const Operand& x, const Operand& weight, Emit emit) {
+  const std::int64_t tiles_m = ceil_div(shape.m, ProductTile::kMaxRows);
+  // Narrow tiles keep more threads busy, but each must pack x, which costs as much as 16 columns.
   const auto busiest_thread = [&](int width) {
-    return ceil_div(down * ceil_div(shape.n, width), thread_count()) * (width + 16);
+    return ceil_div(tiles_m * ceil_div(shape.n, width), thread_count()) * (width + 16);
   };
   int width = kLanes;
-  for (int wider = 2 * kLanes; wider <= ProductBlock::kMaxColumns; wider += kLanes) {
+  for (int wider = 2 * kLanes; wider <= ProductTile::kMaxColumns; wider += kLanes) {
     if (busiest_thread(wider) <= busiest_thread(width)) width = wider;
   }
-  for_each_product_block(shape, x, weight, width,
-                         [&](const ProductBlock& block) { block.for_each(finish); });
+  for_each_product_tile(shape, x, weight, width,
+                        [&](const ProductTile& tile) { tile.for_each(emit); });
 }
 
 }  // namespace SPOTWELD_ISA

@@ -1,4 +1,4 @@
-// What a CPU matmul ends with.
+// The epilogue of the CPU matmuls: out = activation(product + bias) + residual, in FP32.
 #pragma once
 
 #include <cstdint>
@@ -11,15 +11,15 @@
 namespace spotweld::simd {
 inline namespace SPOTWELD_ISA {
 
-/// `values` plus some columns of a row of any activation dtype.
+/// Adds to `values` some columns of a float32, float16 or bfloat16 row.
 SPOTWELD_INLINE Floats plus_row(Floats values, const Row& row, Columns columns) {
   with_dtype(row.dtype, [&]<class T> { values = values + load_as<T>(row, columns); });
   return values;
 }
 
-/// The output's values, still in FP32, for a stretch of one row of the product.
+/// Applies the epilogue to one chunk of a row of the product, without rounding.
 template <class Layout>
-__attribute__((noinline, flatten)) Floats apply_epilogue(const EpilogueOn<Layout>& p,
+__attribute__((noinline, flatten)) Floats apply_epilogue(const EpilogueParamsFor<Layout>& p,
                                                          std::int64_t row, Columns columns,
                                                          const Floats& product) {
   Floats y = product;
@@ -28,11 +28,11 @@ __attribute__((noinline, flatten)) Floats apply_epilogue(const EpilogueOn<Layout
   return p.residual ? plus_row(y, p.residual[row], columns) : y;
 }
 
-/// Writes them to a plain output, with one rounding.
+/// Applies the epilogue, rounds once, and stores to a plain output.
 template <class Layout>
-__attribute__((noinline, flatten)) void finish_product(const EpilogueOn<Layout>& p,
-                                                       std::int64_t row, Columns columns,
-                                                       const Floats& product) {
+__attribute__((noinline, flatten)) void store_product(const EpilogueParamsFor<Layout>& p,
+                                                      std::int64_t row, Columns columns,
+                                                      const Floats& product) {
   const Floats y = apply_epilogue(p, row, columns, product);
   const Row out = p.out[row];
   with_dtype(out.dtype, [&]<class T> { store<T>(out, columns, y); });

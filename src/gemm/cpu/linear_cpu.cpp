@@ -1,3 +1,5 @@
+// The CPU back end of `linear`. It multiplies in FP32 and does not use AMX, so on a processor with
+// AMX, PyTorch's bfloat16 matmul can be faster.
 #include <cstdint>
 
 #include "gemm/cpu/blocked_cpu.hpp"
@@ -11,9 +13,9 @@ namespace {
 using namespace simd;
 
 template <class Layout>
-auto finisher(const EpilogueOn<Layout>& epilogue) {
+auto store_with(const EpilogueParamsFor<Layout>& epilogue) {
   return [&epilogue](std::int64_t row, Columns columns, const Floats& product) {
-    finish_product(epilogue, row, columns, product);
+    store_product(epilogue, row, columns, product);
   };
 }
 
@@ -22,13 +24,14 @@ auto finisher(const EpilogueOn<Layout>& epilogue) {
 template <>
 void linear_cpu<kThisIsa>(const SkinnyParams& p) {
   with_dtype(p.dtype(),
-             [&]<class T> { skinny_matmul<T>(p.shape, p.x, p.weight, finisher(p.epilogue)); });
+             [&]<class T> { skinny_matmul<T>(p.shape, p.x, p.weight, store_with(p.epilogue)); });
 }
 
 template <>
 void linear_cpu<kThisIsa>(const LinearParams& p) {
   with_dtype(p.dtype(), [&]<class T> {
-    blocked_matmul(p.shape, PlainOperand<T>{p.x}, PlainOperand<T>{p.weight}, finisher(p.epilogue));
+    blocked_matmul(p.shape, PlainOperand<T>{p.x}, PlainOperand<T>{p.weight},
+                   store_with(p.epilogue));
   });
 }
 

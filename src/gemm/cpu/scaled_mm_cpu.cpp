@@ -14,26 +14,26 @@ namespace {
 using namespace simd;
 using Group = Groups::Group;
 
-/// Writes `value_at(row, columns)` through the epilogue, for every stretch of a group's rows.
+/// Writes `value_at(row, columns)` through the epilogue, for every chunk of a group's rows.
 template <class Value>
 void write_rows(const ScaledParams& p, Group group, std::int64_t cost_of_value, Value value_at) {
-  const std::int64_t rows = group.end - group.begin, across = ceil_div(p.shape.n, kLanes);
-  for_each_task(rows * across, rows * p.shape.n * cost_of_value, [&](std::int64_t task) {
-    const std::int64_t row = group.begin + task / across;
-    const Columns columns = stretch_at(task % across * kLanes, p.shape.n);
-    finish_product(p.epilogue, row, columns, value_at(row, columns));
+  const std::int64_t rows = group.end - group.begin, chunks = ceil_div(p.shape.n, kLanes);
+  for_each_task(rows * chunks, rows * p.shape.n * cost_of_value, [&](std::int64_t task) {
+    const std::int64_t row = group.begin + task / chunks;
+    const Columns columns = stretch_at(task % chunks * kLanes, p.shape.n);
+    store_product(p.epilogue, row, columns, value_at(row, columns));
   });
 }
 
-/// Calls `multiply(group)` for each group that has rows and an expert, and fills those with none.
-/// A dense matmul is one group.
+/// Calls `multiply(group)` for each group that has rows and an expert, and zeroes the groups with
+/// no expert. A dense matmul counts as one group.
 template <class Multiply>
 void for_each_group(const ScaledParams& p, Multiply multiply) {
   if (!p.groups) return multiply(Group{0, static_cast<int>(p.shape.m), 0});
   const auto zero = [&](Group group) {
     write_rows(p, group, 1, [](std::int64_t, Columns) { return Floats::all(0); });
   };
-  if (p.rest.zeroes_ungrouped) {
+  if (p.group_options.zeroes_ungrouped) {
     zero(p.groups.before_first(p.shape.m));
     zero(p.groups.after_last(p.shape.m));
   }
@@ -47,7 +47,7 @@ void for_each_group(const ScaledParams& p, Multiply multiply) {
   }
 }
 
-/// The quantized output, as the quantizer's own store takes it.
+/// Describes the quantized output in the form that write_fp8() takes.
 SPOTWELD_INLINE EncodedRows encoded_output(const ScaledParams& p) {
   const Matrix &codes = p.epilogue.out, &scales = p.quantization.scales;
   EncodedRows out;
@@ -61,18 +61,18 @@ SPOTWELD_INLINE EncodedRows encoded_output(const ScaledParams& p) {
   return out;
 }
 
-/// Each block of the product is one group of columns wide, so it has all that its scales need.
+/// Each tile is one quantization group wide, so it holds all the values that its scales depend on.
 void multiply_and_quantize(const ScaledParams& p) {
-  static_assert(ProductBlock::kMaxColumns == kGroupColumns);
+  static_assert(ProductTile::kMaxColumns == kGroupColumns);
   const EncodedRows out = encoded_output(p);
   const DecodedOperand a{p.a, 0, 0}, b{p.b, 0, 0};
-  for_each_product_block(p.shape, a, b, kGroupColumns, [&](const ProductBlock& block) {
-    for (std::int64_t row = block.rows().first; row < block.rows().end(); ++row) {
+  for_each_product_tile(p.shape, a, b, kGroupColumns, [&](const ProductTile& tile) {
+    for (std::int64_t row = tile.rows().first; row < tile.rows().end(); ++row) {
       const auto values = [&](Columns columns) {
-        return apply_epilogue(p.epilogue, row, columns, block.at(row, columns));
+        return apply_epilogue(p.epilogue, row, columns, tile.at(row, columns));
       };
       with_dtype(p.quantization.rounding, [&]<class T> {
-        write_fp8(out, {row, 0, 0}, block.columns().first, block.columns().end(),
+        write_fp8(out, {row, 0, 0}, tile.columns().first, tile.columns().end(),
                   ValueSource::of<T>(values));
       });
     }
@@ -99,7 +99,7 @@ void scaled_mm_cpu<kThisIsa>(const ScaledParams& p) {
     const DecodedOperand a{p.a, group.begin, 0}, b{p.b, 0, group.expert};
     blocked_matmul({group.end - group.begin, p.shape.n, p.shape.k}, a, b,
                    [&](std::int64_t row, Columns columns, const Floats& product) {
-                     finish_product(p.epilogue, group.begin + row, columns, product);
+                     store_product(p.epilogue, group.begin + row, columns, product);
                    });
   });
 }
@@ -108,11 +108,11 @@ template <>
 void naive_scaled_mm_cpu<kThisIsa>(const ScaledParams& p) {
   for_each_group(p, [&](Group group) {
     write_rows(p, group, p.shape.k, [&](std::int64_t row, Columns columns) {
-      float sums[kLanes] = {};
+      float products[kLanes] = {};
       for (int i = 0; i < columns.count; ++i) {
-        sums[i] = naive_product(p, row, columns.first + i, group.expert);
+        products[i] = naive_product(p, row, columns.first + i, group.expert);
       }
-      return __builtin_bit_cast(Floats, sums);
+      return __builtin_bit_cast(Floats, products);
     });
   });
 }

@@ -1,5 +1,7 @@
-// A quantized operand of the CPU matmul. Every code is a float16 times a power of two, so a few
-// steps on 16-bit lanes and the processor's own conversion decode it.
+// A quantized operand of the CPU matmul.
+//
+// The value of every code is a float16 times a power of two. So a few integer operations on 16-bit
+// lanes, and the processor's own float16 conversion, are enough to decode it.
 #pragma once
 
 #include <cstdint>
@@ -22,7 +24,7 @@ SPOTWELD_INLINE std::uint16_t as_float16(std::uint8_t code) {
   return (half & 0x7FFF) == kE4m3Nan << 7 ? kNan : half;
 }
 
-/// What that must be multiplied by, since the exponents' biases differ.
+/// What the result of as_float16() must be multiplied by, because the exponent biases differ.
 SPOTWELD_INLINE float float16_factor(DType dtype) {
   if (dtype == DType::kFloat8E4M3) return 0x1p8F;
   return dtype == DType::kFloat8E4M3Fnuz ? 0x1p7F : dtype == DType::kFloat8E5M2 ? 1 : 0x1p14F;
@@ -34,7 +36,7 @@ struct DecodedOperand {
   std::int64_t first_row;
   int expert;
 
-  /// It is decoded all at once, so that its row, its format and each scale are looked up once.
+  /// A slice is decoded all at once, so that its row, its format and each scale are looked up once.
   class Slice {
    public:
     __attribute__((noinline)) void open(const DecodedOperand& operand, std::int64_t row,
@@ -48,7 +50,7 @@ struct DecodedOperand {
 
       const Row scales = matrix.scales_of(index, operand.expert);
       const float factor = float16_factor(matrix.dtype());
-      // A block's last register may reach into the next block, which then writes over it.
+      // A block's last vector may reach into the next block, which then overwrites those values.
       for (std::int64_t begin = 0, end = 0; begin < slice.count; begin = end) {
         const auto column = static_cast<std::uint32_t>(slice.first + begin);
         end += matrix.block_columns.divisor() - matrix.block_columns(column).remainder;
@@ -71,10 +73,10 @@ struct DecodedOperand {
     }
 
    private:
-    static constexpr int kWidth = ProductBlock::kSlice;
+    static constexpr int kWidth = ProductTile::kSlice;
     using Halves = std::uint16_t[kWidth + kRegisterLanes];
 
-    /// The slice's codes as float16. It prefetches those of the next.
+    /// Reads the slice's codes as float16, and prefetches those of the next slice.
     SPOTWELD_INLINE static void read(const Row& codes, Span slice, Halves& halves) {
       std::uint8_t staging[kWidth / kLanes][kLanes];
       if (codes.dtype == DType::kFloat4E2M1x2) {
@@ -94,7 +96,8 @@ struct DecodedOperand {
       });
     }
 
-    /// Some bytes of a row, padded with zeros to kBytes: in place if they can be.
+    /// Returns some bytes of a row, contiguous and padded with zeros to kBytes. It copies them to
+    /// `staging` only if it must.
     template <int kBytes>
     SPOTWELD_INLINE static const std::uint8_t* contiguous(const Row& codes, Span bytes,
                                                           std::uint8_t (*staging)[kLanes]) {

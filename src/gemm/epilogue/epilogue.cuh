@@ -1,4 +1,5 @@
-// The end of every matmul kernel: out = activation(product + bias) + residual, rounded once.
+// The epilogue that all the GPU matmuls share: out = activation(acc + bias) + residual, computed in
+// FP32 and rounded once.
 #pragma once
 
 #include <cstdint>
@@ -13,12 +14,12 @@ namespace spotweld::gemm {
 using gpu::Floats;
 using gpu::Pack;
 
-/// In place of a 16-bit type T: either of them, as each row's dtype says.
+/// Stands in for a 16-bit type where float16 or bfloat16 is chosen at run time, by a row's dtype.
 struct EitherHalf;
 
-/// Calls `run.operator()<Half>()` with the type that T means for a row of this dtype.
+/// Calls `run.operator()<Half>()`, where Half is T, or the type of `dtype` if T is EitherHalf.
 template <class T, class Run>
-__device__ __forceinline__ auto as_half([[maybe_unused]] DType dtype, Run run) {
+__device__ __forceinline__ auto with_half_type([[maybe_unused]] DType dtype, Run run) {
   if constexpr (std::is_same_v<T, EitherHalf>) {
     if (dtype == DType::kFloat16) return run.template operator()<__half>();
     return run.template operator()<__nv_bfloat16>();
@@ -27,52 +28,53 @@ __device__ __forceinline__ auto as_half([[maybe_unused]] DType dtype, Run run) {
   }
 }
 
-/// N neighbouring columns of rows that hold T or float. Those past the width are left alone.
+/// Loads and stores N neighbouring columns of rows that hold T or float, at any stride and
+/// alignment. Columns past `width` load as zero and are not stored.
 ///
-/// It makes no calls, unlike gpu::AnyPack: one would serialize all the wgmmas of its kernel.
+/// gpu::load_pack() is not used here, as its function call would serialize the kernel's WGMMAs.
 template <class T, int N>
 class Columns {
  public:
   __device__ Columns(std::int64_t first, std::int64_t width)
-      : first_(first), inside_(min(width - first, std::int64_t{N})) {}
+      : first_(first), valid_(min(width - first, std::int64_t{N})) {}
 
   __device__ __forceinline__ Floats<N> load(const Row& row) const {
     if (row.dtype == DType::kFloat32) return load_as<float>(row);
-    return as_half<T>(row.dtype, [&]<class Half> { return load_as<Half>(row); });
+    return with_half_type<T>(row.dtype, [&]<class Half> { return load_as<Half>(row); });
   }
 
   __device__ __forceinline__ void store(const Row& row, const Floats<N>& values) const {
     if (row.dtype == DType::kFloat32) return store_as<float>(row, values);
-    as_half<T>(row.dtype, [&]<class Half> { store_as<Half>(row, values); });
+    with_half_type<T>(row.dtype, [&]<class Half> { store_as<Half>(row, values); });
   }
 
  private:
-  __device__ bool are_packs(const Row& row) const {
-    return inside_ == N && row.aligned_to(gpu::kPackBytes);
+  __device__ bool is_vectorizable(const Row& row) const {
+    return valid_ == N && row.aligned_to(gpu::kPackBytes);
   }
 
-  template <class Element, int kEach = gpu::kPackSize<Element>>
+  template <class Element, int kPerPack = gpu::kPackSize<Element>>
   __device__ __forceinline__ Floats<N> load_as(const Row& row) const {
-    if constexpr (N % kEach == 0) {
-      if (are_packs(row)) {
-        Floats<kEach> parts[N / kEach];
+    if constexpr (N % kPerPack == 0) {
+      if (is_vectorizable(row)) {
+        Floats<kPerPack> widened[N / kPerPack];
         const auto* packs = reinterpret_cast<const uint4*>(row.as<Element>() + first_);
-        for (int i = 0; i < N / kEach; ++i) parts[i] = Pack<Element>{packs[i]}.widen();
-        return Floats<N>::from([&](int i) { return parts[i / kEach][i % kEach]; });
+        for (int i = 0; i < N / kPerPack; ++i) widened[i] = Pack<Element>{packs[i]}.widen();
+        return Floats<N>::from([&](int i) { return widened[i / kPerPack][i % kPerPack]; });
       }
     }
     const Element* start = row.as<Element>() + first_ * row.step;
     return Floats<N>::from(
-        [&](int i) { return i < inside_ ? static_cast<float>(start[i * row.step]) : 0; });
+        [&](int i) { return i < valid_ ? static_cast<float>(start[i * row.step]) : 0; });
   }
 
-  template <class Element, int kEach = gpu::kPackSize<Element>>
+  template <class Element, int kPerPack = gpu::kPackSize<Element>>
   __device__ __forceinline__ void store_as(const Row& row, const Floats<N>& values) const {
-    if constexpr (N % kEach == 0) {
-      if (are_packs(row)) {
+    if constexpr (N % kPerPack == 0) {
+      if (is_vectorizable(row)) {
         auto* packs = reinterpret_cast<uint4*>(row.as<Element>() + first_);
-        for (int i = 0; i < N / kEach; ++i) {
-          packs[i] = Pack<Element>::narrow(values.template part<kEach>(i)).bits;
+        for (int i = 0; i < N / kPerPack; ++i) {
+          packs[i] = Pack<Element>::narrow(values.template part<kPerPack>(i)).bits;
         }
         return;
       }
@@ -80,12 +82,12 @@ class Columns {
     Element* start = row.as<Element>() + first_ * row.step;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      if (i < inside_) start[i * row.step] = static_cast<Element>(values[i]);
+      if (i < valid_) start[i * row.step] = static_cast<Element>(values[i]);
     }
   }
 
   std::int64_t first_;
-  int inside_;
+  int valid_;
 };
 
 /// The part of the output that may be written.
@@ -98,8 +100,9 @@ struct Region {
 };
 
 template <class T, int N, class Layout>
-__device__ __forceinline__ Floats<N> apply(const EpilogueOn<Layout>& epilogue, std::int64_t row,
-                                           const Columns<T, N>& columns, Floats<N> y) {
+__device__ __forceinline__ Floats<N> apply_epilogue(const EpilogueParamsFor<Layout>& epilogue,
+                                                    std::int64_t row, const Columns<T, N>& columns,
+                                                    Floats<N> y) {
   if (epilogue.bias) y = y + columns.load(epilogue.bias);
   if (epilogue.activation != Activation::kNone) y = activate(epilogue.activation, y);
   if (epilogue.residual) y = y + columns.load(epilogue.residual[row]);
@@ -108,10 +111,11 @@ __device__ __forceinline__ Floats<N> apply(const EpilogueOn<Layout>& epilogue, s
 
 struct NoFunctor {};
 
-/// An Output finishes N products from `column` on, a multiple of N, as far as they are inside a
-/// region. Neighbouring lanes bring it kWidth columns of a row together.
+/// An Output is the last step of a matmul kernel. `output(region, row, column, y)` takes N
+/// accumulator elements from `column` on, which is a multiple of N. It applies the epilogue, and
+/// stores those inside the region. Neighbouring lanes call it together for kWidth columns of a row.
 ///
-/// This one writes T or float, after a user's `functor(row, column, value)` if there is one.
+/// PlainOutput stores T or float, after a user's `functor(row, column, value)` if there is one.
 template <class T, class Layout = Matrix, class Functor = NoFunctor>
 struct PlainOutput {
   static constexpr int kWidth = 32;
@@ -119,10 +123,10 @@ struct PlainOutput {
   static constexpr bool kHasFunctor = !std::is_same_v<Functor, NoFunctor>;
   using Half = T;
 
-  EpilogueOn<Layout> epilogue;
+  EpilogueParamsFor<Layout> epilogue;
   Functor functor = {};
 
-  /// Calls the functor only for elements that exist.
+  /// Applies the functor, which must never see an element outside the output.
   __device__ __forceinline__ float map(const Region& region, std::int64_t row, std::int64_t column,
                                        float value) const {
     if constexpr (kHasFunctor) {
@@ -136,7 +140,7 @@ struct PlainOutput {
                                              std::int64_t column, Floats<N> y) const {
     if (!region.contains(row, column)) return;
     const Columns<T, N> columns(column, region.end_column);
-    y = apply(epilogue, row, columns, y);
+    y = apply_epilogue(epilogue, row, columns, y);
     columns.store(epilogue.out[row],
                   Floats<N>::from([&](int i) { return map(region, row, column + i, y[i]); }));
   }

@@ -1,4 +1,5 @@
-// The Output that quantizes to FP8 in groups, to the bytes that quantize() makes of a plain one.
+// The Output that quantizes to FP8, with a dynamic scale for each group of 128 columns. It writes
+// the same bytes that quantize() would make of a plain output.
 #pragma once
 
 #include <cstdint>
@@ -18,24 +19,26 @@ struct QuantizedGroups {
   EpilogueParams epilogue;
   GroupQuantization quantization;
 
-  /// The whole warp calls this together.
+  /// The whole warp must call this, because 16 lanes find each group's amax together.
   __device__ __forceinline__ void operator()(const Region& region, std::int64_t row,
                                              std::int64_t column, Floats<8> y) const {
-    using Eight = __half;  // Any type with that many values to a pack.
+    using PackOfEight = __half;  // Any type with eight values in a Pack would do.
     const bool inside = region.contains(row, column);
-    const gpu::AnyPack<Eight> where(column, inside ? region.end_column : 0);
-    if (inside) y = apply(epilogue, row, Columns<EitherHalf, 8>(column, region.end_column), y);
+    const gpu::AnyPack<PackOfEight> where(column, inside ? region.end_column : 0);
+    if (inside)
+      y = apply_epilogue(epilogue, row, Columns<EitherHalf, 8>(column, region.end_column), y);
     y = where.inside_or(rounded(y), 0);
     y = scaled(y, kWidth / 8, row, column, inside && column % kWidth == 0);
     if (!inside) return;
     const Row out = epilogue.out[row];
-    gpu::PackCodes<Eight>::store(out, where, gpu::fp8_codes<Eight>(y, out.dtype));
+    gpu::PackCodes<PackOfEight>::store(out, where, gpu::fp8_codes<PackOfEight>(y, out.dtype));
   }
 
+  /// Rounds to the dtype that a plain output would have.
   template <int N>
   __device__ __forceinline__ Floats<N> rounded(const Floats<N>& y) const {
     if (quantization.rounding == DType::kFloat32) return y;
-    return as_half<EitherHalf>(quantization.rounding, [&]<class T> {
+    return with_half_type<EitherHalf>(quantization.rounding, [&]<class T> {
       Floats<8> packs[N / 8];
 #pragma unroll
       for (int i = 0; i < N / 8; ++i) packs[i] = Pack<T>::narrow(y.template part<8>(i)).widen();
@@ -43,7 +46,8 @@ struct QuantizedGroups {
     });
   }
 
-  /// Divides by the scale of the group that so many neighbouring `lanes` hold. One stores that.
+  /// Divides `y` by the scale of its group, which `lanes` neighbouring lanes hold between them. The
+  /// lane for which `stores_scale` is true also writes that scale.
   template <int N>
   __device__ __forceinline__ Floats<N> scaled(const Floats<N>& y, int lanes, std::int64_t row,
                                               std::int64_t column, bool stores_scale) const {

@@ -1,4 +1,4 @@
-// The epilogue in the accumulators' own layout, for a warp's strip of 16 rows by kColumns.
+// The epilogue in the accumulator's own register layout, which needs no transpose through smem.
 #pragma once
 
 #include <cstdint>
@@ -8,31 +8,32 @@
 
 namespace spotweld::gemm {
 
-/// Any residual is 16-bit, and can be read in pairs.
-inline bool suits_strip_epilogue(const EpilogueParams& epilogue) {
+/// True unless there is a residual that cannot be read as aligned pairs of 16-bit values.
+inline bool suits_register_epilogue(const EpilogueParams& epilogue) {
   const Matrix& residual = epilogue.residual;
   return !residual || (size_of(residual.first.dtype) == 2 && residual.aligned_to(4));
 }
 
+/// Applies the epilogue to a warp's subtile of 16 rows by kColumns. The whole warp makes each call.
 template <class T, int kColumns>
-class StripEpilogue {
+class RegisterEpilogue {
  public:
   using Values = Floats<kColumns / 2>;
 
-  __device__ StripEpilogue(const EpilogueParams& epilogue, const GemmShape& shape)
+  __device__ RegisterEpilogue(const EpilogueParams& epilogue, const GemmShape& shape)
       : epilogue_(epilogue), shape_(shape) {}
 
-  /// Starts the loads of a strip's bias and residual. They keep the bits as they are, so nothing
-  /// waits for them yet.
+  /// Issues the loads of a subtile's bias and residual. The values stay unconverted, so that no
+  /// instruction waits for them yet.
   __device__ __forceinline__ void fetch(int row, int column) {
     if (epilogue_.bias) fetch_bias(column);
     if (epilogue_.residual) fetch_residual(row, column);
   }
 
-  /// Tells the compiler that nothing fetched is needed any more, which frees its registers.
-  __device__ __forceinline__ void forget() { fetched_ = {}; }
+  /// Tells the compiler that the fetched values are dead, which frees their registers.
+  __device__ __forceinline__ void discard() { fetched_ = {}; }
 
-  /// For the strip that was last fetched.
+  /// Applies the epilogue to the subtile that was last fetched.
   __device__ __forceinline__ Values operator()(Values y) const {
     if (epilogue_.bias) y = y + fetched_bias();
     if (epilogue_.activation != Activation::kNone) y = activate(epilogue_.activation, y);
@@ -41,7 +42,7 @@ class StripEpilogue {
   }
 
  private:
-  /// A lane takes every 32nd column.
+  /// Each lane loads every 32nd column.
   __device__ __forceinline__ void fetch_bias(int first) {
     const Row& bias = epilogue_.bias;
 #pragma unroll
@@ -53,16 +54,17 @@ class StripEpilogue {
     }
   }
 
-  /// In the accumulators' layout.
+  /// Shuffles the bias into the accumulator's layout.
   __device__ __forceinline__ Values fetched_bias() const {
-    const auto mine = Floats<kColumns / 32>::from([&](int i) {
+    const auto loaded = Floats<kColumns / 32>::from([&](int i) {
       if (epilogue_.bias.dtype == DType::kFloat32) return from_bits(fetched_.bias[i]);
-      return as_half<T>(epilogue_.bias.dtype,
-                        [&]<class Half> { return Pack<Half>{{fetched_.bias[i]}}.widen()[0]; });
+      return with_half_type<T>(epilogue_.bias.dtype, [&]<class Half> {
+        return Pack<Half>{{fetched_.bias[i]}}.widen()[0];
+      });
     });
     const auto pairs = Floats<kColumns / 4>::from([&](int i) {
       const unsigned column = i / 2 % 4 * 8 + gpu::lane_id() % 4 * 2 + i % 2;
-      return __shfl_sync(gpu::kFullMask, mine[i / 8], column);
+      return __shfl_sync(gpu::kFullMask, loaded[i / 8], column);
     });
     return Values::from([&](int i) { return pairs[i / 4 * 2 + i % 2]; });
   }
@@ -82,7 +84,7 @@ class StripEpilogue {
   }
 
   __device__ __forceinline__ Values fetched_residual() const {
-    return as_half<T>(epilogue_.residual.first.dtype, [&]<class Half> {
+    return with_half_type<T>(epilogue_.residual.first.dtype, [&]<class Half> {
       return Values::from(
           [&](int i) { return Pack<Half>{{fetched_.residual[i / 2]}}.widen()[i % 2]; });
     });

@@ -1,5 +1,5 @@
-// How sums get from the tensor cores' accumulators, where a lane has pairs of columns, to an
-// Output.
+// The general path from tensor-core accumulators to an Output. In an accumulator a lane holds pairs
+// of columns, so the values are transposed through smem until it holds 8 neighbouring columns.
 #pragma once
 
 #include <cstdint>
@@ -10,45 +10,46 @@
 
 namespace spotweld::gemm {
 
-/// In shared memory: strips of 16 rows by kColumns of sums. A warp writes them as its accumulators
-/// hold them, and reads 8 neighbouring columns to a lane.
+/// An FP32 tile in smem, kColumns wide and any multiple of 16 rows high. A warp writes it in the
+/// accumulator's layout, and reads it back with 8 neighbouring columns in each lane.
 template <int kColumns>
 class StagingTile {
  public:
-  /// Of the four accumulators that write() takes.
-  static constexpr int kPartColumns = 32;
+  /// The width of the fragment that write() takes, which is four 16 x 8 MMA tiles.
+  static constexpr int kFragmentColumns = 32;
 
-  /// Where a lane's 8 sums are.
-  struct Spot {
+  /// The position in the tile of the 8 values that a lane reads.
+  struct Coord {
     unsigned row, column;
   };
 
-  /// A warp reads the first `rows` in this many turns, with kWidth columns of a row together.
+  /// How many reads by a warp cover the first `rows`, if each takes kWidth columns of a row
+  /// together.
   template <int kWidth>
-  __device__ static int turns(int rows) {
+  __device__ static int iterations(int rows) {
     return ceil_div(rows, 8 * gpu::kWarpSize / kWidth) * (kColumns / kWidth);
   }
 
   template <int kWidth>
-  __device__ static Spot spot(unsigned turn) {
-    constexpr unsigned kAcross = kColumns / kWidth, kLanes = kWidth / 8;
-    return {turn / kAcross * (gpu::kWarpSize / kLanes) + gpu::lane_id() / kLanes,
-            turn % kAcross * kWidth + gpu::lane_id() % kLanes * 8};
+  __device__ static Coord lane_coord(unsigned iteration) {
+    constexpr unsigned kSubtilesN = kColumns / kWidth, kLanes = kWidth / 8;
+    return {iteration / kSubtilesN * (gpu::kWarpSize / kLanes) + gpu::lane_id() / kLanes,
+            iteration % kSubtilesN * kWidth + gpu::lane_id() % kLanes * 8};
   }
 
-  __device__ explicit StagingTile(void* memory) : patches_(static_cast<Patch*>(memory)) {}
+  __device__ explicit StagingTile(void* smem) : patches_(static_cast<Patch*>(smem)) {}
 
   __device__ __forceinline__ void write(unsigned row, unsigned column,
-                                        const Floats<16>& sums) const {
+                                        const Floats<16>& acc) const {
     const unsigned lane = gpu::lane_id(), half = lane / 2 % 2;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       float4& four = patch(row + i % 2 * 8, column)[half][slot(lane / 4, i / 2, half)];
-      reinterpret_cast<float2*>(&four)[lane % 2] = {sums[2 * i], sums[2 * i + 1]};
+      reinterpret_cast<float2*>(&four)[lane % 2] = {acc[2 * i], acc[2 * i + 1]};
     }
   }
 
-  __device__ __forceinline__ Floats<8> read(Spot at) const {
+  __device__ __forceinline__ Floats<8> read(Coord at) const {
     const Patch& halves = patch(at.row, at.column);
     const float4 low = halves[0][slot(at.row % 8, at.column / 8 % 4, 0)];
     const float4 high = halves[1][slot(at.row % 8, at.column / 8 % 4, 1)];
@@ -56,68 +57,73 @@ class StagingTile {
   }
 
  private:
-  /// 8 rows by 32 columns, in an order that gives neither access a bank conflict.
+  /// 8 rows by 32 columns, swizzled so that neither write() nor read() has a bank conflict.
   using Patch = float4[2][gpu::kWarpSize];
 
-  __device__ static unsigned slot(unsigned row, unsigned eight, unsigned half) {
-    return 4 * row + (eight ^ half ^ (row & 2));
+  __device__ static unsigned slot(unsigned row, unsigned octet, unsigned half) {
+    return 4 * row + (octet ^ half ^ (row & 2));
   }
   __device__ Patch& patch(unsigned row, unsigned column) const {
-    return patches_[row / 8 * (kColumns / kPartColumns) + column / kPartColumns];
+    return patches_[row / 8 * (kColumns / kFragmentColumns) + column / kFragmentColumns];
   }
 
   Patch* patches_;
 };
 
-/// Part number `index` of a thread's sums, where the index is not known at compile time. Loops over
-/// the parts can then stay rolled, which makes an epilogue's code several times smaller.
+/// Selects M elements of an accumulator by a run-time index, with a tree of branches, since
+/// registers cannot be indexed. Loops over subtiles can then stay rolled, which makes an epilogue's
+/// code several times smaller.
 template <int M, int N, int kFirst = 0, int kCount = N / M>
-__device__ __forceinline__ Floats<M> pick(const Floats<N>& sums, int index) {
+__device__ __forceinline__ Floats<M> select_subtile(const Floats<N>& acc, int index) {
   if constexpr (kCount == 1) {
-    return sums.template part<M>(kFirst).map([](float sum) {
-      asm volatile("" : "+f"(sum));  // Makes this a branch, and not a select among all parts.
-      return sum;
+    return acc.template part<M>(kFirst).map([](float value) {
+      asm volatile("" : "+f"(value));  // Forces a branch, and not a select over all subtiles.
+      return value;
     });
   } else {
     constexpr int kHalf = kCount / 2;
-    if (index < kFirst + kHalf) return pick<M, N, kFirst, kHalf>(sums, index);
-    return pick<M, N, kFirst + kHalf, kCount - kHalf>(sums, index);
+    if (index < kFirst + kHalf) return select_subtile<M, N, kFirst, kHalf>(acc, index);
+    return select_subtile<M, N, kFirst + kHalf, kCount - kHalf>(acc, index);
   }
 }
 
-/// Where a warp's sums are in the output: strips of 16 rows by kColumns, kStripStride rows apart.
-template <int kColumns, int kStripStride>
+/// Where a warp's accumulator lies in the output. It is made of fragments of 16 rows by kColumns,
+/// which start kRowStride rows apart.
+template <int kColumns, int kRowStride>
 struct WarpOrigin {
   std::int64_t row, column;
 
-  /// Where part number `index` starts, of those that are kWidth columns wide.
+  /// The origin of subtile `index`, where subtiles are 16 rows by kWidth, in row-major order.
   template <int kWidth>
-  __device__ WarpOrigin of_part(unsigned index) const {
-    constexpr unsigned kAcross = kColumns / kWidth;
-    return {row + index / kAcross * kStripStride, column + index % kAcross * kWidth};
+  __device__ WarpOrigin of_subtile(unsigned index) const {
+    constexpr unsigned kSubtilesN = kColumns / kWidth;
+    return {row + index / kSubtilesN * kRowStride, column + index % kSubtilesN * kWidth};
   }
 };
 
-/// Finishes a warp's accumulators, through 16 x Output::kWidth floats of `staging` of its own.
+/// Passes a warp's accumulator to an Output, one subtile at a time. `staging` is smem for 16 x
+/// Output::kWidth floats, which only this warp uses.
 template <class Output, int N, class Origin>
-__device__ __forceinline__ void finish_warp(const Output& output, const Region& region,
-                                            Origin origin, const Floats<N>& sums, void* staging) {
+__device__ __forceinline__ void store_through_smem(const Output& output, const Region& region,
+                                                   Origin origin, const Floats<N>& acc,
+                                                   void* staging) {
   constexpr int kWidth = Output::kWidth;
-  const StagingTile<kWidth> sheet(staging);
+  const StagingTile<kWidth> staging_tile(staging);
 #pragma unroll 1
-  for (int part = 0; part < 2 * N / kWidth; ++part) {
-    const Origin at = origin.template of_part<kWidth>(part);
-    const auto picked = pick<kWidth / 2>(sums, part);
+  for (int subtile = 0; subtile < 2 * N / kWidth; ++subtile) {
+    const Origin at = origin.template of_subtile<kWidth>(subtile);
+    const auto values = select_subtile<kWidth / 2>(acc, subtile);
     __syncwarp();
 #pragma unroll
-    for (int i = 0; i < kWidth / sheet.kPartColumns; ++i) {
-      sheet.write(0, i * sheet.kPartColumns, picked.template part<16>(i));
+    for (int i = 0; i < kWidth / staging_tile.kFragmentColumns; ++i) {
+      staging_tile.write(0, i * staging_tile.kFragmentColumns, values.template part<16>(i));
     }
     __syncwarp();
 #pragma unroll 1
-    for (int turn = 0; turn < sheet.template turns<kWidth>(gpu::kMmaRows); ++turn) {
-      const auto spot = sheet.template spot<kWidth>(turn);
-      output(region, at.row + spot.row, at.column + spot.column, sheet.read(spot));
+    for (int iteration = 0; iteration < staging_tile.template iterations<kWidth>(gpu::kMmaRows);
+         ++iteration) {
+      const auto offset = staging_tile.template lane_coord<kWidth>(iteration);
+      output(region, at.row + offset.row, at.column + offset.column, staging_tile.read(offset));
     }
   }
 }

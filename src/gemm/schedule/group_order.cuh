@@ -1,4 +1,5 @@
-// The order of a grouped matmul's tiles, which only the device can work out.
+// The order of a grouped matmul's tiles. The groups' offsets are in device memory, so only the
+// kernel can work it out.
 #pragma once
 
 #include <cstdint>
@@ -9,69 +10,74 @@
 namespace spotweld::gemm {
 
 struct GroupTile {
-  int first_row, end_row;  ///< Those of its rows that are the group's.
+  int first_row, end_row;  ///< The tile's rows, clipped to its group.
   std::uint32_t column;    ///< Counted in tiles.
   int expert;
 };
 
-/// Group follows group, each in bands of rows as TileOrder has them.
+/// The groups come one after another. Each starts a new row of tiles, and is rasterized in bands as
+/// in TileOrder, except that no band runs backward.
 struct GroupOrder {
   Groups groups;
-  int rows;  ///< Of the output.
-  FastDivmod tile_rows, across;
+  int rows;            ///< The number of rows in the output.
+  FastDivmod tile_m;   ///< Divides by the height of a tile.
+  FastDivmod tiles_n;  ///< Divides by the number of tiles across the output.
   std::uint32_t band_rows;
 };
 
-/// A warp's search for the tiles at rising positions. It looks at 128 groups at a time.
+/// Maps work ids to tiles with a warp-wide prefix sum over 128 groups at a time. It resumes where
+/// the last search ended, so the ids must never decrease.
 class GroupSearch {
  public:
-  /// Returns false past the last tile.
-  __device__ __forceinline__ bool find(const GroupOrder& order, std::uint32_t position,
+  /// The whole warp calls this. It returns false if the id is past the last tile.
+  __device__ __forceinline__ bool find(const GroupOrder& order, std::uint32_t work_id,
                                        GroupTile& tile) {
-    const auto [line, in_line] = order.across(position);  // As if it went row by row.
-    for (; first_group_ < order.groups.count; first_group_ += kAtOnce) {
-      std::uint32_t heights[kEach], total = 0;
+    // Row-major coordinates are enough to find the group. tile_of() then applies the bands.
+    const auto [tile_row, tile_column] = order.tiles_n(work_id);
+    for (; first_group_ < order.groups.count; first_group_ += kGroupsPerWarp) {
+      std::uint32_t heights[kGroupsPerLane], total = 0;
 #pragma unroll
-      for (int i = 0; i < kEach; ++i) {
-        const int group = first_group_ + gpu::lane_id() * kEach + i;
+      for (int i = 0; i < kGroupsPerLane; ++i) {
+        const int group = first_group_ + gpu::lane_id() * kGroupsPerLane + i;
         const std::uint32_t height =
-            height_of(order, order.groups.at(min(group, order.groups.count - 1), order.rows));
+            tiles_m(order, order.groups.at(min(group, order.groups.count - 1), order.rows));
         total += heights[i] = group < order.groups.count ? height : 0;
       }
-      const auto [item, within] = gpu::warp_search(heights, line - lines_before_);
-      if (item < kAtOnce && first_group_ + item < order.groups.count) {
-        tile = tile_of(order, order.groups.at(first_group_ + item, order.rows), within, in_line);
+      const auto [item, within] = gpu::warp_search(heights, tile_row - tile_rows_before_);
+      if (item < kGroupsPerWarp && first_group_ + item < order.groups.count) {
+        tile =
+            tile_of(order, order.groups.at(first_group_ + item, order.rows), within, tile_column);
         return true;
       }
-      lines_before_ += gpu::warp_sum(total);
+      tile_rows_before_ += gpu::warp_sum(total);
     }
     return false;
   }
 
  private:
-  static constexpr int kEach = 4;
-  static constexpr int kAtOnce = kEach * gpu::kWarpSize;
+  static constexpr int kGroupsPerLane = 4;
+  static constexpr int kGroupsPerWarp = kGroupsPerLane * gpu::kWarpSize;
 
-  __device__ static std::uint32_t height_of(const GroupOrder& order, const Groups::Group& group) {
-    return order.tile_rows(group.end - group.begin + order.tile_rows.divisor() - 1).quotient;
+  __device__ static std::uint32_t tiles_m(const GroupOrder& order, const Groups::Group& group) {
+    return order.tile_m(group.end - group.begin + order.tile_m.divisor() - 1).quotient;
   }
 
   __device__ static GroupTile tile_of(const GroupOrder& order, const Groups::Group& group,
-                                      std::uint32_t line, std::uint32_t in_line) {
-    const std::uint32_t band_start = line - line % order.band_rows;
-    const std::uint32_t height = min(height_of(order, group) - band_start, order.band_rows);
-    const std::uint32_t in_band = (line - band_start) * order.across.divisor() + in_line;
-    const int tile_rows = order.tile_rows.divisor();
-    const int first_row = group.begin + (band_start + in_band % height) * tile_rows;
-    return {first_row, min(first_row + tile_rows, group.end), in_band / height, group.expert};
+                                      std::uint32_t tile_row, std::uint32_t tile_column) {
+    const std::uint32_t band_start = tile_row - tile_row % order.band_rows;
+    const std::uint32_t height = min(tiles_m(order, group) - band_start, order.band_rows);
+    const std::uint32_t in_band = (tile_row - band_start) * order.tiles_n.divisor() + tile_column;
+    const int tile_m = order.tile_m.divisor();
+    const int first_row = group.begin + (band_start + in_band % height) * tile_m;
+    return {first_row, min(first_row + tile_m, group.end), in_band / height, group.expert};
   }
 
   int first_group_ = 0;
-  std::uint32_t lines_before_ = 0;
+  std::uint32_t tile_rows_before_ = 0;
 };
 
-/// What every sum of a tile is, if its expert is negative.
-__device__ __forceinline__ float product_without(int expert) {
+/// What fills the accumulator of a tile whose expert is negative: zero, or NaN for a bad id.
+__device__ __forceinline__ float fill_value(int expert) {
   return expert == Groups::kZeros ? 0.0F : from_bits(kNanBits);
 }
 

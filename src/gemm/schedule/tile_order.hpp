@@ -1,3 +1,4 @@
+// The rasterization order of a matmul's tiles.
 #pragma once
 
 #include <algorithm>
@@ -11,13 +12,14 @@ struct TileIndex {
   std::uint32_t row, column;
 };
 
-/// The order in which an output's tiles are computed: in bands of rows, each a column at a time.
-/// The tiles that run together then cover a squarish area, and share their operands in L2. Every
-/// other band goes backward, to start on the weight rows that the one before it left there.
+/// Tiles are computed in bands of a few rows of tiles, like GROUP_M in Triton's matmul, and each
+/// band goes column by column. The tiles that run together then cover a roughly square area, and
+/// share their operands in L2. Every other band runs backward, so that it starts on the weight rows
+/// that the band before left in L2.
 class TileOrder {
  public:
   TileOrder() = default;
-  /// There are fewer than 2^31 tiles.
+  /// All three are counted in tiles, of which there must be fewer than 2^31.
   TileOrder(std::int64_t rows, std::int64_t columns, std::int64_t band_rows)
       : size_(static_cast<std::uint32_t>(rows * columns)),
         last_column_(static_cast<std::uint32_t>(columns - 1)),

@@ -1,3 +1,5 @@
+// The heuristics behind tiling.hpp, and the cost model with which plan_tiles() ranks its
+// candidates.
 #include "gemm/schedule/tiling.hpp"
 
 #include <algorithm>
@@ -8,60 +10,70 @@
 namespace spotweld::gemm {
 namespace {
 
-/// Its matmul is bound by latency, and gains if all of it is prefetched. A larger one loses.
+/// A matmul with so small a weight is bound by latency, and gains from prefetching all of it. With
+/// a larger weight, that prefetch loses time.
 bool is_small_weight(std::int64_t n, std::int64_t row_bytes) { return n * row_bytes <= 5'000'000; }
 
-std::int64_t steps_of(const Tile& tile, const GemmShape& shape) {
+std::int64_t k_tiles_of(const Tile& tile, const GemmShape& shape) {
   return ceil_div(shape.k * tile.value_bytes(), kStepBytes);
 }
 
-/// Its blocks take only half an SM each, as the next kernel's would find none to start
-/// early on.
-bool makes_way(const Tiling& tiling, int sm_count) {
+/// True if CTAs should use half an SM's smem, because the PDL successor would otherwise find too
+/// few free SMs to start early on.
+bool leaves_room_for_successor(const Tiling& tiling, int sm_count) {
   const Tile& tile = kTiles[tiling.tile];
-  return tile.scaled && tile.is_light() && tiling.single_pass() && tiling.cluster.tiles() == 1 &&
-         2 * tiling.clusters * tiling.cluster.blocks() > sm_count;
+  return tile.scaled && tile.fits_two_per_sm() && tiling.single_pass() &&
+         tiling.cluster.tiles() == 1 && 2 * tiling.clusters * tiling.cluster.blocks() > sm_count;
 }
 
-/// In microseconds. They are fitted to the sweeps behind the candidates, where a choice by them is
-/// typically within a few percent of the best.
+/// The cost model's coefficients, in microseconds.
+///
+/// They are fitted, on an H100, to the measured times of every tile and cluster over about a
+/// hundred model shapes, once for 16-bit operands and once for FP8. The model's choice is typically
+/// within a few percent of the best. A change that shifts the kernel's balance calls for a new fit.
 struct Costs {
-  float tensor_cores;  ///< For an output in a step.
-  float step, line;    ///< Of going round the ring.
-  float l2_byte, memory_byte, byte_read_again;
-  float output, joining, output_joined;
-  float sharing, making_way;
+  float mma;              ///< Tensor-core time for one element of a tile and one k-tile.
+  float k_tile;           ///< The pipeline's fixed cost for one k-tile.
+  float stage_row;        ///< The pipeline's cost for each operand row in a stage.
+  float l2_byte;          ///< For each byte that a CTA loads from L2.
+  float dram_byte;        ///< For each byte of the operands and the output.
+  float reread_byte;      ///< For each operand byte that several clusters read.
+  float epilogue;         ///< For each element of a tile whose epilogue is not hidden.
+  float split_k;          ///< The fixed cost of a split-K reduction.
+  float split_k_element;  ///< The reduction's cost for each element of a tile.
+  float multicast;        ///< The fixed cost of sharing loads in a cluster.
+  float pdl_overlap;      ///< The gain if leaves_room_for_successor().
 };
 
 constexpr Costs kHalfCosts = {
-    .tensor_cores = 1.969e-5F,
-    .step = 0.1063F,
-    .line = 0.105e-3F,
+    .mma = 1.969e-5F,
+    .k_tile = 0.1063F,
+    .stage_row = 0.105e-3F,
     .l2_byte = 1 / 12.3e6F,
-    .memory_byte = 1 / 2.938e6F,
-    .byte_read_again = 0.139e-7F,
-    .output = 0.453e-4F,
-    .joining = 0.328F,
-    .output_joined = 1.146e-4F,
-    .sharing = 0.272F,
-    .making_way = 0,
+    .dram_byte = 1 / 2.938e6F,
+    .reread_byte = 0.139e-7F,
+    .epilogue = 0.453e-4F,
+    .split_k = 0.328F,
+    .split_k_element = 1.146e-4F,
+    .multicast = 0.272F,
+    .pdl_overlap = 0,
 };
 constexpr Costs kScaledCosts = {
-    .tensor_cores = 1.499e-5F,
-    .step = 0.047F,
-    .line = 0.826e-3F,
+    .mma = 1.499e-5F,
+    .k_tile = 0.047F,
+    .stage_row = 0.826e-3F,
     .l2_byte = 1 / 15.41e6F,
-    .memory_byte = 1 / 3.349e6F,
-    .byte_read_again = 1.027e-7F,
-    .output = 0.889e-4F,
-    .joining = 0.36F,
-    .output_joined = 2.68e-4F,
-    .sharing = 0.634F,
-    .making_way = -0.566F,
+    .dram_byte = 1 / 3.349e6F,
+    .reread_byte = 1.027e-7F,
+    .epilogue = 0.889e-4F,
+    .split_k = 0.36F,
+    .split_k_element = 2.68e-4F,
+    .multicast = 0.634F,
+    .pdl_overlap = -0.566F,
 };
 
-/// Less a constant.
-float microseconds(const Tiling& tiling, const GemmShape& shape, int sm_count) {
+/// Estimates a tiling's time, omitting the overhead that is common to all tilings.
+float estimate_microseconds(const Tiling& tiling, const GemmShape& shape, int sm_count) {
   const Tile& tile = kTiles[tiling.tile];
   const ClusterShape& cluster = tiling.cluster;
   const Costs& cost = tile.scaled ? kScaledCosts : kHalfCosts;
@@ -69,47 +81,48 @@ float microseconds(const Tiling& tiling, const GemmShape& shape, int sm_count) {
   const float m = as_float(shape.m), n = as_float(shape.n);
   const float row_bytes = as_float(shape.k * tile.value_bytes());
   const float rows = as_float(tile.rows), columns = as_float(tile.columns);
-  const float real_rows = std::min(rows, m);
+  const float valid_rows = std::min(rows, m);
   const float waves = as_float(ceil_div(tiling.positions(), tiling.clusters));
-  const float steps = as_float(ceil_div(steps_of(tile, shape), cluster.splits));
-  const float crowding = as_float(ceil_div(tiling.clusters * cluster.blocks(), sm_count));
-  const float l2_lines = as_float(tiling.positions() * cluster.blocks()) * steps *
-                         (real_rows / as_float(cluster.columns) + columns / as_float(cluster.rows));
+  const float k_tiles = as_float(ceil_div(k_tiles_of(tile, shape), cluster.splits));
+  const float ctas_per_sm = as_float(ceil_div(tiling.clusters * cluster.blocks(), sm_count));
+  const float l2_rows = as_float(tiling.positions() * cluster.blocks()) * k_tiles *
+                        (valid_rows / as_float(cluster.columns) + columns / as_float(cluster.rows));
 
-  // These overlap, so the slowest counts most.
-  const float tensor_cores = waves * steps * crowding * rows * columns * cost.tensor_cores;
-  const float ring = waves * steps * crowding * (cost.step + (rows + columns) * cost.line);
-  const float l2 = l2_lines * kStepBytes * cost.l2_byte;
-  const float memory = ((m + n) * row_bytes + 2 * m * n) * cost.memory_byte;
+  // These four overlap, so they are combined by a 4-norm, which is a smooth maximum.
+  const float mma = waves * k_tiles * ctas_per_sm * rows * columns * cost.mma;
+  const float pipeline =
+      waves * k_tiles * ctas_per_sm * (cost.k_tile + (rows + columns) * cost.stage_row);
+  const float l2 = l2_rows * kStepBytes * cost.l2_byte;
+  const float dram = ((m + n) * row_bytes + 2 * m * n) * cost.dram_byte;
   const auto fourth = [](double time) { return time * time * time * time; };
-  const float main_loop = as_float(
-      std::sqrt(std::sqrt(fourth(tensor_cores) + fourth(ring) + fourth(l2) + fourth(memory))));
+  const float mainloop =
+      as_float(std::sqrt(std::sqrt(fourth(mma) + fourth(pipeline) + fourth(l2) + fourth(dram))));
 
-  const float output = (tile.ping_pong ? 1 : waves) * rows * columns * cost.output;
-  const float joining =
-      cluster.splits > 1 ? cost.joining + real_rows * columns * cost.output_joined : 0;
-  const float sharing = cluster.tiles() > 1 ? cost.sharing : 0;
-  const float making_way = makes_way(tiling, sm_count) ? cost.making_way : 0;
-  // An operand costs more if several clusters read it, so a pair should share the larger one.
-  const float rows_read_again =
+  const float epilogue = (tile.ping_pong ? 1 : waves) * rows * columns * cost.epilogue;
+  const float split_k =
+      cluster.splits > 1 ? cost.split_k + valid_rows * columns * cost.split_k_element : 0;
+  const float multicast = cluster.tiles() > 1 ? cost.multicast : 0;
+  const float pdl_overlap = leaves_room_for_successor(tiling, sm_count) ? cost.pdl_overlap : 0;
+  // An operand costs more if several clusters read it, so a cluster should share the larger one.
+  const float reread_rows =
       m - m / as_float(tiling.positions_across) + n - n / as_float(tiling.positions_down);
-  const float rereading = rows_read_again * row_bytes * cost.byte_read_again / waves;
-  return main_loop + output + joining + sharing + making_way + rereading;
+  const float rereading = reread_rows * row_bytes * cost.reread_byte / waves;
+  return mainloop + epilogue + split_k + multicast + pdl_overlap + rereading;
 }
 
-/// As many as fit, if so many blocks share an SM.
-int stages_for(Tiling tiling, int neighbours) {
-  constexpr int kOverheadBytes = 2048;  // A block's barriers, and what CUDA reserves for it.
+/// The most stages that fit in smem, if `ctas_per_sm` CTAs share an SM.
+int stages_for(Tiling tiling, int ctas_per_sm) {
+  constexpr int kOverheadBytes = 2048;  // A CTA's mbarriers, and the smem that CUDA reserves.
   const Tile& tile = kTiles[tiling.tile];
-  const int share = (kHopperSharedBytes + kOverheadBytes) / neighbours - kOverheadBytes;
+  const int share = (kHopperSharedBytes + kOverheadBytes) / ctas_per_sm - kOverheadBytes;
   tiling.stages = 0;
   return std::min((share - tiling.shared_bytes()) / (tile.stage_bytes() + tile.scale_bytes()),
                   kMaxStages);
 }
 
-/// With as many clusters as there is `room` for, and as many stages as each block has room for.
-Tiling fill(const Candidate& candidate, const GemmShape& shape, std::int64_t positions_down,
-            std::int64_t room) {
+/// A tiling with up to `max_clusters` clusters, and as many stages as fit with one CTA on an SM.
+Tiling tiling_for(const Candidate& candidate, const GemmShape& shape, std::int64_t positions_down,
+                  std::int64_t max_clusters) {
   constexpr int kBandRows = 2048;
   const Tile& tile = kTiles[candidate.tile];
   const ClusterShape& cluster = candidate.cluster;
@@ -120,41 +133,46 @@ Tiling fill(const Candidate& candidate, const GemmShape& shape, std::int64_t pos
       .positions_across = ceil_div(shape.n, tile.columns * cluster.columns),
       .band_rows = kBandRows / (tile.rows * cluster.rows),
       .prefetches_weight = !tile.scaled && shape.m <= 256 && is_small_weight(shape.n, 2 * shape.k)};
-  tiling.clusters = static_cast<int>(std::min(tiling.positions(), room));
+  tiling.clusters = static_cast<int>(std::min(tiling.positions(), max_clusters));
   tiling.stages = stages_for(tiling, 1);
   return tiling;
 }
 
-std::int64_t rows_of(const Candidate& candidate) {
+std::int64_t cluster_tile_rows(const Candidate& candidate) {
   return std::int64_t{kTiles[candidate.tile].rows} * candidate.cluster.rows;
 }
 
 }  // namespace
 
 SkinnyPlan plan_skinny(std::int64_t n, std::int64_t k, int value_bytes, int sm_count) {
-  const auto spans =
+  const auto chunks =
       static_cast<int>(std::clamp<std::int64_t>(ceil_div(k * value_bytes, kSpanBytes), 1, 64));
-  const auto blocks_each = [&](int groups) { return ceil_div(n, 8 * groups * sm_count); };
-  // Two groups share their loads of x. One spreads a narrow weight further, which pays less often
-  // for FP8, whose x has to be widened too.
-  const int groups = blocks_each(1) <= value_bytes ? 1 : 2;
-  // The most with which all blocks run at once. If they cannot, each warp gets about four spans.
-  const auto at_once = static_cast<int>(kSkinnyWarps / blocks_each(groups));
-  const int warps = at_once >= 2 ? at_once : std::clamp(spans / 4, 2, 8);
-  return {groups, std::min(warps, spans), (is_small_weight(n, k * value_bytes) ? 8 : 2) * groups};
+  const auto ctas_per_sm = [&](int n_tiles) { return ceil_div(n, 8 * n_tiles * sm_count); };
+  // Two MMA tiles in a CTA share their loads of x. One tile spreads a narrow weight over more SMs,
+  // which pays less often for FP8, because each CTA must also convert x.
+  const int n_tiles = ctas_per_sm(1) <= value_bytes ? 1 : 2;
+  // Take the most warps with which all CTAs run in one wave. If one wave is out of reach, give each
+  // warp about four chunks.
+  const auto warps_in_one_wave = static_cast<int>(kSkinnyWarps / ctas_per_sm(n_tiles));
+  const int warps = warps_in_one_wave >= 2 ? warps_in_one_wave : std::clamp(chunks / 4, 2, 8);
+  return {n_tiles, std::min(warps, chunks),
+          (is_small_weight(n, k * value_bytes) ? 8 : 2) * n_tiles};
 }
 
 std::optional<Tiling> lay_out(const Candidate& candidate, const GemmShape& shape,
                               const gpu::ClusterCapacity& capacity) {
   const Tile& tile = kTiles[candidate.tile];
   const ClusterShape& cluster = candidate.cluster;
-  // Such blocks are done so soon that two share an SM.
-  const bool doubles_up = tile.is_light() && cluster.splits >= 4;
-  const int room = capacity[cluster.blocks()] * (doubles_up ? 2 : 1);
-  if (room == 0 || shape.m <= rows_of(candidate) - tile.rows) return std::nullopt;
-  Tiling tiling = fill(candidate, shape, ceil_div(shape.m, rows_of(candidate)), room);
-  if (doubles_up || makes_way(tiling, capacity[1])) tiling.stages = stages_for(tiling, 2);
-  if (cluster.splits > 1 && (!tiling.single_pass() || steps_of(tile, shape) < cluster.splits)) {
+  // Small CTAs with a deep split finish so soon that two can share an SM.
+  const bool two_per_sm = tile.fits_two_per_sm() && cluster.splits >= 4;
+  const int max_clusters = capacity[cluster.blocks()] * (two_per_sm ? 2 : 1);
+  if (max_clusters == 0 || shape.m <= cluster_tile_rows(candidate) - tile.rows) return std::nullopt;
+  Tiling tiling =
+      tiling_for(candidate, shape, ceil_div(shape.m, cluster_tile_rows(candidate)), max_clusters);
+  if (two_per_sm || leaves_room_for_successor(tiling, capacity[1])) {
+    tiling.stages = stages_for(tiling, 2);
+  }
+  if (cluster.splits > 1 && (!tiling.single_pass() || k_tiles_of(tile, shape) < cluster.splits)) {
     return std::nullopt;
   }
   return tiling;
@@ -167,7 +185,7 @@ Tiling plan_tiles(std::span<const Candidate> candidates, const GemmShape& shape,
   for (const Candidate& candidate : candidates) {
     const std::optional<Tiling> tiling = lay_out(candidate, shape, capacity);
     if (!tiling) continue;
-    const float time = microseconds(*tiling, shape, capacity[1]);
+    const float time = estimate_microseconds(*tiling, shape, capacity[1]);
     if (time < least) best = *tiling, least = time;
   }
   return best;
@@ -177,20 +195,20 @@ Tiling plan_wide_tiles(const GemmShape& shape, const gpu::ClusterCapacity& capac
   const int splits = plan_tiles(kScaledCandidates, shape, capacity).cluster.splits;
   if (splits == 1) return plan_tiles(kWideCandidates, shape, capacity);
   const Candidate candidate{kWideCandidates[shape.m > 64].tile, {.splits = splits}};
-  return fill(candidate, shape, ceil_div(shape.m, rows_of(candidate)),
-              std::numeric_limits<int>::max());
+  return tiling_for(candidate, shape, ceil_div(shape.m, cluster_tile_rows(candidate)),
+                    std::numeric_limits<int>::max());
 }
 
 Tiling lay_out_groups(const Candidate& candidate, const GemmShape& shape, int groups,
                       const gpu::ClusterCapacity& capacity) {
-  return fill(candidate, shape, most_tiles_down(shape.m, rows_of(candidate), groups),
-              capacity[candidate.cluster.blocks()]);
+  return tiling_for(candidate, shape, max_tiles_m(shape.m, cluster_tile_rows(candidate), groups),
+                    capacity[candidate.cluster.blocks()]);
 }
 
 Tiling plan_grouped_tiles(const GemmShape& shape, int groups,
                           const gpu::ClusterCapacity& capacity) {
-  const std::int64_t usual_rows = shape.m / groups;
-  const int size = usual_rows <= 40 ? 0 : usual_rows < 192 || capacity[2] == 0 ? 1 : 2;
+  const std::int64_t mean_rows = shape.m / groups;
+  const int size = mean_rows <= 40 ? 0 : mean_rows < 192 || capacity[2] == 0 ? 1 : 2;
   return lay_out_groups(kGroupedCandidates[size], shape, groups, capacity);
 }
 

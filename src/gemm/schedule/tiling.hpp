@@ -1,4 +1,6 @@
-// How a matmul is cut up. These are pure functions of the shape and the GPU's size.
+// The host's choice of how a matmul is cut up: the tile, cluster and stages of the Hopper kernel,
+// and the CTA shape of the skinny kernels. These are pure functions of the shape and the GPU's
+// size, so they can be tested without a GPU.
 #pragma once
 
 #include <algorithm>
@@ -11,52 +13,55 @@
 
 namespace spotweld::gemm {
 
-/// The tile kernels go along K in steps of this much of a row, which is one line of shared memory.
+/// The depth of a k-tile in the tiled kernels. It is one row of the 128-byte swizzle.
 inline constexpr int kStepBytes = 128;
 
-/// How much of each row a warp of the skinny kernels loads at once.
+/// The chunk of each row that a warp of the skinny kernels loads in one iteration.
 inline constexpr int kSpanBytes = 256;
 
-/// So many of their warps fit on an SM.
+/// The number of skinny-kernel warps that fit on an SM.
 inline constexpr int kSkinnyWarps = 16;
 
+/// The launch shape of a skinny kernel, which is one for up to 16 rows (skinny/skinny.cuh).
 struct SkinnyPlan {
-  int groups;  ///< Of 8 weight rows in a block: 1 or 2.
-  int warps;   ///< They split K, so this fixes the bits of the result.
-  /// Of a block's, to request from L2 while the previous kernel ends. Part of a weight is taken as
-  /// whole rows, and not the start of each, so that the rest keeps memory busy from first to last.
+  int groups;  ///< A CTA takes this many MMA tiles of 8 weight rows: 1 or 2.
+  int warps;   ///< A CTA's warps split K, so their number decides the bits of the result.
+  /// How many of a CTA's weight rows to prefetch into L2 while the previous kernel ends. Taking a
+  /// few whole rows, and not the start of each, leaves the others to keep DRAM busy throughout.
   int prefetched_rows;
 };
 
-/// It does not depend on the number of rows, which is why their bits do not.
+/// The plan does not depend on M, which is why a row has the same bits in any batch.
 SPOTWELD_API SkinnyPlan plan_skinny(std::int64_t n, std::int64_t k, int value_bytes, int sm_count);
 
-/// What a block of the Hopper kernel computes at a time.
+/// The tile of the output that a CTA of the Hopper kernel computes at a time.
 struct Tile {
   int rows, columns;
-  /// Its two consumers take whole tiles in turn, so that one multiplies while the other finishes.
-  /// Otherwise each has 64 rows of every tile.
+  /// The two consumers take whole tiles in alternation. Otherwise they are cooperative, and each
+  /// has 64 rows of every tile.
   bool ping_pong = false;
   bool scaled = false;       ///< The operands are FP8, and each stage comes with their scales.
-  int staging_bytes = 4096;  ///< Shared memory in which a consumer warp gathers its output.
+  int staging_bytes = 4096;  ///< The size of each consumer warp's epilogue buffer in smem.
 
   constexpr bool operator==(const Tile&) const = default;
 
-  /// Warpgroups that multiply.
+  /// The number of consumer warpgroups.
   constexpr int consumers() const { return rows / 64; }
   constexpr int consumer_rows() const { return ping_pong ? rows : 64; }
   constexpr int consumer_warps() const { return 4 * consumers(); }
-  /// Those that work on one tile.
+  /// The number of consumer warps that work on one tile.
   constexpr int tile_warps() const { return ping_pong ? 4 : consumer_warps(); }
-  /// In 16 bits.
-  constexpr bool stages_whole_output() const { return !ping_pong && staging_bytes >= 32 * columns; }
-  /// A cluster may divide its K.
+  /// True if a warp's staging buffer holds all 16 of its rows as 16-bit values.
+  constexpr bool can_stage_whole_tile() const {
+    return !ping_pong && staging_bytes >= 32 * columns;
+  }
+  /// True if the kernel for this tile supports split-K.
   constexpr bool can_split() const { return !ping_pong && columns <= 128; }
-  /// The registers of two blocks fit on an SM.
-  constexpr bool is_light() const { return rows * columns <= 64 * 64; }
+  /// True if an SM has the registers for two CTAs.
+  constexpr bool fits_two_per_sm() const { return rows * columns <= 64 * 64; }
   constexpr int value_bytes() const { return scaled ? 1 : 2; }
   constexpr int stage_bytes() const { return (rows + columns) * kStepBytes; }
-  /// Of a StageScales.
+  /// The size of StageScales.
   constexpr int scale_bytes() const { return scaled ? 4 * (rows + columns + 8) : 0; }
 };
 
@@ -65,6 +70,7 @@ constexpr Tile scaled(int rows, int columns, int staging_bytes = 4096) {
   return {rows, columns, false, true, staging_bytes};
 }
 
+/// Every tile that some kernel is compiled for.
 inline constexpr std::array kTiles = {
     Tile{64, 32},           Tile{64, 64},          Tile{128, 64},    Tile{128, 96},
     Tile{128, 128},         Tile{128, 192},        Tile{128, 256},   ping_pong(128, 128),
@@ -73,11 +79,11 @@ inline constexpr std::array kTiles = {
     scaled(128, 192, 6144), scaled(128, 256, 8192)};
 
 inline constexpr int kMaxStages = 16;
-/// What a block can have on Hopper, less a KB for its barriers.
+/// The most smem that a CTA can have on Hopper, less 1 KB for its mbarriers.
 inline constexpr int kHopperSharedBytes = 226 * 1024;
 
-/// The blocks that work together. Neighbouring tiles share the loads of their common operand, and
-/// the blocks of one tile divide K.
+/// A cluster computes `rows` x `columns` neighbouring tiles, which together are a cluster tile.
+/// Each of those tiles has `splits` CTAs, which split K.
 struct ClusterShape {
   int rows = 1, columns = 1, splits = 1;
 
@@ -85,8 +91,9 @@ struct ClusterShape {
   SPOTWELD_INLINE constexpr int blocks() const { return tiles() * splits; }
 };
 
+/// A tile and a cluster shape that plan_tiles() may choose.
 struct Candidate {
-  int tile;  ///< In kTiles.
+  int tile;  ///< An index into kTiles.
   ClusterShape cluster;
 };
 
@@ -95,7 +102,9 @@ consteval int index_of(const Tile& tile) {
                           kTiles.begin());
 }
 
-/// Those that earned a place in a sweep of every tile and cluster over a hundred model shapes.
+/// The candidates for 16-bit operands. They come from a sweep of every tile and cluster over about
+/// a hundred model shapes. A candidate belongs here only if it makes the cost model's choices
+/// faster.
 inline constexpr Candidate kCandidates[] = {
     {index_of({64, 32}), {1, 1, 1}},
     {index_of({64, 32}), {1, 1, 6}},
@@ -117,7 +126,7 @@ inline constexpr Candidate kCandidates[] = {
     {index_of(ping_pong(128, 160)), {2, 1, 1}},
 };
 
-/// The same for FP8.
+/// The candidates for FP8 operands, from a sweep of their own.
 inline constexpr Candidate kScaledCandidates[] = {
     {index_of(scaled(64, 32)), {1, 1, 2}},         {index_of(scaled(64, 32)), {1, 1, 3}},
     {index_of(scaled(64, 32)), {1, 1, 8}},         {index_of(scaled(64, 64)), {1, 1, 1}},
@@ -130,37 +139,38 @@ inline constexpr Candidate kScaledCandidates[] = {
     {index_of(scaled(128, 192, 6144)), {2, 1, 1}}, {index_of(scaled(128, 256, 8192)), {2, 1, 1}},
 };
 
-/// For the outputs that are built for few tiles. A warp can stage a whole strip of 128 columns.
+/// The candidates for quantized outputs and users' functors, which are compiled for these few tiles
+/// only. Each is a whole number of quantization groups wide, and a warp can stage a group in FP32.
 inline constexpr Candidate kWideCandidates[] = {
     {index_of(scaled(64, 128, 8192)), {1, 1, 1}},
     {index_of(scaled(128, 128, 8192)), {1, 1, 1}},
     {index_of(scaled(128, 256, 8192)), {2, 1, 1}},
 };
 
-/// For groups of a few rows, of some more, and of many.
+/// The candidates for grouped matmuls: for small, medium and large groups.
 inline constexpr Candidate kGroupedCandidates[] = {
     {index_of(scaled(64, 128, 8192)), {1, 1, 1}},
     {index_of(scaled(128, 128)), {1, 1, 1}},
     {index_of(scaled(128, 256, 8192)), {1, 2, 1}},
 };
 
+/// Everything that the launch of the Hopper kernel needs to know about the chosen candidate.
 struct Tiling {
-  int tile;  ///< In kTiles.
+  int tile;  ///< An index into kTiles.
   ClusterShape cluster;
-  /// The cluster's tiles fit into the output this many times, down and across.
+  /// The number of cluster tiles along M and along N.
   std::int64_t positions_down, positions_across;
-  int clusters = 0;  ///< Each takes position after position.
-  int band_rows;     ///< Of positions. See TileOrder.
+  int clusters = 0;  ///< The number of persistent clusters in the grid.
+  int band_rows;     ///< The height of a band of TileOrder, in cluster tiles.
   int stages = 0;
-  bool prefetches_weight;  ///< All of it is requested from L2 while the previous kernel runs.
+  bool prefetches_weight;  ///< Prefetch the weight into L2 while the previous kernel runs.
 
   constexpr std::int64_t positions() const { return positions_down * positions_across; }
 
-  /// No block has a second tile, so the output can pass through the stages once they are spent.
-  /// This holds wherever K is split.
+  /// True if no CTA has a second tile, as with split-K. The epilogue then reuses the stages' smem.
   constexpr bool single_pass() const { return clusters == positions(); }
 
-  /// Shared memory has the stages, then the warps' staging, and then the stages' scales.
+  /// Smem holds the stages, then the warps' staging buffers, and then the stages' scales.
   constexpr int staging_offset() const {
     return single_pass() ? 0 : stages * kTiles[tile].stage_bytes();
   }
@@ -173,28 +183,28 @@ struct Tiling {
   }
 };
 
-/// Nothing if the candidate does not apply to the shape or the GPU.
+/// Returns nothing if the candidate does not suit the shape or the GPU.
 std::optional<Tiling> lay_out(const Candidate& candidate, const GemmShape& shape,
                               const gpu::ClusterCapacity& capacity);
 
-/// The fastest by a model of an H100. `shape.k` is not zero.
+/// Picks the candidate that a cost model of an H100 finds fastest. `shape.k` must not be zero.
 SPOTWELD_API Tiling plan_tiles(std::span<const Candidate> candidates, const GemmShape& shape,
                                const gpu::ClusterCapacity& capacity);
 
-/// On a tile of kWideCandidates. It splits K as the best of kScaledCandidates does, and so gives
-/// the same sums.
+/// Picks a tile of kWideCandidates. It splits K as the best of kScaledCandidates would, so that
+/// every kind of output gets the same accumulator bits.
 SPOTWELD_API Tiling plan_wide_tiles(const GemmShape& shape, const gpu::ClusterCapacity& capacity);
 
-/// If rows are cut into groups, each of which starts a new tile.
-constexpr std::int64_t most_tiles_down(std::int64_t rows, std::int64_t tile_rows, int groups) {
+/// The most tiles along M that `groups` groups can need, since each group starts a new tile.
+constexpr std::int64_t max_tiles_m(std::int64_t rows, std::int64_t tile_rows, int groups) {
   return std::min(ceil_div(rows, tile_rows) + groups - 1, rows);
 }
 
-/// For FP8 rows that are cut into `groups` at places that only the device knows. Its positions are
-/// the most that there can be.
+/// Picks the tiling of a grouped FP8 matmul from the mean size of a group. Only the device knows
+/// the offsets, so `cluster_tiles_m` is an upper bound.
 Tiling plan_grouped_tiles(const GemmShape& shape, int groups, const gpu::ClusterCapacity& capacity);
 
-/// The same on a given tile and cluster, which does not split K.
+/// The tiling of a grouped matmul on a given candidate, which must not split K.
 Tiling lay_out_groups(const Candidate& candidate, const GemmShape& shape, int groups,
                       const gpu::ClusterCapacity& capacity);
 

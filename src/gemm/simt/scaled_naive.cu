@@ -1,4 +1,6 @@
-// The quantized matmuls with a thread to each output and no tensor cores, to check the others by.
+// The naive quantized matmuls, which the MAX compatibility layer offers and the tests check the
+// fast kernels against. A thread computes one output as a chain of FP32 fused multiply-adds, with k
+// ascending.
 #include "gemm/epilogue/epilogue.cuh"
 #include "gemm/scaled_params.hpp"
 #include "gemm/schedule/group_order.cuh"
@@ -11,7 +13,7 @@ namespace {
 constexpr int kThreads = 256;
 
 __device__ float product_at(const ScaledParams& p, int row, int column, int expert) {
-  if (expert < 0) return gemm::product_without(expert);
+  if (expert < 0) return gemm::fill_value(expert);
   const Row a = p.a.codes_of(row), a_scales = p.a.scales_of(row);
   const Row b = p.b.codes_of(column, expert), b_scales = p.b.scales_of(column, expert);
   float sum = 0;
@@ -26,11 +28,12 @@ __device__ float product_at(const ScaledParams& p, int row, int column, int expe
 __global__ void __launch_bounds__(kThreads) naive_kernel(const __grid_constant__ ScaledParams p) {
   gpu::pdl_wait();
   if (p.groups)
-    gemm::check_groups_and_zero_the_rest(p.rest, p.groups, p.shape, p.epilogue.out,
-                                         kThreads / gpu::kWarpSize);
+    gemm::check_groups_and_zero_ungrouped(p.group_options, p.groups, p.shape, p.epilogue.out,
+                                          kThreads / gpu::kWarpSize);
   const std::int64_t output = std::int64_t{blockIdx.x} * kThreads + threadIdx.x;
   if (output >= p.shape.m * p.shape.n) return;
   const int row = output / p.shape.n, column = output % p.shape.n;
+  // Search for the row's group. Without groups, the first guess already contains the row.
   Groups::Group group{0, p.groups ? 0 : row + 1, 0};
   for (int i = 0; row < group.begin || row >= group.end; ++i) {
     if (i == p.groups.count) return;
@@ -43,8 +46,8 @@ __global__ void __launch_bounds__(kThreads) naive_kernel(const __grid_constant__
 }  // namespace
 
 void naive_scaled_mm_cuda(const ScaledParams& p, const gpu::Queue& queue) {
-  const auto blocks = static_cast<unsigned>(ceil_div(p.shape.m * p.shape.n, kThreads));
-  gpu::launch(naive_kernel, {.grid = blocks, .block = kThreads}, queue, p);
+  const auto ctas = static_cast<unsigned>(ceil_div(p.shape.m * p.shape.n, kThreads));
+  gpu::launch(naive_kernel, {.grid = ctas, .block = kThreads}, queue, p);
 }
 
 }  // namespace spotweld

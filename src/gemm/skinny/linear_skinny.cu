@@ -1,4 +1,5 @@
-// out = epilogue(x @ weight^T) for up to 16 rows of 16-bit values. skinny.cuh has the plan.
+// out = epilogue(x @ weight^T) for up to 16 rows of 16-bit values, on any GPU. skinny.cuh describes
+// the method. The accumulation is in FP32, and the epilogue rounds once.
 #include "gemm/epilogue/epilogue.cuh"
 #include "gemm/linear_kernels.hpp"
 #include "gemm/skinny/skinny.cuh"
@@ -8,61 +9,63 @@ namespace {
 
 using namespace gpu;
 
-template <class Matmuls>
+template <class Batch>
 struct Params {
-  Matmuls matmuls;
-  Streaming streaming;
+  Batch batch;
+  StreamingParams streaming;
 };
 
-template <class T, int kGroups>
-__device__ __forceinline__ void add(const Slice<kGroups>& slice, float (&sums)[kGroups][4]) {
+template <class T, int kNTiles>
+__device__ __forceinline__ void mma_slice(const Slice<kNTiles>& slice, float (&acc)[kNTiles][4]) {
   const auto& [weights, upper, lower] = slice;
 #pragma unroll
-  for (int group = 0; group < kGroups; ++group) {
-    mma_packs<T>(sums[group], upper, lower, weights[group]);
+  for (int n_tile = 0; n_tile < kNTiles; ++n_tile) {
+    mma_packs<T>(acc[n_tile], upper, lower, weights[n_tile]);
   }
 }
 
 __device__ constexpr bool overlaps_predecessor(const SkinnyParams&) { return false; }
-__device__ bool overlaps_predecessor(const LinearStack& stack) {
-  return stack.overlaps_predecessor;
+__device__ bool overlaps_predecessor(const LinearStack& batch) {
+  return batch.overlaps_predecessor;
 }
 
-/// Blocks of one group leave registers for those of the next kernel.
-template <class T, int kGroups, class Matmuls>
-__global__ void __launch_bounds__((kGroups == 1 ? 24 : kSkinnyWarps) * kWarpSize, 1)
-    skinny_kernel(const __grid_constant__ Params<Matmuls> params) {
-  const auto& p = matmul_at(params.matmuls, blockIdx.z);
-  const Streaming& streaming = params.streaming;
-  const std::int64_t first = std::int64_t{blockIdx.x} * kGroups * kMmaColumns;
+/// With one MMA tile, a larger launch bound leaves registers free for the PDL successor.
+template <class T, int kNTiles, class Batch>
+__global__ void __launch_bounds__((kNTiles == 1 ? 24 : kSkinnyWarps) * kWarpSize, 1)
+    skinny_kernel(const __grid_constant__ Params<Batch> params) {
+  const auto& p = batch_entry(params.batch, blockIdx.z);
+  const StreamingParams& streaming = params.streaming;
+  const std::int64_t first_column = std::int64_t{blockIdx.x} * kNTiles * kMmaColumns;
   pdl_launch_dependents();
-  if (!overlaps_predecessor(params.matmuls)) streaming.prefetch(p.shape, p.x, p.weight, first);
-  const LaneRows<T, kGroups> rows(p.shape, p.x, p.weight, first);
-  overlaps_predecessor(params.matmuls) ? fence_acquire_gpu() : pdl_wait();
+  if (!overlaps_predecessor(params.batch)) streaming.prefetch(p.shape, p.x, p.weight, first_column);
+  const LaneRows<T, kNTiles> rows(p.shape, p.x, p.weight, first_column);
+  // A kernel that puts off its wait must still drop what L1 holds from before its inputs were
+  // written.
+  overlaps_predecessor(params.batch) ? fence_acquire_gpu() : pdl_wait();
 
-  float sums[kGroups][4] = {};
+  float acc[kNTiles][4] = {};
   const int stride = warps_in_block() * kSpanBytes;
-  std::int64_t span = warp_id() * kSpanBytes;
+  std::int64_t chunk = warp_id() * kSpanBytes;
 #pragma unroll 1
-  for (; span < streaming.packed_bytes; span += stride) {
-    Slice<kGroups> slices[kSlices];
+  for (; chunk < streaming.aligned_bytes; chunk += stride) {
+    Slice<kNTiles> slices[kSlices];
 #pragma unroll
-    for (int i = 0; i < kSlices; ++i) slices[i] = rows.packed_slice(span, i);
+    for (int i = 0; i < kSlices; ++i) slices[i] = rows.aligned_slice(chunk, i);
 #pragma unroll
-    for (const auto& slice : slices) add<T>(slice, sums);
+    for (const auto& slice : slices) mma_slice<T>(slice, acc);
   }
-  for (; span < p.shape.k * std::int64_t{sizeof(T)}; span += stride) {
+  for (; chunk < p.shape.k * std::int64_t{sizeof(T)}; chunk += stride) {
 #pragma unroll 1
-    for (int i = 0; i < kSlices; ++i) add<T>(rows.any_slice(span, i, p.shape.k), sums);
+    for (int i = 0; i < kSlices; ++i) mma_slice<T>(rows.any_slice(chunk, i, p.shape.k), acc);
   }
 
-  add_warps(sums, p.shape.m, [&](unsigned row, unsigned column, float total) {
-    PlainOutput<T, decltype(p.x)>{p.epilogue}({0, p.shape.m, p.shape.n}, row, first + column,
+  reduce_warps(acc, p.shape.m, [&](unsigned row, unsigned column, float total) {
+    PlainOutput<T, decltype(p.x)>{p.epilogue}({0, p.shape.m, p.shape.n}, row, first_column + column,
                                               Floats<1>{total});
   });
-  // The next kernel waits for this one alone, so this one must not end before its predecessor.
+  // The next kernel's pdl_wait() covers only this kernel, so one CTA must outlast the predecessor.
   const bool is_last = blockIdx.x + 1 == gridDim.x && blockIdx.z + 1 == gridDim.z;
-  if (overlaps_predecessor(params.matmuls) && is_last) pdl_wait();
+  if (overlaps_predecessor(params.batch) && is_last) pdl_wait();
 }
 
 }  // namespace
@@ -78,21 +81,22 @@ void linear_skinny(const SkinnyParams& p, const Queue& queue) {
   });
 }
 
-void linear_skinny(const LinearStack& stack, const Queue& queue) {
-  constexpr int kGroups = 2, kRows = kGroups * kMmaColumns;
-  const LinearParams& p = stack.first;
+void linear_skinny(const LinearStack& batch, const Queue& queue) {
+  constexpr int kNTiles = 2, kRows = kNTiles * kMmaColumns;
+  const LinearParams& p = batch.first;
   const std::int64_t row_bytes = p.shape.k * size_of(p.dtype());
   SkinnyPlan plan =
-      plan_skinny(stack.count * p.shape.n, p.shape.k, size_of(p.dtype()), queue.sm_count());
+      plan_skinny(batch.count * p.shape.n, p.shape.k, size_of(p.dtype()), queue.sm_count());
   const bool aligned = p.x.aligned_to(kPackBytes) && p.weight.aligned_to(kPackBytes) &&
-                       stack.x_bytes % kPackBytes == 0 && stack.weight_bytes % kPackBytes == 0;
-  Streaming streaming(plan, row_bytes, aligned);
-  constexpr int kSparingBytes = 4096;  // Enough to cover the launch. None costs a step 2 us.
-  if (stack.spares_l2) streaming.prefetched_bytes = kSparingBytes;
+                       batch.x_bytes % kPackBytes == 0 && batch.weight_bytes % kPackBytes == 0;
+  StreamingParams streaming(plan, row_bytes, aligned);
+  // This much covers the launch latency. With no prefetch, a DSA decoding step takes 2 us longer.
+  constexpr int kLimitedBytes = 4096;
+  if (batch.spares_l2) streaming.prefetched_bytes = kLimitedBytes;
   with_half_dtype(p.dtype(), [&]<class T> {
-    launch(skinny_kernel<T, kGroups, LinearStack>,
-           skinny_launch(plan, dim3(ceil_div(p.shape.n, kRows), 1, stack.count)), queue,
-           {stack, streaming});
+    launch(skinny_kernel<T, kNTiles, LinearStack>,
+           skinny_launch(plan, dim3(ceil_div(p.shape.n, kRows), 1, batch.count)), queue,
+           {batch, streaming});
   });
 }
 

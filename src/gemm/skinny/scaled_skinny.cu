@@ -1,3 +1,4 @@
+// The skinny FP8 matmul for the library's own Outputs.
 #include "gemm/skinny/scaled_skinny.cuh"
 
 namespace spotweld::gemm {

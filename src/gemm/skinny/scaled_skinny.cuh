@@ -1,7 +1,10 @@
-// The quantized matmul for up to 16 rows of E4M3 codes. skinny.cuh has the plan.
+// out = epilogue(a @ b^T) for up to 16 rows of E4M3 codes with scales, on any GPU. skinny.cuh
+// describes the method.
 //
-// A span is two steps of 128 columns, each under one scale of every row. A lane loads one of those
-// scales for each operand, and hands it to the lanes whose sums need it.
+// The codes are converted to float16, which is exact, for mma.sync. A chunk is two k-tiles of 128
+// columns, and a row has one scale in each. A k-tile's FP32 partial accumulator is scaled and added
+// to the total. Each lane loads one scale of each operand for a chunk, and shuffles pass it to the
+// lanes that need it.
 #pragma once
 
 #include <cstdint>
@@ -18,131 +21,136 @@ template <class Output>
 struct ScaledSkinnyParams {
   GemmShape shape;
   ScaledMatrix a, b;
-  Streaming streaming;
+  StreamingParams streaming;
   Output output;
 };
 
-/// A warp's products of the 8 or 16 weight rows from `first`, over its spans of K.
-template <int kGroups>
-class ScaledSpans {
+/// Constructing this runs one warp's mainloop: its chunks of K, for the 8 or 16 weight rows from
+/// `first_column` on.
+template <int kNTiles>
+class ScaledWarpMainloop {
  public:
-  float sums[kGroups][4] = {};
+  float acc[kNTiles][4] = {};
 
   template <class Params>
-  __device__ __forceinline__ ScaledSpans(const Params& p, std::int64_t first) {
+  __device__ __forceinline__ ScaledWarpMainloop(const Params& p, std::int64_t first_column) {
     using namespace gpu;
     const auto [m, n, k] = p.shape;
-    const LaneRows<std::uint8_t, kGroups> rows(p.shape, p.a.codes, p.b.codes, first);
+    const LaneRows<std::uint8_t, kNTiles> rows(p.shape, p.a.codes, p.b.codes, first_column);
     const Row a_scales = p.a.scales_of(min(std::int64_t{lane_id() % 16}, m - 1));
-    const Row b_scales = p.b.scales_of(min(first + lane_id() % 16, n - 1));
-    const auto depth_of = [&](std::uint32_t span) {
-      return min(span + lane_id() / 16 * kStepBytes, static_cast<std::uint32_t>(p.shape.k - 1));
+    const Row b_scales = p.b.scales_of(min(first_column + lane_id() % 16, n - 1));
+    const auto scale_column = [&](std::uint32_t chunk) {
+      return min(chunk + lane_id() / 16 * kStepBytes, static_cast<std::uint32_t>(p.shape.k - 1));
     };
     pdl_wait();
 
     const std::uint32_t stride = warps_in_block() * kSpanBytes;
-    std::uint32_t span = warp_id() * kSpanBytes;
+    std::uint32_t chunk = warp_id() * kSpanBytes;
 #pragma unroll 1
-    for (; span < p.streaming.packed_bytes; span += stride) {
-      Slice<kGroups> slices[kSlices];
+    for (; chunk < p.streaming.aligned_bytes; chunk += stride) {
+      Slice<kNTiles> slices[kSlices];
 #pragma unroll
-      for (int i = 0; i < kSlices; ++i) slices[i] = rows.packed_slice(span, i);
-      const std::uint32_t a_code = p.a.scale_code(a_scales, depth_of(span));
-      const std::uint32_t b_code = p.b.scale_code(b_scales, depth_of(span));
+      for (int i = 0; i < kSlices; ++i) slices[i] = rows.aligned_slice(chunk, i);
+      const std::uint32_t a_code = p.a.scale_code(a_scales, scale_column(chunk));
+      const std::uint32_t b_code = p.b.scale_code(b_scales, scale_column(chunk));
 #pragma unroll
-      for (int step = 0; step < 2; ++step) {
-        add_step(step, slices[2 * step], slices[2 * step + 1], p.a.scale_of(a_code),
-                 p.b.scale_of(b_code));
+      for (int k_tile = 0; k_tile < 2; ++k_tile) {
+        add_k_tile(k_tile, slices[2 * k_tile], slices[2 * k_tile + 1], p.a.scale_of(a_code),
+                   p.b.scale_of(b_code));
       }
     }
-    for (; span < k; span += stride) {
-      const float a_scale = p.a.scale_of(p.a.scale_code(a_scales, depth_of(span)));
-      const float b_scale = p.b.scale_of(p.b.scale_code(b_scales, depth_of(span)));
+    for (; chunk < k; chunk += stride) {
+      const float a_scale = p.a.scale_of(p.a.scale_code(a_scales, scale_column(chunk)));
+      const float b_scale = p.b.scale_of(p.b.scale_code(b_scales, scale_column(chunk)));
 #pragma unroll 1
-      for (int step = 0; step < 2 && span + step * kStepBytes < k; ++step) {
-        add_step(step, rows.any_slice(span, 2 * step, k), rows.any_slice(span, 2 * step + 1, k),
-                 a_scale, b_scale);
+      for (int k_tile = 0; k_tile < 2 && chunk + k_tile * kStepBytes < k; ++k_tile) {
+        add_k_tile(k_tile, rows.any_slice(chunk, 2 * k_tile, k),
+                   rows.any_slice(chunk, 2 * k_tile + 1, k), a_scale, b_scale);
       }
     }
   }
 
  private:
-  __device__ __forceinline__ static void add(const Slice<kGroups>& slice,
-                                             float (&part)[kGroups][4]) {
+  __device__ __forceinline__ static void mma_slice(const Slice<kNTiles>& slice,
+                                                   float (&partial)[kNTiles][4]) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const auto halves = [i](const uint4& pack) { return gpu::e4m3_as_halves((&pack.x)[i]); };
       const uint2 upper = halves(slice.upper), lower = halves(slice.lower);
 #pragma unroll
-      for (int group = 0; group < kGroups; ++group) {
-        gpu::mma_halves(part[group], upper, lower, halves(slice.weights[group]));
+      for (int n_tile = 0; n_tile < kNTiles; ++n_tile) {
+        gpu::mma_halves(partial[n_tile], upper, lower, halves(slice.weights[n_tile]));
       }
     }
   }
 
-  /// The scales are this lane's, of row `lane % 16` in step `lane / 16`.
-  __device__ __forceinline__ void add_step(int step, const Slice<kGroups>& first,
-                                           const Slice<kGroups>& second, float a_scale,
-                                           float b_scale) {
-    float part[kGroups][4] = {};
-    add(first, part);
-    add(second, part);
+  /// The scales are those that this lane loaded: of row `lane % 16`, in k-tile `lane / 16`.
+  __device__ __forceinline__ void add_k_tile(int k_tile, const Slice<kNTiles>& first,
+                                             const Slice<kNTiles>& second, float a_scale,
+                                             float b_scale) {
+    float partial[kNTiles][4] = {};
+    mma_slice(first, partial);
+    mma_slice(second, partial);
     const unsigned lane = gpu::lane_id();
-    const auto of_row = [step](float scale, unsigned row) {
-      return __shfl_sync(gpu::kFullMask, scale, 16 * step + row);
+    const auto scale_of_row = [k_tile](float scale, unsigned row) {
+      return __shfl_sync(gpu::kFullMask, scale, 16 * k_tile + row);
     };
-    const float upper = of_row(a_scale, lane / 4), lower = of_row(a_scale, lane / 4 + 8);
+    const float upper = scale_of_row(a_scale, lane / 4),
+                lower = scale_of_row(a_scale, lane / 4 + 8);
 #pragma unroll
-    for (int i = 0; i < 2 * kGroups; ++i) {
-      const float column = of_row(b_scale, i / 2 * 8 + lane % 4 * 2 + i % 2);
-      sums[i / 2][i % 2] = fmaf(part[i / 2][i % 2], upper * column, sums[i / 2][i % 2]);
-      sums[i / 2][i % 2 + 2] = fmaf(part[i / 2][i % 2 + 2], lower * column, sums[i / 2][i % 2 + 2]);
+    for (int i = 0; i < 2 * kNTiles; ++i) {
+      const float column = scale_of_row(b_scale, i / 2 * 8 + lane % 4 * 2 + i % 2);
+      acc[i / 2][i % 2] = fmaf(partial[i / 2][i % 2], upper * column, acc[i / 2][i % 2]);
+      acc[i / 2][i % 2 + 2] =
+          fmaf(partial[i / 2][i % 2 + 2], lower * column, acc[i / 2][i % 2 + 2]);
     }
   }
 };
 
-template <int kGroups, class Output>
+template <int kNTiles, class Output>
 __global__ void __launch_bounds__(kSkinnyWarps* gpu::kWarpSize, 1)
     scaled_skinny_kernel(const __grid_constant__ ScaledSkinnyParams<Output> p) {
-  const std::int64_t first = std::int64_t{blockIdx.x} * kGroups * gpu::kMmaColumns;
+  const std::int64_t first_column = std::int64_t{blockIdx.x} * kNTiles * gpu::kMmaColumns;
   gpu::pdl_launch_dependents();
-  p.streaming.prefetch(p.shape, p.a.codes, p.b.codes, first);
-  add_warps(ScaledSpans<kGroups>(p, first).sums, p.shape.m,
-            [&](unsigned row, unsigned column, float total) {
-              p.output({0, p.shape.m, p.shape.n}, row, first + column, Floats<1>{total});
-            });
+  p.streaming.prefetch(p.shape, p.a.codes, p.b.codes, first_column);
+  reduce_warps(ScaledWarpMainloop<kNTiles>(p, first_column).acc, p.shape.m,
+               [&](unsigned row, unsigned column, float total) {
+                 p.output({0, p.shape.m, p.shape.n}, row, first_column + column, Floats<1>{total});
+               });
 }
 
-/// For an output that takes 128 columns together. The blocks of a cluster have 16 of them at a
-/// time.
+/// The kernel for a quantized output, which needs 128 columns of a row together for their amax. The
+/// 8 CTAs of a cluster compute 16 columns each, and read each other's through distributed smem.
+/// Without clusters, one CTA computes them all in a loop.
 template <class Output>
 __global__ void __launch_bounds__(kSkinnyWarps* gpu::kWarpSize, 1)
     wide_skinny_kernel(const __grid_constant__ ScaledSkinnyParams<Output> p) {
-  constexpr int kWidth = Output::kWidth, kAtOnce = 2 * gpu::kMmaColumns;
-  using Reading = StagingTile<kWidth>;
+  constexpr int kWidth = Output::kWidth, kCtaColumns = 2 * gpu::kMmaColumns;
+  using Staging = StagingTile<kWidth>;
   __shared__ float totals[kMaxSkinnyRows][kWidth];
-  const std::int64_t start = std::int64_t{blockIdx.x} * kWidth;
+  const std::int64_t first_column = std::int64_t{blockIdx.x} * kWidth;
   gpu::pdl_launch_dependents();
-  p.streaming.prefetch(p.shape, p.a.codes, p.b.codes, start + blockIdx.y * kAtOnce);
+  p.streaming.prefetch(p.shape, p.a.codes, p.b.codes, first_column + blockIdx.y * kCtaColumns);
 #pragma unroll 1
-  for (unsigned first = blockIdx.y * kAtOnce; first < kWidth; first += gridDim.y * kAtOnce) {
-    add_warps(
-        ScaledSpans<2>(p, start + first).sums, p.shape.m,
-        [&](unsigned row, unsigned column, float total) { totals[row][first + column] = total; });
+  for (unsigned offset = blockIdx.y * kCtaColumns; offset < kWidth;
+       offset += gridDim.y * kCtaColumns) {
+    reduce_warps(
+        ScaledWarpMainloop<2>(p, first_column + offset).acc, p.shape.m,
+        [&](unsigned row, unsigned column, float total) { totals[row][offset + column] = total; });
     gpu::cluster_sync();
   }
 
-  for (int turn = gpu::warp_id() * gridDim.y + blockIdx.y;
-       turn < Reading::template turns<kWidth>(p.shape.m);
-       turn += gpu::warps_in_block() * gridDim.y) {
-    const auto spot = Reading::template spot<kWidth>(turn);
-    float& mine = totals[min(spot.row, static_cast<unsigned>(p.shape.m - 1))][spot.column];
-    const float* eight =
-        gridDim.y == 1 ? &mine : &gpu::map_shared_rank(mine, spot.column / kAtOnce);
-    p.output({0, p.shape.m, p.shape.n}, spot.row, start + spot.column,
-             Floats<8>::from([&](int i) { return eight[i]; }));
+  for (int iteration = gpu::warp_id() * gridDim.y + blockIdx.y;
+       iteration < Staging::template iterations<kWidth>(p.shape.m);
+       iteration += gpu::warps_in_block() * gridDim.y) {
+    const auto at = Staging::template lane_coord<kWidth>(iteration);
+    float& local = totals[min(at.row, static_cast<unsigned>(p.shape.m - 1))][at.column];
+    const float* values =
+        gridDim.y == 1 ? &local : &gpu::map_shared_rank(local, at.column / kCtaColumns);
+    p.output({0, p.shape.m, p.shape.n}, at.row, first_column + at.column,
+             Floats<8>::from([&](int i) { return values[i]; }));
   }
-  if (gridDim.y > 1) gpu::cluster_sync();  // Other blocks may still read this one's totals.
+  if (gridDim.y > 1) gpu::cluster_sync();  // Other CTAs may still be reading `totals`.
 }
 
 template <class Output>
@@ -156,9 +164,9 @@ void scaled_skinny(const ScaledParams& p, const Output& output, const gpu::Queue
         plan.groups == 1 ? scaled_skinny_kernel<1, Output> : scaled_skinny_kernel<2, Output>,
         skinny_launch(plan, ceil_div(p.shape.n, plan.groups * gpu::kMmaColumns)), queue, params);
   } else {
-    constexpr int kBlocks = Output::kWidth / (2 * gpu::kMmaColumns);
+    constexpr int kClusterSize = Output::kWidth / (2 * gpu::kMmaColumns);
     const dim3 grid(ceil_div(p.shape.n, Output::kWidth),
-                    queue.cluster_blocks() >= kBlocks ? kBlocks : 1);
+                    queue.cluster_blocks() >= kClusterSize ? kClusterSize : 1);
     gpu::launch(wide_skinny_kernel<Output>, skinny_launch(plan, grid), queue, params);
   }
 }

@@ -1,11 +1,17 @@
-// What the kernels for up to 16 rows share. They run at the speed of reading the weight.
+// What the skinny matmuls share. "Skinny" means at most 16 rows of x, as in decoding, so that x is
+// the M side of a single MMA and the kernel runs at the speed of reading the weight.
 //
-// A block has one or two groups of 8 weight rows. Its warps take turns at spans of K, which go from
-// memory straight into the operands of mma: the order of K within a span is free, as long as x and
-// the weight agree on it. Then the warps' sums are added in their order.
+// A CTA takes one or two MMA tiles of 8 weight rows, and its warps split K: they take its 256-byte
+// chunks in rotation. The operands go from global memory straight into mma.sync, with no smem and
+// no shuffle. That works because the order of K within a chunk is free, as long as x and the weight
+// agree on it. The warps' FP32 accumulators are then added through smem, in the order of the warps.
 //
-// Each row of x is a row of the same mma, and only the number of warps decides what is added to
-// what. So a row's bits depend neither on the other rows nor on how anything is aligned.
+// Only the number of warps decides the order of the additions. So a row's bits depend neither on
+// the other rows nor on how anything is aligned.
+//
+// These kernels need L1 for their loads in flight. A kernel that starts early under PDL inherits
+// its predecessor's split of L1 and smem, so a predecessor that takes most of the smem should not
+// call pdl_launch_dependents().
 #pragma once
 
 #include <cstdint>
@@ -17,39 +23,40 @@
 
 namespace spotweld::gemm {
 
-/// Four lanes share a row, with a pack each.
+/// A slice is what a warp reads of each row with one load instruction: four lanes with a pack each.
 inline constexpr int kSliceBytes = 4 * gpu::kPackBytes;
 inline constexpr int kSlices = kSpanBytes / kSliceBytes;
 
-/// For up to two groups, with padding against bank conflicts.
-using WarpSums = float[gpu::kMmaRows][3 * gpu::kMmaColumns];
+/// One warp's accumulators in smem: two MMA tiles, and padding against bank conflicts.
+using WarpPartials = float[gpu::kMmaRows][3 * gpu::kMmaColumns];
 
 inline gpu::LaunchShape skinny_launch(const SkinnyPlan& plan, dim3 grid) {
-  return {grid, dim3(plan.warps * gpu::kWarpSize), plan.warps * sizeof(WarpSums)};
+  return {grid, dim3(plan.warps * gpu::kWarpSize), plan.warps * sizeof(WarpPartials)};
 }
 
-/// A lane's packs of a slice of K.
-template <int kGroups>
+/// A lane's packs of one slice. `upper` and `lower` are its two rows of x, 8 rows apart.
+template <int kNTiles>
 struct Slice {
-  uint4 weights[kGroups];
+  uint4 weights[kNTiles];
   uint4 upper, lower;
 };
 
-/// How much of the rows a launch can take the fast way.
-struct Streaming {
-  std::int64_t packed_bytes;  ///< Whole spans that need no test, or none if a row is misaligned.
+/// How much of each row the fast loop can read, and how much of the weight to prefetch.
+struct StreamingParams {
+  /// The whole chunks of a row, which need no bounds check. It is 0 if any row is misaligned.
+  std::int64_t aligned_bytes;
   int prefetched_rows;
-  int prefetched_bytes = 32768;  ///< Of each. More would be evicted before their turn.
+  int prefetched_bytes = 32768;  ///< For each row. More would be evicted before it is read.
 
-  Streaming(const SkinnyPlan& plan, std::int64_t row_bytes, bool aligned)
-      : packed_bytes(aligned ? row_bytes / kSpanBytes * kSpanBytes : 0),
+  StreamingParams(const SkinnyPlan& plan, std::int64_t row_bytes, bool aligned)
+      : aligned_bytes(aligned ? row_bytes / kSpanBytes * kSpanBytes : 0),
         prefetched_rows(plan.prefetched_rows) {}
 
-  /// Asks L2 for some of the block's weight rows, which start at `first`, and for a row of x.
+  /// Prefetches into L2 some of the CTA's weight rows, and one row of x.
   template <class Layout>
   __device__ __forceinline__ void prefetch(const GemmShape& shape, const Layout& x,
-                                           const Matrix& weight, std::int64_t first) const {
-    if (threadIdx.x < prefetched_rows) prefetch_row(weight, first + threadIdx.x, shape.n);
+                                           const Matrix& weight, std::int64_t first_column) const {
+    if (threadIdx.x < prefetched_rows) prefetch_row(weight, first_column + threadIdx.x, shape.n);
     if (threadIdx.x == gpu::kWarpSize - 1) prefetch_row(x, blockIdx.x, shape.m);
   }
 
@@ -57,74 +64,74 @@ struct Streaming {
   template <class Layout>
   __device__ __forceinline__ void prefetch_row(const Layout& matrix, std::int64_t row,
                                                std::int64_t rows) const {
-    if (row >= rows || packed_bytes == 0) return;
-    gpu::prefetch_l2(matrix[row].data, min(packed_bytes, std::int64_t{prefetched_bytes}));
+    if (row >= rows || aligned_bytes == 0) return;
+    gpu::prefetch_l2(matrix[row].data, min(aligned_bytes, std::int64_t{prefetched_bytes}));
   }
 };
 
-/// The rows of T that a lane reads. Past the last row of an operand it repeats that row, and the
-/// sums are dropped.
-template <class T, int kGroups>
+/// The rows that one lane reads. Past the end of an operand it repeats the last row, and those
+/// results are never stored.
+template <class T, int kNTiles>
 class LaneRows {
  public:
   template <class Layout>
   __device__ __forceinline__ LaneRows(const GemmShape& shape, const Layout& x, const Matrix& weight,
-                                      std::int64_t first) {
+                                      std::int64_t first_column) {
     const std::int64_t row = gpu::lane_id() / 4;
     upper_ = x[min(row, shape.m - 1)];
     lower_ = x[min(row + 8, shape.m - 1)];
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      weights_[group] = weight[min(first + group * gpu::kMmaColumns + row, shape.n - 1)];
+    for (int n_tile = 0; n_tile < kNTiles; ++n_tile) {
+      weights_[n_tile] = weight[min(first_column + n_tile * gpu::kMmaColumns + row, shape.n - 1)];
     }
   }
 
-  /// Of the span that starts at a byte below Streaming::packed_bytes.
-  __device__ __forceinline__ Slice<kGroups> packed_slice(std::int64_t span, int index) const {
-    const std::int64_t at = offset_of(span, index);
-    Slice<kGroups> slice;
+  /// Loads a slice of the chunk at byte offset `chunk`, which is below `aligned_bytes`.
+  __device__ __forceinline__ Slice<kNTiles> aligned_slice(std::int64_t chunk, int index) const {
+    const std::int64_t at = offset_of(chunk, index);
+    Slice<kNTiles> slice;
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      slice.weights[group] = gpu::load_streamed(weights_[group].data + at);
+    for (int n_tile = 0; n_tile < kNTiles; ++n_tile) {
+      slice.weights[n_tile] = gpu::load_streamed(weights_[n_tile].data + at);
     }
     slice.upper = *reinterpret_cast<const uint4*>(upper_.data + at);
     slice.lower = *reinterpret_cast<const uint4*>(lower_.data + at);
     return slice;
   }
 
-  /// Of any span, with zeros past the `k` columns.
-  __device__ __forceinline__ Slice<kGroups> any_slice(std::int64_t span, int index,
+  /// Loads a slice of any chunk, at any alignment, with zeros past column `k`.
+  __device__ __forceinline__ Slice<kNTiles> any_slice(std::int64_t chunk, int index,
                                                       std::int64_t k) const {
-    const gpu::AnyPack<T> where(offset_of(span, index) / sizeof(T), k);
-    Slice<kGroups> slice{.upper = gpu::load_pack<T>(upper_, where).bits,
+    const gpu::AnyPack<T> where(offset_of(chunk, index) / sizeof(T), k);
+    Slice<kNTiles> slice{.upper = gpu::load_pack<T>(upper_, where).bits,
                          .lower = gpu::load_pack<T>(lower_, where).bits};
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      slice.weights[group] = gpu::load_pack<T>(weights_[group], where).bits;
+    for (int n_tile = 0; n_tile < kNTiles; ++n_tile) {
+      slice.weights[n_tile] = gpu::load_pack<T>(weights_[n_tile], where).bits;
     }
     return slice;
   }
 
  private:
-  __device__ static std::int64_t offset_of(std::int64_t span, int index) {
-    return span + gpu::lane_id() % 4 * gpu::kPackBytes + index * kSliceBytes;
+  __device__ static std::int64_t offset_of(std::int64_t chunk, int index) {
+    return chunk + gpu::lane_id() % 4 * gpu::kPackBytes + index * kSliceBytes;
   }
 
-  Row upper_, lower_, weights_[kGroups];
+  Row upper_, lower_, weights_[kNTiles];
 };
 
-/// Every thread of the block. Calls `take(row, column, total)` for each product of the first
-/// `rows`.
-template <int kGroups, class Take>
-__device__ __forceinline__ void add_warps(const float (&sums)[kGroups][4], int rows, Take take) {
+/// Adds up the warps' accumulators, and calls `emit(row, column, total)` for each element in the
+/// first `rows` rows. Every thread of the CTA must call this.
+template <int kNTiles, class Emit>
+__device__ __forceinline__ void reduce_warps(const float (&acc)[kNTiles][4], int rows, Emit emit) {
   using namespace gpu;
-  constexpr int kColumns = kGroups * kMmaColumns;
-  extern __shared__ WarpSums partial[];
+  constexpr int kColumns = kNTiles * kMmaColumns;
+  extern __shared__ WarpPartials partial[];
 #pragma unroll
-  for (int i = 0; i < 2 * kGroups; ++i) {
-    float* line = partial[warp_id()][lane_id() / 4 + i % 2 * 8];
-    *reinterpret_cast<float2*>(line + i / 2 * kMmaColumns + lane_id() % 4 * 2) = {
-        sums[i / 2][i % 2 * 2], sums[i / 2][i % 2 * 2 + 1]};
+  for (int i = 0; i < 2 * kNTiles; ++i) {
+    float* partial_row = partial[warp_id()][lane_id() / 4 + i % 2 * 8];
+    *reinterpret_cast<float2*>(partial_row + i / 2 * kMmaColumns + lane_id() % 4 * 2) = {
+        acc[i / 2][i % 2 * 2], acc[i / 2][i % 2 * 2 + 1]};
   }
   __syncthreads();
   for (unsigned i = threadIdx.x; i < rows * kColumns; i += blockDim.x) {
@@ -133,7 +140,7 @@ __device__ __forceinline__ void add_warps(const float (&sums)[kGroups][4], int r
     for (unsigned warp = 0; warp < warps_in_block(); ++warp) {
       total += partial[warp][i / kColumns][i % kColumns];
     }
-    take(i / kColumns, i % kColumns, total);
+    emit(i / kColumns, i % kColumns, total);
   }
 }
 

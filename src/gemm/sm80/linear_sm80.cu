@@ -1,8 +1,9 @@
-// out = epilogue(x @ weight^T) on mma.sync, for any GPU since SM80 and operands of any layout.
+// out = epilogue(x @ weight^T) for 16-bit operands of any layout, with mma.sync, on SM80 and later.
 //
-// A block has a 128 x 128 tile of the output, and each of its four warps a quarter. The operands
-// pass through a ring of stages in shared memory, 64 values of K at a time, by asynchronous copies
-// where their rows are aligned.
+// A CTA computes a 128 x 128 tile, and each of its four warps 64 x 64 of it, in FP32 accumulators.
+// The operands pass through a three-stage pipeline in swizzled smem, in k-tiles of 64 values.
+// Aligned packs come by cp.async, and others by ordinary loads. The epilogue goes through a staging
+// tile, and rounds once.
 #include "gemm/epilogue/staging_tile.cuh"
 #include "gemm/linear_kernels.hpp"
 #include "gemm/schedule/tile_order.hpp"
@@ -14,191 +15,196 @@ namespace {
 
 using namespace gpu;
 
-constexpr int kSide = 128;
-constexpr int kWarpSide = 64;
+constexpr int kTileSize = 128;
+constexpr int kWarpTileSize = 64;
 constexpr int kThreads = 128;
 constexpr int kStages = 3;
-constexpr int kPanelBytes = kSide * kStepBytes;
-constexpr int kStageBytes = 2 * kPanelBytes;
-constexpr int kSharedBytes = kStages * kStageBytes;
-/// A step is as deep as this many mma.
-constexpr int kParts = kStepBytes / (2 * kPackBytes);
-constexpr int kSums = kWarpSide * kWarpSide / kWarpSize;
+constexpr int kOperandBytes = kTileSize * kStepBytes;
+constexpr int kStageBytes = 2 * kOperandBytes;
+constexpr int kSmemBytes = kStages * kStageBytes;
+/// The number of MMAs along K in a k-tile.
+constexpr int kMmasK = kStepBytes / (2 * kPackBytes);
+constexpr int kAccSize = kWarpTileSize * kWarpTileSize / kWarpSize;
 
-template <class Matmuls>
+template <class Batch>
 struct Params {
-  Matmuls matmuls;
+  Batch batch;
   TileOrder order;
 };
 
-/// Fills one operand's half of each stage. A thread has one pack of every 16th line.
+/// Loads one operand's half of each stage. A thread copies one pack of every 16th row.
 template <class T>
-class PanelLoader {
+class TileLoader {
  public:
-  __device__ PanelLoader(const Matrix& matrix, std::int64_t first_row, std::int64_t rows)
+  __device__ TileLoader(const Matrix& matrix, std::int64_t first_row, std::int64_t rows)
       : matrix_(matrix),
-        row_(first_row + threadIdx.x / kPacksInLine),
+        row_(first_row + threadIdx.x / kPacksPerRow),
         rows_(rows),
-        plain_(matrix.aligned_to(kPackBytes) && first_row + kSide <= rows) {}
+        is_interior_(matrix.aligned_to(kPackBytes) && first_row + kTileSize <= rows) {}
 
-  /// Its rows all exist, and are aligned.
-  __device__ bool plain() const { return plain_; }
+  /// True if all the tile's rows are inside the operand, and aligned.
+  __device__ bool is_interior() const { return is_interior_; }
 
-  /// Starts a part of a whole step of a plain() panel, with no branch.
-  __device__ __forceinline__ void load_part(std::byte* panel, std::int64_t step, int part) const {
-    constexpr int kInPart = kTurns / kParts;
-    const std::byte* first = matrix_[row_].data + column_of(step) * sizeof(T);
+  /// Issues one of the kMmasK slices of a k-tile's copies, with no branch. The tile must be
+  /// interior, and the k-tile whole.
+  __device__ __forceinline__ void load_slice(std::byte* tile, std::int64_t k_tile,
+                                             int mma_k) const {
+    constexpr int kPerSlice = kIterations / kMmasK;
+    const std::byte* first = matrix_[row_].data + column_of(k_tile) * sizeof(T);
 #pragma unroll
-    for (int turn = part * kInPart; turn < (part + 1) * kInPart; ++turn) {
-      cp_async_16(pack_of(panel, turn), first + turn * kLinesInTurn * matrix_.stride_bytes);
+    for (int iteration = mma_k * kPerSlice; iteration < (mma_k + 1) * kPerSlice; ++iteration) {
+      cp_async_16(pack_of(tile, iteration),
+                  first + iteration * kRowsPerIteration * matrix_.stride_bytes);
     }
   }
 
-  /// Starts all of any step.
-  __device__ __forceinline__ void load(std::byte* panel, std::int64_t step, std::int64_t k) const {
-    const AnyPack<T> where(column_of(step), k);
+  /// Issues all the copies of any k-tile, with zeros past column `k`.
+  __device__ __forceinline__ void load(std::byte* tile, std::int64_t k_tile, std::int64_t k) const {
+    const AnyPack<T> where(column_of(k_tile), k);
 #pragma unroll 1
-    for (int turn = 0; turn < kTurns; ++turn) {
-      const std::int64_t index = row_ + turn * kLinesInTurn;
-      if (index >= rows_) break;  // Whatever is left there makes sums that are dropped.
+    for (int iteration = 0; iteration < kIterations; ++iteration) {
+      const std::int64_t index = row_ + iteration * kRowsPerIteration;
+      if (index >= rows_) break;  // Stale rows only affect outputs that are never stored.
       const Row row = matrix_[index];
       if (where.is_one_access(row, kPackBytes)) {
-        cp_async_16(pack_of(panel, turn), row.as<T>() + where.column);
+        cp_async_16(pack_of(tile, iteration), row.as<T>() + where.column);
       } else {
-        *pack_of(panel, turn) = load_pack<T>(row, where).bits;
+        *pack_of(tile, iteration) = load_pack<T>(row, where).bits;
       }
     }
   }
 
  private:
-  static constexpr int kPacksInLine = kStepBytes / kPackBytes;
-  static constexpr int kLinesInTurn = kThreads / kPacksInLine;
-  static constexpr int kTurns = kSide / kLinesInTurn;
+  static constexpr int kPacksPerRow = kStepBytes / kPackBytes;
+  static constexpr int kRowsPerIteration = kThreads / kPacksPerRow;
+  static constexpr int kIterations = kTileSize / kRowsPerIteration;
 
-  __device__ static std::int64_t column_of(std::int64_t step) {
-    return (step * kPacksInLine + threadIdx.x % kPacksInLine) * kPackSize<T>;
+  __device__ static std::int64_t column_of(std::int64_t k_tile) {
+    return (k_tile * kPacksPerRow + threadIdx.x % kPacksPerRow) * kPackSize<T>;
   }
-  __device__ static uint4* pack_of(std::byte* panel, int turn) {
-    return reinterpret_cast<uint4*>(panel + swizzled<kStepBytes>(threadIdx.x * kPackBytes)) +
-           turn * kThreads;
+  __device__ static uint4* pack_of(std::byte* tile, int iteration) {
+    return reinterpret_cast<uint4*>(tile + swizzled<kStepBytes>(threadIdx.x * kPackBytes)) +
+           iteration * kThreads;
   }
 
   const Matrix& matrix_;
   std::int64_t row_, rows_;
-  bool plain_;
+  bool is_interior_;
 };
 
-/// A warp's operands for one part of a step.
+/// A warp's operand fragments for 16 values of K.
 struct Fragments {
-  static constexpr int kStrips = kWarpSide / kMmaRows;
+  static constexpr int kMmasM = kWarpTileSize / kMmaRows;
 
-  uint4 x[kStrips], weight[kStrips];
+  uint4 x[kMmasM], weight[kMmasM];
 
-  /// For the warp whose quarter starts at `row` and `column`.
-  __device__ __forceinline__ Fragments(unsigned stage, int part, unsigned row, unsigned column) {
+  /// Loads the fragments of the warp that starts at `row` and `column` within the CTA's tile.
+  __device__ __forceinline__ Fragments(unsigned stage, int mma_k, unsigned row, unsigned column) {
     const unsigned lane = lane_id();
-    const auto at = [&](unsigned line, unsigned pack) {
-      return stage + swizzled<kStepBytes>(line * kStepBytes + (2 * part + pack) * kPackBytes);
+    const auto at = [&](unsigned stage_row, unsigned pack) {
+      return stage + swizzled<kStepBytes>(stage_row * kStepBytes + (2 * mma_k + pack) * kPackBytes);
     };
     const unsigned x_start = at(row + lane % 16, lane / 16);
-    const unsigned weight_start = at(kSide + column + lane / 16 * 8 + lane % 8, lane / 8 % 2);
+    const unsigned weight_start = at(kTileSize + column + lane / 16 * 8 + lane % 8, lane / 8 % 2);
 #pragma unroll
-    for (int i = 0; i < kStrips; ++i) {
+    for (int i = 0; i < kMmasM; ++i) {
       x[i] = ldmatrix_x4(x_start + i * kMmaRows * kStepBytes);
       weight[i] = ldmatrix_x4(weight_start + i * kMmaRows * kStepBytes);
     }
   }
 
   template <class T>
-  __device__ __forceinline__ void add_to(Floats<kSums>& sums) const {
+  __device__ __forceinline__ void accumulate(Floats<kAccSize>& acc) const {
 #pragma unroll
-    for (int i = 0; i < kStrips * kStrips; ++i) {
-      const uint4& w = weight[i % kStrips];
-      mma<T>(sums.data + 8 * i, x[i / kStrips], {w.x, w.y});
-      mma<T>(sums.data + 8 * i + 4, x[i / kStrips], {w.z, w.w});
+    for (int i = 0; i < kMmasM * kMmasM; ++i) {
+      const uint4& w = weight[i % kMmasM];
+      mma<T>(acc.data + 8 * i, x[i / kMmasM], {w.x, w.y});
+      mma<T>(acc.data + 8 * i + 4, x[i / kMmasM], {w.z, w.w});
     }
   }
 };
 
-template <class T, class Matmuls>
+template <class T, class Batch>
 __global__ void __launch_bounds__(kThreads, 2)
-    portable_kernel(const __grid_constant__ Params<Matmuls> params) {
-  const LinearParams& p = matmul_at(params.matmuls, blockIdx.z);
+    sm80_kernel(const __grid_constant__ Params<Batch> params) {
+  const LinearParams& p = batch_entry(params.batch, blockIdx.z);
   extern __shared__ __align__(1024) std::byte stages[];
   const auto [m, n, k] = p.shape;
   const TileIndex tile = params.order[blockIdx.x];
-  const std::int64_t first_row = std::int64_t{tile.row} * kSide;
-  const std::int64_t first_column = std::int64_t{tile.column} * kSide;
-  const unsigned row = warp_id() / 2 * kWarpSide;
-  const unsigned column = warp_id() % 2 * kWarpSide;
-  const PanelLoader<T> x(p.x, first_row, m);
-  const PanelLoader<T> weight(p.weight, first_column, n);
-  const std::int64_t steps = ceil_div(k * std::int64_t{sizeof(T)}, kStepBytes);
+  const std::int64_t first_row = std::int64_t{tile.row} * kTileSize;
+  const std::int64_t first_column = std::int64_t{tile.column} * kTileSize;
+  const unsigned row = warp_id() / 2 * kWarpTileSize;
+  const unsigned column = warp_id() % 2 * kWarpTileSize;
+  const TileLoader<T> x(p.x, first_row, m);
+  const TileLoader<T> weight(p.weight, first_column, n);
+  const std::int64_t k_tiles = ceil_div(k * std::int64_t{sizeof(T)}, kStepBytes);
   pdl_wait();
 
-  const auto load = [&](std::byte* stage, std::int64_t step) {
-    if (step >= steps) return;
-    x.load(stage, step, k);
-    weight.load(stage + kPanelBytes, step, k);
+  const auto load = [&](std::byte* stage, std::int64_t k_tile) {
+    if (k_tile >= k_tiles) return;
+    x.load(stage, k_tile, k);
+    weight.load(stage + kOperandBytes, k_tile, k);
   };
 #pragma unroll 1
-  for (int step = 0; step < kStages - 1; ++step) {
-    load(stages + step * kStageBytes, step);
+  for (int k_tile = 0; k_tile < kStages - 1; ++k_tile) {
+    load(stages + k_tile * kStageBytes, k_tile);
     cp_async_commit();
   }
 
-  // A step refills the stage that the one before it read, for the step that is `ahead`.
-  Floats<kSums> sums = {};
-  int current = 0, spent = kStages - 1;
-  const auto multiply = [&](auto refill_part) {
+  // Each iteration multiplies the current stage, and loads `next_k_tile` into the previous one.
+  Floats<kAccSize> acc = {};
+  int current = 0, previous = kStages - 1;
+  const auto multiply = [&](auto refill) {
     cp_async_wait<kStages - 2>();
     __syncthreads();
 #pragma unroll
-    for (int part = 0; part < kParts; ++part) {
-      const Fragments fragments(smem_address(stages) + current * kStageBytes, part, row, column);
-      refill_part(stages + spent * kStageBytes, part);
-      fragments.add_to<T>(sums);
+    for (int mma_k = 0; mma_k < kMmasK; ++mma_k) {
+      const Fragments fragments(smem_address(stages) + current * kStageBytes, mma_k, row, column);
+      refill(stages + previous * kStageBytes, mma_k);
+      fragments.accumulate<T>(acc);
     }
     cp_async_commit();
-    spent = current;
+    previous = current;
     current = current + 1 == kStages ? 0 : current + 1;
   };
-  const std::int64_t plain_steps = x.plain() && weight.plain() ? k * sizeof(T) / kStepBytes : 0;
-  std::int64_t ahead = kStages - 1;
+  // The first loop spreads its copies among the MMAs, which pays only if they need no branch.
+  const std::int64_t interior_k_tiles =
+      x.is_interior() && weight.is_interior() ? k * sizeof(T) / kStepBytes : 0;
+  std::int64_t next_k_tile = kStages - 1;
 #pragma unroll 1
-  for (; ahead < plain_steps; ++ahead) {
-    multiply([&](std::byte* stage, int part) {
-      x.load_part(stage, ahead, part);
-      weight.load_part(stage + kPanelBytes, ahead, part);
+  for (; next_k_tile < interior_k_tiles; ++next_k_tile) {
+    multiply([&](std::byte* stage, int mma_k) {
+      x.load_slice(stage, next_k_tile, mma_k);
+      weight.load_slice(stage + kOperandBytes, next_k_tile, mma_k);
     });
   }
 #pragma unroll 1
-  for (; ahead < steps + kStages - 1; ++ahead) {
-    multiply([&](std::byte* stage, int part) {
-      if (part == 0) load(stage, ahead);
+  for (; next_k_tile < k_tiles + kStages - 1; ++next_k_tile) {
+    multiply([&](std::byte* stage, int mma_k) {
+      if (mma_k == 0) load(stage, next_k_tile);
     });
   }
 
   __syncthreads();
-  finish_warp(PlainOutput<T>{p.epilogue}, {0, m, n},
-              WarpOrigin<kWarpSide, kMmaRows>{first_row + row, first_column + column}, sums,
-              stages + warp_id() * (kSharedBytes / 4));
+  store_through_smem(PlainOutput<T>{p.epilogue}, {0, m, n},
+                     WarpOrigin<kWarpTileSize, kMmaRows>{first_row + row, first_column + column},
+                     acc, stages + warp_id() * (kSmemBytes / 4));
 }
 
 }  // namespace
 
-template <class Matmuls>
-void linear_sm80(const Matmuls& matmuls, const Queue& queue) {
-  const LinearParams& p = matmul_at(matmuls, 0);
+template <class Batch>
+void linear_sm80(const Batch& batch, const Queue& queue) {
+  const LinearParams& p = batch_entry(batch, 0);
   constexpr int kBandTiles = 16;
-  const TileOrder order(ceil_div(p.shape.m, kSide), ceil_div(p.shape.n, kSide), kBandTiles);
+  const TileOrder order(ceil_div(p.shape.m, kTileSize), ceil_div(p.shape.n, kTileSize), kBandTiles);
   with_half_dtype(p.dtype(), [&]<class T> {
-    launch(portable_kernel<T, Matmuls>,
-           {.grid = dim3(order.size(), 1, count_of(matmuls)),
+    launch(sm80_kernel<T, Batch>,
+           {.grid = dim3(order.size(), 1, batch_size(batch)),
             .block = kThreads,
-            .shared_bytes = kSharedBytes,
-            .max_shared_bytes = kSharedBytes},
-           queue, {matmuls, order});
+            .shared_bytes = kSmemBytes,
+            .max_shared_bytes = kSmemBytes},
+           queue, {batch, order});
   });
 }
 

@@ -1,3 +1,4 @@
+// The portable quantized matmul for the library's own Outputs.
 #include "gemm/sm80/scaled_sm80.cuh"
 
 namespace spotweld::gemm {

@@ -1,15 +1,47 @@
-// The Hopper matmul: a persistent block of consumer warpgroups, and the warps that supply them.
+// The Hopper matmul, out = epilogue(x @ weight^T): a persistent, warp-specialized TMA and WGMMA
+// kernel that serves 16-bit, FP8 and grouped FP8 operands.
 //
-// `Mainloop` is all that depends on the operands' dtype. It has
+// Warp roles
 //
-//   void operator()(Pipeline<kTile>&, unsigned first_row, TileSums<kTile>&, auto last_started)
+//   Consumer warpgroups  One or two, which come first in the CTA. They run the mainloop, which
+//                        accumulates in FP32 registers, and then the epilogue.
+//   Producer warp        The first warp after them. It loads both operands' k-tiles with TMA.
+//   Scale-loader warps   The next three, for FP8 only. They add each k-tile's scales to its stage.
 //
-// which takes a tile's stages from the pipeline and sums the consumer's rows of it. It calls
-// last_started() when it will start no more work on the tensor cores. For scaled tiles it also has
+// Two consumers are either cooperative, with 64 rows of every tile each, or ping-pong, with whole
+// tiles in alternation. Ping-pong hides one consumer's epilogue behind the other's mainloop, which
+// pays when K is short.
 //
-//   void feed(Pipeline<kTile>&, unsigned feeder)
+// The CTAs along the grid's y axis form a cluster. Neighbouring tiles share their common operand by
+// TMA multicast. A small output also uses split-K over the cluster, and adds the splits in order
+// through distributed smem. No matmul needs scratch memory or atomics, so its bits are the same
+// from run to run.
 //
-// which is all the work of a feeder. For a grouped matmul it has a GroupRest, `rest`.
+// Files, of which only the last three know how the operands are multiplied
+//
+//   ../schedule/tiling.hpp  The host's choice of tile, cluster and number of stages.
+//   tile_scheduler.cuh      Which work tiles a CTA computes.
+//   operand_pipeline.cuh    The stages, and the producer warp that fills them.
+//   kernel.cuh              The warp roles, the consumers' loop over work tiles, and the launch.
+//   output.cuh              The choice of epilogue path, and the split-K reduction.
+//   tma_store.cuh           The fast epilogue for 16-bit outputs.
+//   tma_store_fp8.cuh       The fast epilogue for FP8 outputs.
+//   linear_sm90.cu          The 16-bit mainloop.
+//   scaled_sm90.cuh         The FP8 mainloop.
+//   scale_loader.cuh        The scale-loader warps.
+//
+// The kernel is a template on an Output (epilogue/epilogue.cuh) and on a Mainloop, which has:
+//
+//   void operator()(OperandPipeline<kTile>&, unsigned first_row, TileAcc<kTile>&, auto all_issued)
+//     Consumes one work tile's stages, and leaves the product of the consumer's rows in the
+//     accumulator. For ping-pong it must call all_issued() after it has issued its last WGMMA.
+//   void load_scales(OperandPipeline<kTile>&, unsigned loader)
+//     The body of a scale-loader warp. Only FP8 needs it.
+//   GroupOptions group_options
+//     Only a grouped matmul has it.
+//
+// Everything here must be inlined: one function call anywhere in the kernel makes ptxas serialize
+// all its WGMMAs. `-Xptxas -v` reports that, as well as spills.
 #pragma once
 
 #include <algorithm>
@@ -17,8 +49,8 @@
 #include <type_traits>
 
 #include "gemm/schedule/ungrouped_rows.cuh"
+#include "gemm/sm90/operand_pipeline.cuh"
 #include "gemm/sm90/output.cuh"
-#include "gemm/sm90/pipeline.cuh"
 #include "gemm/sm90/tma_store.cuh"
 #include "gemm/sm90/tma_store_fp8.cuh"
 #include "gpu/runtime/launch.cuh"
@@ -26,136 +58,143 @@
 namespace spotweld::gemm {
 
 template <class Mainloop, class Output>
-struct HopperParams {
+struct Sm90Params {
   PipelineParams pipeline;
-  gpu::TensorMap out;  ///< If `stores_boxes`.
-  bool stores_boxes;
+  gpu::TensorMap out;  ///< Valid only if `uses_tma_store`.
+  bool uses_tma_store;
   int staging_offset;
   GemmShape shape;
-  Mainloop product;
+  Mainloop mainloop;
   Output output;
 };
 
 template <class Output, Tile kTile>
-using Writer = std::conditional_t<Output::kPlain, BoxWriter<Output, kTile>, GroupWriter<kTile>>;
+using TmaStoreFor = std::conditional_t<Output::kPlain, TmaStore<Output, kTile>, TmaStoreFp8<kTile>>;
 
-/// Two consumers need the registers of a whole warpgroup of suppliers.
-constexpr int threads_of(const Tile& tile) {
+/// The producer gets a whole warpgroup if it has scale loaders beside it, or if two consumers need
+/// the registers that the warpgroup gives up.
+constexpr int cta_threads(const Tile& tile) {
   const bool lone_producer = tile.consumers() == 1 && !tile.scaled;
   return tile.consumers() * gpu::kWarpgroupThreads +
          (lone_producer ? gpu::kWarpSize : gpu::kWarpgroupThreads);
 }
 
+/// The body of a consumer warp: the mainloop and the epilogue of one work tile after another.
 template <Tile kTile, class Mainloop, class Output>
-__device__ __forceinline__ void consume(const HopperParams<Mainloop, Output>& p,
-                                        Pipeline<kTile>& pipeline, unsigned warp,
-                                        std::byte* memory) {
+__device__ __forceinline__ void consume(const Sm90Params<Mainloop, Output>& p,
+                                        OperandPipeline<kTile>& pipeline, unsigned warp,
+                                        std::byte* smem) {
   const unsigned consumer = warp / 4;
   const unsigned first_row = kTile.ping_pong ? 0 : consumer * kTile.consumer_rows();
-  const ScheduleParams& schedule = p.pipeline.schedule;
-  std::byte* staging = memory + p.staging_offset + warp * kTile.staging_bytes;
-  Writer<Output, kTile> boxes(p.out, p.output, p.shape, gpu::smem_address(staging));
+  const SchedulerParams& schedule = p.pipeline.scheduler;
+  std::byte* staging = smem + p.staging_offset + warp * kTile.staging_bytes;
+  TmaStoreFor<Output, kTile> tma_store(p.out, p.output, p.shape, gpu::smem_address(staging));
+  // These two barriers put the ping-pong consumers' mainloops in order.
   const gpu::NamedBarrier my_turn{1 + consumer, 2 * gpu::kWarpgroupThreads};
   const gpu::NamedBarrier other_turn{2 - consumer, 2 * gpu::kWarpgroupThreads};
-  const gpu::NamedBarrier stages_spent{3, kTile.tile_warps() * gpu::kWarpSize};
+  const gpu::NamedBarrier mainloop_done{3, kTile.tile_warps() * gpu::kWarpSize};
   gpu::pdl_wait();
   gpu::pdl_launch_dependents();
 
-  Schedule<kTile> jobs = pipeline.schedule();
-  WorkTile job;
-  for (unsigned position = blockIdx.x + (kTile.ping_pong ? consumer * gridDim.x : 0);
-       jobs.find(position, job); position += (kTile.ping_pong ? 2 : 1) * gridDim.x) {
-    const TileOrigin<kTile> origin{job.row + first_row + warp % 4 * gpu::kMmaRows, job.column};
-    if (p.stores_boxes) boxes.prepare(origin);
-    if (kTile.ping_pong && position != blockIdx.x) {
-      pipeline.skip_tile();
+  TileScheduler<kTile> scheduler = pipeline.scheduler();
+  WorkTile work;
+  for (unsigned work_id = blockIdx.x + (kTile.ping_pong ? consumer * gridDim.x : 0);
+       scheduler.find(work_id, work); work_id += (kTile.ping_pong ? 2 : 1) * gridDim.x) {
+    const TileOrigin<kTile> origin{work.row + first_row + warp % 4 * gpu::kMmaRows, work.column};
+    if (p.uses_tma_store) tma_store.prepare(origin);
+    if (kTile.ping_pong && work_id != blockIdx.x) {
+      pipeline.skip_work_tile();
       my_turn.sync();
     }
     prefetch_residual<kTile>(p.output.epilogue.residual, p.shape, origin);
-    TileSums<kTile> sums;
-    if (job.expert < 0) {
-      sums = sums.all(product_without(job.expert));
+    TileAcc<kTile> acc;
+    if (work.expert < 0) {
+      acc = acc.all(fill_value(work.expert));
     } else {
-      p.product(pipeline, first_row, sums, [&] {
-        if (kTile.ping_pong && position + gridDim.x < schedule.order.size()) other_turn.arrive();
+      p.mainloop(pipeline, first_row, acc, [&] {
+        if (kTile.ping_pong && work_id + gridDim.x < schedule.order.size()) other_turn.arrive();
       });
     }
-    if (p.staging_offset == 0) stages_spent.sync();
+    // In a single wave the epilogue reuses the stages, which other warps may still be reading.
+    if (p.staging_offset == 0) mainloop_done.sync();
 
-    const Region region{job.first_row, job.end_row, p.shape.n};
-    // TMA stops at the end of the output, but not at that of a group.
-    const bool cut = jobs.is_grouped() &&
-                     (origin.row < job.first_row || origin.row + gpu::kMmaRows > job.end_row);
-    if (p.stores_boxes && !cut) {
-      boxes.write(origin, sums);
+    const Region region{work.first_row, work.end_row, p.shape.n};
+    // TMA clips a store at the end of the output, but not at the edge of a group.
+    const bool leaves_group = scheduler.is_grouped() && (origin.row < work.first_row ||
+                                                         origin.row + gpu::kMmaRows > work.end_row);
+    if (p.uses_tma_store && !leaves_group) {
+      tma_store.store(origin, acc);
     } else if (kTile.ping_pong || schedule.cluster.splits == 1) {
-      if (cut && origin.row >= job.end_row) continue;
-      if (cut) boxes.drain();
-      finish_warp(p.output, region, origin, sums, staging);
+      if (leaves_group && origin.row >= work.end_row) continue;
+      if (leaves_group) tma_store.drain();
+      store_through_smem(p.output, region, origin, acc, staging);
     } else if constexpr (kTile.can_split()) {
-      finish_split<kTile>(p.output, region, schedule.cluster, pipeline.seat(), job, sums, memory);
+      reduce_split_k<kTile>(p.output, region, schedule.cluster, pipeline.coord(), work, acc, smem);
     }
   }
-  boxes.drain();
-  // Other blocks may still release this one's stages, or read its sums.
+  tma_store.drain();
+  // This CTA's smem must stay alive while its peers release its stages or read its accumulators.
   if (gridDim.y > 1) gpu::cluster_sync();
-  if constexpr (requires { p.product.rest; }) {
-    check_groups_and_zero_the_rest(p.product.rest, schedule.group_order.groups, p.shape,
-                                   p.output.epilogue.out, 4 * kTile.consumers());
+  if constexpr (requires { p.mainloop.group_options; }) {
+    check_groups_and_zero_ungrouped(p.mainloop.group_options, schedule.group_order.groups, p.shape,
+                                    p.output.epilogue.out, 4 * kTile.consumers());
   }
 }
 
-/// For the tile kTiles[kIndex].
+/// The kernel for the tile shape kTiles[kIndex].
 template <int kIndex, class Mainloop, class Output>
-__global__ void __launch_bounds__(threads_of(kTiles[kIndex]), kTiles[kIndex].is_light() ? 2 : 1)
-    hopper_kernel(const __grid_constant__ HopperParams<Mainloop, Output> p) {
+__global__ void __launch_bounds__(cta_threads(kTiles[kIndex]),
+                                  kTiles[kIndex].fits_two_per_sm() ? 2 : 1)
+    sm90_kernel(const __grid_constant__ Sm90Params<Mainloop, Output> p) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   constexpr Tile kTile = kTiles[kIndex];
-  extern __shared__ __align__(1024) std::byte memory[];
-  __shared__ RingBarriers barriers;
-  Pipeline<kTile> pipeline(p.pipeline, barriers, memory);
+  extern __shared__ __align__(1024) std::byte smem[];
+  __shared__ gpu::PipelineBarriers<kMaxStages> barriers;
+  OperandPipeline<kTile> pipeline(p.pipeline, barriers, smem);
   const unsigned warp = gpu::pinned(gpu::warp_id());
   if (warp / 4 == kTile.consumers()) {
     if constexpr (kTile.consumers() == 2) gpu::setmaxnreg_dec<40>();
     if (warp % 4 == 0) {
       pipeline.produce();
     } else if constexpr (kTile.scaled) {
-      p.product.feed(pipeline, warp % 4 - 1);
+      p.mainloop.load_scales(pipeline, warp % 4 - 1);
     }
   } else {
     if constexpr (kTile.consumers() == 2) gpu::setmaxnreg_inc<232>();
-    consume(p, pipeline, warp, memory);
+    consume(p, pipeline, warp, smem);
   }
 #endif
 }
 
 template <int kIndex, class Mainloop, class Output>
-void launch_tile(const GemmShape& shape, const PipelineParams& pipeline, const Mainloop& product,
+void launch_tile(const GemmShape& shape, const PipelineParams& pipeline, const Mainloop& mainloop,
                  const Output& output, const Tiling& tiling, const gpu::Queue& queue) {
-  using Boxes = Writer<Output, kTiles[kIndex]>;
-  const bool boxes = tiling.cluster.splits == 1 && Boxes::suits(shape, output.epilogue);
+  using Store = TmaStoreFor<Output, kTiles[kIndex]>;
+  const bool uses_tma_store = tiling.cluster.splits == 1 && Store::suits(shape, output.epilogue);
   const gpu::TensorMap out =
-      boxes ? gpu::tensor_map(output.epilogue.out, shape.m, shape.n, Boxes::box(output))
-            : gpu::TensorMap();
-  gpu::launch(hopper_kernel<kIndex, Mainloop, Output>,
+      uses_tma_store ? gpu::tensor_map(output.epilogue.out, shape.m, shape.n, Store::box(output))
+                     : gpu::TensorMap();
+  gpu::launch(sm90_kernel<kIndex, Mainloop, Output>,
               {.grid = dim3(tiling.clusters, tiling.cluster.blocks()),
-               .block = dim3(threads_of(kTiles[kIndex])),
+               .block = dim3(cta_threads(kTiles[kIndex])),
                .shared_bytes = static_cast<std::size_t>(tiling.shared_bytes()),
                .max_shared_bytes = kHopperSharedBytes},
-              queue, {pipeline, out, boxes, tiling.staging_offset(), shape, product, output});
+              queue,
+              {pipeline, out, uses_tma_store, tiling.staging_offset(), shape, mainloop, output});
 }
 
-/// `tiling` has the tile of one of the candidates. No other tile's kernel is compiled.
+/// Launches the kernel for `tiling.tile`, which must be the tile of one of kCandidates. Only those
+/// tiles' kernels are compiled.
 template <const auto& kCandidates, int kIndex = 0, class Mainloop, class Output>
-void launch_hopper(const GemmShape& shape, const PipelineParams& pipeline, const Mainloop& product,
-                   const Output& output, const Tiling& tiling, const gpu::Queue& queue) {
+void launch_sm90(const GemmShape& shape, const PipelineParams& pipeline, const Mainloop& mainloop,
+                 const Output& output, const Tiling& tiling, const gpu::Queue& queue) {
   if constexpr (std::ranges::count(kCandidates, kIndex, &Candidate::tile) > 0) {
     if (tiling.tile == kIndex) {
-      return launch_tile<kIndex>(shape, pipeline, product, output, tiling, queue);
+      return launch_tile<kIndex>(shape, pipeline, mainloop, output, tiling, queue);
     }
   }
   if constexpr (kIndex + 1 < kTiles.size()) {
-    launch_hopper<kCandidates, kIndex + 1>(shape, pipeline, product, output, tiling, queue);
+    launch_sm90<kCandidates, kIndex + 1>(shape, pipeline, mainloop, output, tiling, queue);
   }
 }
 

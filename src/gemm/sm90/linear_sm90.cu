@@ -1,4 +1,7 @@
-// out = epilogue(x @ weight^T) for 16-bit operands, on the Hopper kernel.
+// The 16-bit mainloop of the Hopper matmul (kernel.cuh): out = epilogue(x @ weight^T).
+//
+// The tensor cores accumulate all of K in FP32, and the epilogue rounds once. A matmul with N up to
+// about 1536 has too few tiles to fill an H100 well, and is where this kernel does worst.
 #include "gemm/linear_kernels.hpp"
 #include "gemm/sm90/kernel.cuh"
 
@@ -7,49 +10,50 @@ namespace {
 
 using namespace gpu;
 
-/// All of K adds up in the tensor cores, with one stage always queued behind the one that runs.
+/// Issues each k-tile's WGMMAs before it waits for those of the k-tile before, so that the tensor
+/// cores always have work queued. A stage is therefore released one iteration late.
 template <class T>
-struct HalfProduct {
+struct HalfMainloop {
   template <Tile kTile>
-  __device__ __forceinline__ void operator()(Pipeline<kTile>& pipeline, unsigned first_row,
-                                             TileSums<kTile>& sums, auto last_started) const {
-    unsigned running = 0;
+  __device__ __forceinline__ void operator()(OperandPipeline<kTile>& pipeline, unsigned first_row,
+                                             TileAcc<kTile>& acc, auto all_issued) const {
+    unsigned previous_stage = 0;
 #pragma unroll 1
-    for (int step = 0; step < pipeline.seat().steps; ++step) {
-      const auto stage = pipeline.acquire(first_row);
+    for (int k_tile = 0; k_tile < pipeline.coord().k_tiles; ++k_tile) {
+      const auto stage = pipeline.next_full_stage(first_row);
       wgmma_fence();
 #pragma unroll
-      for (int depth = 0; depth < kStepBytes; depth += kWgmmaDepthBytes) {
+      for (int k = 0; k < kStepBytes; k += kWgmmaDepthBytes) {
 #pragma unroll
         for (int i = 0; i < kTile.consumer_rows() / kWgmmaRows; ++i) {
-          wgmma<T, kTile.columns>(sums.data + i * kTile.columns / 2,
-                                  stage.x + (i * kWgmmaRows * kStepBytes + depth),
-                                  stage.weight + depth, step > 0 || depth > 0);
+          wgmma<T, kTile.columns>(acc.data + i * kTile.columns / 2,
+                                  stage.x + (i * kWgmmaRows * kStepBytes + k), stage.weight + k,
+                                  k_tile > 0 || k > 0);
         }
       }
       wgmma_commit();
       wgmma_wait<1>();
-      if (step > 0) pipeline.release(running);
-      running = stage.index;
+      if (k_tile > 0) pipeline.consumer_release(previous_stage);
+      previous_stage = stage.index;
     }
-    last_started();
+    all_issued();
     wgmma_wait<0>();
-    fence_operand(sums.data);
-    pipeline.release(running);
+    fence_operand(acc.data);
+    pipeline.consumer_release(previous_stage);
   }
 };
 
 }  // namespace
 
-bool suits_hopper(const LinearParams& p) {
+bool suits_sm90(const LinearParams& p) {
   return suits_tma(p.x, p.shape.m, p.shape.k) && suits_tma(p.weight, p.shape.n, p.shape.k);
 }
 
 void linear_sm90(const LinearParams& p, const Tiling& tiling, const Queue& queue) {
   const auto pipeline = PipelineParams::of(p.shape, p.x, p.weight, tiling);
   with_half_dtype(p.dtype(), [&]<class T> {
-    launch_hopper<kCandidates>(p.shape, pipeline, HalfProduct<T>(), PlainOutput<T>{p.epilogue},
-                               tiling, queue);
+    launch_sm90<kCandidates>(p.shape, pipeline, HalfMainloop<T>(), PlainOutput<T>{p.epilogue},
+                             tiling, queue);
   });
 }
 

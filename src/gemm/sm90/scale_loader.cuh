@@ -1,39 +1,44 @@
-// How scales reach the stages of the Hopper kernel. TMA would take only one dtype and
-// layout of them, so the feeder warps load them.
+// The scale-loader warps of the Hopper FP8 matmul.
+//
+// Scales come in several dtypes and in any layout, and TMA could take only one of those. So three
+// warps load them with ordinary loads, convert them to FP32, and write them to the pipeline's
+// stages. Each warp takes every third k-tile.
 #pragma once
 
 #include <cstdint>
 #include <numeric>
 
 #include "gemm/scaled_kernels.cuh"
-#include "gemm/sm90/pipeline.cuh"
+#include "gemm/sm90/operand_pipeline.cuh"
 
 namespace spotweld::gemm {
 
-/// What the feeders make of any dtype and layout of scales.
+/// The scales of one k-tile, as the consumers read them from smem.
 template <Tile kTile>
 struct alignas(16) StageScales {
-  /// Columns of a tile that no edge of the weight's blocks ever divides.
+  /// A slice is a run of a tile's columns that always lies within one block of the weight.
   static constexpr int kSliceColumns = std::gcd(kTile.columns, kGroupColumns);
   static constexpr int kSlices = kTile.columns / kSliceColumns;
 
-  float slices[8];
-  float rows[kTile.rows];
-  float columns[kTile.columns];  ///< Only in a tile's last stage, and only if scales_columns().
+  float slices[8];         ///< The weight's scale for each slice.
+  float rows[kTile.rows];  ///< The scale of each row of `a`.
+  /// The weight's scale for each column, if has_column_scales(). Only a work tile's last stage has
+  /// these, and its slices' scales are then all 1.
+  float columns[kTile.columns];
 
-  /// For each slice, those of a lane's two rows.
+  /// The products of the two operands' scales: for each slice, those of a lane's two rows.
   using Factors = Floats<2 * kSlices>;
 
   __device__ __forceinline__ Factors factors(unsigned row) const {
     return Factors::from([&](int i) { return rows[row + i % 2 * 8] * slices[i / 2]; });
   }
 
-  /// The one for a lane's sum number `index`.
+  /// The factor for element `index` of a lane's accumulator.
   __device__ __forceinline__ static float factor_of(const Factors& factors, int index) {
     return factors[2 * index / kSliceColumns * 2 + index / 2 % 2];
   }
 
-  /// One for each of a lane's sums.
+  /// The column scale for each element of a lane's accumulator.
   __device__ __forceinline__ auto column_factors() const {
     const auto* pairs = reinterpret_cast<const float2*>(columns) + gpu::lane_id() % 4;
     return Floats<kTile.columns / 2>::from([&](int i) {
@@ -43,8 +48,8 @@ struct alignas(16) StageScales {
   }
 };
 
-/// A lane's way along the scales of N rows. All that does not change with K is worked out once, as
-/// the feeders' instructions compete with the consumers'.
+/// Reads the scales of N rows, one k-tile after another. It computes the rows' addresses once,
+/// because the scale loaders compete with the consumers for issue slots.
 template <int N>
 class ScaleReader {
  public:
@@ -57,7 +62,7 @@ class ScaleReader {
     }
   }
 
-  /// Starts the loads of those over a column.
+  /// Issues the loads of the scales that cover `column`. Nothing waits for them until fetched().
   __device__ __forceinline__ void fetch(std::uint32_t column) {
     const std::uint32_t block = matrix_.block_columns(column).quotient;
     type().at(matrix_.scales.first, block, [&]<class Code>(const Code* first) {
@@ -84,29 +89,29 @@ class ScaleReader {
   std::uint32_t codes_[N];
 };
 
-/// The memory that an operand's scales lie in. A feeder has one load in flight, which would hold up
-/// a short matmul if it had to queue for memory behind the weight.
-struct ScaleSpan {
+/// The memory that holds an operand's scales, to be prefetched into L2. A scale loader has only one
+/// k-tile's loads in flight, and would stall a short matmul if they queued behind the weight.
+struct ScaleRange {
   const std::byte* first = nullptr;
   unsigned packs = 0;
 
-  /// Empty if it would crowd L2.
-  static ScaleSpan of(const ScaledMatrix& matrix, std::int64_t rows, std::int64_t k, int experts) {
+  /// Returns an empty range if the scales would take too much of L2, or have a negative stride.
+  static ScaleRange of(const ScaledMatrix& matrix, std::int64_t rows, std::int64_t k, int experts) {
     constexpr std::int64_t kMaxBytes = 4 << 20;
     const Row& first = matrix.scales.first;
     std::int64_t bytes = 0;
-    for (const std::int64_t reach :
+    for (const std::int64_t extent :
          {matrix.block_rows(rows - 1).quotient * matrix.scales.stride_bytes,
           matrix.block_columns(k - 1).quotient * first.step * size_of(first.dtype),
           (experts - 1) * matrix.expert_scale_bytes}) {
-      if (reach < 0 || reach > kMaxBytes) return {};
-      bytes += reach;
+      if (extent < 0 || extent > kMaxBytes) return {};
+      bytes += extent;
     }
     const int skipped = -reinterpret_cast<std::uintptr_t>(first.data) % gpu::kPackBytes;
     return {first.data + skipped, static_cast<unsigned>((bytes - skipped) / gpu::kPackBytes)};
   }
 
-  /// One thread of each block asks L2 for a share.
+  /// One thread of each CTA calls this, and prefetches an equal share.
   __device__ __forceinline__ void prefetch() const {
     const unsigned share = ceil_div(packs, gridDim.x * gridDim.y);
     const unsigned start = (blockIdx.x * gridDim.y + blockIdx.y) * share;
@@ -115,78 +120,81 @@ struct ScaleSpan {
   }
 };
 
-/// All the work of a feeder.
-struct ScaleFeed {
+/// The body of a scale-loader warp.
+struct ScaleLoader {
   ScaledMatrix a, b;
-  ScaleSpan spans[2];
+  ScaleRange ranges[2];
   int last_row, last_column;
 
-  static ScaleFeed of(const ScaledParams& p) {
+  static ScaleLoader of(const ScaledParams& p) {
     const auto [m, n, k] = p.shape;
-    return {p.a,
-            p.b,
-            {ScaleSpan::of(p.a, m, k, 1), ScaleSpan::of(p.b, n, k, std::max(p.groups.experts, 1))},
-            static_cast<int>(m - 1),
-            static_cast<int>(n - 1)};
+    return {
+        p.a,
+        p.b,
+        {ScaleRange::of(p.a, m, k, 1), ScaleRange::of(p.b, n, k, std::max(p.groups.experts, 1))},
+        static_cast<int>(m - 1),
+        static_cast<int>(n - 1)};
   }
 
-  /// A lane has every 32nd row, and one of the slices. Its loads are under way while it waits for
-  /// the stage. Rows and columns past the operands repeat the last ones.
+  /// A lane loads the scale of every 32nd row, and of one slice. It issues those loads before it
+  /// waits for the stage. Rows and columns past the operands repeat the last ones.
   template <Tile kTile>
-  __device__ __forceinline__ void operator()(Pipeline<kTile>& pipeline, unsigned feeder) const {
+  __device__ __forceinline__ void operator()(OperandPipeline<kTile>& pipeline,
+                                             unsigned loader) const {
     using Scales = StageScales<kTile>;
-    constexpr int kRowsEach = kTile.rows / gpu::kWarpSize;
-    constexpr int kColumnsEach = kTile.columns / gpu::kWarpSize;
+    constexpr int kRowsPerLane = kTile.rows / gpu::kWarpSize;
+    constexpr int kColumnsPerLane = kTile.columns / gpu::kWarpSize;
     const int lane = gpu::lane_id();
     const int slice = min(lane, Scales::kSlices - 1);
-    const ClusterCoord& seat = pipeline.seat();
-    Schedule<kTile> jobs = pipeline.schedule();
-    pipeline.advance(feeder);
-    if (feeder < 2 && lane == 0) spans[feeder].prefetch();
+    const ClusterCoord& coord = pipeline.coord();
+    TileScheduler<kTile> scheduler = pipeline.scheduler();
+    pipeline.advance(loader);
+    if (loader < 2 && lane == 0) ranges[loader].prefetch();
     gpu::pdl_wait();
 
-    int step = feeder;
-    WorkTile job;
-    for (unsigned position = blockIdx.x; jobs.find(position, job); position += gridDim.x) {
-      if (job.expert < 0) continue;
-      const auto column_at = [&](int offset) { return min(job.column + offset, last_column); };
-      ScaleReader<kRowsEach> rows(a, 0,
-                                  [&](int i) { return min(job.row + 32 * i + lane, last_row); });
-      ScaleReader<1> slices(b, job.expert,
+    int k_tile = loader;
+    WorkTile work;
+    for (unsigned work_id = blockIdx.x; scheduler.find(work_id, work); work_id += gridDim.x) {
+      if (work.expert < 0) continue;
+      const auto column_at = [&](int offset) { return min(work.column + offset, last_column); };
+      ScaleReader<kRowsPerLane> rows(
+          a, 0, [&](int i) { return min(work.row + 32 * i + lane, last_row); });
+      ScaleReader<1> slices(b, work.expert,
                             [&](int) { return column_at(slice * Scales::kSliceColumns); });
       const auto write_rows = [&](Scales& scales) {
         const auto values = rows.fetched();
 #pragma unroll
-        for (int i = 0; i < kRowsEach; ++i) scales.rows[32 * i + lane] = values[i];
+        for (int i = 0; i < kRowsPerLane; ++i) scales.rows[32 * i + lane] = values[i];
       };
-      const auto depth = [&] { return (seat.first_step + step) * kStepBytes; };
+      const auto k_offset = [&] { return (coord.first_k_tile + k_tile) * kStepBytes; };
 #pragma unroll 1
-      for (; step < seat.steps - scales_columns(b); step += kScaleLoaderWarps) {
-        rows.fetch(depth());
-        slices.fetch(depth());
-        pipeline.template feed<Scales>([&](Scales& scales) {
+      for (; k_tile < coord.k_tiles - has_column_scales(b); k_tile += kScaleLoaderWarps) {
+        rows.fetch(k_offset());
+        slices.fetch(k_offset());
+        pipeline.template produce_scales<Scales>([&](Scales& scales) {
           write_rows(scales);
-          const float of_slice = scales_columns(b) ? 1 : slices.fetched()[0];
-          if (lane == slice) scales.slices[slice] = of_slice;
+          const float slice_scale = has_column_scales(b) ? 1 : slices.fetched()[0];
+          if (lane == slice) scales.slices[slice] = slice_scale;
         });
       }
-      if (step < seat.steps) {
-        rows.fetch(depth());
-        std::uint32_t codes[kColumnsEach];
+      // The last k-tile also carries the column scales.
+      if (k_tile < coord.k_tiles) {
+        rows.fetch(k_offset());
+        std::uint32_t codes[kColumnsPerLane];
 #pragma unroll
-        for (int i = 0; i < kColumnsEach; ++i) {
-          codes[i] = b.scale_code(b.scales_of(column_at(32 * i + lane), job.expert), 0);
+        for (int i = 0; i < kColumnsPerLane; ++i) {
+          codes[i] = b.scale_code(b.scales_of(column_at(32 * i + lane), work.expert), 0);
         }
-        pipeline.template feed<Scales>([&](Scales& scales) {
+        pipeline.template produce_scales<Scales>([&](Scales& scales) {
           write_rows(scales);
           if (lane == slice) scales.slices[slice] = 1;
 #pragma unroll
-          for (int i = 0; i < kColumnsEach; ++i)
+          for (int i = 0; i < kColumnsPerLane; ++i)
             scales.columns[32 * i + lane] = b.scale_of(codes[i]);
         });
-        step += kScaleLoaderWarps;
+        k_tile += kScaleLoaderWarps;
       }
-      step -= seat.steps;
+      k_tile -= coord.k_tiles;  // The rotation of the three warps runs on into the next work tile.
     }
   }
 };

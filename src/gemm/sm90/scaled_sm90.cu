@@ -1,3 +1,5 @@
+// The Hopper FP8 matmul for plain outputs. The quantized output has a file of its own, so that the
+// two compile in parallel.
 #include "gemm/sm90/scaled_sm90.cuh"
 
 namespace spotweld::gemm {

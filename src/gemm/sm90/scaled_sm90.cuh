@@ -1,8 +1,16 @@
-// The Mainloop of E4M3 operands and their scales, on the Hopper kernel.
+// The FP8 mainloop of the Hopper matmul (kernel.cuh), for E4M3 operands with scales:
 //
-// The FP8 tensor cores keep only about 14 bits of a sum. So they start afresh at each step of 128
-// columns, and the step's sums are scaled and added up in FP32 registers. While one consumer does
-// that, the tensor cores work for another.
+//   acc = sum over k-tiles of a_scale * b_scale * (a @ b^T)
+//
+// The FP8 tensor cores accumulate with only about 14 bits. So the WGMMAs of each k-tile, 128
+// columns deep, start a fresh partial accumulator, which FFMAs then scale and add to the FP32
+// accumulator. This is called promotion. While one consumer promotes, the other has the tensor
+// cores. Promotion still adds to their time, which is the price of an error that does not grow
+// with K. No FP8 tile is ping-pong, so nothing hides the epilogue, and a short K loses most.
+//
+// The register allocation is fragile. The loop loses a tenth of its speed to bank conflicts if the
+// registers of a partial and of its accumulator are both even or both odd. No tool reports that, so
+// read the FFMAs in the SASS after any change.
 #pragma once
 
 #include "gemm/scaled_kernels.cuh"
@@ -11,105 +19,109 @@
 
 namespace spotweld::gemm {
 
-struct ScaledProduct {
-  ScaleFeed feed;
+struct Fp8Mainloop {
+  ScaleLoader load_scales;
 
-  /// A step's last part is added up at the start of the next step. That work then hides the wait
-  /// for the stage, and the assembler keeps the parts and the sums in different register banks.
+  /// A k-tile's last partial is promoted at the start of the next iteration, so the first iteration
+  /// promotes zeros. That work hides the wait for the stage, and in this form ptxas keeps partials
+  /// and accumulators in different register banks.
   template <Tile kTile>
-  __device__ __forceinline__ void operator()(Pipeline<kTile>& pipeline, unsigned first_row,
-                                             TileSums<kTile>& sums, auto /*last_started*/) const {
+  __device__ __forceinline__ void operator()(OperandPipeline<kTile>& pipeline, unsigned first_row,
+                                             TileAcc<kTile>& acc, auto /*all_issued*/) const {
     using Scales = StageScales<kTile>;
-    // The registers hold the sums and one part.
-    constexpr int kWidth = kTile.columns <= 192 ? kTile.columns : kTile.columns / 2;
-    constexpr int kLast = kTile.columns - kWidth;
-    float part[kWidth / 2] = {};
+    // The registers must hold the accumulator and one partial, so the widest tile has two halves.
+    constexpr int kWgmmaN = kTile.columns <= 192 ? kTile.columns : kTile.columns / 2;
+    constexpr int kLastColumn = kTile.columns - kWgmmaN;
+    float partial[kWgmmaN / 2] = {};
     typename Scales::Factors factors = {};
-    const auto add_part = [&](int column) {
+    const auto promote = [&](int column) {
 #pragma unroll
-      for (int i = 0; i < kWidth / 2; ++i) {
-        float& sum = sums.data[column / 2 + i];
-        sum = fmaf(part[i], Scales::factor_of(factors, column / 2 + i), sum);
+      for (int i = 0; i < kWgmmaN / 2; ++i) {
+        float& element = acc.data[column / 2 + i];
+        element = fmaf(partial[i], Scales::factor_of(factors, column / 2 + i), element);
       }
     };
 
     const unsigned row =
         gpu::pinned(first_row + gpu::warp_id() % 4 * gpu::kMmaRows) + gpu::lane_id() / 4;
-    const int steps = pipeline.seat().steps;
-    const bool keeps_last_stage = scales_columns(feed.b);
-    const int released_steps = gpu::pinned(steps - keeps_last_stage);
-    auto stage = pipeline.peek(first_row);
+    const int k_tiles = pipeline.coord().k_tiles;
+    // Column scales are read from the last stage after the loop, so that stage is released late.
+    const bool keeps_last_stage = has_column_scales(load_scales.b);
+    const int released_k_tiles = gpu::pinned(k_tiles - keeps_last_stage);
+    auto stage = pipeline.current_stage(first_row);
     unsigned last_stage = 0;
-    unsigned full = 0;  // A bool would be kept in a byte, and not in a predicate.
-    sums = {};
+    unsigned full = 0;  // As a bool, this would be kept in a byte and not in a predicate.
+    acc = {};
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step) {
-      if (!full) pipeline.wait_until_full();
-      if constexpr (kLast > 0) stage = pipeline.peek(first_row);
+    for (int k_tile = 0; k_tile < k_tiles; ++k_tile) {
+      if (!full) pipeline.consumer_wait();
+      if constexpr (kLastColumn > 0) stage = pipeline.current_stage(first_row);
       const auto next_factors = pipeline.template scales<Scales>(stage.index).factors(row);
-      add_part(kLast);
+      promote(kLastColumn);
       factors = next_factors;
-      if constexpr (kLast > 0) {
-        start(part, stage.x, stage.weight);
-        finish(part);
-        add_part(0);
+      if constexpr (kLastColumn > 0) {
+        issue(partial, stage.x, stage.weight);
+        wait(partial);
+        promote(0);
       }
-      start(part, stage.x, stage.weight + kLast * kStepBytes);
+      issue(partial, stage.x, stage.weight + kLastColumn * kStepBytes);
       last_stage = stage.index;
       pipeline.advance();
-      if constexpr (kLast == 0) {  // With one part, it pays to look ahead while that runs.
-        stage = pipeline.peek(first_row);
+      // Testing the next stage while the WGMMAs run pays only if the tile is not in halves.
+      if constexpr (kLastColumn == 0) {
+        stage = pipeline.current_stage(first_row);
         gpu::fence_operand(stage.x, stage.weight);
-        full = pipeline.is_full();
+        full = pipeline.consumer_test_wait();
       }
-      finish(part);
-      pipeline.release(last_stage, step < released_steps);
+      wait(partial);
+      pipeline.consumer_release(last_stage, k_tile < released_k_tiles);
     }
-    add_part(kLast);
+    promote(kLastColumn);
     if (!keeps_last_stage) return;
-    sums = sums * pipeline.template scales<Scales>(last_stage).column_factors();
-    pipeline.release(last_stage);
+    acc = acc * pipeline.template scales<Scales>(last_stage).column_factors();
+    pipeline.consumer_release(last_stage);
   }
 
  private:
+  /// Issues one k-tile's WGMMAs. The first of them overwrites `partial`.
   template <int N>
-  __device__ __forceinline__ static void start(float (&part)[N], gpu::SmemDescriptor x,
+  __device__ __forceinline__ static void issue(float (&partial)[N], gpu::SmemDescriptor x,
                                                gpu::SmemDescriptor weight) {
     gpu::wgmma_fence();
 #pragma unroll
-    for (int depth = 0; depth < kStepBytes; depth += gpu::kWgmmaDepthBytes) {
-      gpu::wgmma<__nv_fp8_e4m3, 2 * N>(part, x + depth, weight + depth, depth > 0);
+    for (int k = 0; k < kStepBytes; k += gpu::kWgmmaDepthBytes) {
+      gpu::wgmma<__nv_fp8_e4m3, 2 * N>(partial, x + k, weight + k, k > 0);
     }
     gpu::wgmma_commit();
   }
 
   template <int N>
-  __device__ __forceinline__ static void finish(float (&part)[N]) {
+  __device__ __forceinline__ static void wait(float (&partial)[N]) {
     gpu::wgmma_wait<0>();
-    gpu::fence_operand(part);
+    gpu::fence_operand(partial);
   }
 };
 
-/// Grouped calls have kernels of their own, as any more code in the dense ones upsets the
-/// assembler's choices. That cost some shapes 5%.
-struct GroupedProduct : ScaledProduct {
-  GroupRest rest;
+/// Grouped matmuls have kernels of their own, because the extra code changes how ptxas compiles the
+/// dense ones. That cost some shapes 5%.
+struct GroupedFp8Mainloop : Fp8Mainloop {
+  GroupOptions group_options;
 };
 
 template <class Output>
 void scaled_sm90(const ScaledParams& p, const Output& output, const Tiling& tiling,
                  const gpu::Queue& queue) {
   const auto pipeline =
-      PipelineParams::of(p.shape, p.a.codes, p.b.codes, tiling, p.groups, *experts_of(p));
-  const ScaledProduct product{ScaleFeed::of(p)};
+      PipelineParams::of(p.shape, p.a.codes, p.b.codes, tiling, p.groups, *expert_layout(p));
+  const Fp8Mainloop mainloop{ScaleLoader::of(p)};
   if constexpr (std::is_same_v<Output, UsualOutput>) {
     if (p.groups) {
-      return launch_hopper<kGroupedCandidates>(p.shape, pipeline, GroupedProduct{product, p.rest},
-                                               output, tiling, queue);
+      return launch_sm90<kGroupedCandidates>(
+          p.shape, pipeline, GroupedFp8Mainloop{mainloop, p.group_options}, output, tiling, queue);
     }
-    launch_hopper<kScaledCandidates>(p.shape, pipeline, product, output, tiling, queue);
+    launch_sm90<kScaledCandidates>(p.shape, pipeline, mainloop, output, tiling, queue);
   } else {
-    launch_hopper<kWideCandidates>(p.shape, pipeline, product, output, tiling, queue);
+    launch_sm90<kWideCandidates>(p.shape, pipeline, mainloop, output, tiling, queue);
   }
 }
 

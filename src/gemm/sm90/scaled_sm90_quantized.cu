@@ -1,3 +1,4 @@
+// The Hopper FP8 matmul for an output that is itself quantized to FP8.
 #include "gemm/sm90/scaled_sm90.cuh"
 
 namespace spotweld::gemm {

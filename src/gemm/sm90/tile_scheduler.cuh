@@ -1,4 +1,8 @@
-// Which tiles a block of the Hopper kernel computes. Its cluster takes every gridDim.x-th position.
+// Which work tiles a CTA of the Hopper matmul computes.
+//
+// A cluster computes one cluster tile at a time, and those are numbered by work id. The schedule is
+// static: cluster blockIdx.x takes every gridDim.x-th id. Each warp finds its work tiles by itself,
+// so the warp roles need not tell each other.
 #pragma once
 
 #include "gemm/schedule/group_order.cuh"
@@ -7,34 +11,34 @@
 
 namespace spotweld::gemm {
 
-/// A block's place in its cluster, which is the grid's extent along y.
+/// A CTA's coordinates in its cluster, and the k-tiles of its split. Its rank is blockIdx.y.
 struct ClusterCoord {
   unsigned row, column, split;
-  unsigned first_block;  ///< Of those with the same split, which share their loads.
-  int first_step, steps;
+  unsigned first_peer;  ///< The lowest rank in this split, whose CTAs share their loads.
+  int first_k_tile, k_tiles;
 
-  __device__ ClusterCoord(const ClusterShape& cluster, int all_steps)
+  __device__ ClusterCoord(const ClusterShape& cluster, int total_k_tiles)
       : row(blockIdx.y % cluster.rows),
         column(blockIdx.y / cluster.rows % cluster.columns),
         split(blockIdx.y / cluster.tiles()),
-        first_block(split * cluster.tiles()),
-        first_step(all_steps * split / cluster.splits),
-        steps(all_steps * (split + 1) / cluster.splits - first_step) {}
+        first_peer(split * cluster.tiles()),
+        first_k_tile(total_k_tiles * split / cluster.splits),
+        k_tiles(total_k_tiles * (split + 1) / cluster.splits - first_k_tile) {}
 };
 
-/// A tile to compute.
+/// One CTA's tile of the output.
 struct WorkTile {
-  int row, column;         ///< Where it starts.
+  int row, column;         ///< The tile's top left corner.
   int first_row, end_row;  ///< Only these rows are written.
-  int expert;              ///< If it is negative, there is nothing to multiply.
+  int expert;              ///< A negative expert has no mainloop: see fill_value().
 };
 
-struct ScheduleParams {
+struct SchedulerParams {
   TileOrder order;
-  GroupOrder group_order;  ///< It takes the place of `order`, if it has groups.
+  GroupOrder group_order;  ///< Replaces `order` in a grouped matmul.
   ClusterShape cluster;
 
-  static ScheduleParams of(const GemmShape& shape, const Tiling& tiling, const Groups& groups) {
+  static SchedulerParams of(const GemmShape& shape, const Tiling& tiling, const Groups& groups) {
     return {TileOrder(tiling.positions_down, tiling.positions_across, tiling.band_rows),
             {groups, static_cast<int>(shape.m),
              FastDivmod(kTiles[tiling.tile].rows * tiling.cluster.rows),
@@ -44,39 +48,42 @@ struct ScheduleParams {
 };
 
 template <Tile kTile>
-class Schedule {
+class TileScheduler {
  public:
-  __device__ Schedule(const ScheduleParams& p, const ClusterCoord& seat) : p_(p), seat_(seat) {}
+  __device__ TileScheduler(const SchedulerParams& p, const ClusterCoord& coord)
+      : p_(p), coord_(coord) {}
 
-  /// If so, find() reads memory, and must come after pdl_wait().
+  /// In a grouped matmul, find() reads the offsets, so it must come after pdl_wait().
   __device__ bool is_grouped() const { return kTile.scaled && p_.group_order.groups; }
 
-  /// A whole warp, at rising positions. Returns false past the last.
-  __device__ __forceinline__ bool find(unsigned position, WorkTile& job) {
-    if (position >= p_.order.size()) return false;
+  /// Finds this CTA's tile for a work id, or returns false if there is none. The whole warp calls
+  /// this, with ids that never decrease.
+  __device__ __forceinline__ bool find(unsigned work_id, WorkTile& work) {
+    if (work_id >= p_.order.size()) return false;
     const int rows = p_.group_order.rows;
     const int cluster_rows = p_.cluster.rows * kTile.rows;
     if (!is_grouped()) {
-      const TileIndex index = p_.order[position];
-      job = seated(index.row * cluster_rows, {0, rows, index.column, 0});
+      const TileIndex index = p_.order[work_id];
+      work = work_tile(index.row * cluster_rows, {0, rows, index.column, 0});
       return true;
     }
     GroupTile tile;
-    if (!search_.find(p_.group_order, position, tile)) return false;
-    // The last rows start early, so that TMA's boxes stay whole.
-    job = seated(max(min(tile.first_row, rows - cluster_rows), 0), tile);
+    if (!search_.find(p_.group_order, work_id, tile)) return false;
+    // A group can start at any row, but TmaOperand's short box only fits an aligned tile. So a tile
+    // that would pass the end of x is moved up, and its extra rows are not written.
+    work = work_tile(max(min(tile.first_row, rows - cluster_rows), 0), tile);
     return true;
   }
 
  private:
-  __device__ WorkTile seated(int cluster_row, const GroupTile& tile) const {
-    return {static_cast<int>(cluster_row + seat_.row * kTile.rows),
-            static_cast<int>(tile.column * p_.cluster.columns + seat_.column) * kTile.columns,
+  __device__ WorkTile work_tile(int cluster_row, const GroupTile& tile) const {
+    return {static_cast<int>(cluster_row + coord_.row * kTile.rows),
+            static_cast<int>(tile.column * p_.cluster.columns + coord_.column) * kTile.columns,
             tile.first_row, tile.end_row, tile.expert};
   }
 
-  const ScheduleParams& p_;
-  const ClusterCoord& seat_;
+  const SchedulerParams& p_;
+  const ClusterCoord& coord_;
   GroupSearch search_;
 };
 

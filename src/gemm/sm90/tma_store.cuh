@@ -1,4 +1,9 @@
-// A Hopper consumer's 16-bit output, rounded in registers and written by TMA.
+// The Hopper matmul's fast epilogue for 16-bit outputs.
+//
+// A warp applies the epilogue in the accumulator's own layout, rounds once, writes the result to
+// its staging buffer with stmatrix, and has TMA store it. It works through the tile in TMA boxes of
+// 16 rows, and loads the next box's bias and residual while it stores this one. If there is no
+// epilogue and the staging buffer is large enough, it stores all the boxes at once.
 #pragma once
 
 #include "gemm/epilogue/register_epilogue.cuh"
@@ -7,70 +12,71 @@
 
 namespace spotweld::gemm {
 
-/// Lines of 128 bytes, unless they are written one by one and a thread has no registers to spare
-/// for that many values.
+/// A box is 64 columns wide, or 128 bytes, if those divide the tile. It is half that if boxes are
+/// stored one by one and the accumulator leaves no registers for so many values.
 constexpr gpu::Box output_box(const Tile& tile, bool at_once) {
-  const bool spare = tile.consumer_rows() * tile.columns <= 128 * 128;
-  return {gpu::kMmaRows, tile.columns % 64 == 0 && (at_once || spare) ? 64 : 32};
+  const bool has_spare_registers = tile.consumer_rows() * tile.columns <= 128 * 128;
+  return {gpu::kMmaRows, tile.columns % 64 == 0 && (at_once || has_spare_registers) ? 64 : 32};
 }
 
-/// Nothing is applied to the sums, and a warp can stage them all.
+/// True if there is no epilogue to apply, and a warp can stage its whole accumulator.
 template <class Output>
-SPOTWELD_INLINE bool writes_at_once(const Tile& tile, const Output& output) {
+SPOTWELD_INLINE bool stores_at_once(const Tile& tile, const Output& output) {
   const EpilogueParams& epilogue = output.epilogue;
-  return !Output::kHasFunctor && tile.stages_whole_output() && !epilogue.bias &&
+  return !Output::kHasFunctor && tile.can_stage_whole_tile() && !epilogue.bias &&
          epilogue.activation == Activation::kNone && !epilogue.residual;
 }
 
-/// A warp's writer of output, a box at a time or all at once.
+/// One consumer warp's stores.
 template <class Output, Tile kTile>
-class BoxWriter {
+class TmaStore {
  public:
-  /// The output is aligned and 16-bit.
+  /// True if the output is 16-bit and TMA can write it, and RegisterEpilogue can read the residual.
   static bool suits(const GemmShape& shape, const EpilogueParams& epilogue) {
     return size_of(epilogue.out.first.dtype) == 2 && shape.n % 8 == 0 &&
-           gpu::suits_tma(epilogue.out, shape.m, shape.n) && suits_strip_epilogue(epilogue);
+           gpu::suits_tma(epilogue.out, shape.m, shape.n) && suits_register_epilogue(epilogue);
   }
 
   static gpu::Box box(const Output& output) {
-    return output_box(kTile, writes_at_once(kTile, output));
+    return output_box(kTile, stores_at_once(kTile, output));
   }
 
-  /// `staging` is the warp's own kTile.staging_bytes.
-  __device__ BoxWriter(const gpu::TensorMap& map, const Output& output, const GemmShape& shape,
-                       unsigned staging)
+  /// `staging` is the smem address of the warp's own kTile.staging_bytes.
+  __device__ TmaStore(const gpu::TensorMap& map, const Output& output, const GemmShape& shape,
+                      unsigned staging)
       : map_(map),
         output_(output),
         shape_(shape),
         staging_(staging),
         epilogue_(output.epilogue, shape) {}
 
-  /// Comes before the tile's main loop.
+  /// Call this before the mainloop, which then hides the loads of the first bias and residual.
   __device__ __forceinline__ void prepare(const TileOrigin<kTile>& origin) {
     if constexpr (kFetchesEarly) fetch(origin, 0);
   }
 
-  __device__ __forceinline__ void write(const TileOrigin<kTile>& origin,
-                                        const TileSums<kTile>& sums) {
-    if constexpr (kTile.stages_whole_output()) {
-      if (writes_at_once(kTile, output_)) return write_at_once(origin, sums);
+  __device__ __forceinline__ void store(const TileOrigin<kTile>& origin,
+                                        const TileAcc<kTile>& acc) {
+    if constexpr (kTile.can_stage_whole_tile()) {
+      if (stores_at_once(kTile, output_)) return store_at_once(origin, acc);
     }
     if constexpr (!kFetchesEarly) {
-      epilogue_.forget();
+      epilogue_.discard();
       fetch(origin, 0);
     }
-    constexpr int kBoxes = sizeof sums / sizeof(Values);
+    constexpr int kBoxes = sizeof acc / sizeof(Values);
 #pragma unroll 1
     for (int box = 0; box < kBoxes; ++box) {
-      const Values y = epilogue_(pick<kColumns / 2>(sums, box));
+      const Values y = epilogue_(select_subtile<kColumns / 2>(acc, box));
       if (box + 1 < kBoxes) fetch(origin, box + 1);
-      const auto at = origin.template of_part<kColumns>(box);
-      const auto packs = narrow(mapped(at, y));
+      const auto at = origin.template of_subtile<kColumns>(box);
+      const auto fragment = narrow(apply_functor(at, y));
 
-      const unsigned buffer = staging_ + written_++ % kBuffers * kBoxBytes;
+      // The buffers are used in rotation, so only the oldest store must have been read.
+      const unsigned buffer = staging_ + boxes_stored_++ % kBuffers * kBoxBytes;
       gpu::tma_store_wait<kBuffers - 1>();
       __syncwarp();
-      gpu::store_fragment(buffer, packs);
+      gpu::store_fragment(buffer, fragment);
       gpu::tma_store_fence();
       __syncwarp();
       if (gpu::elect_one()) {
@@ -80,32 +86,33 @@ class BoxWriter {
     }
   }
 
-  /// Before the block exits, and its shared memory goes.
+  /// Waits until TMA has read the staging buffer, before the CTA exits or uses it for other data.
   __device__ __forceinline__ void drain() { gpu::tma_store_wait<0>(); }
 
  private:
   static constexpr int kColumns = output_box(kTile, false).columns;
   static constexpr int kBoxBytes = gpu::kMmaRows * kColumns * 2;
   static constexpr int kBuffers = kTile.staging_bytes / kBoxBytes;
-  /// The widest main loops of FP8 have no registers to keep the first box's addends in.
+  /// The widest FP8 mainloops have no registers to spare for the first box's bias and residual.
   static constexpr bool kFetchesEarly = !kTile.scaled || kTile.columns < 192;
   using T = typename Output::Half;
   using Values = Floats<kColumns / 2>;
 
   __device__ __forceinline__ void fetch(const TileOrigin<kTile>& origin, int box) {
-    const auto at = origin.template of_part<kColumns>(box);
+    const auto at = origin.template of_subtile<kColumns>(box);
     epilogue_.fetch(at.row, at.column);
   }
 
-  __device__ __forceinline__ void write_at_once(const TileOrigin<kTile>& origin,
-                                                const TileSums<kTile>& sums) const {
+  __device__ __forceinline__ void store_at_once(const TileOrigin<kTile>& origin,
+                                                const TileAcc<kTile>& acc) const {
     constexpr int kWidth = output_box(kTile, true).columns, kBoxes = kTile.columns / kWidth;
     gpu::tma_store_fragments<kBoxes, kWidth>(
         map_, staging_, origin.row, origin.column,
-        [&](int box) { return narrow(sums.template part<kWidth / 2>(box)); });
+        [&](int box) { return narrow(acc.template part<kWidth / 2>(box)); });
   }
 
-  __device__ __forceinline__ Values mapped(const TileOrigin<kTile>& at, const Values& y) const {
+  __device__ __forceinline__ Values apply_functor(const TileOrigin<kTile>& at,
+                                                  const Values& y) const {
     const unsigned lane = gpu::lane_id();
     return Values::from([&](int i) {
       return output_.map({0, shape_.m, shape_.n}, at.row + lane / 4 + i / 2 % 2 * 8,
@@ -115,16 +122,16 @@ class BoxWriter {
 
   template <int N>
   __device__ __forceinline__ auto narrow(const Floats<N>& y) const {
-    return as_half<T>(output_.epilogue.out.first.dtype,
-                      [&]<class Half> { return gpu::to_operand_fragment<Half>(y); });
+    return with_half_type<T>(output_.epilogue.out.first.dtype,
+                             [&]<class Half> { return gpu::to_operand_fragment<Half>(y); });
   }
 
   const gpu::TensorMap& map_;
   const Output& output_;
   const GemmShape& shape_;
   unsigned staging_;
-  unsigned written_ = 0;
-  StripEpilogue<T, kColumns> epilogue_;
+  unsigned boxes_stored_ = 0;
+  RegisterEpilogue<T, kColumns> epilogue_;
 };
 
 }  // namespace spotweld::gemm

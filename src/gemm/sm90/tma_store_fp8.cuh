@@ -1,7 +1,8 @@
-// A Hopper consumer's quantized output, made in registers and written by TMA.
+// The Hopper matmul's fast epilogue for outputs that are quantized to FP8 in groups of 128 columns.
 //
-// A warp takes 16 rows by one group at a time. Each row of those lies in four neighbouring lanes,
-// so its maximum takes two shuffles. The bytes are those that QuantizedGroups makes.
+// A warp takes 16 rows of one group at a time, in the accumulator's own layout. Four neighbouring
+// lanes hold each row, so its amax takes two shuffles. The scales go straight to global memory, and
+// the codes through the staging buffer and TMA. The bytes are the same as Fp8GroupOutput's.
 #pragma once
 
 #include <cstdint>
@@ -12,26 +13,27 @@
 
 namespace spotweld::gemm {
 
-/// It has the members of BoxWriter.
+/// One consumer warp's stores. It has the same interface as TmaStore.
 template <Tile kTile>
-class GroupWriter {
+class TmaStoreFp8 {
  public:
-  /// The output is aligned, and has whole groups.
+  /// True if the output has whole groups and TMA can write it, and RegisterEpilogue can read the
+  /// residual.
   static bool suits(const GemmShape& shape, const EpilogueParams& epilogue) {
     return shape.n % kGroupColumns == 0 && gpu::suits_tma(epilogue.out, shape.m, shape.n) &&
-           suits_strip_epilogue(epilogue);
+           suits_register_epilogue(epilogue);
   }
 
   static gpu::Box box(const QuantizedGroups&) { return {gpu::kMmaRows, kGroupColumns}; }
 
-  __device__ GroupWriter(const gpu::TensorMap& map, const QuantizedGroups& output,
+  __device__ TmaStoreFp8(const gpu::TensorMap& map, const QuantizedGroups& output,
                          const GemmShape& shape, unsigned staging)
       : map_(map), output_(output), shape_(shape), staging_(staging) {}
 
   __device__ __forceinline__ void prepare(const TileOrigin<kTile>&) {}
 
-  __device__ __forceinline__ void write(const TileOrigin<kTile>& origin,
-                                        const TileSums<kTile>& sums) {
+  __device__ __forceinline__ void store(const TileOrigin<kTile>& origin,
+                                        const TileAcc<kTile>& acc) {
     const int row = origin.row;
     Epilogue epilogue(output_.epilogue, shape_);
     epilogue.fetch(row, origin.column);
@@ -42,8 +44,8 @@ class GroupWriter {
       const int column = origin.column + group * kGroupColumns;
       if (column >= shape_.n) break;
       const unsigned buffer = staging_ + group * gpu::kMmaRows * kGroupColumns;
-      Group y = pick<kGroupColumns / 2>(sums, group);
-      finish(y, epilogue, row, column);
+      Group y = select_subtile<kGroupColumns / 2>(acc, group);
+      apply_epilogue(y, epilogue, row, column);
       quantize(y, 0, row, column, buffer);
       quantize(y, 1, row, column, buffer);
       gpu::tma_store_fence();
@@ -60,35 +62,37 @@ class GroupWriter {
  private:
   static_assert(kTile.columns % kGroupColumns == 0 && !kTile.ping_pong &&
                 kTile.staging_bytes >= gpu::kMmaRows * kTile.columns);
-  static constexpr int kStripColumns = 32;
-  using Epilogue = StripEpilogue<EitherHalf, kStripColumns>;
+  static constexpr int kSubtileColumns = 32;
+  using Epilogue = RegisterEpilogue<EitherHalf, kSubtileColumns>;
   using Group = Floats<kGroupColumns / 2>;
 
-  /// Makes the values that a plain output would hold. A strip's loads are a strip ahead.
-  __device__ __forceinline__ void finish(Group& y, Epilogue& epilogue, int row, int column) const {
-    constexpr int kEach = kStripColumns / 2;
+  /// Turns `y` into the rounded values that a plain output would hold. The loads of the bias and
+  /// the residual run one subtile ahead.
+  __device__ __forceinline__ void apply_epilogue(Group& y, Epilogue& epilogue, int row,
+                                                 int column) const {
+    constexpr int kPerLane = kSubtileColumns / 2;
 #pragma unroll
-    for (int strip = 0; strip < kGroupColumns / kStripColumns; ++strip) {
-      const auto finished = epilogue(y.template part<kEach>(strip));
-      epilogue.fetch(row, column + (strip + 1) * kStripColumns);
+    for (int subtile = 0; subtile < kGroupColumns / kSubtileColumns; ++subtile) {
+      const auto finished = epilogue(y.template part<kPerLane>(subtile));
+      epilogue.fetch(row, column + (subtile + 1) * kSubtileColumns);
       const auto rounded = output_.rounded(finished);
 #pragma unroll
-      for (int i = 0; i < kEach; ++i) y.data[strip * kEach + i] = rounded[i];
+      for (int i = 0; i < kPerLane; ++i) y.data[subtile * kPerLane + i] = rounded[i];
     }
   }
 
-  /// The lane's upper or lower row: its scale goes to memory, and its codes to `buffer`.
+  /// Quantizes the first or the second of a lane's two rows, as `half` says.
   __device__ __forceinline__ void quantize(const Group& y, int half, int first_row, int column,
                                            unsigned buffer) const {
-    const unsigned lane = gpu::lane_id(), line = lane / 4 + 8 * half;
+    const unsigned lane = gpu::lane_id(), box_row = lane / 4 + 8 * half;
     const auto values =
         Floats<kGroupColumns / 4>::from([&](int i) { return y[i / 2 * 4 + 2 * half + i % 2]; });
-    const bool keeps_scale = lane % 4 == 0 && first_row + line < shape_.m;
-    const auto scaled = output_.scaled(values, 4, first_row + line, column, keeps_scale);
+    const bool stores_scale = lane % 4 == 0 && first_row + box_row < shape_.m;
+    const auto scaled = output_.scaled(values, 4, first_row + box_row, column, stores_scale);
     const auto stage = [&](auto encode_pair) {
 #pragma unroll
       for (int i = 0; i < kGroupColumns / 8; ++i) {
-        const unsigned offset = line * kGroupColumns + 8 * i + lane % 4 * 2;
+        const unsigned offset = box_row * kGroupColumns + 8 * i + lane % 4 * 2;
         *static_cast<std::uint16_t*>(
             __cvta_shared_to_generic(buffer + gpu::swizzled<kGroupColumns>(offset))) =
             encode_pair(scaled[2 * i], scaled[2 * i + 1]);
