@@ -13,7 +13,7 @@ namespace spotweld {
 /// x / (1 + 2^exponent), which is x * sigmoid(z) for exponent = -z * log2(e).
 template <class Values>
 SPOTWELD_INLINE Values times_sigmoid(const Values& x, const Values& exponent) {
-  return x * one_over(two_to_the(exponent) + x.all(1));
+  return x * reciprocal(exp2(exponent) + x.all(1));
 }
 
 template <class Values>
@@ -35,7 +35,7 @@ template <class Values>
 SPOTWELD_INLINE Values exact_gelu(const Values& x) {
   // Q is 0 in FP32 from t = 15 on, and an infinite t would give NaN.
   const Values t = magnitude_up_to(x, 15);
-  const Values u = one_over(t + x.all(3.875F));
+  const Values u = reciprocal(t + x.all(3.875F));
   const auto horner = [&](float highest, auto... rest) {
     Values sum = x.all(highest);
     ((sum = fma(sum, u, x.all(rest))), ...);
@@ -43,7 +43,7 @@ SPOTWELD_INLINE Values exact_gelu(const Values& x) {
   };
   const Values minus_ratio = u * horner(1014.789F, -853.16626F, 120.323715F, -42.3793106F,
                                         -3.75342488F, -1.62131965F, -0.397673011F);
-  return fma(minus_ratio * t, two_to_the(t * t * x.all(-kLog2E / 2)), positive_part(x));
+  return fma(minus_ratio * t, exp2(t * t * x.all(-kLog2E / 2)), positive_part(x));
 }
 
 /// Applies `function`, which must not be kNone.

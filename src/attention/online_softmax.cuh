@@ -39,7 +39,7 @@ class OnlineSoftmax {
     PFragment p = exponentiate(scores, tile_sum);
     // A lane's sum bounds each of its P, and is needed anyway.
     if (__any_sync(gpu::kFullMask, fmaxf(tile_sum[0], tile_sum[1]) > kMaxP)) [[unlikely]] {
-      const Floats<2> new_max = updated_max(scores), correction = two_to_the(row_max_ - new_max);
+      const Floats<2> new_max = updated_max(scores), correction = exp2(row_max_ - new_max);
       row_max_ = new_max;
       row_sum_ = row_sum_ * correction;
       acc_o = scale_rows(acc_o, correction);
@@ -63,7 +63,7 @@ class OnlineSoftmax {
 
   __device__ __forceinline__ PFragment exponentiate(const Floats<N>& scores,
                                                     Floats<2>& tile_sum) const {
-    const auto p = two_to_the(
+    const auto p = exp2(
         Floats<N>::from([&](int i) { return fmaf(scores[i], scale_, -row_max_[gpu::row_of(i)]); }));
     tile_sum = row_sums(p);
     return gpu::to_operand_fragment<T>(p);

@@ -24,7 +24,7 @@ SPOTWELD_INLINE float from_ordered_key(std::uint32_t key) {
 
 /// Returns the next float above `value`, so `x >= next_up(value)` means `x > value`. For +inf the
 /// result is NaN, which no `x` reaches.
-SPOTWELD_INLINE float just_above(float value) {
+SPOTWELD_INLINE float next_up(float value) {
   const float next = from_ordered_key(ordered_key(value) + 1);
   // A CPU in denormals-are-zero mode sees the float after 0 as 0, so use the smallest normal one.
   return next == value ? 0x1p-126F : next;
@@ -34,7 +34,7 @@ SPOTWELD_INLINE float just_above(float value) {
 /// `count` if none does. On return, `point` is the offset from the start of that interval, or from
 /// the end of the last.
 template <class Lengths, class Int>
-SPOTWELD_INLINE int land(const Lengths& lengths, std::int64_t count, Int& point) {
+SPOTWELD_INLINE int find_interval(const Lengths& lengths, std::int64_t count, Int& point) {
   int item = 0;
   while (item < count && point >= lengths[item]) point -= lengths[item++];
   return item;
@@ -48,14 +48,15 @@ SPOTWELD_INLINE int land(const Lengths& lengths, std::int64_t count, Int& point)
 /// 1. Count the values in each bin, using bin_of().
 /// 2. Find the bin that holds the value of rank(), counting from the top.
 /// 3. Call narrow_to_bin(), or continue_below() if the range holds too few values.
-class KthSearch {
+class RadixSelect {
  public:
   static constexpr unsigned kBins = 256;
 
   /// The values came from `dtype`, and none exceeds `highest`. Values below `lowest` are never
   /// kept. The first round searches from `guess`, which lies between the two, up to `highest`. A
   /// guess a little below the k-th value saves the most rounds.
-  SPOTWELD_INLINE KthSearch(std::uint32_t k, DType dtype, float lowest, float guess, float highest)
+  SPOTWELD_INLINE RadixSelect(std::uint32_t k, DType dtype, float lowest, float guess,
+                              float highest)
       : rank_(k - 1),
         unused_bits_(dtype == DType::kBFloat16  ? 16
                      : dtype == DType::kFloat16 ? 13
@@ -66,7 +67,7 @@ class KthSearch {
 
   SPOTWELD_INLINE bool done() const { return done_; }
   /// The bottom of the current range. Once done(), this is the result.
-  SPOTWELD_INLINE float floor() const { return from_ordered_key(bottom_); }
+  SPOTWELD_INLINE float threshold() const { return from_ordered_key(bottom_); }
   /// The rank of the k-th value among the values in the range, where the largest has rank 0.
   SPOTWELD_INLINE std::uint32_t rank() const { return rank_; }
 
@@ -103,7 +104,7 @@ class KthSearch {
       std::uint32_t counts[kBins + 1] = {};
       sweep([&](float value) { ++counts[bin_of(value)]; });
       std::uint32_t rank_in_bin = rank_;
-      const unsigned bin = land(counts, kBins, rank_in_bin);
+      const unsigned bin = find_interval(counts, kBins, rank_in_bin);
       bin < kBins ? narrow_to_bin(bin, rank_in_bin, counts[bin]) : continue_below(rank_in_bin);
     }
   }

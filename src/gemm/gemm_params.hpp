@@ -41,7 +41,7 @@ using LinearParams = LinearParamsFor<Matrix>;
 using SkinnyParams = LinearParamsFor<GridRows>;
 
 /// A strided batch of matmuls of one shape, with no epilogue.
-struct LinearStack {
+struct LinearBatch {
   static constexpr int kMaxCount = 65535;
 
   LinearParams first = {};
@@ -53,7 +53,7 @@ struct LinearStack {
   bool overlaps_predecessor = false;
   /// Keeps the skinny kernel's prefetch short. Set this if L2 may hold much of the weight already,
   /// which a long prefetch would evict.
-  bool spares_l2 = false;
+  bool limits_prefetch = false;
 
   SPOTWELD_INLINE LinearParams operator[](int index) const {
     LinearParams entry{
@@ -72,6 +72,6 @@ void linear_cpu(const SkinnyParams& p);
 
 void linear_cuda(const LinearParams& p, const gpu::Queue& queue);
 void linear_cuda(const SkinnyParams& p, const gpu::Queue& queue);
-void linear_cuda(const LinearStack& batch, const gpu::Queue& queue);
+void linear_cuda(const LinearBatch& batch, const gpu::Queue& queue);
 
 }  // namespace spotweld

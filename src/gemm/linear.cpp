@@ -67,7 +67,7 @@ void linear_as(std::string_view op, FewRows few_rows, const TensorView& x, const
   });
 }
 
-void linear(const LinearStack& batch, Device device, Stream stream) {
+void linear(const LinearBatch& batch, Device device, Stream stream) {
   if (!device.is_cpu()) {
     const gpu::Queue queue(device, stream);
     if constexpr (gpu::kBuilt) linear_cuda(batch, queue);

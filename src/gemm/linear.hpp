@@ -19,6 +19,6 @@ void linear_as(std::string_view op, FewRows few_rows, const TensorView& x, const
                const Epilogue& epilogue, const TensorView& out, Stream stream);
 
 /// Runs a batch of matmuls. The caller has validated the operands, and the output is not empty.
-void linear(const LinearStack& batch, Device device, Stream stream);
+void linear(const LinearBatch& batch, Device device, Stream stream);
 
 }  // namespace spotweld

@@ -15,7 +15,7 @@ void linear_cuda(const LinearParams& p, const gpu::Queue& queue) {
   linear_sm90(p, plan_tiles(kCandidates, p.shape, queue.cluster_capacity()), queue);
 }
 
-void linear_cuda(const LinearStack& batch, const gpu::Queue& queue) {
+void linear_cuda(const LinearBatch& batch, const gpu::Queue& queue) {
   using namespace gemm;
   if (batch.first.dtype() == DType::kFloat32) return linear_simt(batch, queue);
   if (batch.first.shape.m <= kMaxSkinnyRows) return linear_skinny(batch, queue);

@@ -14,7 +14,7 @@ SPOTWELD_INLINE const LinearParamsFor<Layout>& batch_entry(const LinearParamsFor
                                                            int /*index*/) {
   return single;
 }
-SPOTWELD_INLINE LinearParams batch_entry(const LinearStack& batch, int index) {
+SPOTWELD_INLINE LinearParams batch_entry(const LinearBatch& batch, int index) {
   return batch[index];
 }
 
@@ -22,7 +22,7 @@ template <class Layout>
 unsigned batch_size(const LinearParamsFor<Layout>& /*single*/) {
   return 1;
 }
-inline unsigned batch_size(const LinearStack& batch) { return batch.count; }
+inline unsigned batch_size(const LinearBatch& batch) { return batch.count; }
 
 /// For float32 operands. The other kernels take float16 and bfloat16.
 template <class Batch>
@@ -30,7 +30,7 @@ void linear_simt(const Batch& batch, const gpu::Queue& queue);
 
 /// For up to kMaxSkinnyRows rows, on any GPU.
 void linear_skinny(const SkinnyParams& p, const gpu::Queue& queue);
-void linear_skinny(const LinearStack& batch, const gpu::Queue& queue);
+void linear_skinny(const LinearBatch& batch, const gpu::Queue& queue);
 
 /// For more rows, on any GPU and with operands of any layout.
 template <class Batch>

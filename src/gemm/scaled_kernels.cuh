@@ -19,7 +19,7 @@
 namespace spotweld::gemm {
 
 /// A float32, float16 or bfloat16 output, with no functor.
-using UsualOutput = PlainOutput<EitherHalf>;
+using DefaultOutput = PlainOutput<EitherHalf>;
 
 template <class Output>
 void scaled_skinny(const ScaledParams& p, const Output& output, const gpu::Queue& queue);
@@ -33,7 +33,7 @@ void scaled_sm80(const ScaledParams& p, const Output& output, const gpu::Queue& 
 
 /// True for E4M3 with one scale for each row of a k-tile, which is what the fast kernels take.
 inline bool has_fast_format(const ScaledMatrix& matrix) {
-  return matrix.dtype() == DType::kFloat8E4M3 && matrix.block_columns.divisor() % kStepBytes == 0;
+  return matrix.dtype() == DType::kFloat8E4M3 && matrix.block_columns.divisor() % kTileKBytes == 0;
 }
 
 inline bool has_fast_formats(const ScaledParams& p) {
@@ -73,7 +73,7 @@ void launch_scaled(const ScaledParams& p, const Output& output, const gpu::Queue
   }
   if (!queue.has_wgmma() || !suits_sm90(p)) return scaled_sm80(p, output, queue);
   const gpu::ClusterCapacity& capacity = queue.cluster_capacity();
-  if constexpr (std::is_same_v<Output, UsualOutput>) {
+  if constexpr (std::is_same_v<Output, DefaultOutput>) {
     scaled_sm90(p, output,
                 p.groups ? plan_grouped_tiles(p.shape, p.groups.count, capacity)
                          : plan_tiles(kScaledCandidates, p.shape, capacity),

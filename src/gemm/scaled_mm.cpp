@@ -7,7 +7,7 @@
 #include "core/check.hpp"
 #include "gemm/entry_point.hpp"
 #include "gemm/scaled_operands.hpp"
-#include "quant/encoded.hpp"
+#include "quant/encoded_rows.hpp"
 
 namespace spotweld {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "core/check.hpp"
 #include "gemm/scaled_params.hpp"
-#include "quant/encoded.hpp"
+#include "quant/encoded_rows.hpp"
 #include "quant/operand.hpp"
 
 namespace spotweld {

@@ -82,7 +82,7 @@ struct Pack {
   }
 
   /// Returns the largest absolute value. NaNs are ignored, and a pack of NaNs gives 0.
-  __device__ __forceinline__ float largest_magnitude() const {
+  __device__ __forceinline__ float amax() const {
     if constexpr (std::is_same_v<T, float>) {
       const auto x = widen().map([](float value) { return fabsf(value); });
       return fmaxf(fmaxf(fmaxf(x[0], x[1]), fmaxf(x[2], x[3])), 0);

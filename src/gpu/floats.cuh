@@ -83,8 +83,8 @@ struct Floats {
   }
 
   // These mirror the CPU's functions in simd/math.hpp, which documents them.
-  __device__ friend Floats two_to_the(const Floats& a) { return a.map(exp2_approx); }
-  __device__ friend Floats one_over(const Floats& a) { return a.map(reciprocal_approx); }
+  __device__ friend Floats exp2(const Floats& a) { return a.map(exp2_approx); }
+  __device__ friend Floats reciprocal(const Floats& a) { return a.map(reciprocal_approx); }
   __device__ friend Floats positive_part(const Floats& a) {
     return from([&](int i) { return max_or_nan(a[i], 0); });
   }

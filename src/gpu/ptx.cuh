@@ -20,19 +20,19 @@ __device__ __forceinline__ unsigned smem_address(const void* pointer) {
 /// Returns lane 0's `value`, which should be the same in every lane. The whole warp must call this.
 /// ptxas cannot see through the shuffle, so it keeps the result in a register instead of
 /// recomputing it at each use.
-__device__ __forceinline__ unsigned pinned(unsigned value) {
+__device__ __forceinline__ unsigned warp_uniform(unsigned value) {
   return __shfl_sync(0xFFFFFFFF, value, 0);
 }
 
 /// Applies warp_uniform() to the address of a variable in shared memory.
 template <class Value>
-__device__ __forceinline__ Value& pinned_shared(Value& variable) {
-  return *static_cast<Value*>(__cvta_shared_to_generic(pinned(smem_address(&variable))));
+__device__ __forceinline__ Value& warp_uniform_smem(Value& variable) {
+  return *static_cast<Value*>(__cvta_shared_to_generic(warp_uniform(smem_address(&variable))));
 }
 
 /// A compiler fence that returns `address` unchanged, but forces it to be computed here and not at
 /// its first use.
-__device__ __forceinline__ void* computed_now(void* address) {
+__device__ __forceinline__ void* materialize(void* address) {
   asm volatile("" : "+l"(address));
   return address;
 }

@@ -16,14 +16,14 @@ namespace spotweld::gpu {
 /// In each round, every CTA builds a histogram in smem with atomics and adds up the histograms of
 /// the cluster. Every warp then scans the totals for itself, so the outcome needs no broadcast.
 template <class Sweep>
-__device__ __forceinline__ float finish_search(KthSearch search, Sweep sweep) {
-  constexpr unsigned kBins = KthSearch::kBins;
+__device__ __forceinline__ float cluster_radix_select(RadixSelect search, Sweep sweep) {
+  constexpr unsigned kBins = RadixSelect::kBins;
   // Three histograms rotate, because a round clears the next round's counts while slower threads
   // may still be reading the previous round's. A fourth holds the cluster's totals.
   constexpr int kBuffers = 3, kTotals = kBuffers;
   // Values outside the range go to an extra bin that is never read, which is faster than a branch.
   __shared__ alignas(16) std::uint32_t smem[kBuffers + 1][kBins + 4];
-  auto& histograms = pinned_shared(smem);
+  auto& histograms = warp_uniform_smem(smem);
   const auto for_each_bin = [](auto run) {
 #pragma unroll 1
     for (unsigned bin = threadIdx.x; bin < kBins; bin += blockDim.x) run(bin);
@@ -34,7 +34,7 @@ __device__ __forceinline__ float finish_search(KthSearch search, Sweep sweep) {
   for (unsigned buffer = 0; !search.done();) {
     std::uint32_t* counts = histograms[buffer];
     buffer = buffer + 1 == kBuffers ? 0 : buffer + 1;
-    sweep(search.floor(), [&](auto value) { atomicAdd(counts + search.bin_of(value), 1); });
+    sweep(search.threshold(), [&](auto value) { atomicAdd(counts + search.bin_of(value), 1); });
     for_each_bin([&](unsigned bin) { histograms[buffer][bin] = 0; });
     cluster_sync();
     if (gridDim.y > 1) {
@@ -54,7 +54,7 @@ __device__ __forceinline__ float finish_search(KthSearch search, Sweep sweep) {
     }
   }
   if (gridDim.y > 1) cluster_sync();  // Other CTAs may still be reading this CTA's counts.
-  return search.floor();
+  return search.threshold();
 }
 
 }  // namespace spotweld::gpu

@@ -13,7 +13,7 @@ inline constexpr unsigned kFullMask = 0xFFFFFFFF;
 /// These three assume that blockDim.x is a multiple of the warp size.
 __device__ __forceinline__ unsigned lane_id() { return threadIdx.x % kWarpSize; }
 __device__ __forceinline__ unsigned warp_id() { return threadIdx.x / kWarpSize; }
-__device__ __forceinline__ unsigned warps_in_block() { return blockDim.x / kWarpSize; }
+__device__ __forceinline__ unsigned warps_in_cta() { return blockDim.x / kWarpSize; }
 
 /// Converts a value of 4 or 8 bytes to and from an integer word, so that any such type can pass
 /// through shuffles and shared memory.

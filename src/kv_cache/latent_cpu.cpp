@@ -15,7 +15,7 @@ constexpr DType kCodes = DType::kFloat8E4M3;
 
 /// Returns the tile's amax, ignoring NaN. It compares bit patterns, which order as the magnitudes
 /// do, because an integer maximum vectorizes.
-float largest_magnitude(const float (&tile)[kTileWidth]) {
+float amax(const float (&tile)[kTileWidth]) {
   std::uint32_t largest = 0;
 #pragma omp simd reduction(max : largest)
   for (const float value : tile) {
@@ -28,7 +28,7 @@ float largest_magnitude(const float (&tile)[kTileWidth]) {
 template <class T>
 float inverse_rms(const LatentWriteParams& p, const Row& kv) {
   RowSum squares;
-  for_each_stretch(p.grid.width, [&](Columns columns) {
+  for_each_chunk(p.grid.width, [&](Columns columns) {
     const Floats x = load_as<T>(kv, columns);
     squares.add(columns, x * x);
   });
@@ -39,7 +39,7 @@ float inverse_rms(const LatentWriteParams& p, const Row& kv) {
 template <class T>
 void write_rope(const PagedCache& cache, const Entry<false>& entry, const Row& rope,
                 const Divisor& divisor) {
-  for_each_stretch(kRopeWidth, [&](Columns columns) {
+  for_each_chunk(kRopeWidth, [&](Columns columns) {
     const Floats loaded = rope ? load_as<T>(rope, columns) : Floats::all(0);
     float values[kLanes];
     __builtin_memcpy(values, &loaded, sizeof values);
@@ -68,18 +68,18 @@ __attribute__((flatten)) void write_token(const LatentWriteParams& p, const RowI
   for (std::int64_t begin = 0; begin < cache.width; begin += kTileWidth) {
     const std::int64_t end = cache.width - begin < kTileWidth ? cache.width : begin + kTileWidth;
     alignas(64) float tile[kTileWidth];
-    for_each_stretch(begin, end, false, [&](Columns columns) {
+    for_each_chunk(begin, end, false, [&](Columns columns) {
       prefetch<T>(kv, columns, p.kv.stride_bytes[0]);
       Floats y = load_as<T>(kv, columns);
       if (p.weight) y = y * rstd * load<T>(p.weight, columns);
       __builtin_memcpy(tile + (columns.first - begin), &y, sizeof y);
     });
     if (cache.layout == EntryLayout::kTiled) {
-      const auto [scale, inverse] = TileScale::of(largest_magnitude(tile));
+      const auto [scale, inverse] = TileScale::of(amax(tile));
       entry.put(entry.scale_offset(begin), bits_of(scale));
       divisor = {inverse, 1, 1};
     }
-    for_each_stretch(begin, end, false, [&](Columns columns) {
+    for_each_chunk(begin, end, false, [&](Columns columns) {
       store_codes<kCodes>(tile + (columns.first - begin), divisor, !cache.device_scale, entry.bytes,
                           columns);
     });
@@ -94,12 +94,12 @@ __attribute__((flatten)) void gather_token(const LatentGatherParams& p, const Ro
   const std::int64_t slot = p.slots[index].index_at(0);
   if (!cache.contains(slot)) {
     const Floats fill_value = Floats::all(LatentGatherParams::fill_value(slot));
-    return for_each_stretch(p.grid.width, [&](Columns at) { store<T>(out, at, fill_value); });
+    return for_each_chunk(p.grid.width, [&](Columns at) { store<T>(out, at, fill_value); });
   }
   const Entry<false> entry = cache.entry(slot);
   const float scale = cache.load_scale();
   const bool tiled = cache.layout == EntryLayout::kTiled;
-  for_each_stretch(p.grid.width, [&](Columns columns) {
+  for_each_chunk(p.grid.width, [&](Columns columns) {
     // Except in a kTiled entry, the RoPE values are just more codes after the latent's.
     if (!tiled || columns.first < cache.width) {
       return store<T>(out, columns, load_latent(cache, entry, columns, scale));

@@ -35,9 +35,9 @@ __global__ __launch_bounds__(kMaxCtaThreads) void latent_gather_kernel(
     typename PackCodes<T>::Word codes[kFragmentPacks];
     auto scales = Floats<kFragmentPacks>::all(scale);
     fragment.for_each([&](const Where<T>& where) {
-      codes[where.turn] = PackCodes<T>::load(entry.bytes, where);
+      codes[where.index] = PackCodes<T>::load(entry.bytes, where);
       if (cache.layout != EntryLayout::kTiled || !where.inside) return;
-      scales.data[where.turn] =
+      scales.data[where.index] =
           from_bits(entry.template get<std::uint32_t>(entry.scale_offset(where.column)));
     });
     return Fragment::Values::from([&](int i) {
@@ -70,7 +70,8 @@ __global__ __launch_bounds__(kMaxCtaThreads) void latent_gather_kernel(
 void latent_gather_cuda(const LatentGatherParams& p, const Queue& queue) {
   const bool vectorized = vectorizable(p.grid, p.out, p.slots, p.cache);
   with_dtype(p.out.first.dtype, [&]<class T> {
-    launch(vectorized ? latent_gather_kernel<T, WholePack> : latent_gather_kernel<T, AnyPack>,
+    launch(vectorized ? latent_gather_kernel<T, AlignedPackCoord>
+                      : latent_gather_kernel<T, AnyPackCoord>,
            one_warp_per_token(p.grid.rows, queue), queue, p);
   });
 }

@@ -96,11 +96,11 @@ class EntryWriter {
       return lane_reduce(amax, kTileLanes, [](float a, float b) { return fmaxf(a, b); });
     });
     return fragment.join([&](const Where<T>& where) {
-      const auto [scale, inverse] = TileScale::of(tile_amax[where.turn]);
+      const auto [scale, inverse] = TileScale::of(tile_amax[where.index]);
       if (where.inside && threadIdx.x % kTileLanes == 0) {
         entry_.put(entry_.scale_offset(where.column), bits_of(scale));
       }
-      return y.template part<kPackSize<T>>(where.turn) * Values<T>::all(inverse);
+      return y.template part<kPackSize<T>>(where.index) * Values<T>::all(inverse);
     });
   }
 
@@ -123,7 +123,7 @@ template <class T>
 __device__ __forceinline__ KernelParams with_fast_path_constants(KernelParams params) {
   LatentWriteParams& p = params.write;
   p.grid.width = kChunkWidth<T>;
-  params.weight_or_dummy = p.weight = required(holding<T>(p.weight));
+  params.weight_or_dummy = p.weight = assume_present(assume_dtype<T>(p.weight));
   p.rope = {};
   p.cache.layout = EntryLayout::kPlain;
   p.cache.device_scale = nullptr;
@@ -159,7 +159,7 @@ __global__ void __launch_bounds__(kMaxCtaThreads, kMinCtasPerSm<T, Where>)
     return report_bad_slots<kIsVectorized<T, Where>, Int>(params.write);
   }
   const auto index = locate_token<kIsVectorized<T, Where>>(p.grid, token);
-  const Row kv = required(holding<T>(p.kv[index]));
+  const Row kv = assume_present(assume_dtype<T>(p.kv[index]));
   const Row slot_row = p.slots[index];
   const Row rope = p.rope[index];
   const T* lane_rope = rope.as<T>() + 2 * threadIdx.x * rope.step;
@@ -172,18 +172,18 @@ __global__ void __launch_bounds__(kMaxCtaThreads, kMinCtasPerSm<T, Where>)
     if (token == 0) prefetch_l2(p.weight, first_chunk);
     if (token % 4 == 0 && threadIdx.x == 0) prefetch_l2(slot_row.data);
   }
-  if (prefetch.leads()) prefetch.request_ahead(kv, p.kv, first_chunk);
+  if (prefetch.looks_ahead()) prefetch.request_ahead(kv, p.kv, first_chunk);
   pdl_wait();
 
   const FetchedIndex fetched_slot(slot_row);
   const float scale = p.cache.load_scale();
   T pair[2] = {};
   if (rope) pair[0] = lane_rope[0], pair[1] = lane_rope[rope.step];
-  Fetched<T, kFragmentPacks> fetched;
+  FetchedPacks<T, kFragmentPacks> fetched;
   fetch(fetched, kv, first_chunk);
   std::conditional_t<kIsVectorized<T, Where>, FetchedWeights<T, kFragmentPacks>, Row> weight;
   if constexpr (kIsVectorized<T, Where>) {
-    fetch(weight, required(weight_or_dummy), first_chunk);
+    fetch(weight, assume_present(weight_or_dummy), first_chunk);
   } else {
     weight = p.weight;
   }
@@ -227,13 +227,13 @@ void latent_write_cuda(const LatentWriteParams& p, const Queue& queue) {
                           p.weight.aligned_to(kPackBytes);
   LaunchShape shape = one_warp_per_token(p.grid.rows, queue);
   PrefetchPlan prefetch(shape, queue);
-  prefetch.lead_by_bytes(PrefetchPlan::kLeadBytes, {&p.kv}, p.grid, shape);
+  prefetch.set_distance_bytes(PrefetchPlan::kDistanceBytes, {&p.kv}, p.grid, shape);
   const std::int64_t reporting_warps = ceil_div(p.grid.rows, kWarpSize);
   shape.grid.x = ceil_div(p.grid.rows + reporting_warps, shape.block.y);
   with_dtype(p.kv.first.dtype, [&]<class T> {
-    const auto kernel = !vectorized             ? latent_write_kernel<T, AnyPack>
-                        : takes_fast_path<T>(p) ? latent_write_kernel<T, WholePack, true>
-                                                : latent_write_kernel<T, WholePack>;
+    const auto kernel = !vectorized             ? latent_write_kernel<T, AnyPackCoord>
+                        : takes_fast_path<T>(p) ? latent_write_kernel<T, AlignedPackCoord, true>
+                                                : latent_write_kernel<T, AlignedPackCoord>;
     launch(kernel, shape, queue, {p, p.weight ? p.weight : p.kv.first, prefetch});
   });
 }

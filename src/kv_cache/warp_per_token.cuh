@@ -22,10 +22,10 @@ inline constexpr int kMaxCtaThreads = kMaxCtaTokens * gpu::kWarpSize;
 template <class T>
 inline constexpr int kChunkWidth = gpu::kPackSize<T>*(kFragmentPacks* gpu::kWarpSize);
 
-/// Each kernel is instantiated with WholePack for the calls that are vectorizable(), and with
-/// AnyPack for all others. Both forms give the same bits.
+/// Each kernel is instantiated with AlignedPackCoord for the calls that are vectorizable(), and
+/// with AnyPackCoord for all others. Both forms give the same bits.
 template <class T, template <class> class Where>
-inline constexpr bool kIsVectorized = std::is_same_v<Where<T>, gpu::WholePack<T>>;
+inline constexpr bool kIsVectorized = std::is_same_v<Where<T>, gpu::AlignedPackCoord<T>>;
 
 static_assert(kRopeWidth == 2 * gpu::kWarpSize);
 
@@ -40,8 +40,8 @@ inline gpu::LaunchShape one_warp_per_token(std::int64_t tokens, const gpu::Queue
 /// tokens' unquantized values: the input of a write, or the output of a gather.
 inline bool vectorizable(const RowGrid& grid, const Rows& rows, const Rows& slots,
                          const PagedCache& cache) {
-  return grid.extent[0] == grid.rows && gpu::takes_whole_packs(grid, rows.first.dtype) &&
-         gpu::takes_whole_packs(rows) && slots.compact() && cache.vectorizable();
+  return grid.extent[0] == grid.rows && gpu::takes_aligned_packs(grid, rows.first.dtype) &&
+         gpu::takes_aligned_packs(rows) && slots.compact() && cache.vectorizable();
 }
 
 /// Returns a token's index in the grid. A vectorized call has a single axis, and needs no division.

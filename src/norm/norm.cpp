@@ -74,7 +74,7 @@ void run(const NormParams& p, Device device, Stream stream) {
   if (device.is_cpu()) return simd::dispatch([&]<simd::Isa kIsa> { norm_cpu<kIsa>(p); });
   const gpu::Queue queue(device, stream);
   if constexpr (gpu::kBuilt) {
-    const gpu::RowTeam team = norm_team(p.grid.width, p.x.first.dtype, queue.cluster_blocks());
+    const gpu::RowTeam team = norm_team(p.grid.width, p.x.first.dtype, queue.max_cluster_size());
     (fits_register_norm(p, team) ? register_norm : looped_norm)(p, team, queue);
   }
 }

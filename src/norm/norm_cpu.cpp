@@ -30,14 +30,13 @@ __attribute__((flatten)) void norm_row(const NormParams& p, const RowIndex& inde
     return residual_sum(p, row, input_scale, reader(columns));
   };
   if (!p.out.data) {
-    return for_each_stretch(width,
-                            [&](Columns at) { store<T>(residual_out, at, compute_sum(at)); });
+    return for_each_chunk(width, [&](Columns at) { store<T>(residual_out, at, compute_sum(at)); });
   }
 
   const auto moments_of = [&](auto deviations) {
     RowSum sum;
     RowSum squares;
-    for_each_stretch(0, width, dense, [&](Columns columns) {
+    for_each_chunk(0, width, dense, [&](Columns columns) {
       const Floats d = deviations(columns).first(columns.count);
       sum.add(columns, d);
       squares.add(columns, d * d);
@@ -75,10 +74,10 @@ __attribute__((flatten)) void norm_row(const NormParams& p, const RowIndex& inde
     };
     write_fp8(p.out, index, 0, width, ValueSource::of<T>(normalized));
     if (!residual_out) return;
-    return for_each_stretch(width, [&](Columns at) { store<T>(residual_out, at, cached_sum(at)); });
+    return for_each_chunk(width, [&](Columns at) { store<T>(residual_out, at, cached_sum(at)); });
   }
   const RowStore<T> out(p.out, index);
-  for_each_stretch(0, width, dense, [&](Columns columns) {
+  for_each_chunk(0, width, dense, [&](Columns columns) {
     prefetch<T>(row.x, columns, p.x.stride_bytes[0]);
     prefetch<T>(row.residual, columns, p.residual.stride_bytes[0]);
     const Floats r = cached_sum(columns);

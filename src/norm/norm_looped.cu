@@ -48,16 +48,16 @@ __global__ __maxnreg__(80) void looped_norm_kernel(
   pdl_wait();
 
   const float input_scale = p.load_input_scale();
-  const auto reader = [](AnyPack<T> where) {
+  const auto reader = [](AnyPackCoord<T> where) {
     return [where](const Row& operand) { return load<T>(operand, where); };
   };
-  const auto compute_sum = [&](AnyPack<T> where) {
+  const auto compute_sum = [&](AnyPackCoord<T> where) {
     return residual_sum(p, rows, input_scale, reader(where));
   };
   const auto for_each_pack = [&](auto run) {
 #pragma unroll 1
     for (std::int64_t iter = 0; iter < params.iters; ++iter) {
-      run(iter, AnyPack<T>(column_of_turn<T>(blockIdx.y * params.iters + iter), p.grid.width));
+      run(iter, AnyPackCoord<T>(pack_column<T>(blockIdx.y * params.iters + iter), p.grid.width));
     }
   };
 
@@ -68,17 +68,17 @@ __global__ __maxnreg__(80) void looped_norm_kernel(
     return smem_cache[((iter * kQuads + quad) * blockDim.y + threadIdx.y) * blockDim.x +
                       threadIdx.x];
   };
-  const auto cached_sum = [&](std::int64_t iter, AnyPack<T> where) {
+  const auto cached_sum = [&](std::int64_t iter, AnyPackCoord<T> where) {
     if (iter >= params.cached_iters) return compute_sum(where);
     return Values<T>::from([&](int i) { return slot(iter, i / 4)[i % 4]; });
   };
 
-  const auto moments_of = [](AnyPack<T> where, const Values<T>& values) {
+  const auto moments_of = [](AnyPackCoord<T> where, const Values<T>& values) {
     const Values<T> inside = where.inside_or(values, 0);
     return Moments{inside.sum(), inside.sum_of_squares()};
   };
   Moments moments = {};
-  for_each_pack([&](std::int64_t iter, AnyPack<T> where) {
+  for_each_pack([&](std::int64_t iter, AnyPackCoord<T> where) {
     const Values<T> r = compute_sum(where);
     if (!p.out.data) return store(p.residual_out[index], where, r);
     if (iter < params.cached_iters) {
@@ -93,34 +93,35 @@ __global__ __maxnreg__(80) void looped_norm_kernel(
   const auto pivot = Values<T>::all(second_pass_pivot(p, moments));
   if (team.any_team(pivot[0] != 0)) {
     moments = {};
-    for_each_pack([&](std::int64_t iter, AnyPack<T> where) {
+    for_each_pack([&](std::int64_t iter, AnyPackCoord<T> where) {
       moments = moments + moments_of(where, cached_sum(iter, where) - pivot);
     });
     moments = team.sum(moments);
   }
   const Standardizer standardize(p, moments);
 
-  const auto normalized = [&](AnyPack<T> where, const Values<T>& r) {
+  const auto normalized = [&](AnyPackCoord<T> where, const Values<T>& r) {
     const Values<T> y = modulate(p, rows, standardize(r - pivot), reader(where));
     return Pack<T>::narrow(where.inside_or(y, 0));
   };
   if constexpr (kStore == StoreKind::kFp8) {
-    write_fp8_generic<T>(p.out, index, p.grid.width, blockIdx.y, gridDim.y, team,
-                         [&](AnyPack<T> where) { return normalized(where, compute_sum(where)); });
+    write_fp8_generic<T>(
+        p.out, index, p.grid.width, blockIdx.y, gridDim.y, team,
+        [&](AnyPackCoord<T> where) { return normalized(where, compute_sum(where)); });
     if (!p.residual_out) return;
     // write_fp8_generic assigns the columns to different threads. All of them must finish reading
     // the inputs before residual_out, which may alias one, is written.
     cluster_sync();
-    for_each_pack([&](std::int64_t iter, AnyPack<T> where) {
+    for_each_pack([&](std::int64_t iter, AnyPackCoord<T> where) {
       store(p.residual_out[index], where, cached_sum(iter, where));
     });
   } else {
-    const RowFragment<T, 1, AnyPack> first_pack(blockIdx.y * params.iters, p.grid.width);
-    std::conditional_t<kStore == StoreKind::kPlain, PlainStore<T, AnyPack>,
-                       BlockScaledStore<T, AnyPack>>
+    const RowFragment<T, 1, AnyPackCoord> first_pack(blockIdx.y * params.iters, p.grid.width);
+    std::conditional_t<kStore == StoreKind::kPlain, PlainStore<T, AnyPackCoord>,
+                       BlockScaledStore<T, AnyPackCoord>>
         out(p.out, index);
     out.begin(first_pack);
-    for_each_pack([&](std::int64_t iter, AnyPack<T> where) {
+    for_each_pack([&](std::int64_t iter, AnyPackCoord<T> where) {
       const Values<T> r = cached_sum(iter, where);
       if (p.residual_out) store(p.residual_out[index], where, r);
       out.put(where, normalized(where, r));
@@ -133,10 +134,10 @@ __global__ __maxnreg__(80) void looped_norm_kernel(
 
 void looped_norm(const NormParams& p, const RowTeam& team, const Queue& queue) {
   with_dtype(p.x.first.dtype, [&]<class T> {
-    const int bytes_per_iter = team.threads * team.teams_per_block() * sizeof(Values<T>);
+    const int bytes_per_iter = team.threads * team.teams_per_cta() * sizeof(Values<T>);
     const int cached_iters = std::min<std::int64_t>(team.packs, kMaxCacheBytes / bytes_per_iter);
     LaunchShape shape = one_team_per_row(team, p.grid.rows);
-    shape.shared_bytes = cached_iters * bytes_per_iter;
+    shape.smem_bytes = cached_iters * bytes_per_iter;
     const Encoding encoding = p.out.encoding;
     launch(encoding == Encoding::kPlain ? looped_norm_kernel<T, StoreKind::kPlain>
            : encoding == Encoding::kFp8 ? looped_norm_kernel<T, StoreKind::kFp8>

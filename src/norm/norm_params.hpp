@@ -7,7 +7,7 @@
 #include "core/rows.hpp"
 #include "gpu/rows/team.hpp"
 #include "gpu/runtime/queue.hpp"
-#include "quant/encoded.hpp"
+#include "quant/encoded_rows.hpp"
 #include "simd/isa.hpp"
 
 namespace spotweld {

@@ -14,11 +14,11 @@ bool fits_register_norm(const NormParams& p, const RowTeam& team) {
   const NormVariant variant = variant_of(p);
   bool fits = team.packs <= max_packs(variant, dtype) &&
               std::has_single_bit<std::uint64_t>(team.packs) &&
-              team.threads <= max_threads(variant) && takes_whole_packs(p.grid, dtype) &&
-              takes_whole_packs(p.residual_out) && takes_whole_packs(p.out, dtype) &&
+              team.threads <= max_threads(variant) && takes_aligned_packs(p.grid, dtype) &&
+              takes_aligned_packs(p.residual_out) && takes_aligned_packs(p.out, dtype) &&
               (p.out.encoding != Encoding::kFp8 || fits_fp8_store(p.out, dtype, team.threads));
   p.for_each_matrix([&](const Rows& rows) {
-    fits = fits && takes_whole_packs(rows) && (!rows || rows.first.dtype == dtype);
+    fits = fits && takes_aligned_packs(rows) && (!rows || rows.first.dtype == dtype);
   });
   p.for_each_vector([&](const Row& vector) { fits = fits && vector.aligned_to(kPackBytes); });
   return fits;

@@ -64,7 +64,7 @@ __global__ __maxnreg__((register_limit<T, kPacks, kVariant, kStore>())) void reg
     if (row == 0) p.for_each_vector([&](const Row& vector) { prefetch_l2(vector, fragment); });
   }
   const auto prefetch_later_row = [&] {
-    if (!prefetch.leads()) return;
+    if (!prefetch.looks_ahead()) return;
     p.for_each_matrix(
         [&](const Rows& rows) { prefetch.request_ahead(rows[index], rows, fragment); });
   };
@@ -87,7 +87,7 @@ __global__ __maxnreg__((register_limit<T, kPacks, kVariant, kStore>())) void reg
     p.for_each_vector([&](const Row& vector) { l1.warm(vector, fragment); });
   }
   using Weights = std::conditional_t<kEarlyWeights, FetchedWeights<T, kPacks>, Row>;
-  NormOperands<Fetched<T, kPacks>, Weights> fetched;
+  NormOperands<FetchedPacks<T, kPacks>, Weights> fetched;
   fetch(fetched.x, rows.x, fragment);
   fetch(fetched.residual, rows.residual, fragment);
   fetch(fetched.gate, rows.gate, fragment);
@@ -153,12 +153,12 @@ inline PrefetchPlan plan_prefetch(const NormParams& p, const LaunchShape& shape,
                                   const Queue& queue) {
   int streams = 0;
   p.for_each_matrix([&](const Rows& rows) { streams += !rows.broadcast(); });
-  const int distance_bytes = streams == 1   ? PrefetchPlan::kLeadBytes
-                             : streams <= 3 ? PrefetchPlan::kLeadBytes / 2
+  const int distance_bytes = streams == 1   ? PrefetchPlan::kDistanceBytes
+                             : streams <= 3 ? PrefetchPlan::kDistanceBytes / 2
                                             : 0;
   PrefetchPlan plan(shape, queue);
-  plan.lead_by_bytes(distance_bytes, {&p.x, &p.residual, &p.gate, &p.scale, &p.shift}, p.grid,
-                     shape);
+  plan.set_distance_bytes(distance_bytes, {&p.x, &p.residual, &p.gate, &p.scale, &p.shift}, p.grid,
+                          shape);
   return plan;
 }
 
@@ -172,7 +172,7 @@ void launch_variant(const NormParams& p, const RowTeam& team, const Queue& queue
     if (!loads_weights_early(kVariant, kPacks)) {
       int vectors = 0;
       p.for_each_vector([&](const Row& vector) { vectors += vector.present; });
-      shape.shared_bytes = L1Warmer::shared_bytes(vectors, kPacks, shape.block);
+      shape.smem_bytes = L1Warmer::smem_bytes(vectors, kPacks, shape.block);
     }
     launch(register_norm_kernel<T, kPacks, kVariant, kStore>, shape, queue,
            {p, plan_prefetch(p, shape, queue)});

@@ -45,7 +45,7 @@ inline NormVariant variant_of(const NormParams& p) {
 template <class T, NormVariant kVariant>
 __device__ __forceinline__ NormParams specialized(NormParams p) {
   for (Rows* rows : {&p.x, &p.residual, &p.gate, &p.scale, &p.shift}) {
-    rows->first = holding<T>(rows->first);
+    rows->first = assume_dtype<T>(rows->first);
   }
   p.x.first.present = true;
   p.statistic = is_rms(kVariant) ? Statistic::kRootMeanSquare : Statistic::kMeanAndVariance;

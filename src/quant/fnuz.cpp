@@ -3,9 +3,9 @@
 // A byte is worth half as much in E4M3FNUZ, so the codes keep their bits and the scales double. A
 // scale of 2^127 or more cannot double, so it stays as it is and its codes double instead.
 #include "core/check.hpp"
-#include "quant/encoded.hpp"
+#include "quant/encoded_rows.hpp"
 #include "quant/fp8_transforms.hpp"
-#include "quant/max_rules.hpp"
+#include "quant/max_compat.hpp"
 
 namespace spotweld {
 namespace {

@@ -11,7 +11,7 @@
 
 #include "core/check.hpp"
 #include "quant/fp8_transforms.hpp"
-#include "quant/max_rules.hpp"
+#include "quant/max_compat.hpp"
 #include "quant/quant_params.hpp"
 
 namespace spotweld {
@@ -80,7 +80,7 @@ void quantize(const TensorView& x, const QuantizedOutput& out, Stream stream) {
   quantize_with(false, x, out, stream);
 }
 
-void quantize_rounding_maxima(const TensorView& x, const QuantizedOutput& out, Stream stream) {
+void quantize_rounding_amax(const TensorView& x, const QuantizedOutput& out, Stream stream) {
   quantize_with(true, x, out, stream);
 }
 
@@ -100,8 +100,8 @@ void spread_scale(const TensorView& scale, const TensorView& scales, Stream stre
   set_scales(repeated, 1, type, scales, stream);
 }
 
-void raise_scale(const TensorView& x, const Scheme& scheme, const TensorView& scale,
-                 Stream stream) {
+void max_reduce_scale(const TensorView& x, const Scheme& scheme, const TensorView& scale,
+                      Stream stream) {
   Check check("max_reduction_scale_kernel");
   check_fp8_scheme(check, scheme);
   check.input("input", x).activation();

@@ -5,7 +5,7 @@
 
 #include "core/rows.hpp"
 #include "gpu/runtime/queue.hpp"
-#include "quant/encoded.hpp"
+#include "quant/encoded_rows.hpp"
 #include "simd/isa.hpp"
 
 namespace spotweld {

@@ -43,7 +43,7 @@ struct HeadLayout {
 
 template <class T, template <class> class Where>
 struct HeadFragment {
-  using Data = Fetched<T, 2>;
+  using Data = FetchedPacks<T, 2>;
 
   std::uint32_t head;  ///< Relative to the first head of the norm group.
   bool rotary;

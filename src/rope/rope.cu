@@ -41,7 +41,7 @@ struct KernelParams {
 /// The heads of one token that share a norm.
 template <class T, template <class> class Where>
 class NormGroup {
-  static constexpr bool kAligned = std::is_same_v<Where<T>, WholePack<T>>;
+  static constexpr bool kAligned = std::is_same_v<Where<T>, AlignedPackCoord<T>>;
   using Int = typename Where<T>::Int;
   using Fragment = HeadFragment<T, Where>;
 
@@ -118,7 +118,7 @@ __device__ __noinline__ void report_bad_position_ids(const KernelParams& params)
 /// With 64 registers the kernel would spill, which costs 10%.
 template <class T, template <class> class Where, bool kNormalizes, bool kToE4m3>
 __global__ __maxnreg__(72) void rope_kernel(const __grid_constant__ KernelParams params) {
-  constexpr bool kAligned = std::is_same_v<Where<T>, WholePack<T>>;
+  constexpr bool kAligned = std::is_same_v<Where<T>, AlignedPackCoord<T>>;
   using Angles = std::conditional_t<kAligned, SmemAngles<T>, OnDemandAngles<T>>;
   using Fragment = HeadFragment<T, Where>;
   using Data = typename Fragment::Data;
@@ -152,7 +152,7 @@ __global__ __maxnreg__(72) void rope_kernel(const __grid_constant__ KernelParams
   if constexpr (kAligned && kNormalizes) cp_async_wait_all();
 
   const bool prefetches =
-      prefetch.leads() && token.seq_index + prefetch.distance() < p.sequence.divisor();
+      prefetch.looks_ahead() && token.seq_index + prefetch.distance() < p.sequence.divisor();
   TeamReducer team;
   while (true) {
     if (prefetches && group.has_fragment()) group.prefetch(first_fragment, prefetch.distance());
@@ -206,7 +206,7 @@ __global__ __maxnreg__(72) void rope_kernel(const __grid_constant__ KernelParams
 template <class T>
 bool is_aligned(const RopeParams& p) {
   const auto aligned = [](const HeadTensor& tensor) {
-    return takes_whole_packs(tensor.in) && takes_whole_packs(tensor.out) &&
+    return takes_aligned_packs(tensor.in) && takes_aligned_packs(tensor.out) &&
            tensor.weight.aligned_to(kPackBytes);
   };
   return p.head_dim % kPackSize<T> == 0 && p.pairs % kPackSize<T> == 0 &&
@@ -265,14 +265,15 @@ void rope_cuda(const RopeParams& p, const Queue& queue) {
   with_dtype(p.tensors[0].in.first.dtype, [&]<class T> {
     KernelParams params{p, HeadLayout(p, kPackSize<T>)};
     LaunchShape shape = plan_teams(params, queue);
-    if (!is_aligned<T>(p)) return launch_as<T, AnyPack>(params, shape, queue);
+    if (!is_aligned<T>(p)) return launch_as<T, AnyPackCoord>(params, shape, queue);
 
     std::int64_t token_bytes = 0;
     for (const HeadTensor& tensor : p.tensors) token_bytes += tensor.heads * p.head_dim * sizeof(T);
     params.prefetch = PrefetchPlan(shape, queue);
-    params.prefetch.lead_by(PrefetchPlan::kLeadBytes / token_bytes, p.tokens, shape.grid.x, 1);
-    shape.shared_bytes = p.pairs * sizeof(Angle) + L1Warmer::shared_bytes(1, 2, shape.block);
-    launch_as<T, WholePack>(params, shape, queue);
+    params.prefetch.set_distance(PrefetchPlan::kDistanceBytes / token_bytes, p.tokens, shape.grid.x,
+                                 1);
+    shape.smem_bytes = p.pairs * sizeof(Angle) + L1Warmer::smem_bytes(1, 2, shape.block);
+    launch_as<T, AlignedPackCoord>(params, shape, queue);
   });
 }
 

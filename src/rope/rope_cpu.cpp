@@ -21,8 +21,8 @@ class CachedAngles {
   };
 
   CachedAngles(const RopeParams& p, TokenCoord token) : source_(p.angles_of(token)) {
-    for_each_stretch(p.pairs < kCachedPairs ? p.pairs : kCachedPairs,
-                     [&](Columns pairs) { cache_[pairs.first / kLanes] = gather(pairs); });
+    for_each_chunk(p.pairs < kCachedPairs ? p.pairs : kCachedPairs,
+                   [&](Columns pairs) { cache_[pairs.first / kLanes] = gather(pairs); });
   }
 
   SPOTWELD_INLINE Chunk operator[](Columns pairs) const {
@@ -57,12 +57,12 @@ __attribute__((noinline)) void store_e4m3(const Row& row, Columns columns, const
 template <class Read, class Write>
 SPOTWELD_INLINE void rotate_head(const RopeParams& p, const CachedAngles& angles, Read read,
                                  Write write) {
-  for_each_stretch(p.pairs, [&](Columns pairs) {
+  for_each_chunk(p.pairs, [&](Columns pairs) {
     Columns first = pairs;
     Columns second{pairs.first + p.pairs, pairs.count};
     if (p.interleaved) {
-      first = stretch_at(2 * pairs.first, 2 * p.pairs);
-      second = stretch_at(first.first + first.count, 2 * p.pairs);
+      first = chunk_at(2 * pairs.first, 2 * p.pairs);
+      second = chunk_at(first.first + first.count, 2 * p.pairs);
     }
     Floats a = read(first);
     Floats b = read(second);
@@ -73,7 +73,7 @@ SPOTWELD_INLINE void rotate_head(const RopeParams& p, const CachedAngles& angles
     write(first, a);
     write(second, b);
   });
-  for_each_stretch(2 * p.pairs, p.head_dim, false, [&](Columns at) { write(at, read(at)); });
+  for_each_chunk(2 * p.pairs, p.head_dim, false, [&](Columns at) { write(at, read(at)); });
 }
 
 template <class T>
@@ -101,7 +101,7 @@ __attribute__((flatten)) void rotate_token(const RopeParams& p, TokenCoord token
       for (std::int64_t head = first_head; head < first_head + heads; ++head) {
         const Row in = tensor.in[index(head)];
         RowSum sum;
-        for_each_stretch(p.head_dim, [&](Columns columns) {
+        for_each_chunk(p.head_dim, [&](Columns columns) {
           const Floats x = load_as<T>(in, columns);
           sum.add(columns, x * x);
         });
@@ -133,7 +133,7 @@ __attribute__((flatten)) void rotate_token(const RopeParams& p, TokenCoord token
     const Row in = v.in[index(head)];
     const Row out = v.out[index(head)];
     if (p.to_e4m3) {
-      for_each_stretch(p.head_dim, [&](Columns at) {
+      for_each_chunk(p.head_dim, [&](Columns at) {
         store_e4m3(out, at, load_as<T>(in, at) * Floats::all(v.multiplier));
       });
     } else {

@@ -11,7 +11,7 @@
 #include <cmath>
 #include <cstdint>
 
-#include "core/mass.hpp"
+#include "core/fixed_point.hpp"
 #include "core/radix_select.hpp"
 
 namespace spotweld {
@@ -45,7 +45,7 @@ class TokenWeights {
 
   /// The smallest value that can be drawn. A logit of -inf or a probability of 0 never is.
   SPOTWELD_INLINE static float lowest(bool probabilities) {
-    return probabilities ? just_above(0) : kLowestFinite;
+    return probabilities ? next_up(0) : kLowestFinite;
   }
 
   /// The weights of `x`, or 0 where it is below `threshold`. The NaN from infinity * 0 becomes 1.
@@ -54,7 +54,7 @@ class TokenWeights {
     const Values scale = x.all(scale_);
     return where_at_least(
         x, threshold,
-        linear_ ? magnitude_up_to(x * scale, 1) : two_to_the((x - x.all(row_max_)) * scale));
+        linear_ ? magnitude_up_to(x * scale, 1) : exp2((x - x.all(row_max_)) * scale));
   }
 
   /// The smallest value that is at least `ratio` times as likely as the row max.
@@ -62,7 +62,7 @@ class TokenWeights {
     if (linear_) return ratio * row_max_;
     const float gap = temperature * logf(ratio);
     const float threshold = row_max_ + gap;
-    return threshold - row_max_ < gap ? just_above(threshold) : threshold;
+    return threshold - row_max_ < gap ? next_up(threshold) : threshold;
   }
 
  private:
@@ -115,7 +115,7 @@ SPOTWELD_INLINE Token draw(Tokens& tokens, const RowOptions& options, const Toke
     }
     token = tokens.pick(weights, threshold, options.greedy ? 0 : point_in(mass, random(picks)));
     if (!has_nucleus) break;
-    threshold = just_above(token.value);
+    threshold = next_up(token.value);
   }
   return token;
 }
@@ -123,7 +123,7 @@ SPOTWELD_INLINE Token draw(Tokens& tokens, const RowOptions& options, const Toke
 /// A logit's log-probability, given the row's mass at temperature 1. The row max's own weight of 1
 /// is subtracted in fixed point, so that log1p stays accurate for a token that is almost certain.
 SPOTWELD_INLINE float log_probability(float logit, float row_max, std::uint64_t mass,
-                                      const MassScale& scale) {
+                                      const FixedPointScale& scale) {
   const auto rest = static_cast<float>(mass - static_cast<std::uint64_t>(scale.units_in_one()));
   return (logit == row_max ? 0 : logit - row_max) - log1pf(rest / scale.units_in_one());
 }

@@ -24,7 +24,7 @@ class RowPacks {
   static constexpr int kSize = kPackSize<T>;
 
   __device__ __forceinline__ RowPacks(const Row& row, int width)
-      : row_(row), width_(width), skew_(AnyPack<T>::skew_of(row)) {}
+      : row_(row), width_(width), skew_(AnyPackCoord<T>::skew_of(row)) {}
 
   __device__ __forceinline__ int count() const { return ceil_div<unsigned>(width_ + skew_, kSize); }
   __device__ __forceinline__ std::uint32_t column_at(int offset) const { return offset - skew_; }
@@ -51,7 +51,7 @@ class RowPacks {
 
  private:
   __device__ __noinline__ static Pack<T> load_edge(Row row, int column, int width) {
-    const AnyPack<T> where(column, width);
+    const AnyPackCoord<T> where(column, width);
     return Pack<T>::narrow(where.inside_or(load_pack<T>(row, where).widen(), -kInfinity));
   }
 
@@ -104,14 +104,15 @@ class SmemSlice : public SliceBase<T, 512> {
   static int chunk_packs(std::int64_t packs, int ctas) {
     return ceil_div(packs, ctas * Base::kThreads) | 1;
   }
-  static std::size_t shared_bytes(int chunk_packs) {
+  static std::size_t smem_bytes(int chunk_packs) {
     return std::size_t{kPackBytes} * Base::kThreads * chunk_packs;
   }
 
   __device__ __forceinline__ SmemSlice(const Row& row, int width, int chunk_packs)
       : Base(row, width, chunk_packs) {
     extern __shared__ uint4 smem[];
-    pack_0_ = pinned(smem_address(smem) - blockIdx.y * Base::kThreads * chunk_packs * kPackBytes);
+    pack_0_ =
+        warp_uniform(smem_address(smem) - blockIdx.y * Base::kThreads * chunk_packs * kPackBytes);
   }
 
   __device__ __forceinline__ void start_loading() const {
@@ -194,7 +195,7 @@ class GmemSlice : public SliceBase<T, 1024> {
   static int chunk_packs(std::int64_t packs, int ctas) {
     return ceil_div(packs, ctas * Base::kThreads);
   }
-  static std::size_t shared_bytes(int) { return 0; }
+  static std::size_t smem_bytes(int) { return 0; }
 
   using Base::Base;
 

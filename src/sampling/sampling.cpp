@@ -113,7 +113,7 @@ void sample(const SamplingCall& call, Stream stream) {
   RowSpace space(shape);
   const auto* seeds = std::get_if<TensorView>(&key.seed);
   p.subsequence_per_row = !seeds || seeds->rank() == 0;
-  p.scale = MassScale(logits.shape[-1]);
+  p.scale = FixedPointScale(logits.shape[-1]);
   if (variant) {
     p.probabilities = variant->probabilities;
     p.joint = variant->joint;

@@ -127,8 +127,8 @@ __global__ __maxnreg__(64) void sampling_kernel(const __grid_constant__ KernelPa
     return;
   }
   if (k > 1) {
-    const KthSearch search(k, kDTypeOf<typename Slice::Element>, p.lowest(), threshold, row_max);
-    threshold = finish_search(search, [&](float from, auto count) {
+    const RadixSelect search(k, kDTypeOf<typename Slice::Element>, p.lowest(), threshold, row_max);
+    threshold = cluster_radix_select(search, [&](float from, auto count) {
       row.for_each(from, [&](const Token& token) { count(token.value); });
     });
   }
@@ -139,7 +139,7 @@ template <class Slice>
 void launch_with_slice(const SamplingParams& p, int ctas, std::int64_t packs, const Queue& queue) {
   const int chunk_packs = Slice::chunk_packs(packs, ctas);
   const LaunchShape shape{dim3(p.grid.rows, ctas), dim3(Slice::kThreads),
-                          Slice::shared_bytes(chunk_packs)};
+                          Slice::smem_bytes(chunk_packs)};
   launch(sampling_kernel<Slice>, shape, queue, {chunk_packs, p});
 }
 
@@ -149,12 +149,12 @@ void sample_cuda(const SamplingParams& p, const Queue& queue) {
   const DType dtype = p.logits.first.dtype;
   // A misaligned row may span one more pack.
   const std::int64_t packs = packs_in(p.grid.width, dtype) + !p.logits.aligned_to(kPackBytes);
-  const int max_ctas = std::bit_floor<unsigned>(queue.cluster_blocks());
+  const int max_ctas = std::bit_floor<unsigned>(queue.max_cluster_size());
   with_dtype(dtype, [&]<class T> {
     using Smem = SmemSlice<T>;
     using Gmem = GmemSlice<T>;
     const auto fits = [&](int ctas) {
-      return Smem::shared_bytes(Smem::chunk_packs(packs, ctas)) <= kMaxSharedBytes;
+      return Smem::smem_bytes(Smem::chunk_packs(packs, ctas)) <= kMaxDynamicSmemBytes;
     };
     const auto gains_from_more_ctas = [&](int ctas) {
       return Smem::chunk_packs(packs, ctas) > 1 && 2 * ctas * p.grid.rows <= queue.sm_count();

@@ -6,7 +6,7 @@
 // chunk that lies below the threshold.
 #include "sampling/sampling_params.hpp"
 #include "simd/access.hpp"
-#include "simd/masses.hpp"
+#include "simd/fixed_point.hpp"
 #include "simd/math.hpp"
 #include "simd/parallel.hpp"
 
@@ -23,7 +23,7 @@ constexpr int kMaxCandidates = 1024;
 template <class T>
 class Tokens {
  public:
-  Tokens(const Row& row, std::int64_t width, const MassScale& scale)
+  Tokens(const Row& row, std::int64_t width, const FixedPointScale& scale)
       : row_(row),
         width_(width),
         segment_columns_(round_up(ceil_div(width, kSegments), kMinSegmentColumns)),
@@ -33,7 +33,7 @@ class Tokens {
   __attribute__((flatten, noinline)) float find_maxima(float (&maxima)[kGroups]) const {
     Floats group_maxima[kGroups / kLanes];
     for (Floats& group_max : group_maxima) group_max = Floats::all(-kInfinity);
-    for_each_stretch(0, width_, row_.step == 1, [&](Columns columns) {
+    for_each_chunk(0, width_, row_.step == 1, [&](Columns columns) {
       prefetch<T>(row_, columns, kPrefetchBytes);
       Floats& group_max =
           group_maxima[static_cast<std::uint64_t>(columns.first) % kGroups / kLanes];
@@ -57,11 +57,11 @@ class Tokens {
   }
 
   /// Runs a radix select over the row, and returns its top-k threshold.
-  float radix_select(KthSearch search) const {
+  float radix_select(RadixSelect search) const {
     search.finish([&](auto count) {
-      for_each(search.floor(), [&](const Token& token) { count(token.value); });
+      for_each(search.threshold(), [&](const Token& token) { count(token.value); });
     });
-    return search.floor();
+    return search.threshold();
   }
 
   std::uint64_t sum_mass(const TokenWeights& weights, float threshold) {
@@ -75,15 +75,15 @@ class Tokens {
 
   Token pick(const TokenWeights& weights, float threshold, std::uint64_t point) const {
     const std::int64_t segments = ceil_div(width_, segment_columns_);
-    std::int64_t begin = land(segment_mass_, segments - 1, point) * segment_columns_;
+    std::int64_t begin = find_interval(segment_mass_, segments - 1, point) * segment_columns_;
     for (;; begin += kLanes) {
-      const LaneMasses masses = masses_of(begin, kLanes, weights, threshold);
+      const FixedPointSums masses = masses_of(begin, kLanes, weights, threshold);
       if (point >= masses.total() && begin + kLanes < width_) {
         point -= masses.total();
         continue;
       }
-      const Columns columns = stretch_at(begin, width_);
-      return token_at(columns, values_of(columns), land(masses, columns.count - 1, point));
+      const Columns columns = chunk_at(begin, width_);
+      return token_at(columns, values_of(columns), find_interval(masses, columns.count - 1, point));
     }
   }
 
@@ -103,16 +103,17 @@ class Tokens {
   /// Calls `run(columns, values)` for each chunk that has a value at or above `threshold`.
   template <class Run>
   void for_each_chunk_above(std::int64_t begin, std::int64_t end, float threshold, Run run) const {
-    for_each_stretch(begin, end < width_ ? end : width_, row_.step == 1, [&](Columns columns) {
+    for_each_chunk(begin, end < width_ ? end : width_, row_.step == 1, [&](Columns columns) {
       const Floats x = values_of(columns);
       if (lanes_at_least(x, threshold) != 0) run(columns, x);
     });
   }
 
-  __attribute__((flatten, noinline)) LaneMasses masses_of(std::int64_t begin, std::int64_t count,
-                                                          const TokenWeights weights,
-                                                          float threshold) const {
-    LaneMasses masses(scale_);
+  __attribute__((flatten, noinline)) FixedPointSums masses_of(std::int64_t begin,
+                                                              std::int64_t count,
+                                                              const TokenWeights weights,
+                                                              float threshold) const {
+    FixedPointSums masses(scale_);
     for_each_chunk_above(begin, begin + count, threshold,
                          [&](Columns, const Floats& x) { masses.add(weights.of(x, threshold)); });
     return masses;
@@ -121,11 +122,11 @@ class Tokens {
   Row row_;
   std::int64_t width_;
   std::int64_t segment_columns_;
-  MassScale scale_;
+  FixedPointScale scale_;
   std::uint64_t segment_mass_[kSegments];
 };
 
-Tokens<Float32> tokens_of(float* values, std::int64_t count, const MassScale& scale) {
+Tokens<Float32> tokens_of(float* values, std::int64_t count, const FixedPointScale& scale) {
   return {{reinterpret_cast<std::byte*>(values), 1, DType::kFloat32, true}, count, scale};
 }
 

@@ -54,7 +54,7 @@ struct Request {
 /// The addresses of a request's results. `logprob` and `valid` may be null.
 struct SampleOutputs {
   SPOTWELD_INLINE void write_token(const Token& token, float row_max, std::uint64_t raw_mass,
-                                   const MassScale& scale) const {
+                                   const FixedPointScale& scale) const {
     write(token.column, true);
     if (logprob) *logprob = log_probability(token.value, row_max, raw_mass, scale);
   }
@@ -80,7 +80,7 @@ struct SamplingParams {
   RowGrid grid = {};
   Rows logits;
   Rows sources;  ///< If present, each request's source row, out of `source_rows`.
-  MassScale scale;
+  FixedPointScale scale;
   /// If true, a request's Philox subsequence is `first_row` plus its position in the grid. It is
   /// false when each request has its own seed. The subsequence is then 0, so that a token does not
   /// depend on where its row is in the batch.

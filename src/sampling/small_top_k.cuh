@@ -85,7 +85,7 @@ class GroupMaxima {
   static constexpr int kWarps = 8;  ///< The warps that try bounds. Every CTA has this many.
 
   struct SharedStorage {
-    Mailbox<float, kListSize> mailbox;
+    ClusterMailbox<float, kListSize> mailbox;
     alignas(16) Floats<kWarps> bounds;
   };
 
@@ -123,11 +123,11 @@ class CandidateList {
     });
     __syncthreads();
     const unsigned local_count = storage.count;
-    const auto by_block = static_cast<std::uint32_t>(scan.by_block(local_count));
-    count_ = warp_sum(by_block);
+    const auto by_cta = static_cast<std::uint32_t>(scan.by_cta(local_count));
+    count_ = warp_sum(by_cta);
     if (count_ > kListSize) return false;
 
-    const unsigned start = warp_sum(lane_id() < blockIdx.y ? by_block : 0);
+    const unsigned start = warp_sum(lane_id() < blockIdx.y ? by_cta : 0);
     if (threadIdx.x < local_count) {
       storage.gathered.send(0, start + threadIdx.x, storage.local[threadIdx.x]);
     }
@@ -137,7 +137,7 @@ class CandidateList {
   /// Sorts the candidates by column, as draw() requires, and sets to -inf those that have `k` or
   /// more larger ones. Every thread of CTA 0 calls this.
   template <int kThreads>
-  __device__ __forceinline__ auto keep_top_k(unsigned k, const MassScale& scale) const {
+  __device__ __forceinline__ auto keep_top_k(unsigned k, const FixedPointScale& scale) const {
     constexpr unsigned kLanes = 4;  // Lanes that rank one candidate together.
     SharedStorage& storage = smem();
     if (threadIdx.x == 0) storage.gathered.expect(count_);
@@ -174,7 +174,7 @@ class CandidateList {
 
  private:
   struct SharedStorage {
-    Mailbox<Token, kListSize> gathered;
+    ClusterMailbox<Token, kListSize> gathered;
     alignas(16) Token local[kListSize];
     std::uint32_t count;
   };

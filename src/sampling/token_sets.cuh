@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "gpu/masses.cuh"
+#include "gpu/fixed_point.cuh"
 #include "gpu/sm90/cluster_scan.cuh"
 #include "sampling/draw.hpp"
 
@@ -14,7 +14,7 @@ namespace spotweld::gpu {
 template <class At>
 class WarpTokens {
  public:
-  __device__ __forceinline__ WarpTokens(At at, int count, const MassScale& scale)
+  __device__ __forceinline__ WarpTokens(At at, int count, const FixedPointScale& scale)
       : at_(at), count_(count), scale_(scale) {}
 
   __device__ __forceinline__ std::uint64_t sum_mass(const TokenWeights& weights,
@@ -22,7 +22,7 @@ class WarpTokens {
     std::uint64_t mass = 0;
 #pragma unroll 1
     for (int first = 0; first < count_; first += kPerWarp) {
-      mass += mass_of(weights.of(values_from(first), threshold), scale_);
+      mass += fixed_point_sum(weights.of(values_from(first), threshold), scale_);
     }
     return warp_sum(mass);
   }
@@ -34,7 +34,7 @@ class WarpTokens {
       const Floats<kPerLane> e = weights.of(values_from(first), threshold);
       std::uint64_t masses[kPerLane];
 #pragma unroll
-      for (int i = 0; i < kPerLane; ++i) masses[i] = mass_of(e[i], scale_);
+      for (int i = 0; i < kPerLane; ++i) masses[i] = to_fixed_point(e[i], scale_);
       const auto [item, within] = warp_search(masses, point);
       if (item < kPerWarp || first + kPerWarp >= count_) return at_(first + item);
       point = within;
@@ -54,7 +54,7 @@ class WarpTokens {
 
   At at_;
   int count_;
-  MassScale scale_;
+  FixedPointScale scale_;
 };
 
 /// A row that is spread over a cluster. Every thread of the cluster constructs this before
@@ -64,7 +64,7 @@ class ClusterTokens {
  public:
   using T = typename Slice::Element;
 
-  __device__ __forceinline__ ClusterTokens(const Slice& slice, const MassScale& scale,
+  __device__ __forceinline__ ClusterTokens(const Slice& slice, const FixedPointScale& scale,
                                            ClusterScan& scan)
       : slice_(slice), scale_(scale), scan_(scan) {
     if (threadIdx.x == 0) pick_mailbox().init();
@@ -110,9 +110,9 @@ class ClusterTokens {
     }
     warp_mass_ = warp_sum(thread_mass_);
     const std::uint64_t by_warp = scan_.by_warp(warp_mass_);
-    const std::uint64_t by_block = scan_.by_block(warp_sum(by_warp));
-    prefix_ = (lane_id() < blockIdx.y ? by_block : 0) + (lane_id() < warp_id() ? by_warp : 0);
-    return warp_sum(by_block);
+    const std::uint64_t by_cta = scan_.by_cta(warp_sum(by_warp));
+    prefix_ = (lane_id() < blockIdx.y ? by_cta : 0) + (lane_id() < warp_id() ? by_warp : 0);
+    return warp_sum(by_cta);
   }
 
   /// The one warp whose range contains `point` finds the token, and sends it to every CTA. In the
@@ -148,17 +148,18 @@ class ClusterTokens {
   __device__ __forceinline__ auto mass_accumulator(std::uint64_t& mass, const TokenWeights& weights,
                                                    float threshold) const {
     return [&, threshold](int, const Pack<T>& pack) {
-      if (pack.largest() >= threshold) mass += mass_of(weights.of(pack.widen(), threshold), scale_);
+      if (pack.largest() >= threshold)
+        mass += fixed_point_sum(weights.of(pack.widen(), threshold), scale_);
     };
   }
 
-  __device__ __forceinline__ static Mailbox<Token, 1>& pick_mailbox() {
-    __shared__ Mailbox<Token, 1> mailbox;
+  __device__ __forceinline__ static ClusterMailbox<Token, 1>& pick_mailbox() {
+    __shared__ ClusterMailbox<Token, 1> mailbox;
     return mailbox;
   }
 
   const Slice& slice_;
-  MassScale scale_;
+  FixedPointScale scale_;
   ClusterScan& scan_;
   float thread_max_ = -kInfinity;
   unsigned picks_ = 0;

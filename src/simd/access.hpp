@@ -21,7 +21,7 @@ struct Columns {
 };
 
 /// Returns the chunk that begins at column `first`, cut short at `end`.
-SPOTWELD_INLINE Columns stretch_at(std::int64_t first, std::int64_t end) {
+SPOTWELD_INLINE Columns chunk_at(std::int64_t first, std::int64_t end) {
   return {first, end - first < kLanes ? static_cast<int>(end - first) : kLanes};
 }
 
@@ -32,17 +32,17 @@ SPOTWELD_INLINE Columns stretch_at(std::int64_t first, std::int64_t end) {
 /// This function is not SPOTWELD_INLINE because its callers are marked `flatten`, and g++ does not
 /// apply `flatten` through an always-inline function.
 template <class Run>
-void for_each_stretch(std::int64_t begin, std::int64_t end, bool dense, Run run) {
+void for_each_chunk(std::int64_t begin, std::int64_t end, bool dense, Run run) {
   // The baseline build would gain nothing, because its multiply-adds are library calls.
   if constexpr (kThisIsa != Isa::kBaseline) {
     for (; dense && begin + kLanes <= end; begin += kLanes) run(Columns{begin, kLanes, true});
   }
-  for (; begin < end; begin += kLanes) run(stretch_at(begin, end));
+  for (; begin < end; begin += kLanes) run(chunk_at(begin, end));
 }
 
 template <class Run>
-void for_each_stretch(std::int64_t width, Run run) {
-  for_each_stretch(0, width, false, run);
+void for_each_chunk(std::int64_t width, Run run) {
+  for_each_chunk(0, width, false, run);
 }
 
 /// Copies a chunk of a row into `staging`, and fills the rest of `staging` with zeros.

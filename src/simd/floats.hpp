@@ -76,7 +76,7 @@ SPOTWELD_INLINE FloatRegister splat(float value) { return value - FloatRegister{
 
 /// Forces `values` into a register. g++ would otherwise reload them in each instruction that uses
 /// them.
-SPOTWELD_INLINE FloatRegister loaded_once(FloatRegister values) {
+SPOTWELD_INLINE FloatRegister keep_in_register(FloatRegister values) {
 #ifdef __AVX2__
   asm("" : "+v"(values));
 #endif

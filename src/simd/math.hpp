@@ -8,7 +8,7 @@ namespace spotweld::simd {
 inline namespace SPOTWELD_ISA {
 
 /// Returns 2^a to within 2 ulp. The result is zero for a <= -126.5 and infinite for a >= 127.5.
-SPOTWELD_INLINE Floats two_to_the(const Floats& a) {
+SPOTWELD_INLINE Floats exp2(const Floats& a) {
   // A minimax polynomial for 2^f on [-1/2, 1/2], highest power first.
   static constexpr float kCoefficients[] = {0.00132647273F, 0.00967151299F, 0.0555073358F,
                                             0.240222424F,   0.693147004F,   1.0F};
@@ -25,7 +25,7 @@ SPOTWELD_INLINE Floats two_to_the(const Floats& a) {
   });
 }
 
-SPOTWELD_INLINE Floats one_over(const Floats& a) {
+SPOTWELD_INLINE Floats reciprocal(const Floats& a) {
   return Floats::from([&](int i) { return 1 / a.part[i]; });
 }
 

@@ -16,7 +16,7 @@ template <class T, template <class> class Where>
 __device__ __forceinline__ auto load_flags(const Row& row, const Where<T>& where) {
   using Word = std::conditional_t<kPackSize<T> == 8, std::uint64_t, std::uint32_t>;
   const std::uint8_t* start = row.as<std::uint8_t>();
-  if constexpr (std::is_same_v<Where<T>, AnyPack<T>>) {
+  if constexpr (std::is_same_v<Where<T>, AnyPackCoord<T>>) {
     if (!where.is_one_access(row, sizeof(Word))) {
       Word flags = 0;
 #pragma unroll 1
@@ -47,7 +47,7 @@ __device__ __forceinline__ Values<T> masked(Values<T> x, const Row& mask, const 
 /// Applies the mask to a whole fragment. All loads of the mask are issued before the first use of
 /// x, so that their latencies overlap.
 template <class T, int kPacks, template <class> class Where>
-__device__ __forceinline__ auto masked(const Fetched<T, kPacks>& fetched, const Row& mask,
+__device__ __forceinline__ auto masked(const FetchedPacks<T, kPacks>& fetched, const Row& mask,
                                        const RowFragment<T, kPacks, Where>& fragment) {
   const auto inside = [&](auto values_of) {
     return fragment.join([&](auto where) {
@@ -57,22 +57,23 @@ __device__ __forceinline__ auto masked(const Fetched<T, kPacks>& fetched, const 
   if (!mask) return inside([](const Values<T>& x, auto) { return x; });
   if (mask.dtype == DType::kBool) {
     decltype(load_flags(mask, fragment[0])) flags[kPacks];
-    fragment.for_each([&](auto where) { flags[where.turn] = load_flags(mask, where); });
+    fragment.for_each([&](auto where) { flags[where.index] = load_flags(mask, where); });
     return inside(
-        [&](const Values<T>& x, auto where) { return apply_flags<T>(x, flags[where.turn]); });
+        [&](const Values<T>& x, auto where) { return apply_flags<T>(x, flags[where.index]); });
   }
   const auto additive_mask = load<T>(mask, fragment);
   return inside([&](const Values<T>& x, auto where) {
-    return x + additive_mask.template part<kPackSize<T>>(where.turn);
+    return x + additive_mask.template part<kPackSize<T>>(where.index);
   });
 }
 
 /// True if all of softmax's operands can be accessed through AlignedPackCoord.
-inline bool takes_whole_packs(const SoftmaxParams& p) {
+inline bool takes_aligned_packs(const SoftmaxParams& p) {
   const DType dtype = p.x.first.dtype;
   const bool flags = p.mask.first.dtype == DType::kBool;
-  return takes_whole_packs(p.grid, dtype) && takes_whole_packs(p.x) && takes_whole_packs(p.out) &&
-         p.mask.compact() && p.mask.aligned_to(flags ? kPackBytes / size_of(dtype) : kPackBytes);
+  return takes_aligned_packs(p.grid, dtype) && takes_aligned_packs(p.x) &&
+         takes_aligned_packs(p.out) && p.mask.compact() &&
+         p.mask.aligned_to(flags ? kPackBytes / size_of(dtype) : kPackBytes);
 }
 
 }  // namespace spotweld::gpu

@@ -12,7 +12,7 @@
 
 #include <cstdint>
 
-#include "gpu/masses.cuh"
+#include "gpu/fixed_point.cuh"
 #include "gpu/rows/prefetch.cuh"
 #include "softmax/mask.cuh"
 #include "softmax/softmax_params.hpp"
@@ -37,7 +37,7 @@ class Fp32Row {
   __device__ __forceinline__ Fp32Row(const SoftmaxRowParams& params, const RowIndexOf<Int>& index)
       : params_(params),
         index_(index),
-        in_(required(holding<T>(params.softmax.x[index]))),
+        in_(assume_present(assume_dtype<T>(params.softmax.x[index]))),
         out_(params.softmax.out[index]),
         fragment_(blockIdx.y, params.softmax.grid.width, Where<T>::skew_of(out_)) {
     if (params.prefetch.in_first_wave()) prefetch_l2(in_, fragment_);
@@ -45,9 +45,9 @@ class Fp32Row {
 
   __device__ __forceinline__ void load() {
     const SoftmaxParams& p = params_.softmax;
-    Fetched<T, kPacks> fetched;
+    FetchedPacks<T, kPacks> fetched;
     fetch(fetched, in_, fragment_);
-    if (params_.prefetch.leads()) params_.prefetch.request_ahead(in_, p.x, fragment_);
+    if (params_.prefetch.looks_ahead()) params_.prefetch.request_ahead(in_, p.x, fragment_);
     values_ = masked(fetched, p.mask ? p.mask[index_] : Row{}, fragment_);
   }
 
@@ -55,7 +55,7 @@ class Fp32Row {
 
   __device__ __forceinline__ std::uint64_t thread_sum(float row_max) {
     values_ = exponentials(values_, values_.all(row_max));
-    return mass_of(values_, params_.softmax.scale);
+    return fixed_point_sum(values_, params_.softmax.scale);
   }
 
   __device__ __forceinline__ void store(float, float inverse_sum) const {
@@ -87,9 +87,9 @@ class PackedRow {
 
   __device__ __forceinline__ PackedRow(const SoftmaxRowParams& params, const CompactRowIndex& index)
       : params_(params),
-        in_(required(holding<T>(params.softmax.x[index]))),
+        in_(assume_present(assume_dtype<T>(params.softmax.x[index]))),
         out_(params.softmax.out[index]),
-        head_(-AnyPack<T>::skew_of(out_) & (kPackSize<T> - 1)),
+        head_(-AnyPackCoord<T>::skew_of(out_) & (kPackSize<T> - 1)),
         tail_((static_cast<Int>(params.softmax.grid.width) - head_) % kPackSize<T>),
         fragment_(blockIdx.y, static_cast<Int>(params.softmax.grid.width) - head_ - tail_) {
     in_.data += head_ * sizeof(T);
@@ -100,7 +100,8 @@ class PackedRow {
   __device__ __forceinline__ void load() {
     fetch(fetched_, in_, fragment_);
     for_each_edge([&](int edge, int column) { edges_.data[edge] = in_.as<T>()[column]; });
-    if (params_.prefetch.leads()) params_.prefetch.request_ahead(in_, params_.softmax.x, fragment_);
+    if (params_.prefetch.looks_ahead())
+      params_.prefetch.request_ahead(in_, params_.softmax.x, fragment_);
   }
 
   __device__ __forceinline__ float thread_max() const {
@@ -110,11 +111,11 @@ class PackedRow {
   }
 
   __device__ __forceinline__ std::uint64_t thread_sum(float row_max) {
-    const MassScale& scale = params_.softmax.scale;
+    const FixedPointScale& scale = params_.softmax.scale;
     edges_ = exponentials(edges_, edges_.all(row_max));
-    std::uint64_t result = mass_of(edges_, scale);
+    std::uint64_t result = fixed_point_sum(edges_, scale);
     for_each_pack([&](auto, const Pack<T>& pack) {
-      result += mass_of(exponentials(pack.widen(), Values<T>::all(row_max)), scale);
+      result += fixed_point_sum(exponentials(pack.widen(), Values<T>::all(row_max)), scale);
     });
     return result;
   }
@@ -137,8 +138,8 @@ class PackedRow {
 
   template <class Run>
   __device__ __forceinline__ void for_each_pack(Run run) const {
-    fragment_.for_each([&](const WholePack<T>& where) {
-      if (where.inside) run(where, fetched_.packs[where.turn]);
+    fragment_.for_each([&](const AlignedPackCoord<T>& where) {
+      if (where.inside) run(where, fetched_.packs[where.index]);
     });
   }
 
@@ -155,7 +156,7 @@ class PackedRow {
   Row in_, out_;
   int head_, tail_;
   RowFragment<T, kPacks> fragment_;
-  Fetched<T, kPacks> fetched_;
+  FetchedPacks<T, kPacks> fetched_;
   Floats<2> edges_ = Floats<2>::all(-kInfinity);
 };
 
@@ -184,7 +185,7 @@ class StreamedRow {
   __device__ __forceinline__ std::uint64_t thread_sum(float row_max) const {
     std::uint64_t result = 0;
     for_each_pack([&](auto, const Values<T>& x) {
-      result += mass_of(exponentials(x, x.all(row_max)), params_.softmax.scale);
+      result += fixed_point_sum(exponentials(x, x.all(row_max)), params_.softmax.scale);
     });
     return result;
   }
@@ -203,10 +204,10 @@ class StreamedRow {
   __device__ __forceinline__ void for_each_pack(Run run) const {
 #pragma unroll 1
     for (std::int64_t iter = blockIdx.y;; iter += gridDim.y) {
-      const RowFragment<T, kPacks, AnyPack> fragment(iter, params_.softmax.grid.width,
-                                                     AnyPack<T>::skew_of(out_));
+      const RowFragment<T, kPacks, AnyPackCoord> fragment(iter, params_.softmax.grid.width,
+                                                          AnyPackCoord<T>::skew_of(out_));
       if (!fragment[0].inside) return;
-      Fetched<T, kPacks> fetched;
+      FetchedPacks<T, kPacks> fetched;
       fetch(fetched, in_, fragment);
       fragment.for_each(
           [&](auto where) { run(where, masked(gpu::load<T>(fetched, where), mask_, where)); });

@@ -66,7 +66,7 @@ void softmax(const TensorView& x, std::int64_t dim, const std::optional<TensorVi
   Operands operands{with_rank(x, 1), std::nullopt, with_rank(out, 1)};
   if (mask) operands.mask = expanded(*mask, operands.x.shape);
   SoftmaxParams p;
-  p.scale = MassScale(operands.x.shape[axis]);
+  p.scale = FixedPointScale(operands.x.shape[axis]);
   operands.merge_dims_after(axis);
   const std::optional<int> contiguous_axis = operands.other_contiguous_axis(axis);
   operands.move_last(axis);

@@ -13,7 +13,7 @@
 #include <bit>
 
 #include "core/fast_divmod.hpp"
-#include "gpu/masses.cuh"
+#include "gpu/fixed_point.cuh"
 #include "softmax/mask.cuh"
 #include "softmax/softmax_params.hpp"
 
@@ -68,7 +68,7 @@ class ColumnFragment {
 
  public:
   __device__ __forceinline__ explicit ColumnFragment(const ColumnParams& params)
-      : where(column_of_turn<T, Int>(params.tiles_per_matrix(blockIdx.x).remainder),
+      : where(pack_column<T, Int>(params.tiles_per_matrix(blockIdx.x).remainder),
               params.softmax.grid.width),
         iters(where.inside ? ceil_div(static_cast<Int>(params.softmax.grid.extent[0]) - threadIdx.y,
                                       blockDim.y)
@@ -139,7 +139,7 @@ __global__ __launch_bounds__(kThreads, 3) void column_softmax_kernel(
   for_each_pack([&](Int, const Values<T>& x) {
     const Values<T> e = exponentials(x, column_max);
 #pragma unroll
-    for (int i = 0; i < kPackSize<T>; ++i) column_sum[i] += mass_of(e[i], p.scale);
+    for (int i = 0; i < kPackSize<T>; ++i) column_sum[i] += to_fixed_point(e[i], p.scale);
   });
   reduce_columns(column_sum, [](std::uint64_t a, std::uint64_t b) { return a + b; });
   const auto inverse_sum =
@@ -168,8 +168,8 @@ void softmax_down_columns(const SoftmaxParams& p, const Queue& queue) {
                           smem_packs * kThreads * sizeof(uint4)};
   const ColumnParams params{p, FastDivmod(tiles_per_matrix), smem_packs};
   with_dtype(p.x.first.dtype, [&]<class T> {
-    launch(takes_whole_packs(p) ? column_softmax_kernel<T, WholePack>
-                                : column_softmax_kernel<T, AnyPack>,
+    launch(takes_aligned_packs(p) ? column_softmax_kernel<T, AlignedPackCoord>
+                                  : column_softmax_kernel<T, AnyPackCoord>,
            shape, queue, params);
   });
 }

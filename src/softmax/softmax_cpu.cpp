@@ -5,7 +5,7 @@
 // its own. Values are cached on the stack between passes, and those beyond the cache are
 // recomputed.
 #include "simd/access.hpp"
-#include "simd/masses.hpp"
+#include "simd/fixed_point.hpp"
 #include "simd/math.hpp"
 #include "simd/parallel.hpp"
 #include "softmax/softmax_params.hpp"
@@ -51,8 +51,8 @@ __attribute__((flatten)) void softmax_of(const SoftmaxParams& p, std::int64_t ne
                              ? lane_by_lane([&](int lane) { return safe_max(lane_max[lane]); })
                              : Floats::all(safe_max(largest_lane(lane_max)));
 
-  const MassScale scale = p.scale;
-  LaneMasses sums(scale);
+  const FixedPointScale scale = p.scale;
+  FixedPointSums sums(scale);
   sweep([&](std::int64_t i, const Chunk& chunk) {
     prefetch<T>(chunk.x, chunk.columns, next_offset);
     prefetch<T>(chunk.out, chunk.columns);
@@ -80,7 +80,7 @@ void along_rows(const SoftmaxParams& p) {
   for_each_row(p.grid, [&](const RowIndex& index) {
     softmax_of<T>(p, p.x.stride_bytes[0], [&](auto run) {
       const Chunk row{p.x[index], p.mask[index], p.out[index], {}};
-      for_each_stretch(0, p.grid.width, contiguous(p), [&](Columns columns) {
+      for_each_chunk(0, p.grid.width, contiguous(p), [&](Columns columns) {
         run(static_cast<std::uint64_t>(columns.first) / kLanes,
             Chunk{row.x, row.mask, row.out, columns});
       });
@@ -93,9 +93,9 @@ void down_columns(const SoftmaxParams& p) {
   const std::int64_t tiles = ceil_div(p.grid.width, kLanes);  // Column tiles per matrix.
   for_each_task(p.matrices() * tiles, p.grid.rows * p.grid.width, [&](std::int64_t task) {
     const RowIndex top = p.first_row_of(task / tiles);
-    const Columns tile = stretch_at(task % tiles * kLanes, p.grid.width);
+    const Columns tile = chunk_at(task % tiles * kLanes, p.grid.width);
     softmax_of<T>(p, kLanes * sizeof(typename T::Element), [&](auto run) {
-      for_each_stretch(tile.first, tile.first + tile.count, contiguous(p), [&](Columns columns) {
+      for_each_chunk(tile.first, tile.first + tile.count, contiguous(p), [&](Columns columns) {
         Chunk chunk{p.x[top], p.mask[top], p.out[top], columns};
         for (std::int64_t i = 0; i < p.grid.extent[0]; ++i) {
           if (i > 0) {

@@ -12,8 +12,8 @@
 #include <cstdint>
 
 #include "core/common.hpp"
+#include "core/fixed_point.hpp"
 #include "core/formats.hpp"
-#include "core/mass.hpp"
 
 namespace spotweld {
 
@@ -24,12 +24,13 @@ SPOTWELD_INLINE float safe_max(float row_max) { return row_max == -kInfinity ? 0
 /// exp(x - row_max). Subtracting before multiplying by log2(e) stays accurate for any row max.
 template <class Values>
 SPOTWELD_INLINE Values exponentials(const Values& x, const Values& row_max) {
-  return two_to_the((x - row_max) * x.all(kLog2E));
+  return exp2((x - row_max) * x.all(kLog2E));
 }
 
 /// 1 / row_sum, from the fixed-point sum. It is NaN for a row with NaN or +inf, and 0 for a row of
 /// -inf.
-SPOTWELD_INLINE float inverse_sum_of(std::uint64_t row_sum, float row_max, const MassScale& scale) {
+SPOTWELD_INLINE float inverse_sum_of(std::uint64_t row_sum, float row_max,
+                                     const FixedPointScale& scale) {
   if (!is_finite(row_max)) return from_bits(kNanBits);
   if (row_sum == 0) return 0;
 #ifdef __CUDA_ARCH__

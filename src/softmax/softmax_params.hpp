@@ -13,7 +13,7 @@ namespace spotweld {
 struct SoftmaxParams {
   RowGrid grid = {};
   Rows x, mask, out;
-  MassScale scale;
+  FixedPointScale scale;
   /// Each softmax runs down a column, along grid axis 0, instead of along a row.
   bool down_columns = false;
 

@@ -45,7 +45,7 @@ int cta_threads_for_eight_packs(std::int64_t packs, int max_ctas) {
 /// latency, and a large one gives each thread more packs, for throughput.
 RowTeam team_for(std::int64_t packs, std::int64_t rows, int max_packs_per_thread,
                  const Queue& queue) {
-  const int max_ctas = queue.cluster_blocks();
+  const int max_ctas = queue.max_cluster_size();
   const bool large_batch = rows * packs > queue.sm_count() * 2048;
   int packs_per_thread = packs <= RowTeam::kMinThreads ? 1 : 2;
   if (large_batch && packs > 512) packs_per_thread = packs > 1024 ? max_packs_per_thread : 4;
@@ -65,7 +65,7 @@ void launch_with_storage(const SoftmaxParams& p, std::int64_t packs, const Queue
   const LaunchShape shape = one_team_per_row(team, p.grid.rows);
   SoftmaxRowParams params{p, PrefetchPlan(shape, queue)};
   if (team.packs > kMaxPacks) return launch(softmax_kernel<StreamedRow<T>>, shape, queue, params);
-  params.prefetch.lead_by_bytes(PrefetchPlan::kLeadBytes, {&p.x}, p.grid, shape);
+  params.prefetch.set_distance_bytes(PrefetchPlan::kDistanceBytes, {&p.x}, p.grid, shape);
   with_packs<kMaxPacks>(team.packs, [&]<int kPacks> {
     launch(softmax_kernel<Storage<kPacks>>, shape, queue, params);
   });
@@ -76,9 +76,9 @@ struct StorageOf {
   template <int kPacks>
   using Packed = PackedRow<T, kPacks>;
   template <int kPacks>
-  using Aligned = Fp32Row<T, kPacks, WholePack>;
+  using Aligned = Fp32Row<T, kPacks, AlignedPackCoord>;
   template <int kPacks>
-  using Unaligned = Fp32Row<T, kPacks, AnyPack>;
+  using Unaligned = Fp32Row<T, kPacks, AnyPackCoord>;
 };
 
 /// True if PackedRow can take the call: the rows are contiguous and contain an aligned pack, and
@@ -101,7 +101,7 @@ void softmax_along_rows(const SoftmaxParams& p, const Queue& queue) {
   constexpr int kMaxFp32RowPacks = 2048;  // PackedRow is faster for wider rows.
   const DType dtype = p.x.first.dtype;
   const std::int64_t packs = packs_in(p.grid.width, dtype);
-  const bool aligned = takes_whole_packs(p);
+  const bool aligned = takes_aligned_packs(p);
   with_dtype(dtype, [&]<class T> {
     constexpr int kMaxFp32Packs = kMaxFp32Values / kPackSize<T>;
     if (!p.mask && has_matching_alignment(p) && (!aligned || packs > kMaxFp32RowPacks)) {

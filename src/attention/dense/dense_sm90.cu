@@ -29,7 +29,7 @@ constexpr int kThreads = kConsumerWarps * kWarpSize + kWarpgroupThreads;
 constexpr int kPipelineBytes = KvPipeline::kStages * KvPipeline::kStageBytes;
 constexpr int kStagedBoxBytes = kMmaRows * kBoxRowBytes;
 constexpr int kSmemBytes = kPipelineBytes + kConsumerWarps * kBoxes * kStagedBoxBytes;
-constexpr int kWgmmasPerBox = kBoxRowBytes / kWgmmaDepthBytes;
+constexpr int kWgmmasPerBox = kBoxRowBytes / kWgmmaKBytes;
 
 struct Params {
   TensorMap q, k, v, out;
@@ -104,8 +104,7 @@ class Consumer {
     const auto gemm_qk = [&](unsigned tile) {
 #pragma unroll
       for (int i = 0; i < q.size(); ++i) {
-        const unsigned offset =
-            i / kWgmmasPerBox * kBoxBytes + i % kWgmmasPerBox * kWgmmaDepthBytes;
+        const unsigned offset = i / kWgmmasPerBox * kBoxBytes + i % kWgmmasPerBox * kWgmmaKBytes;
         wgmma<T, kTileTokens>(acc_s.data, q[i], SmemDescriptor::at(tile) + offset, i > 0);
       }
     };
@@ -113,8 +112,8 @@ class Consumer {
     const auto gemm_pv = [&](unsigned tile) {
 #pragma unroll
       for (int i = 0; i < p.size(); ++i) {
-        wgmma<T, kHeadDim>(acc_o.data, p[i], TransposedSmemDescriptor::at(tile, kBoxBytes).step(i),
-                           1);
+        wgmma<T, kHeadDim>(acc_o.data, p[i],
+                           TransposedSmemDescriptor::at(tile, kBoxBytes).advance_k(i), 1);
       }
     };
 
@@ -190,7 +189,7 @@ __global__ void __launch_bounds__(kThreads, 1) dense_kernel(const __grid_constan
   extern __shared__ __align__(1024) std::byte smem[];
   __shared__ KvPipeline::Barriers barriers;
   KvPipeline pipeline(barriers, smem);
-  const unsigned warp = pinned(warp_id());
+  const unsigned warp = warp_uniform(warp_id());
   if (warp >= kConsumerWarps) {
     setmaxnreg_dec<40>();
     if (warp == kConsumerWarps) produce(p, pipeline);

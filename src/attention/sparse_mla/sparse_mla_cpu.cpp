@@ -41,7 +41,7 @@ __attribute__((flatten)) void attend(const SparseMlaParams& p, std::int64_t t, S
   const auto for_each_head_chunk = [&](auto run) {
     for (int head = 0; head < task_heads.count; ++head) {
       const RowIndex index{task_heads.first + head, t, 0};
-      for_each_stretch(width, [&](Columns at) { run(head, index, at, at.first / kLanes); });
+      for_each_chunk(width, [&](Columns at) { run(head, index, at, at.first / kLanes); });
     }
   };
   Head heads[kTaskHeads];
@@ -58,7 +58,7 @@ __attribute__((flatten)) void attend(const SparseMlaParams& p, std::int64_t t, S
   for (std::int64_t key = 0; key < p.top_k; ++key) {
     const Row entry = p.key(t, token, key).entry;
     if (!entry) continue;
-    for_each_stretch(width, [&](Columns at) {
+    for_each_chunk(width, [&](Columns at) {
       latent[at.first / kLanes] = load_latent(p.cache, {entry, width}, at, cache_scale);
     });
     for (int head = 0; head < task_heads.count; ++head) heads[head].add(latent, chunks, p.scale);

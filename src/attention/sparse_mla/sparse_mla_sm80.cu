@@ -51,7 +51,7 @@ class OnlineSoftmax {
     const auto max_op = [](float a, float b) { return fmaxf(a, b); };
     const float new_max = max_op(stats_.row_max, lane_reduce(scores.largest(), 8, max_op));
     const float rescale = exp2_approx(stats_.row_max - new_max);
-    const Floats<4> probs_fp32 = two_to_the(scores - scores.all(new_max));
+    const Floats<4> probs_fp32 = exp2(scores - scores.all(new_max));
     // The row sum adds up the rounded P, so that it matches what multiplies V.
     const auto probs =
         Pack<__half>::narrow({probs_fp32[0], probs_fp32[1], probs_fp32[2], probs_fp32[3]});

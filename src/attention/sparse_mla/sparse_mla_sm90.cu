@@ -56,7 +56,7 @@ class Mainloop {
  public:
   __device__ __forceinline__ Mainloop(const WorkTile& work, SmemOperands& operands,
                                       SmemExchange& exchange)
-      : work_(work), operands_(operands), exchange_(exchange), warp_(pinned(warp_id())) {}
+      : work_(work), operands_(operands), exchange_(exchange), warp_(warp_uniform(warp_id())) {}
 
   /// The head whose query this thread's quad loads.
   __device__ static unsigned query_head() { return threadIdx.x / 4; }
@@ -104,7 +104,7 @@ class Mainloop {
 
  private:
   static constexpr int kWarpgroupChunks = kChunks / kWarpgroups;
-  static constexpr int kWgmmasPerRow = kRowBytes / kWgmmaDepthBytes;
+  static constexpr int kWgmmasPerRow = kRowBytes / kWgmmaKBytes;
   using Scores = Floats<kWarpgroupKeys / 2>;
   using Accumulator = OutAccumulator<kWarpgroupChunks>;
 
@@ -149,7 +149,7 @@ class Mainloop {
       wgmma_fence();
 #pragma unroll
       for (int i = 0; i < 2 * kWgmmasPerRow; ++i) {
-        const int chunk = pair + i / kWgmmasPerRow, k_bytes = i % kWgmmasPerRow * kWgmmaDepthBytes;
+        const int chunk = pair + i / kWgmmasPerRow, k_bytes = i % kWgmmasPerRow * kWgmmaKBytes;
         wgmma<__half, kWarpgroupKeys>(
             acc_s.data, queries + (chunk * sizeof operands_.queries[0] + k_bytes),
             keys + (chunk * sizeof operands_.latents[0] + k_bytes), pair + i > 0);
@@ -186,7 +186,7 @@ class Mainloop {
                    exchange_.row_maxes[1 - warpgroup()][head(row)]);
     });
     const auto probs = to_operand_fragment<__half>(
-        two_to_the(Scores::from([&](int i) { return scores[i] - new_max[row_of(i)]; })));
+        exp2(Scores::from([&](int i) { return scores[i] - new_max[row_of(i)]; })));
     store_fragment(smem_address(operands_.probs[warpgroup()][warp_ % 4 * kMmaRows]), probs);
     tma_store_fence();
 
@@ -210,7 +210,7 @@ class Mainloop {
       const auto probs = descriptor(operands_.probs[k_block / kWgmmasPerRow][0]);
       wgmma_fence();
       wgmma<__half, kWarpgroupChunks * kChunkColumns>(
-          acc.data, probs + k_block % kWgmmasPerRow * kWgmmaDepthBytes, values.step(k_block), 1);
+          acc.data, probs + k_block % kWgmmasPerRow * kWgmmaKBytes, values.advance_k(k_block), 1);
       wgmma_commit();
     } while (++k_block * kMmaRows < keys);
   }

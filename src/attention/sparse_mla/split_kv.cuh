@@ -85,8 +85,7 @@ class FetchedQuery {
   /// Converts to float16, after scaling by the power of two that puts the quad's amax between 2^14
   /// and 2^15. `score_scale` undoes that. All lanes of the warp must call this.
   __device__ __forceinline__ QueryFragment<kChunks> to_halves() const {
-    const auto pack_amax =
-        Floats<2 * kChunks>::from([&](int i) { return packs_[i].largest_magnitude(); });
+    const auto pack_amax = Floats<2 * kChunks>::from([&](int i) { return packs_[i].amax(); });
     const float amax =
         gpu::lane_reduce(pack_amax.largest(), 4, [](float a, float b) { return fmaxf(a, b); });
     const std::uint32_t exponent = max(bits_of(amax) >> 23, 32U);

@@ -2,7 +2,7 @@
 #include <variant>
 
 #include "bindings/c/capi_call.hpp"
-#include "quant/encoded.hpp"
+#include "quant/encoded_rows.hpp"
 
 using namespace spotweld;
 using namespace spotweld::capi;

@@ -1,7 +1,7 @@
 // The bindings that only spotweld.compat.max uses.
 #include "bindings/ffi/export.hpp"
 #include "gemm/scaled_mm.hpp"
-#include "quant/max_rules.hpp"
+#include "quant/max_compat.hpp"
 
 namespace spotweld::ffi {
 
@@ -17,7 +17,7 @@ SPOTWELD_FFI_OPERATOR_NAMED(spread_scale, "quantize_tensor_dynamic_scaled_fp8")
 
 void max_reduction_scale_kernel(In<"input"> x, Out<"scale", "float32"> scale,
                                 SchemeIn<"scheme"> scheme, CurrentStream stream) {
-  raise_scale(x, scheme, scale, stream);
+  max_reduce_scale(x, scheme, scale, stream);
 }
 SPOTWELD_FFI_OPERATOR(max_reduction_scale_kernel)
 

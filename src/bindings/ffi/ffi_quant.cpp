@@ -1,6 +1,6 @@
 #include "bindings/ffi/export.hpp"
 #include "quant/global_scale.hpp"
-#include "quant/max_rules.hpp"
+#include "quant/max_compat.hpp"
 
 namespace spotweld::ffi {
 
@@ -8,7 +8,7 @@ void quantize(In<"x"> x, OptionalIn<"scale", kQuantizedPart> static_scale,
               OptionalIn<"global_scale"> global_scale, Out<"out.data", kQuantizedPart> data,
               Out<"out.scale", kQuantizedPart> scale, SchemeIn<"scheme"> scheme,
               Bool<"rounds_maxima"> rounds_maxima, CurrentStream stream) {
-  const auto run = rounds_maxima ? quantize_rounding_maxima : spotweld::quantize;
+  const auto run = rounds_maxima ? quantize_rounding_amax : spotweld::quantize;
   run(x, {{data, scale, scheme, global_scale}, static_scale}, stream);
 }
 SPOTWELD_FFI_OPERATOR(quantize)

@@ -46,8 +46,8 @@ __attribute__((flatten)) float score(const IndexScoresParams& p, std::int64_t t,
   for (std::int64_t head = 0; head < p.heads; ++head) {
     const Row q = p.query(t, head);
     RowSum dot;
-    for_each_stretch(p.width,
-                     [&](Columns at) { dot.add(at, load_as<T>(q, at) * load_as<T>(pool, at)); });
+    for_each_chunk(p.width,
+                   [&](Columns at) { dot.add(at, load_as<T>(q, at) * load_as<T>(pool, at)); });
     const float product = dot.total();
     total += value_at(p.weights[t], head) * (product < 0 ? 0 : product);
   }

@@ -9,10 +9,10 @@
 
 namespace spotweld::dsa {
 
-LinearStack batch_of_heads(const TensorView& x, const TensorView& weight, const TensorView& out) {
+LinearBatch batch_of_heads(const TensorView& x, const TensorView& weight, const TensorView& out) {
   const Rows x_rows = unmerged_rows(x), weight_rows = unmerged_rows(weight);
   const Rows out_rows = unmerged_rows(out);
-  LinearStack batch{.count = static_cast<int>(x.shape[1]),
+  LinearBatch batch{.count = static_cast<int>(x.shape[1]),
                     .x_bytes = x_rows.stride_bytes[0],
                     .weight_bytes = weight_rows.stride_bytes[1],
                     .out_bytes = out_rows.stride_bytes[0]};
@@ -29,7 +29,7 @@ void head_linear(const TensorView& x, const TensorView& weight, const TensorView
   const Argument input = check.input("x", x).floating();
   require_rank(input, x, 3, "[T, heads, K]");
   const std::int64_t tokens = x.shape[0], heads = x.shape[1], k = x.shape[2];
-  if (heads > LinearStack::kMaxCount) input.fail("heads", "at most 65535", std::to_string(heads));
+  if (heads > LinearBatch::kMaxCount) input.fail("heads", "at most 65535", std::to_string(heads));
   const Argument weights = check.input("weight", weight).dtype({x.dtype});
   require_rank(weights, weight, 3, "[heads, N, K]");
   const std::int64_t n = weight.shape[1];

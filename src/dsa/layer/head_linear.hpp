@@ -6,6 +6,6 @@
 namespace spotweld::dsa {
 
 /// Describes one matmul for each head. The operands must already be valid for head_linear.
-LinearStack batch_of_heads(const TensorView& x, const TensorView& weight, const TensorView& out);
+LinearBatch batch_of_heads(const TensorView& x, const TensorView& weight, const TensorView& out);
 
 }  // namespace spotweld::dsa

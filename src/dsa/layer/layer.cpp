@@ -113,7 +113,7 @@ struct Chunk {
     select(queries.take(sizes.index_heads, sizes.index_head_dim),
            projected.take(sizes.index_heads));
 
-    LinearStack absorb = batch_of_heads(q, weights.key_up, work.absorbed);
+    LinearBatch absorb = batch_of_heads(q, weights.key_up, work.absorbed);
     // With no scores, index_scores launched nothing, and the matmul must do its own PDL wait.
     absorb.overlaps_predecessor = work.scores.numel() > 0;
     linear(absorb, x.device, stream);
@@ -121,7 +121,7 @@ struct Chunk {
                      inverse_sqrt(sizes.q_head_dim), work.absorbed, work.partials,
                      prefetch_of(weights.out_proj, kAttentionPrefetchBytes), stream);
     head_linear(work.absorbed, weights.value_up, work.values, stream);
-    project(with_joined_rows(work.values), weights.out_proj, out, {.spares_l2 = true});
+    project(with_joined_rows(work.values), weights.out_proj, out, {.limits_prefetch = true});
   }
 
   bool is_decode() const { return work.slots.shape[0] <= kMaxSkinnyRows; }
@@ -132,7 +132,7 @@ struct Chunk {
 
   /// Runs a linear layer. A decode step also applies the overlap and L2 flags in `options`.
   void project(const TensorView& x, const TensorView& weight, const TensorView& out,
-               LinearStack options) const {
+               LinearBatch options) const {
     if (!is_decode()) return linear(x, weight, {}, out, stream);
     options.first = {{x.shape[0], out.shape[1], x.shape[1]}, matrix_of(x), matrix_of(weight), {}};
     options.first.epilogue.out = matrix_of(out);

@@ -41,7 +41,7 @@ LayerSizes LayerSizes::of(Check& check, const LayerWeights& w) {
     in_proj.fail("rows", "more than R + C + 2 D, " + std::to_string(other_rows),
                  std::to_string(w.in_proj.shape[0]));
   }
-  if (w.key_up.numel() == 0 || s.latent_dim > kMaxLatentWidth || s.heads > LinearStack::kMaxCount) {
+  if (w.key_up.numel() == 0 || s.latent_dim > kMaxLatentWidth || s.heads > LinearBatch::kMaxCount) {
     key_up.fail("shape", "[1 to 65535 heads, C from 1 to 1024, a query width above 0]",
                 to_string(w.key_up.shape));
   }

@@ -14,9 +14,9 @@ void prepare_cpu<kThisIsa>(const PrepareParams& p) {
       p.slots[t] = p.slot_of(t);
       const auto x = [&](Columns at) { return load_as<Float32>(p.x[t], at); };
       RowSum squares;
-      for_each_stretch(p.width, [&](Columns at) { squares.add(at, x(at) * x(at)); });
+      for_each_chunk(p.width, [&](Columns at) { squares.add(at, x(at) * x(at)); });
       const Floats rstd = Floats::all(p.inverse_rms(squares.total()));
-      for_each_stretch(p.width, [&](Columns at) {
+      for_each_chunk(p.width, [&](Columns at) {
         store<T>(p.out[t], at, x(at) * rstd * load_as<Float32>(p.weight, at));
       });
     });

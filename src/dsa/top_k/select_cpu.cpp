@@ -11,11 +11,11 @@ using namespace simd;
 
 /// Writes the k best pools of a row that has more than k.
 void select_top_k(const TopKRow& row, std::uint32_t k) {
-  KthSearch search(k, DType::kFloat32, -kInfinity, -kInfinity, kInfinity);
+  RadixSelect search(k, DType::kFloat32, -kInfinity, -kInfinity, kInfinity);
   search.finish([&](auto count) {
     for (std::uint32_t pool = 0; pool < row.pools; ++pool) count(row.score(pool));
   });
-  const float threshold = search.floor();
+  const float threshold = search.threshold();
   std::uint32_t ties = k;
   for (std::uint32_t pool = 0; pool < row.pools; ++pool) ties -= row.score(pool) > threshold;
   for (std::uint32_t pool = 0, rank = 0; pool < row.pools; ++pool) {

@@ -35,7 +35,7 @@ constexpr std::uint32_t kNoKey = 0;  ///< Less than the key of -inf.
 __device__ std::uint32_t key_of(float score) { return ordered_key(TopKRow::nan_to_inf(score)); }
 
 /// A token has at most 32 warps, so one lane can stand for each of them.
-__device__ unsigned warp_in_cluster() { return blockIdx.y * warps_in_block() + warp_id(); }
+__device__ unsigned warp_in_cluster() { return blockIdx.y * warps_in_cta() + warp_id(); }
 
 /// A thread's keys, reloaded from global memory on every pass. A lane has every 32nd pool of its
 /// warp's range.
@@ -128,7 +128,7 @@ class ShortRowKeys {
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       addresses_[i] =
-          static_cast<float*>(computed_now(scores.as<float>() + pool_at(i) * scores.step));
+          static_cast<float*>(materialize(scores.as<float>() + pool_at(i) * scores.step));
     }
   }
 
@@ -164,15 +164,15 @@ __device__ __forceinline__ uint2 all_gather_warps(uint2 value, uint2 identity) {
   __shared__ uint2 slots[kMaxThreads / kWarpSize];
   if (lane_id() == 0) slots[warp_id()] = value;
   cluster_sync();
-  if (gridDim.y == 1) return lane_id() < warps_in_block() ? slots[lane_id()] : identity;
-  const unsigned cta = lane_id() / warps_in_block();
-  return cta < gridDim.y ? map_shared_rank(slots[lane_id() % warps_in_block()], cta) : identity;
+  if (gridDim.y == 1) return lane_id() < warps_in_cta() ? slots[lane_id()] : identity;
+  const unsigned cta = lane_id() / warps_in_cta();
+  return cta < gridDim.y ? map_shared_rank(slots[lane_id() % warps_in_cta()], cta) : identity;
 }
 
 /// Sets up the radix select. Its first guess at the threshold is the least of the threads' maxima:
 /// few keys are above that, but usually at least k.
 template <class Keys>
-__device__ __forceinline__ KthSearch start_search(const Keys& keys, std::uint32_t k) {
+__device__ __forceinline__ RadixSelect start_search(const Keys& keys, std::uint32_t k) {
   std::uint32_t thread_max = kNoKey;
   keys.for_each([&](std::uint32_t, std::uint32_t key) { thread_max = max(thread_max, key); });
   const auto extremes = [](uint2 range) {
@@ -193,7 +193,7 @@ struct RankRange {
 template <class Keys, class Store>
 __device__ __forceinline__ RankRange select_top_k(const Keys& keys, std::uint32_t k, Store store) {
   const std::uint32_t threshold =
-      ordered_key(finish_search(start_search(keys, k), [&](float, auto count) {
+      ordered_key(cluster_radix_select(start_search(keys, k), [&](float, auto count) {
         keys.for_each([&](std::uint32_t, std::uint32_t key) { count(key); });
       }));
 
@@ -231,7 +231,7 @@ template <class Keys>
 __device__ __forceinline__ void store_top_k(const SelectParams& p, const TopKRow& row,
                                             const Keys& keys) {
   __shared__ std::uint16_t smem[kMaxStagedPools];
-  auto& staged = pinned_shared(smem);
+  auto& staged = warp_uniform_smem(smem);
   const auto [begin, end] =
       select_top_k(keys, p.k, [&](auto rank, auto pool) { staged[rank] = pool; });
   __syncwarp();
@@ -308,7 +308,7 @@ void select_tokens_cuda(const SelectParams& p, const Queue& queue) {
     return launch(select_short_kernel, {.grid = dim3(p.tokens), .block = kThreads}, queue, p);
   }
   const bool fits_one_wave =
-      queue.cluster_blocks() >= kClusterCtas && p.tokens * kClusterCtas <= queue.sm_count();
+      queue.max_cluster_size() >= kClusterCtas && p.tokens * kClusterCtas <= queue.sm_count();
   const int ctas = pools > 4096 && fits_one_wave ? kClusterCtas : 1;
   const int threads = pools > 8192 && ctas == 1 ? kMaxThreads : kThreads;
   launch(select_kernel, {.grid = dim3(p.tokens, ctas), .block = dim3(threads)}, queue, p);

@@ -36,7 +36,7 @@ struct PlainOperand {
     /// used.
     SPOTWELD_INLINE Floats load(Span slice, int k) const {
       prefetch<T>(row_, {slice.end() + k, kLanes});
-      return load_as<T>(row_, stretch_at(slice.first + k, slice.end()));
+      return load_as<T>(row_, chunk_at(slice.first + k, slice.end()));
     }
 
    private:
@@ -93,7 +93,7 @@ class ProductTile {
   static constexpr int kPaddedRows = round_up(kMaxRows, kMicroRows);
 
   SPOTWELD_INLINE Columns columns_of(int panel) const {
-    return stretch_at(columns_.first + panel * kLanes, columns_.end());
+    return chunk_at(columns_.first + panel * kLanes, columns_.end());
   }
 
   /// Both packing functions pad with rows of zeros.

@@ -20,7 +20,7 @@ void write_rows(const ScaledParams& p, Group group, std::int64_t cost_of_value, 
   const std::int64_t rows = group.end - group.begin, chunks = ceil_div(p.shape.n, kLanes);
   for_each_task(rows * chunks, rows * p.shape.n * cost_of_value, [&](std::int64_t task) {
     const std::int64_t row = group.begin + task / chunks;
-    const Columns columns = stretch_at(task % chunks * kLanes, p.shape.n);
+    const Columns columns = chunk_at(task % chunks * kLanes, p.shape.n);
     store_product(p.epilogue, row, columns, value_at(row, columns));
   });
 }

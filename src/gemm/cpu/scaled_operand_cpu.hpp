@@ -105,7 +105,7 @@ struct DecodedOperand {
       if (codes.step == 1 && bytes.count == kBytes) return codes.as<std::uint8_t>() + bytes.first;
       __builtin_memset(staging, 0, kBytes);
       for (int i = 0; i < bytes.count; i += kLanes) {
-        gather(codes, stretch_at(bytes.first + i, bytes.end()), staging[i / kLanes]);
+        gather(codes, chunk_at(bytes.first + i, bytes.end()), staging[i / kLanes]);
       }
       return reinterpret_cast<const std::uint8_t*>(staging);
     }

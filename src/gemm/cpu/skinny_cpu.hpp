@@ -43,7 +43,7 @@ class SkinnyTile {
     }
     // What is left is a partial chunk, or all of a weight whose rows are not contiguous.
     for (std::int64_t first = in_place; first < shape.k; first += kLanes) {
-      const Columns chunk = stretch_at(first, shape.k);
+      const Columns chunk = chunk_at(first, shape.k);
       Element staging[kLanes][kLanes];
       for (int n = 0; n < columns_; ++n) gather(weight[columns.first + n], chunk, staging[n]);
       add_slice({first, chunk.count}, {reinterpret_cast<std::byte*>(staging), sizeof staging[0]});
@@ -135,7 +135,7 @@ class SkinnyTile {
       for (int i = 0; i < in_place; ++i) put(i, source.as<Element>() + slice.first + i * kLanes);
       for (int i = in_place; i * kLanes < slice.count; ++i) {
         Element staging[kLanes];
-        gather(source, stretch_at(slice.first + i * kLanes, slice.end()), staging);
+        gather(source, chunk_at(slice.first + i * kLanes, slice.end()), staging);
         put(i, staging);
       }
     }
@@ -164,7 +164,7 @@ class SkinnyTile {
 #pragma GCC unroll 8
       for (int m = 0; m < kRows; ++m) {
         const Pair& x = widened_[part][i * kRows + m];
-        const FloatRegister first = loaded_once(x.first), second = loaded_once(x.second);
+        const FloatRegister first = keep_in_register(x.first), second = keep_in_register(x.second);
 #pragma GCC unroll 4
         for (int n = 0; n < kColumns; ++n) {
           acc[n][m] = multiply_add(first, w[n].first, acc[n][m]);
@@ -190,7 +190,7 @@ class SkinnyTile {
 template <class T, class Emit>
 void skinny_matmul(GemmShape shape, const GridRows& x, const Matrix& weight, Emit emit) {
   for_each_task(ceil_div(shape.n, kLanes), shape.n * (shape.k + shape.m), [&](std::int64_t task) {
-    const Columns columns = stretch_at(task * kLanes, shape.n);
+    const Columns columns = chunk_at(task * kLanes, shape.n);
     const SkinnyTile<T> tile(shape, x, weight, columns);
     for (int row = 0; row < shape.m; ++row) emit(row, columns, tile.row(row));
   });

@@ -10,7 +10,7 @@
 
 namespace spotweld::gemm {
 
-struct QuantizedGroups {
+struct Fp8GroupOutput {
   static constexpr int kWidth = kGroupColumns;
   static constexpr bool kPlain = false;
   static constexpr bool kHasFunctor = false;
@@ -24,7 +24,7 @@ struct QuantizedGroups {
                                              std::int64_t column, Floats<8> y) const {
     using PackOfEight = __half;  // Any type with eight values in a Pack would do.
     const bool inside = region.contains(row, column);
-    const gpu::AnyPack<PackOfEight> where(column, inside ? region.end_column : 0);
+    const gpu::AnyPackCoord<PackOfEight> where(column, inside ? region.end_column : 0);
     if (inside)
       y = apply_epilogue(epilogue, row, Columns<EitherHalf, 8>(column, region.end_column), y);
     y = where.inside_or(rounded(y), 0);

@@ -15,15 +15,15 @@ namespace {
 bool is_small_weight(std::int64_t n, std::int64_t row_bytes) { return n * row_bytes <= 5'000'000; }
 
 std::int64_t k_tiles_of(const Tile& tile, const GemmShape& shape) {
-  return ceil_div(shape.k * tile.value_bytes(), kStepBytes);
+  return ceil_div(shape.k * tile.element_bytes(), kTileKBytes);
 }
 
 /// True if CTAs should use half an SM's smem, because the PDL successor would otherwise find too
 /// few free SMs to start early on.
 bool leaves_room_for_successor(const Tiling& tiling, int sm_count) {
   const Tile& tile = kTiles[tiling.tile];
-  return tile.scaled && tile.fits_two_per_sm() && tiling.single_pass() &&
-         tiling.cluster.tiles() == 1 && 2 * tiling.clusters * tiling.cluster.blocks() > sm_count;
+  return tile.scaled && tile.fits_two_per_sm() && tiling.single_wave() &&
+         tiling.cluster.tiles() == 1 && 2 * tiling.clusters * tiling.cluster.ctas() > sm_count;
 }
 
 /// The cost model's coefficients, in microseconds.
@@ -79,20 +79,20 @@ float estimate_microseconds(const Tiling& tiling, const GemmShape& shape, int sm
   const Costs& cost = tile.scaled ? kScaledCosts : kHalfCosts;
   const auto as_float = [](auto value) { return static_cast<float>(value); };
   const float m = as_float(shape.m), n = as_float(shape.n);
-  const float row_bytes = as_float(shape.k * tile.value_bytes());
+  const float row_bytes = as_float(shape.k * tile.element_bytes());
   const float rows = as_float(tile.rows), columns = as_float(tile.columns);
   const float valid_rows = std::min(rows, m);
-  const float waves = as_float(ceil_div(tiling.positions(), tiling.clusters));
+  const float waves = as_float(ceil_div(tiling.cluster_tiles(), tiling.clusters));
   const float k_tiles = as_float(ceil_div(k_tiles_of(tile, shape), cluster.splits));
-  const float ctas_per_sm = as_float(ceil_div(tiling.clusters * cluster.blocks(), sm_count));
-  const float l2_rows = as_float(tiling.positions() * cluster.blocks()) * k_tiles *
+  const float ctas_per_sm = as_float(ceil_div(tiling.clusters * cluster.ctas(), sm_count));
+  const float l2_rows = as_float(tiling.cluster_tiles() * cluster.ctas()) * k_tiles *
                         (valid_rows / as_float(cluster.columns) + columns / as_float(cluster.rows));
 
   // These four overlap, so they are combined by a 4-norm, which is a smooth maximum.
   const float mma = waves * k_tiles * ctas_per_sm * rows * columns * cost.mma;
   const float pipeline =
       waves * k_tiles * ctas_per_sm * (cost.k_tile + (rows + columns) * cost.stage_row);
-  const float l2 = l2_rows * kStepBytes * cost.l2_byte;
+  const float l2 = l2_rows * kTileKBytes * cost.l2_byte;
   const float dram = ((m + n) * row_bytes + 2 * m * n) * cost.dram_byte;
   const auto fourth = [](double time) { return time * time * time * time; };
   const float mainloop =
@@ -105,7 +105,7 @@ float estimate_microseconds(const Tiling& tiling, const GemmShape& shape, int sm
   const float pdl_overlap = leaves_room_for_successor(tiling, sm_count) ? cost.pdl_overlap : 0;
   // An operand costs more if several clusters read it, so a cluster should share the larger one.
   const float reread_rows =
-      m - m / as_float(tiling.positions_across) + n - n / as_float(tiling.positions_down);
+      m - m / as_float(tiling.cluster_tiles_n) + n - n / as_float(tiling.cluster_tiles_m);
   const float rereading = reread_rows * row_bytes * cost.reread_byte / waves;
   return mainloop + epilogue + split_k + multicast + pdl_overlap + rereading;
 }
@@ -114,14 +114,14 @@ float estimate_microseconds(const Tiling& tiling, const GemmShape& shape, int sm
 int stages_for(Tiling tiling, int ctas_per_sm) {
   constexpr int kOverheadBytes = 2048;  // A CTA's mbarriers, and the smem that CUDA reserves.
   const Tile& tile = kTiles[tiling.tile];
-  const int share = (kHopperSharedBytes + kOverheadBytes) / ctas_per_sm - kOverheadBytes;
+  const int share = (kSm90SmemBytes + kOverheadBytes) / ctas_per_sm - kOverheadBytes;
   tiling.stages = 0;
-  return std::min((share - tiling.shared_bytes()) / (tile.stage_bytes() + tile.scale_bytes()),
+  return std::min((share - tiling.smem_bytes()) / (tile.stage_bytes() + tile.scale_bytes()),
                   kMaxStages);
 }
 
 /// A tiling with up to `max_clusters` clusters, and as many stages as fit with one CTA on an SM.
-Tiling tiling_for(const Candidate& candidate, const GemmShape& shape, std::int64_t positions_down,
+Tiling tiling_for(const Candidate& candidate, const GemmShape& shape, std::int64_t cluster_tiles_m,
                   std::int64_t max_clusters) {
   constexpr int kBandRows = 2048;
   const Tile& tile = kTiles[candidate.tile];
@@ -129,11 +129,11 @@ Tiling tiling_for(const Candidate& candidate, const GemmShape& shape, std::int64
   Tiling tiling{
       .tile = candidate.tile,
       .cluster = cluster,
-      .positions_down = positions_down,
-      .positions_across = ceil_div(shape.n, tile.columns * cluster.columns),
+      .cluster_tiles_m = cluster_tiles_m,
+      .cluster_tiles_n = ceil_div(shape.n, tile.columns * cluster.columns),
       .band_rows = kBandRows / (tile.rows * cluster.rows),
       .prefetches_weight = !tile.scaled && shape.m <= 256 && is_small_weight(shape.n, 2 * shape.k)};
-  tiling.clusters = static_cast<int>(std::min(tiling.positions(), max_clusters));
+  tiling.clusters = static_cast<int>(std::min(tiling.cluster_tiles(), max_clusters));
   tiling.stages = stages_for(tiling, 1);
   return tiling;
 }
@@ -144,35 +144,35 @@ std::int64_t cluster_tile_rows(const Candidate& candidate) {
 
 }  // namespace
 
-SkinnyPlan plan_skinny(std::int64_t n, std::int64_t k, int value_bytes, int sm_count) {
-  const auto chunks =
-      static_cast<int>(std::clamp<std::int64_t>(ceil_div(k * value_bytes, kSpanBytes), 1, 64));
+SkinnyPlan plan_skinny(std::int64_t n, std::int64_t k, int element_bytes, int sm_count) {
+  const auto chunks = static_cast<int>(
+      std::clamp<std::int64_t>(ceil_div(k * element_bytes, kSkinnyChunkBytes), 1, 64));
   const auto ctas_per_sm = [&](int n_tiles) { return ceil_div(n, 8 * n_tiles * sm_count); };
   // Two MMA tiles in a CTA share their loads of x. One tile spreads a narrow weight over more SMs,
   // which pays less often for FP8, because each CTA must also convert x.
-  const int n_tiles = ctas_per_sm(1) <= value_bytes ? 1 : 2;
+  const int n_tiles = ctas_per_sm(1) <= element_bytes ? 1 : 2;
   // Take the most warps with which all CTAs run in one wave. If one wave is out of reach, give each
   // warp about four chunks.
   const auto warps_in_one_wave = static_cast<int>(kSkinnyWarps / ctas_per_sm(n_tiles));
   const int warps = warps_in_one_wave >= 2 ? warps_in_one_wave : std::clamp(chunks / 4, 2, 8);
   return {n_tiles, std::min(warps, chunks),
-          (is_small_weight(n, k * value_bytes) ? 8 : 2) * n_tiles};
+          (is_small_weight(n, k * element_bytes) ? 8 : 2) * n_tiles};
 }
 
-std::optional<Tiling> lay_out(const Candidate& candidate, const GemmShape& shape,
-                              const gpu::ClusterCapacity& capacity) {
+std::optional<Tiling> make_tiling(const Candidate& candidate, const GemmShape& shape,
+                                  const gpu::ClusterCapacity& capacity) {
   const Tile& tile = kTiles[candidate.tile];
   const ClusterShape& cluster = candidate.cluster;
   // Small CTAs with a deep split finish so soon that two can share an SM.
   const bool two_per_sm = tile.fits_two_per_sm() && cluster.splits >= 4;
-  const int max_clusters = capacity[cluster.blocks()] * (two_per_sm ? 2 : 1);
+  const int max_clusters = capacity[cluster.ctas()] * (two_per_sm ? 2 : 1);
   if (max_clusters == 0 || shape.m <= cluster_tile_rows(candidate) - tile.rows) return std::nullopt;
   Tiling tiling =
       tiling_for(candidate, shape, ceil_div(shape.m, cluster_tile_rows(candidate)), max_clusters);
   if (two_per_sm || leaves_room_for_successor(tiling, capacity[1])) {
     tiling.stages = stages_for(tiling, 2);
   }
-  if (cluster.splits > 1 && (!tiling.single_pass() || k_tiles_of(tile, shape) < cluster.splits)) {
+  if (cluster.splits > 1 && (!tiling.single_wave() || k_tiles_of(tile, shape) < cluster.splits)) {
     return std::nullopt;
   }
   return tiling;
@@ -183,7 +183,7 @@ Tiling plan_tiles(std::span<const Candidate> candidates, const GemmShape& shape,
   Tiling best = {};
   float least = std::numeric_limits<float>::infinity();
   for (const Candidate& candidate : candidates) {
-    const std::optional<Tiling> tiling = lay_out(candidate, shape, capacity);
+    const std::optional<Tiling> tiling = make_tiling(candidate, shape, capacity);
     if (!tiling) continue;
     const float time = estimate_microseconds(*tiling, shape, capacity[1]);
     if (time < least) best = *tiling, least = time;
@@ -199,17 +199,17 @@ Tiling plan_wide_tiles(const GemmShape& shape, const gpu::ClusterCapacity& capac
                     std::numeric_limits<int>::max());
 }
 
-Tiling lay_out_groups(const Candidate& candidate, const GemmShape& shape, int groups,
-                      const gpu::ClusterCapacity& capacity) {
+Tiling make_grouped_tiling(const Candidate& candidate, const GemmShape& shape, int groups,
+                           const gpu::ClusterCapacity& capacity) {
   return tiling_for(candidate, shape, max_tiles_m(shape.m, cluster_tile_rows(candidate), groups),
-                    capacity[candidate.cluster.blocks()]);
+                    capacity[candidate.cluster.ctas()]);
 }
 
 Tiling plan_grouped_tiles(const GemmShape& shape, int groups,
                           const gpu::ClusterCapacity& capacity) {
   const std::int64_t mean_rows = shape.m / groups;
   const int size = mean_rows <= 40 ? 0 : mean_rows < 192 || capacity[2] == 0 ? 1 : 2;
-  return lay_out_groups(kGroupedCandidates[size], shape, groups, capacity);
+  return make_grouped_tiling(kGroupedCandidates[size], shape, groups, capacity);
 }
 
 }  // namespace spotweld::gemm

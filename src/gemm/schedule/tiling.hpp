@@ -14,25 +14,26 @@
 namespace spotweld::gemm {
 
 /// The depth of a k-tile in the tiled kernels. It is one row of the 128-byte swizzle.
-inline constexpr int kStepBytes = 128;
+inline constexpr int kTileKBytes = 128;
 
 /// The chunk of each row that a warp of the skinny kernels loads in one iteration.
-inline constexpr int kSpanBytes = 256;
+inline constexpr int kSkinnyChunkBytes = 256;
 
 /// The number of skinny-kernel warps that fit on an SM.
 inline constexpr int kSkinnyWarps = 16;
 
 /// The launch shape of a skinny kernel, which is one for up to 16 rows (skinny/skinny.cuh).
 struct SkinnyPlan {
-  int groups;  ///< A CTA takes this many MMA tiles of 8 weight rows: 1 or 2.
-  int warps;   ///< A CTA's warps split K, so their number decides the bits of the result.
+  int n_tiles;  ///< A CTA takes this many MMA tiles of 8 weight rows: 1 or 2.
+  int warps;    ///< A CTA's warps split K, so their number decides the bits of the result.
   /// How many of a CTA's weight rows to prefetch into L2 while the previous kernel ends. Taking a
   /// few whole rows, and not the start of each, leaves the others to keep DRAM busy throughout.
   int prefetched_rows;
 };
 
 /// The plan does not depend on M, which is why a row has the same bits in any batch.
-SPOTWELD_API SkinnyPlan plan_skinny(std::int64_t n, std::int64_t k, int value_bytes, int sm_count);
+SPOTWELD_API SkinnyPlan plan_skinny(std::int64_t n, std::int64_t k, int element_bytes,
+                                    int sm_count);
 
 /// The tile of the output that a CTA of the Hopper kernel computes at a time.
 struct Tile {
@@ -59,8 +60,8 @@ struct Tile {
   constexpr bool can_split() const { return !ping_pong && columns <= 128; }
   /// True if an SM has the registers for two CTAs.
   constexpr bool fits_two_per_sm() const { return rows * columns <= 64 * 64; }
-  constexpr int value_bytes() const { return scaled ? 1 : 2; }
-  constexpr int stage_bytes() const { return (rows + columns) * kStepBytes; }
+  constexpr int element_bytes() const { return scaled ? 1 : 2; }
+  constexpr int stage_bytes() const { return (rows + columns) * kTileKBytes; }
   /// The size of StageScales.
   constexpr int scale_bytes() const { return scaled ? 4 * (rows + columns + 8) : 0; }
 };
@@ -80,7 +81,7 @@ inline constexpr std::array kTiles = {
 
 inline constexpr int kMaxStages = 16;
 /// The most smem that a CTA can have on Hopper, less 1 KB for its mbarriers.
-inline constexpr int kHopperSharedBytes = 226 * 1024;
+inline constexpr int kSm90SmemBytes = 226 * 1024;
 
 /// A cluster computes `rows` x `columns` neighbouring tiles, which together are a cluster tile.
 /// Each of those tiles has `splits` CTAs, which split K.
@@ -88,7 +89,7 @@ struct ClusterShape {
   int rows = 1, columns = 1, splits = 1;
 
   SPOTWELD_INLINE constexpr int tiles() const { return rows * columns; }
-  SPOTWELD_INLINE constexpr int blocks() const { return tiles() * splits; }
+  SPOTWELD_INLINE constexpr int ctas() const { return tiles() * splits; }
 };
 
 /// A tile and a cluster shape that plan_tiles() may choose.
@@ -159,33 +160,31 @@ struct Tiling {
   int tile;  ///< An index into kTiles.
   ClusterShape cluster;
   /// The number of cluster tiles along M and along N.
-  std::int64_t positions_down, positions_across;
+  std::int64_t cluster_tiles_m, cluster_tiles_n;
   int clusters = 0;  ///< The number of persistent clusters in the grid.
   int band_rows;     ///< The height of a band of TileOrder, in cluster tiles.
   int stages = 0;
   bool prefetches_weight;  ///< Prefetch the weight into L2 while the previous kernel runs.
 
-  constexpr std::int64_t positions() const { return positions_down * positions_across; }
+  constexpr std::int64_t cluster_tiles() const { return cluster_tiles_m * cluster_tiles_n; }
 
   /// True if no CTA has a second tile, as with split-K. The epilogue then reuses the stages' smem.
-  constexpr bool single_pass() const { return clusters == positions(); }
+  constexpr bool single_wave() const { return clusters == cluster_tiles(); }
 
   /// Smem holds the stages, then the warps' staging buffers, and then the stages' scales.
   constexpr int staging_offset() const {
-    return single_pass() ? 0 : stages * kTiles[tile].stage_bytes();
+    return single_wave() ? 0 : stages * kTiles[tile].stage_bytes();
   }
   constexpr int scales_offset() const {
     const Tile& t = kTiles[tile];
-    return stages * t.stage_bytes() + (single_pass() ? 0 : t.consumer_warps() * t.staging_bytes);
+    return stages * t.stage_bytes() + (single_wave() ? 0 : t.consumer_warps() * t.staging_bytes);
   }
-  constexpr int shared_bytes() const {
-    return scales_offset() + stages * kTiles[tile].scale_bytes();
-  }
+  constexpr int smem_bytes() const { return scales_offset() + stages * kTiles[tile].scale_bytes(); }
 };
 
 /// Returns nothing if the candidate does not suit the shape or the GPU.
-std::optional<Tiling> lay_out(const Candidate& candidate, const GemmShape& shape,
-                              const gpu::ClusterCapacity& capacity);
+std::optional<Tiling> make_tiling(const Candidate& candidate, const GemmShape& shape,
+                                  const gpu::ClusterCapacity& capacity);
 
 /// Picks the candidate that a cost model of an H100 finds fastest. `shape.k` must not be zero.
 SPOTWELD_API Tiling plan_tiles(std::span<const Candidate> candidates, const GemmShape& shape,
@@ -205,7 +204,7 @@ constexpr std::int64_t max_tiles_m(std::int64_t rows, std::int64_t tile_rows, in
 Tiling plan_grouped_tiles(const GemmShape& shape, int groups, const gpu::ClusterCapacity& capacity);
 
 /// The tiling of a grouped matmul on a given candidate, which must not split K.
-Tiling lay_out_groups(const Candidate& candidate, const GemmShape& shape, int groups,
-                      const gpu::ClusterCapacity& capacity);
+Tiling make_grouped_tiling(const Candidate& candidate, const GemmShape& shape, int groups,
+                           const gpu::ClusterCapacity& capacity);
 
 }  // namespace spotweld::gemm

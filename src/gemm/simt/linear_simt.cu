@@ -81,6 +81,6 @@ void linear_simt(const Batch& batch, const Queue& queue) {
 
 template void linear_simt(const LinearParams&, const Queue&);
 template void linear_simt(const SkinnyParams&, const Queue&);
-template void linear_simt(const LinearStack&, const Queue&);
+template void linear_simt(const LinearBatch&, const Queue&);
 
 }  // namespace spotweld::gemm

@@ -25,7 +25,7 @@ __device__ __forceinline__ void mma_slice(const Slice<kNTiles>& slice, float (&a
 }
 
 __device__ constexpr bool overlaps_predecessor(const SkinnyParams&) { return false; }
-__device__ bool overlaps_predecessor(const LinearStack& batch) {
+__device__ bool overlaps_predecessor(const LinearBatch& batch) {
   return batch.overlaps_predecessor;
 }
 
@@ -44,8 +44,8 @@ __global__ void __launch_bounds__((kNTiles == 1 ? 24 : kSkinnyWarps) * kWarpSize
   overlaps_predecessor(params.batch) ? fence_acquire_gpu() : pdl_wait();
 
   float acc[kNTiles][4] = {};
-  const int stride = warps_in_block() * kSpanBytes;
-  std::int64_t chunk = warp_id() * kSpanBytes;
+  const int stride = warps_in_cta() * kSkinnyChunkBytes;
+  std::int64_t chunk = warp_id() * kSkinnyChunkBytes;
 #pragma unroll 1
   for (; chunk < streaming.aligned_bytes; chunk += stride) {
     Slice<kNTiles> slices[kSlices];
@@ -75,13 +75,14 @@ void linear_skinny(const SkinnyParams& p, const Queue& queue) {
   const SkinnyPlan plan = plan_skinny(p.shape.n, p.shape.k, size_of(p.dtype()), queue.sm_count());
   const bool aligned = p.x.rows.aligned_to(kPackBytes) && p.weight.aligned_to(kPackBytes);
   with_half_dtype(p.dtype(), [&]<class T> {
-    launch(plan.groups == 1 ? skinny_kernel<T, 1, SkinnyParams> : skinny_kernel<T, 2, SkinnyParams>,
-           skinny_launch(plan, ceil_div(p.shape.n, plan.groups * kMmaColumns)), queue,
-           {p, {plan, row_bytes, aligned}});
+    launch(
+        plan.n_tiles == 1 ? skinny_kernel<T, 1, SkinnyParams> : skinny_kernel<T, 2, SkinnyParams>,
+        skinny_launch(plan, ceil_div(p.shape.n, plan.n_tiles * kMmaColumns)), queue,
+        {p, {plan, row_bytes, aligned}});
   });
 }
 
-void linear_skinny(const LinearStack& batch, const Queue& queue) {
+void linear_skinny(const LinearBatch& batch, const Queue& queue) {
   constexpr int kNTiles = 2, kRows = kNTiles * kMmaColumns;
   const LinearParams& p = batch.first;
   const std::int64_t row_bytes = p.shape.k * size_of(p.dtype());
@@ -92,9 +93,9 @@ void linear_skinny(const LinearStack& batch, const Queue& queue) {
   StreamingParams streaming(plan, row_bytes, aligned);
   // This much covers the launch latency. With no prefetch, a DSA decoding step takes 2 us longer.
   constexpr int kLimitedBytes = 4096;
-  if (batch.spares_l2) streaming.prefetched_bytes = kLimitedBytes;
+  if (batch.limits_prefetch) streaming.prefetched_bytes = kLimitedBytes;
   with_half_dtype(p.dtype(), [&]<class T> {
-    launch(skinny_kernel<T, kNTiles, LinearStack>,
+    launch(skinny_kernel<T, kNTiles, LinearBatch>,
            skinny_launch(plan, dim3(ceil_div(p.shape.n, kRows), 1, batch.count)), queue,
            {batch, streaming});
   });

@@ -40,12 +40,12 @@ class ScaledWarpMainloop {
     const Row a_scales = p.a.scales_of(min(std::int64_t{lane_id() % 16}, m - 1));
     const Row b_scales = p.b.scales_of(min(first_column + lane_id() % 16, n - 1));
     const auto scale_column = [&](std::uint32_t chunk) {
-      return min(chunk + lane_id() / 16 * kStepBytes, static_cast<std::uint32_t>(p.shape.k - 1));
+      return min(chunk + lane_id() / 16 * kTileKBytes, static_cast<std::uint32_t>(p.shape.k - 1));
     };
     pdl_wait();
 
-    const std::uint32_t stride = warps_in_block() * kSpanBytes;
-    std::uint32_t chunk = warp_id() * kSpanBytes;
+    const std::uint32_t stride = warps_in_cta() * kSkinnyChunkBytes;
+    std::uint32_t chunk = warp_id() * kSkinnyChunkBytes;
 #pragma unroll 1
     for (; chunk < p.streaming.aligned_bytes; chunk += stride) {
       Slice<kNTiles> slices[kSlices];
@@ -63,7 +63,7 @@ class ScaledWarpMainloop {
       const float a_scale = p.a.scale_of(p.a.scale_code(a_scales, scale_column(chunk)));
       const float b_scale = p.b.scale_of(p.b.scale_code(b_scales, scale_column(chunk)));
 #pragma unroll 1
-      for (int k_tile = 0; k_tile < 2 && chunk + k_tile * kStepBytes < k; ++k_tile) {
+      for (int k_tile = 0; k_tile < 2 && chunk + k_tile * kTileKBytes < k; ++k_tile) {
         add_k_tile(k_tile, rows.any_slice(chunk, 2 * k_tile, k),
                    rows.any_slice(chunk, 2 * k_tile + 1, k), a_scale, b_scale);
       }
@@ -142,7 +142,7 @@ __global__ void __launch_bounds__(kSkinnyWarps* gpu::kWarpSize, 1)
 
   for (int iteration = gpu::warp_id() * gridDim.y + blockIdx.y;
        iteration < Staging::template iterations<kWidth>(p.shape.m);
-       iteration += gpu::warps_in_block() * gridDim.y) {
+       iteration += gpu::warps_in_cta() * gridDim.y) {
     const auto at = Staging::template lane_coord<kWidth>(iteration);
     float& local = totals[min(at.row, static_cast<unsigned>(p.shape.m - 1))][at.column];
     const float* values =
@@ -161,12 +161,12 @@ void scaled_skinny(const ScaledParams& p, const Output& output, const gpu::Queue
   const ScaledSkinnyParams<Output> params{p.shape, p.a, p.b, {plan, p.shape.k, aligned}, output};
   if constexpr (Output::kPlain) {
     gpu::launch(
-        plan.groups == 1 ? scaled_skinny_kernel<1, Output> : scaled_skinny_kernel<2, Output>,
-        skinny_launch(plan, ceil_div(p.shape.n, plan.groups * gpu::kMmaColumns)), queue, params);
+        plan.n_tiles == 1 ? scaled_skinny_kernel<1, Output> : scaled_skinny_kernel<2, Output>,
+        skinny_launch(plan, ceil_div(p.shape.n, plan.n_tiles * gpu::kMmaColumns)), queue, params);
   } else {
     constexpr int kClusterSize = Output::kWidth / (2 * gpu::kMmaColumns);
     const dim3 grid(ceil_div(p.shape.n, Output::kWidth),
-                    queue.cluster_blocks() >= kClusterSize ? kClusterSize : 1);
+                    queue.max_cluster_size() >= kClusterSize ? kClusterSize : 1);
     gpu::launch(wide_skinny_kernel<Output>, skinny_launch(plan, grid), queue, params);
   }
 }

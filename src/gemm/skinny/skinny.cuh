@@ -25,7 +25,7 @@ namespace spotweld::gemm {
 
 /// A slice is what a warp reads of each row with one load instruction: four lanes with a pack each.
 inline constexpr int kSliceBytes = 4 * gpu::kPackBytes;
-inline constexpr int kSlices = kSpanBytes / kSliceBytes;
+inline constexpr int kSlices = kSkinnyChunkBytes / kSliceBytes;
 
 /// One warp's accumulators in smem: two MMA tiles, and padding against bank conflicts.
 using WarpPartials = float[gpu::kMmaRows][3 * gpu::kMmaColumns];
@@ -49,7 +49,7 @@ struct StreamingParams {
   int prefetched_bytes = 32768;  ///< For each row. More would be evicted before it is read.
 
   StreamingParams(const SkinnyPlan& plan, std::int64_t row_bytes, bool aligned)
-      : aligned_bytes(aligned ? row_bytes / kSpanBytes * kSpanBytes : 0),
+      : aligned_bytes(aligned ? row_bytes / kSkinnyChunkBytes * kSkinnyChunkBytes : 0),
         prefetched_rows(plan.prefetched_rows) {}
 
   /// Prefetches into L2 some of the CTA's weight rows, and one row of x.
@@ -102,7 +102,7 @@ class LaneRows {
   /// Loads a slice of any chunk, at any alignment, with zeros past column `k`.
   __device__ __forceinline__ Slice<kNTiles> any_slice(std::int64_t chunk, int index,
                                                       std::int64_t k) const {
-    const gpu::AnyPack<T> where(offset_of(chunk, index) / sizeof(T), k);
+    const gpu::AnyPackCoord<T> where(offset_of(chunk, index) / sizeof(T), k);
     Slice<kNTiles> slice{.upper = gpu::load_pack<T>(upper_, where).bits,
                          .lower = gpu::load_pack<T>(lower_, where).bits};
 #pragma unroll
@@ -137,7 +137,7 @@ __device__ __forceinline__ void reduce_warps(const float (&acc)[kNTiles][4], int
   for (unsigned i = threadIdx.x; i < rows * kColumns; i += blockDim.x) {
     float total = 0;
 #pragma unroll 4
-    for (unsigned warp = 0; warp < warps_in_block(); ++warp) {
+    for (unsigned warp = 0; warp < warps_in_cta(); ++warp) {
       total += partial[warp][i / kColumns][i % kColumns];
     }
     emit(i / kColumns, i % kColumns, total);

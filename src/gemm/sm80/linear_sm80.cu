@@ -19,11 +19,11 @@ constexpr int kTileSize = 128;
 constexpr int kWarpTileSize = 64;
 constexpr int kThreads = 128;
 constexpr int kStages = 3;
-constexpr int kOperandBytes = kTileSize * kStepBytes;
+constexpr int kOperandBytes = kTileSize * kTileKBytes;
 constexpr int kStageBytes = 2 * kOperandBytes;
 constexpr int kSmemBytes = kStages * kStageBytes;
 /// The number of MMAs along K in a k-tile.
-constexpr int kMmasK = kStepBytes / (2 * kPackBytes);
+constexpr int kMmasK = kTileKBytes / (2 * kPackBytes);
 constexpr int kAccSize = kWarpTileSize * kWarpTileSize / kWarpSize;
 
 template <class Batch>
@@ -60,7 +60,7 @@ class TileLoader {
 
   /// Issues all the copies of any k-tile, with zeros past column `k`.
   __device__ __forceinline__ void load(std::byte* tile, std::int64_t k_tile, std::int64_t k) const {
-    const AnyPack<T> where(column_of(k_tile), k);
+    const AnyPackCoord<T> where(column_of(k_tile), k);
 #pragma unroll 1
     for (int iteration = 0; iteration < kIterations; ++iteration) {
       const std::int64_t index = row_ + iteration * kRowsPerIteration;
@@ -75,7 +75,7 @@ class TileLoader {
   }
 
  private:
-  static constexpr int kPacksPerRow = kStepBytes / kPackBytes;
+  static constexpr int kPacksPerRow = kTileKBytes / kPackBytes;
   static constexpr int kRowsPerIteration = kThreads / kPacksPerRow;
   static constexpr int kIterations = kTileSize / kRowsPerIteration;
 
@@ -83,7 +83,7 @@ class TileLoader {
     return (k_tile * kPacksPerRow + threadIdx.x % kPacksPerRow) * kPackSize<T>;
   }
   __device__ static uint4* pack_of(std::byte* tile, int iteration) {
-    return reinterpret_cast<uint4*>(tile + swizzled<kStepBytes>(threadIdx.x * kPackBytes)) +
+    return reinterpret_cast<uint4*>(tile + swizzled<kTileKBytes>(threadIdx.x * kPackBytes)) +
            iteration * kThreads;
   }
 
@@ -102,14 +102,15 @@ struct Fragments {
   __device__ __forceinline__ Fragments(unsigned stage, int mma_k, unsigned row, unsigned column) {
     const unsigned lane = lane_id();
     const auto at = [&](unsigned stage_row, unsigned pack) {
-      return stage + swizzled<kStepBytes>(stage_row * kStepBytes + (2 * mma_k + pack) * kPackBytes);
+      return stage +
+             swizzled<kTileKBytes>(stage_row * kTileKBytes + (2 * mma_k + pack) * kPackBytes);
     };
     const unsigned x_start = at(row + lane % 16, lane / 16);
     const unsigned weight_start = at(kTileSize + column + lane / 16 * 8 + lane % 8, lane / 8 % 2);
 #pragma unroll
     for (int i = 0; i < kMmasM; ++i) {
-      x[i] = ldmatrix_x4(x_start + i * kMmaRows * kStepBytes);
-      weight[i] = ldmatrix_x4(weight_start + i * kMmaRows * kStepBytes);
+      x[i] = ldmatrix_x4(x_start + i * kMmaRows * kTileKBytes);
+      weight[i] = ldmatrix_x4(weight_start + i * kMmaRows * kTileKBytes);
     }
   }
 
@@ -137,7 +138,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   const unsigned column = warp_id() % 2 * kWarpTileSize;
   const TileLoader<T> x(p.x, first_row, m);
   const TileLoader<T> weight(p.weight, first_column, n);
-  const std::int64_t k_tiles = ceil_div(k * std::int64_t{sizeof(T)}, kStepBytes);
+  const std::int64_t k_tiles = ceil_div(k * std::int64_t{sizeof(T)}, kTileKBytes);
   pdl_wait();
 
   const auto load = [&](std::byte* stage, std::int64_t k_tile) {
@@ -169,7 +170,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   };
   // The first loop spreads its copies among the MMAs, which pays only if they need no branch.
   const std::int64_t interior_k_tiles =
-      x.is_interior() && weight.is_interior() ? k * sizeof(T) / kStepBytes : 0;
+      x.is_interior() && weight.is_interior() ? k * sizeof(T) / kTileKBytes : 0;
   std::int64_t next_k_tile = kStages - 1;
 #pragma unroll 1
   for (; next_k_tile < interior_k_tiles; ++next_k_tile) {
@@ -202,13 +203,13 @@ void linear_sm80(const Batch& batch, const Queue& queue) {
     launch(sm80_kernel<T, Batch>,
            {.grid = dim3(order.size(), 1, batch_size(batch)),
             .block = kThreads,
-            .shared_bytes = kSmemBytes,
-            .max_shared_bytes = kSmemBytes},
+            .smem_bytes = kSmemBytes,
+            .max_smem_bytes = kSmemBytes},
            queue, {batch, order});
   });
 }
 
 template void linear_sm80(const LinearParams&, const Queue&);
-template void linear_sm80(const LinearStack&, const Queue&);
+template void linear_sm80(const LinearBatch&, const Queue&);
 
 }  // namespace spotweld::gemm

@@ -3,7 +3,7 @@
 
 namespace spotweld::gemm {
 
-template void scaled_sm80(const ScaledParams&, const UsualOutput&, const gpu::Queue&);
-template void scaled_sm80(const ScaledParams&, const QuantizedGroups&, const gpu::Queue&);
+template void scaled_sm80(const ScaledParams&, const DefaultOutput&, const gpu::Queue&);
+template void scaled_sm80(const ScaledParams&, const Fp8GroupOutput&, const gpu::Queue&);
 
 }  // namespace spotweld::gemm

@@ -32,7 +32,7 @@ inline constexpr int kTileSize = 128;
 // Each thread loads the scales of one row of a stage.
 inline constexpr int kThreads = 2 * kTileSize;
 inline constexpr int kWarpRows = 64, kWarpColumns = 32;
-inline constexpr int kPacksPerRow = kStepBytes / kPackBytes;
+inline constexpr int kPacksPerRow = kTileKBytes / kPackBytes;
 
 using WarpAcc = Floats<kWarpRows * kWarpColumns / kWarpSize>;
 
@@ -54,11 +54,11 @@ class Segmentation {
       : k_(p.shape.k),
         block_(
             std::max(std::min({p.a.block_columns.divisor(), p.b.block_columns.divisor(), k_}), 1U)),
-        segments_per_block_(ceil_div(block_, kStepBytes)),
+        segments_per_block_(ceil_div(block_, kTileKBytes)),
         per_stage_(has_fast_formats(p) ? 1
-                                       : kStepBytes / std::bit_ceil(std::clamp<unsigned>(
-                                                          block_, kPackBytes, kStepBytes))),
-        count_(k_ / block_ * segments_per_block_.divisor() + ceil_div(k_ % block_, kStepBytes)) {}
+                                       : kTileKBytes / std::bit_ceil(std::clamp<unsigned>(
+                                                           block_, kPackBytes, kTileKBytes))),
+        count_(k_ / block_ * segments_per_block_.divisor() + ceil_div(k_ % block_, kTileKBytes)) {}
 
   __device__ int per_stage() const { return per_stage_; }
   __device__ std::uint32_t count() const { return count_; }
@@ -67,13 +67,13 @@ class Segmentation {
   __device__ Segment operator[](std::uint32_t index) const {
     if (index >= count_) return {0, 0};
     const auto [block, in_block] = segments_per_block_(index);
-    const std::uint32_t begin = block * block_ + in_block * kStepBytes;
-    return {begin, min(min(begin + kStepBytes, (block + 1) * block_), k_)};
+    const std::uint32_t begin = block * block_ + in_block * kTileKBytes;
+    return {begin, min(min(begin + kTileKBytes, (block + 1) * block_), k_)};
   }
 
   /// A cheaper operator[] for has_fast_formats(), where each segment is a k-tile.
   __device__ Segment k_tile(std::uint32_t index) const {
-    return {index * kStepBytes, min((index + 1) * kStepBytes, k_)};
+    return {index * kTileKBytes, min((index + 1) * kTileKBytes, k_)};
   }
 
  private:
@@ -98,8 +98,8 @@ struct Params {
 __device__ __forceinline__ uint4 load_nvfp4(const Row& row, std::uint32_t column,
                                             std::uint32_t end) {
   using Codes = PackCodes<__half, 4>;
-  const std::uint32_t low = Codes::load(row, AnyPack<__half>(column, end));
-  const std::uint32_t high = Codes::load(row, AnyPack<__half>(column + 8, end));
+  const std::uint32_t low = Codes::load(row, AnyPackCoord<__half>(column, end));
+  const std::uint32_t high = Codes::load(row, AnyPackCoord<__half>(column + 8, end));
   return {e2m1_as_e4m3(low), e2m1_as_e4m3(low >> 16), e2m1_as_e4m3(high), e2m1_as_e4m3(high >> 16)};
 }
 
@@ -115,7 +115,7 @@ class CodeLoader {
         expert_(expert) {
 #pragma unroll
     for (int iteration = 0; iteration < kIterations; ++iteration) {
-      starts_[iteration] = static_cast<const std::byte*>(computed_now(row_of(iteration).data));
+      starts_[iteration] = static_cast<const std::byte*>(materialize(row_of(iteration).data));
     }
   }
 
@@ -140,7 +140,8 @@ class CodeLoader {
       *destination(smem, iteration) =
           is_nvfp4()
               ? load_nvfp4(row_of(iteration), column, end)
-              : load_pack<std::uint8_t>(row_of(iteration), AnyPack<std::uint8_t>(column, end)).bits;
+              : load_pack<std::uint8_t>(row_of(iteration), AnyPackCoord<std::uint8_t>(column, end))
+                    .bits;
     }
   }
 
@@ -149,7 +150,7 @@ class CodeLoader {
   static constexpr int kIterations = kTileSize / kRowsPerIteration;
 
   __device__ static uint4* destination(uint4* smem, int iteration) {
-    return smem + swizzled<kStepBytes>(threadIdx.x * kPackBytes) / kPackBytes +
+    return smem + swizzled<kTileKBytes>(threadIdx.x * kPackBytes) / kPackBytes +
            iteration * kThreads;
   }
   __device__ bool is_nvfp4() const { return !kFast && matrix_.dtype() == DType::kFloat4E2M1x2; }
@@ -187,7 +188,7 @@ class WarpTile {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         uint2 a[4];
-        load_fragments((a_address ^ pack * kPackBytes) + 32 * half * kStepBytes, a_dtype, a);
+        load_fragments((a_address ^ pack * kPackBytes) + 32 * half * kTileKBytes, a_dtype, a);
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
           mma_halves(partial.data + 32 * half + 4 * i, a[i / 4 * 2], a[i / 4 * 2 + 1], b[i % 4]);
@@ -207,7 +208,7 @@ class WarpTile {
   /// The address of the first pack of stage row `first + lane`. Under the swizzle, an XOR gives the
   /// address of any other pack of that row.
   __device__ __forceinline__ static unsigned row_address(const Stage& stage, unsigned first) {
-    return smem_address(stage.packs) + swizzled<kStepBytes>((first + lane_id()) * kStepBytes);
+    return smem_address(stage.packs) + swizzled<kTileKBytes>((first + lane_id()) * kTileKBytes);
   }
 
   /// Loads one pack of each of 32 rows, as float16. A lane gets four values of every eighth row.
@@ -227,7 +228,7 @@ __device__ __forceinline__ WarpAcc mainloop(const Params<Output>& p, const Group
   const int first_column = tile.column * kTileSize;
   const CodeLoader<kFast> a(p.a, tile.first_row, tile.end_row, 0);
   const CodeLoader<kFast> b(p.b, first_column, p.shape.n, tile.expert);
-  const bool aligned = pinned(a.is_aligned() && b.is_aligned());
+  const bool aligned = warp_uniform(a.is_aligned() && b.is_aligned());
   const bool loads_a_scale = threadIdx.x < kTileSize;
   const ScaledMatrix& operand = loads_a_scale ? p.a : p.b;
   const Row scales =
@@ -272,9 +273,9 @@ __device__ __forceinline__ WarpAcc mainloop(const Params<Output>& p, const Group
   if (kFast && aligned && tile.end_row - tile.first_row > kWarpRows) {
     // The copies of whole k-tiles need no branch, so this loop issues them among the MMAs.
 #pragma unroll 1
-    for (; next < p.shape.k / kStepBytes; ++next) {
-      scale_code = operand.scale_code(scales, next * kStepBytes);
-      const std::uint32_t column = next * kStepBytes + pack * kPackBytes;
+    for (; next < p.shape.k / kTileKBytes; ++next) {
+      scale_code = operand.scale_code(scales, next * kTileKBytes);
+      const std::uint32_t column = next * kTileKBytes + pack * kPackBytes;
       warp_tile.add(*read_stage, 0, 1, p.a.dtype(), p.b.dtype(), [&](int done) {
         if (done == 0) a.copy(write_stage->packs, column);
         if (done == 1) b.copy(b_packs(), column);
@@ -308,7 +309,7 @@ __device__ __forceinline__ void compute_tile(const Params<Output>& p) {
     return;
   }
   const WarpAcc acc = tile.expert < 0 ? WarpAcc::all(fill_value(tile.expert))
-                                      : mainloop<kFast>(p, tile, &pinned_shared(*stages));
+                                      : mainloop<kFast>(p, tile, &warp_uniform_smem(*stages));
 
   const StagingTile<kTileSize> staging_tile(stages);
 #pragma unroll
@@ -351,7 +352,7 @@ void scaled_sm80(const ScaledParams& p, const Output& output, const gpu::Queue& 
   const GroupOrder group_order{p.groups, static_cast<int>(p.shape.m), FastDivmod(kTileSize),
                                FastDivmod(tiles_n), kBandTiles};
   gpu::launch(has_fast_formats(p) ? kernel<true, Output> : kernel<false, Output>,
-              {.grid = order.size(), .block = kThreads, .shared_bytes = 2 * sizeof(Stage)}, queue,
+              {.grid = order.size(), .block = kThreads, .smem_bytes = 2 * sizeof(Stage)}, queue,
               {p.shape, p.a, p.b, Segmentation(p), order, group_order, output, p.group_options});
 }
 

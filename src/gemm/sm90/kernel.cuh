@@ -151,7 +151,7 @@ __global__ void __launch_bounds__(cta_threads(kTiles[kIndex]),
   extern __shared__ __align__(1024) std::byte smem[];
   __shared__ gpu::PipelineBarriers<kMaxStages> barriers;
   OperandPipeline<kTile> pipeline(p.pipeline, barriers, smem);
-  const unsigned warp = gpu::pinned(gpu::warp_id());
+  const unsigned warp = gpu::warp_uniform(gpu::warp_id());
   if (warp / 4 == kTile.consumers()) {
     if constexpr (kTile.consumers() == 2) gpu::setmaxnreg_dec<40>();
     if (warp % 4 == 0) {
@@ -175,10 +175,10 @@ void launch_tile(const GemmShape& shape, const PipelineParams& pipeline, const M
       uses_tma_store ? gpu::tensor_map(output.epilogue.out, shape.m, shape.n, Store::box(output))
                      : gpu::TensorMap();
   gpu::launch(sm90_kernel<kIndex, Mainloop, Output>,
-              {.grid = dim3(tiling.clusters, tiling.cluster.blocks()),
+              {.grid = dim3(tiling.clusters, tiling.cluster.ctas()),
                .block = dim3(cta_threads(kTiles[kIndex])),
-               .shared_bytes = static_cast<std::size_t>(tiling.shared_bytes()),
-               .max_shared_bytes = kHopperSharedBytes},
+               .smem_bytes = static_cast<std::size_t>(tiling.smem_bytes()),
+               .max_smem_bytes = kSm90SmemBytes},
               queue,
               {pipeline, out, uses_tma_store, tiling.staging_offset(), shape, mainloop, output});
 }

@@ -23,11 +23,11 @@ struct HalfMainloop {
       const auto stage = pipeline.next_full_stage(first_row);
       wgmma_fence();
 #pragma unroll
-      for (int k = 0; k < kStepBytes; k += kWgmmaDepthBytes) {
+      for (int k = 0; k < kTileKBytes; k += kWgmmaKBytes) {
 #pragma unroll
         for (int i = 0; i < kTile.consumer_rows() / kWgmmaRows; ++i) {
           wgmma<T, kTile.columns>(acc.data + i * kTile.columns / 2,
-                                  stage.x + (i * kWgmmaRows * kStepBytes + k), stage.weight + k,
+                                  stage.x + (i * kWgmmaRows * kTileKBytes + k), stage.weight + k,
                                   k_tile > 0 || k > 0);
         }
       }

@@ -43,7 +43,7 @@ struct TmaOperand {
                        ExpertLayout experts = {}) {
     const auto map = [&](int height) {
       return gpu::tensor_map(matrix, experts.rows_spanned(rows), k,
-                             {height, kStepBytes / size_of(matrix.first.dtype)});
+                             {height, kTileKBytes / size_of(matrix.first.dtype)});
     };
     const int last_rows = rows % box_rows;
     return {rows >= box_rows ? map(box_rows) : gpu::TensorMap(),
@@ -74,7 +74,7 @@ struct PipelineParams {
     return {TmaOperand::of(x, shape.m, shape.k, tile.rows / cluster.columns),
             TmaOperand::of(weight, shape.n, shape.k, tile.columns / cluster.rows, experts),
             SchedulerParams::of(shape, tiling, groups),
-            static_cast<int>(ceil_div(shape.k * tile.value_bytes(), kStepBytes)),
+            static_cast<int>(ceil_div(shape.k * tile.element_bytes(), kTileKBytes)),
             tiling.stages,
             tiling.scales_offset(),
             tiling.prefetches_weight};
@@ -89,7 +89,7 @@ template <Tile kTile>
 class OperandPipeline {
  public:
   /// The depth of a k-tile, in elements.
-  static constexpr int kTileK = kStepBytes / kTile.value_bytes();
+  static constexpr int kTileK = kTileKBytes / kTile.element_bytes();
 
   /// Every thread of the cluster must construct it. The stages start at `smem`.
   __device__ __forceinline__ OperandPipeline(const PipelineParams& p,
@@ -151,7 +151,7 @@ class OperandPipeline {
         pipeline_.producer_acquire(state_);
         if (gpu::elect_one()) {
           // The count includes the bytes that peers multicast into this stage.
-          pipeline_.producer_expect_tx(state_, loaded_rows * kStepBytes);
+          pipeline_.producer_expect_tx(state_, loaded_rows * kTileKBytes);
           load(x, k);
           load(weight, k);
         }
@@ -187,7 +187,7 @@ class OperandPipeline {
   __device__ __forceinline__ Stage current_stage(unsigned first_row) const {
     const auto first = gpu::SmemDescriptor::at(pipeline_.stage_address(0));
     const unsigned offset = state_.index() * kTile.stage_bytes();
-    return {first + (offset + first_row * kStepBytes), first + (offset + kTile.rows * kStepBytes),
+    return {first + (offset + first_row * kTileKBytes), first + (offset + kTile.rows * kTileKBytes),
             state_.index()};
   }
 
@@ -232,7 +232,7 @@ class OperandPipeline {
 
   __device__ __forceinline__ void load(const BoxLoad& box, int k) {
     if (box.map == nullptr) return;
-    const unsigned target = pipeline_.stage_address(state_.index()) + box.stage_row * kStepBytes;
+    const unsigned target = pipeline_.stage_address(state_.index()) + box.stage_row * kTileKBytes;
     gpu::Mbarrier& full = pipeline_.full_barrier(state_);
     if (box.multicast_mask == 1U << blockIdx.y) return box.map->load(target, box.row, k, full);
     box.map->multicast(target, box.row, k, full, box.multicast_mask);

@@ -166,7 +166,7 @@ struct ScaleLoader {
 #pragma unroll
         for (int i = 0; i < kRowsPerLane; ++i) scales.rows[32 * i + lane] = values[i];
       };
-      const auto k_offset = [&] { return (coord.first_k_tile + k_tile) * kStepBytes; };
+      const auto k_offset = [&] { return (coord.first_k_tile + k_tile) * kTileKBytes; };
 #pragma unroll 1
       for (; k_tile < coord.k_tiles - has_column_scales(b); k_tile += kScaleLoaderWarps) {
         rows.fetch(k_offset());

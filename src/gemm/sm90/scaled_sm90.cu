@@ -4,7 +4,7 @@
 
 namespace spotweld::gemm {
 
-template void scaled_sm90(const ScaledParams&, const UsualOutput&, const Tiling&,
+template void scaled_sm90(const ScaledParams&, const DefaultOutput&, const Tiling&,
                           const gpu::Queue&);
 
 }  // namespace spotweld::gemm

@@ -43,11 +43,11 @@ struct Fp8Mainloop {
     };
 
     const unsigned row =
-        gpu::pinned(first_row + gpu::warp_id() % 4 * gpu::kMmaRows) + gpu::lane_id() / 4;
+        gpu::warp_uniform(first_row + gpu::warp_id() % 4 * gpu::kMmaRows) + gpu::lane_id() / 4;
     const int k_tiles = pipeline.coord().k_tiles;
     // Column scales are read from the last stage after the loop, so that stage is released late.
     const bool keeps_last_stage = has_column_scales(load_scales.b);
-    const int released_k_tiles = gpu::pinned(k_tiles - keeps_last_stage);
+    const int released_k_tiles = gpu::warp_uniform(k_tiles - keeps_last_stage);
     auto stage = pipeline.current_stage(first_row);
     unsigned last_stage = 0;
     unsigned full = 0;  // As a bool, this would be kept in a byte and not in a predicate.
@@ -64,7 +64,7 @@ struct Fp8Mainloop {
         wait(partial);
         promote(0);
       }
-      issue(partial, stage.x, stage.weight + kLastColumn * kStepBytes);
+      issue(partial, stage.x, stage.weight + kLastColumn * kTileKBytes);
       last_stage = stage.index;
       pipeline.advance();
       // Testing the next stage while the WGMMAs run pays only if the tile is not in halves.
@@ -89,7 +89,7 @@ struct Fp8Mainloop {
                                                gpu::SmemDescriptor weight) {
     gpu::wgmma_fence();
 #pragma unroll
-    for (int k = 0; k < kStepBytes; k += gpu::kWgmmaDepthBytes) {
+    for (int k = 0; k < kTileKBytes; k += gpu::kWgmmaKBytes) {
       gpu::wgmma<__nv_fp8_e4m3, 2 * N>(partial, x + k, weight + k, k > 0);
     }
     gpu::wgmma_commit();
@@ -114,7 +114,7 @@ void scaled_sm90(const ScaledParams& p, const Output& output, const Tiling& tili
   const auto pipeline =
       PipelineParams::of(p.shape, p.a.codes, p.b.codes, tiling, p.groups, *expert_layout(p));
   const Fp8Mainloop mainloop{ScaleLoader::of(p)};
-  if constexpr (std::is_same_v<Output, UsualOutput>) {
+  if constexpr (std::is_same_v<Output, DefaultOutput>) {
     if (p.groups) {
       return launch_sm90<kGroupedCandidates>(
           p.shape, pipeline, GroupedFp8Mainloop{mainloop, p.group_options}, output, tiling, queue);

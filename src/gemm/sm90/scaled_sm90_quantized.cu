@@ -3,7 +3,7 @@
 
 namespace spotweld::gemm {
 
-template void scaled_sm90(const ScaledParams&, const QuantizedGroups&, const Tiling&,
+template void scaled_sm90(const ScaledParams&, const Fp8GroupOutput&, const Tiling&,
                           const gpu::Queue&);
 
 }  // namespace spotweld::gemm

@@ -39,10 +39,10 @@ struct SchedulerParams {
   ClusterShape cluster;
 
   static SchedulerParams of(const GemmShape& shape, const Tiling& tiling, const Groups& groups) {
-    return {TileOrder(tiling.positions_down, tiling.positions_across, tiling.band_rows),
+    return {TileOrder(tiling.cluster_tiles_m, tiling.cluster_tiles_n, tiling.band_rows),
             {groups, static_cast<int>(shape.m),
              FastDivmod(kTiles[tiling.tile].rows * tiling.cluster.rows),
-             FastDivmod(tiling.positions_across), static_cast<std::uint32_t>(tiling.band_rows)},
+             FastDivmod(tiling.cluster_tiles_n), static_cast<std::uint32_t>(tiling.band_rows)},
             tiling.cluster};
   }
 };

@@ -24,9 +24,9 @@ class TmaStoreFp8 {
            suits_register_epilogue(epilogue);
   }
 
-  static gpu::Box box(const QuantizedGroups&) { return {gpu::kMmaRows, kGroupColumns}; }
+  static gpu::Box box(const Fp8GroupOutput&) { return {gpu::kMmaRows, kGroupColumns}; }
 
-  __device__ TmaStoreFp8(const gpu::TensorMap& map, const QuantizedGroups& output,
+  __device__ TmaStoreFp8(const gpu::TensorMap& map, const Fp8GroupOutput& output,
                          const GemmShape& shape, unsigned staging)
       : map_(map), output_(output), shape_(shape), staging_(staging) {}
 
@@ -103,7 +103,7 @@ class TmaStoreFp8 {
   }
 
   const gpu::TensorMap& map_;
-  const QuantizedGroups& output_;
+  const Fp8GroupOutput& output_;
   const GemmShape& shape_;
   unsigned staging_;
 };

@@ -19,7 +19,7 @@ template <class Element, class T, template <class> class Where>
 __device__ __forceinline__ Pack<Element> load_pack(const Row& row, const Where<T>& where,
                                                    int part = 0) {
   const Element* start = row.as<Element>();
-  if constexpr (std::is_same_v<Where<T>, AnyPack<T>>) {
+  if constexpr (std::is_same_v<Where<T>, AnyPackCoord<T>>) {
     if (!where.is_one_access(row, kPackSize<T> * sizeof(Element))) {
       const int skipped = part * kPackSize<Element>;
       if (!where.inside) return {};
@@ -57,27 +57,28 @@ __device__ __forceinline__ auto load(const Row& row, const Where& where) {
 /// A RowFragment's packs in registers, not yet converted. The thread does not stall on their loads
 /// until it first uses them.
 template <class T, int kPacks>
-struct Fetched {
+struct FetchedPacks {
   Pack<T> packs[kPacks];
 };
 
 /// Issues the loads of a fragment of a row of T. Does nothing for an absent row.
 template <class T, int kPacks, template <class> class Where>
-__device__ __forceinline__ void fetch(Fetched<T, kPacks>& target, const Row& row,
+__device__ __forceinline__ void fetch(FetchedPacks<T, kPacks>& target, const Row& row,
                                       const RowFragment<T, kPacks, Where>& fragment) {
   if (!row) return;
   fragment.for_each(
-      [&](const Where<T>& where) { target.packs[where.turn] = load_pack<T>(row, where); });
+      [&](const Where<T>& where) { target.packs[where.index] = load_pack<T>(row, where); });
 }
 
 /// Widens a fetched pack. With this overload, one formula can read either a Row or fetched packs.
 template <class T, int kPacks, template <class> class Where>
-__device__ __forceinline__ auto load(const Fetched<T, kPacks>& fetched, const Where<T>& where) {
-  return fetched.packs[where.turn].widen();
+__device__ __forceinline__ auto load(const FetchedPacks<T, kPacks>& fetched,
+                                     const Where<T>& where) {
+  return fetched.packs[where.index].widen();
 }
 
 template <class T, int kPacks, template <class> class Where>
-__device__ __forceinline__ auto load(const Fetched<T, kPacks>& fetched,
+__device__ __forceinline__ auto load(const FetchedPacks<T, kPacks>& fetched,
                                      const RowFragment<T, kPacks, Where>& fragment) {
   return fragment.join([&](const Where<T>& where) { return load<T>(fetched, where); });
 }
@@ -96,12 +97,12 @@ __device__ __forceinline__ void fetch(FetchedWeights<T, kPacks>& target, const R
                                       const RowFragment<T, kPacks>& fragment) {
   target.is_float32 = target.kMaxLoads == 1 || row.dtype == DType::kFloat32;
   if (!row) return;
-  fragment.for_each([&](const WholePack<T>& where) {
+  fragment.for_each([&](const AlignedPackCoord<T>& where) {
     const auto* first = reinterpret_cast<const uint4*>(
         row.data + where.column * (target.is_float32 ? sizeof(float) : sizeof(T)));
-    target.bits[where.turn][0] = first[0];
+    target.bits[where.index][0] = first[0];
     if (target.kMaxLoads == 2 && target.is_float32)
-      target.bits[where.turn][target.kMaxLoads - 1] = first[1];
+      target.bits[where.index][target.kMaxLoads - 1] = first[1];
   });
 }
 
@@ -109,23 +110,24 @@ template <class T, int kPacks>
 __device__ __forceinline__ auto load(const FetchedWeights<T, kPacks>& fetched,
                                      const RowFragment<T, kPacks>& fragment) {
   if (!fetched.is_float32) {
-    return fragment.join([&](auto where) { return Pack<T>{fetched.bits[where.turn][0]}.widen(); });
+    return fragment.join([&](auto where) { return Pack<T>{fetched.bits[where.index][0]}.widen(); });
   }
   return fragment.join([&](auto where) {
     return Values<T>::from(
-        [&](int i) { return Pack<float>{fetched.bits[where.turn][i / 4]}.widen()[i % 4]; });
+        [&](int i) { return Pack<float>{fetched.bits[where.index][i / 4]}.widen()[i % 4]; });
   });
 }
 
 /// Stores one pack, skipping columns outside the row. Unlike store(), it involves no other thread.
 template <class T>
-__device__ __forceinline__ void store_pack(const Row& row, const WholePack<T>& where,
+__device__ __forceinline__ void store_pack(const Row& row, const AlignedPackCoord<T>& where,
                                            Pack<T> pack) {
   if (where.inside) *reinterpret_cast<uint4*>(row.as<T>() + where.column) = pack.bits;
 }
 
 template <class T>
-__device__ __forceinline__ void store_pack(const Row& row, const AnyPack<T>& where, Pack<T> pack) {
+__device__ __forceinline__ void store_pack(const Row& row, const AnyPackCoord<T>& where,
+                                           Pack<T> pack) {
   if (where.is_one_access(row, kPackBytes)) {
     *reinterpret_cast<uint4*>(row.as<T>() + where.column) = pack.bits;
   } else if (where.inside) {
@@ -138,7 +140,7 @@ __device__ __forceinline__ void store_pack(const Row& row, const AnyPack<T>& whe
 /// misaligned row neighbouring lanes exchange data to form aligned stores.
 template <class T, template <class> class Where>
 __device__ __forceinline__ void store(const Row& row, const Where<T>& where, const Pack<T>& pack) {
-  if constexpr (std::is_same_v<Where<T>, AnyPack<T>>) {
+  if constexpr (std::is_same_v<Where<T>, AnyPackCoord<T>>) {
     T* first = row.as<T>() + where.column;
     const bool misaligned = reinterpret_cast<std::uintptr_t>(first) % kPackBytes != 0;
     if (row.step == 1 && misaligned && blockDim.x >= kWarpSize) {

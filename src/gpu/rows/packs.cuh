@@ -16,14 +16,14 @@ namespace spotweld::gpu {
 /// The position of one pack in a row. Use it only if takes_aligned_packs() holds for the grid and
 /// for every operand.
 template <class T>
-struct WholePack {
+struct AlignedPackCoord {
   using Int = std::uint32_t;
 
-  Int column;    ///< The first column, or 0 past the end of the row so that loads need no test.
-  bool inside;   ///< False past the end of the row, where stores do nothing.
-  int turn = 0;  ///< Which of a RowFragment's packs this is.
+  Int column;     ///< The first column, or 0 past the end of the row so that loads need no test.
+  bool inside;    ///< False past the end of the row, where stores do nothing.
+  int index = 0;  ///< Which of a RowFragment's packs this is.
 
-  __device__ WholePack(Int first, std::int64_t end)
+  __device__ AlignedPackCoord(Int first, std::int64_t end)
       : column(first < static_cast<Int>(end) ? first : 0), inside(first < static_cast<Int>(end)) {}
 
   __device__ static int skew_of(const Row&) { return 0; }
@@ -37,28 +37,28 @@ struct WholePack {
 };
 
 /// True if the grid allows 32-bit indexing and its rows are a whole number of packs wide.
-inline bool takes_whole_packs(const RowGrid& grid, DType dtype) {
+inline bool takes_aligned_packs(const RowGrid& grid, DType dtype) {
   return grid.compact() && grid.width * size_of(dtype) % kPackBytes == 0;
 }
 
 /// True if the operand allows 32-bit indexing and its rows are contiguous and 16-byte aligned.
-inline bool takes_whole_packs(const Rows& rows) {
+inline bool takes_aligned_packs(const Rows& rows) {
   return rows.compact() && rows.aligned_to(kPackBytes);
 }
 
 /// The position of one pack in a row of any width, stride and alignment. Columns outside the row
 /// load as zero and are not stored.
 template <class T>
-struct AnyPack {
+struct AnyPackCoord {
   using Int = std::int64_t;
 
   Int column;  ///< The first column. It is negative in the first pack of a skewed row.
   int behind;  ///< The row's columns before `column`, capped at one pack. It may be negative.
   int ahead;   ///< The row's columns from `column` on, capped at two packs.
   bool inside;
-  int turn = 0;
+  int index = 0;
 
-  __device__ AnyPack(Int first, std::int64_t end)
+  __device__ AnyPackCoord(Int first, std::int64_t end)
       : column(first),
         behind(min(first, Int{kPackSize<T>})),
         ahead(max(min(end - first, Int{2 * kPackSize<T>}), Int{0})),
@@ -90,27 +90,27 @@ struct AnyPack {
 
 /// Returns `row` with its dtype as a compile-time constant, so tests of the dtype fold away.
 template <class T>
-__device__ __forceinline__ Row holding(Row row) {
+__device__ __forceinline__ Row assume_dtype(Row row) {
   row.dtype = kDTypeOf<T>;
   return row;
 }
 
 /// Returns `row` marked as present at compile time, so tests for an absent row fold away.
-__device__ __forceinline__ Row required(Row row) {
+__device__ __forceinline__ Row assume_present(Row row) {
   row.present = true;
   return row;
 }
 
 /// Returns the first column of the pack that this thread takes in a given iteration.
 template <class T, class Int>
-__device__ __forceinline__ Int column_of_turn(Int iteration) {
+__device__ __forceinline__ Int pack_column(Int iteration) {
   return (iteration * blockDim.x + threadIdx.x) * kPackSize<T>;
 }
 
 /// The coordinates of the kPacks packs that one thread owns in consecutive iterations of its team
 /// (gpu/rows/team.hpp). They lie blockDim.x packs apart, so each access is coalesced across the
 /// team. Loops over a fragment are unrolled, so its loads are in flight together.
-template <class T, int kPacks, template <class> class Where = WholePack>
+template <class T, int kPacks, template <class> class Where = AlignedPackCoord>
 struct RowFragment {
   using Int = typename Where<T>::Int;
   using Values = Floats<kPacks * kPackSize<T>>;
@@ -121,14 +121,14 @@ struct RowFragment {
   /// Fragment `number` of the row covers the iterations from `number * kPacks` on. `skew` comes
   /// from skew_of().
   __device__ RowFragment(Int number, std::int64_t row_width, int skew = 0)
-      : first(column_of_turn<T>(number * kPacks) - skew), width(row_width) {}
+      : first(pack_column<T>(number * kPacks) - skew), width(row_width) {}
 
   /// True if this CTA's fragments include the row's first pack.
   __device__ bool starts_row() const { return first < Int{blockDim.x} * kPackSize<T>; }
 
   __device__ Where<T> operator[](int i) const {
     Where<T> where(first + i * blockDim.x * kPackSize<T>, width);
-    where.turn = i;
+    where.index = i;
     return where;
   }
 
@@ -151,8 +151,9 @@ struct RowFragment {
   /// Calls `run(where, pack_values)` for each pack, with that pack's share of `values`.
   template <class Run>
   __device__ __forceinline__ void for_each(const Values& values, Run run) const {
-    for_each(
-        [&](const Where<T>& where) { run(where, values.template part<kPackSize<T>>(where.turn)); });
+    for_each([&](const Where<T>& where) {
+      run(where, values.template part<kPackSize<T>>(where.index));
+    });
   }
 };
 

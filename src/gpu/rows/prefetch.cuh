@@ -35,7 +35,7 @@ __device__ __forceinline__ void team_prefetch_l2(const Row& row, std::int64_t be
 template <class T, int kPacks, template <class> class Where>
 __device__ __forceinline__ void prefetch_l2(const Row& row,
                                             const RowFragment<T, kPacks, Where>& fragment) {
-  if (!row || (std::is_same_v<Where<T>, AnyPack<T>> && row.step != 1)) return;
+  if (!row || (std::is_same_v<Where<T>, AnyPackCoord<T>> && row.step != 1)) return;
   fragment.for_each([&](const Where<T>& where) {
     if (where.inside) prefetch_l2(row.data + where.column * element_bytes(row));
   });
@@ -46,7 +46,7 @@ __device__ __forceinline__ void prefetch_l2(const Row& row,
 class PrefetchPlan {
  public:
   /// The best prefetch distance measured on an H100. At 10 MB, lines are evicted before their use.
-  static constexpr int kLeadBytes = 4'000'000;
+  static constexpr int kDistanceBytes = 4'000'000;
 
   PrefetchPlan() = default;
 
@@ -57,34 +57,34 @@ class PrefetchPlan {
 
   /// Makes each team prefetch the row `distance` rows after its own, if that row exists and is not
   /// in the first wave. The grid's `ctas` cover the `rows` in order, `rows_per_cta` at a time.
-  void lead_by(std::int64_t distance, std::int64_t rows, std::int64_t ctas, int rows_per_cta) {
+  void set_distance(std::int64_t distance, std::int64_t rows, std::int64_t ctas, int rows_per_cta) {
     if (distance == 0 || distance >= rows) return;
-    const std::int64_t blocks_in_row = ctas / ceil_div(rows, rows_per_cta);
-    const std::int64_t end = (rows - distance) / rows_per_cta * blocks_in_row;
+    const std::int64_t ctas_per_row = ctas / ceil_div(rows, rows_per_cta);
+    const std::int64_t end = (rows - distance) / rows_per_cta * ctas_per_row;
     distance_ = distance;
     first_prefetcher_ =
-        std::clamp<std::int64_t>(first_wave_ - distance / rows_per_cta * blocks_in_row, 0, end);
+        std::clamp<std::int64_t>(first_wave_ - distance / rows_per_cta * ctas_per_row, 0, end);
     prefetchers_ = end - first_prefetcher_;
   }
 
   /// Sets the distance to the number of rows in which a kernel reads `bytes` from `inputs`.
   /// Prefetching stays off if the rows of an input are not evenly spaced.
-  void lead_by_bytes(std::int64_t bytes, std::initializer_list<const Rows*> inputs,
-                     const RowGrid& grid, const LaunchShape& shape) {
+  void set_distance_bytes(std::int64_t bytes, std::initializer_list<const Rows*> inputs,
+                          const RowGrid& grid, const LaunchShape& shape) {
     std::int64_t row_bytes = 0;
     for (const Rows* rows : inputs) {
       if (rows->broadcast()) continue;
       if (!rows->evenly_spaced(grid)) return;
       row_bytes += grid.width * size_of(rows->first.dtype);
     }
-    if (row_bytes != 0) lead_by(bytes / row_bytes, grid.rows, shape.grid.x, shape.block.y);
+    if (row_bytes != 0) set_distance(bytes / row_bytes, grid.rows, shape.grid.x, shape.block.y);
   }
 
   /// True for the CTAs that start together on cold caches, perhaps while the previous kernel still
   /// runs. No earlier CTA prefetches for them, so they prefetch their own rows before pdl_wait().
   __device__ bool in_first_wave() const { return blockIdx.x < first_wave_; }
   /// True if this CTA should call request_ahead().
-  __device__ bool leads() const { return blockIdx.x - first_prefetcher_ < prefetchers_; }
+  __device__ bool looks_ahead() const { return blockIdx.x - first_prefetcher_ < prefetchers_; }
   __device__ std::uint32_t distance() const { return distance_; }
 
   /// Prefetches `fragment` of the row that lies distance() rows after `row`, which is this team's
@@ -116,12 +116,12 @@ class L1Warmer {
   __device__ explicit L1Warmer(std::uint32_t* discarded)
       : slot_(discarded + threadIdx.y * blockDim.x + threadIdx.x) {}
 
-  static std::size_t shared_bytes(int rows, int packs, dim3 block) {
+  static std::size_t smem_bytes(int rows, int packs, dim3 block) {
     return rows * packs * block.x * block.y * sizeof(std::uint32_t);
   }
 
   template <class T>
-  __device__ __forceinline__ void warm(const Row& row, const WholePack<T>& where) {
+  __device__ __forceinline__ void warm(const Row& row, const AlignedPackCoord<T>& where) {
     cp_async_4(slot_, row.data + where.column * element_bytes(row));
     slot_ += blockDim.x * blockDim.y;
   }
@@ -129,7 +129,7 @@ class L1Warmer {
   /// Does nothing for an absent row.
   template <class T, int kPacks>
   __device__ __forceinline__ void warm(const Row& row, const RowFragment<T, kPacks>& fragment) {
-    if (row) fragment.for_each([&](const WholePack<T>& where) { warm(row, where); });
+    if (row) fragment.for_each([&](const AlignedPackCoord<T>& where) { warm(row, where); });
   }
 
  private:

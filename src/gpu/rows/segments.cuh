@@ -36,7 +36,7 @@ class Segments {
 
   const RowTeam& team() const { return team_; }
 
-  __device__ unsigned blocks_in_row() const { return segments_per_row_.divisor() * gridDim.y; }
+  __device__ unsigned ctas_per_row() const { return segments_per_row_.divisor() * gridDim.y; }
 
   LaunchShape shape(std::int64_t rows) const {
     LaunchShape shape = one_team_per_row(team_, rows);

@@ -18,8 +18,8 @@
 namespace spotweld::gpu {
 
 inline LaunchShape one_team_per_row(const RowTeam& team, std::int64_t rows) {
-  return {.grid = dim3(ceil_div(rows, team.teams_per_block()), team.blocks),
-          .block = dim3(team.threads, team.teams_per_block())};
+  return {.grid = dim3(ceil_div(rows, team.teams_per_cta()), team.ctas),
+          .block = dim3(team.threads, team.teams_per_cta())};
 }
 
 /// The row of this thread's team under one_team_per_row(). It may be past the last row.
@@ -29,10 +29,10 @@ __device__ __forceinline__ Int team_row() {
 }
 
 /// Takes the place of TeamReducer in a kernel that works on Segments and needs no reduction.
-struct LoneSegment {
+struct NoReducer {
   static constexpr int kMaxThreads = RowTeam::kSharedCtaThreads;
 
-  __device__ static unsigned block() { return 0; }
+  __device__ static unsigned cta_rank() { return 0; }
 };
 
 /// An all-reduce over a RowTeam: by shuffles within a warp, through smem across warps, and through
@@ -50,15 +50,15 @@ class TeamReducer {
     if (gridDim.y == 1) return;
     if (threadIdx.x == 0) {
       for (int call = 0; call < kMaxCalls; ++call) {
-        scratch(call).by_block.init();
-        scratch(call).by_block.expect(gridDim.y);
+        scratch(call).by_cta.init();
+        scratch(call).by_cta.expect(gridDim.y);
       }
     }
     cluster_arrive_after_init();
   }
 
   /// This CTA's rank within the team's cluster.
-  __device__ static unsigned block() { return blockIdx.y; }
+  __device__ static unsigned cta_rank() { return blockIdx.y; }
 
   template <class Value>
   __device__ __forceinline__ Value sum(Value value) {
@@ -71,7 +71,7 @@ class TeamReducer {
   }
 
   /// Like largest(), for values that are not negative. It takes one redux.sync for a whole warp.
-  __device__ __forceinline__ float largest_magnitude(float value) {
+  __device__ __forceinline__ float amax(float value) {
     return reduce(value, 0.0F, LargerMagnitude{});
   }
 
@@ -103,7 +103,7 @@ class TeamReducer {
 
   struct Scratch {
     std::uint64_t by_warp[RowTeam::kMaxThreads / kWarpSize];
-    Mailbox<std::uint64_t, RowTeam::kMaxBlocks> by_block;
+    ClusterMailbox<std::uint64_t, RowTeam::kMaxCtas> by_cta;
   };
 
   __device__ __forceinline__ static Scratch& scratch(int call) {
@@ -133,8 +133,8 @@ class TeamReducer {
 
     if (call == 0) cluster_wait();
     if (threadIdx.x < gridDim.y)
-      smem.by_block.send(threadIdx.x, blockIdx.y, AsWord<Value>::word(value));
-    return reduce_slots(smem.by_block.receive(), gridDim.y);
+      smem.by_cta.send(threadIdx.x, blockIdx.y, AsWord<Value>::word(value));
+    return reduce_slots(smem.by_cta.receive(), gridDim.y);
   }
 
   int calls_ = 0;

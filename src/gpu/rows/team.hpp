@@ -36,17 +36,17 @@ struct RowTeam {
   static constexpr int kMaxThreads = 576;
   /// The most registers that a thread can have in a CTA of kMaxThreads.
   static constexpr int kMaxRegisters = 96;
-  static constexpr int kMaxBlocks = 16;
+  static constexpr int kMaxCtas = 16;
   /// Smaller teams share a CTA of up to this size, because an H100 starts only about 800 CTAs in a
   /// microsecond.
   static constexpr int kSharedCtaThreads = 128;
 
   int threads;         ///< Threads in each CTA: a power of two up to 32, or a multiple of 32.
   std::int64_t packs;  ///< Packs that each thread owns.
-  int blocks = 1;      ///< CTAs in the team, which form one cluster.
+  int ctas = 1;        ///< CTAs in the team, which form one cluster.
 
-  constexpr int teams_per_block() const {
-    return blocks == 1 ? std::max(kSharedCtaThreads / threads, 1) : 1;
+  constexpr int teams_per_cta() const {
+    return ctas == 1 ? std::max(kSharedCtaThreads / threads, 1) : 1;
   }
 
   /// Rounds `wanted` up to a valid value of `threads`, capped at kMaxThreads.

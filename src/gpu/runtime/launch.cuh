@@ -21,15 +21,15 @@ inline void check(cudaError_t status) {
 /// The smem that a CTA can have on every supported GPU, and how much of it is set aside for a
 /// kernel's static smem. The rest can be dynamic.
 inline constexpr int kPortableSmemBytes = 99 * 1024, kMaxStaticSmemBytes = 11 * 1024;
-inline constexpr int kMaxSharedBytes = kPortableSmemBytes - kMaxStaticSmemBytes;
+inline constexpr int kMaxDynamicSmemBytes = kPortableSmemBytes - kMaxStaticSmemBytes;
 
 struct LaunchShape {
   dim3 grid;  ///< The CTAs along y form one cluster, so `grid.y` is the cluster size.
   dim3 block;
-  std::size_t shared_bytes = 0;  ///< Dynamic smem for this launch.
+  std::size_t smem_bytes = 0;  ///< Dynamic smem for this launch.
   /// The kernel's opt-in limit on dynamic smem. It must be the same for every launch of a kernel,
   /// because the limit belongs to the kernel, which other host threads may be launching too.
-  int max_shared_bytes = kMaxSharedBytes;
+  int max_smem_bytes = kMaxDynamicSmemBytes;
 };
 
 /// Throws if a kernel needs more smem than some supported GPUs have. Tests of the portable path
@@ -38,7 +38,7 @@ template <class Kernel>
 void require_portable(Kernel kernel, const LaunchShape& shape) {
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel));
-  if (attributes.sharedSizeBytes + shape.max_shared_bytes > kPortableSmemBytes) {
+  if (attributes.sharedSizeBytes + shape.max_smem_bytes > kPortableSmemBytes) {
     throw DeviceError("spotweld: a portable kernel asks for more than 99 KB of shared memory");
   }
 }
@@ -53,10 +53,10 @@ void launch(void (*kernel)(Params), const LaunchShape& shape, const Queue& queue
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
   }
   // A kernel must opt in to more than 48 KB of smem, and its static smem counts toward that.
-  if (shape.shared_bytes > 48 * 1024 - kMaxStaticSmemBytes) {
+  if (shape.smem_bytes > 48 * 1024 - kMaxStaticSmemBytes) {
     if (queue.path() == Path::kPortable) require_portable(kernel, shape);
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               shape.max_shared_bytes));
+                               shape.max_smem_bytes));
   }
   cudaLaunchAttribute attributes[] = {
       {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
@@ -65,7 +65,7 @@ void launch(void (*kernel)(Params), const LaunchShape& shape, const Queue& queue
   const unsigned attribute_count = shape.grid.y > 1 ? 2 : 1;
   const cudaLaunchConfig_t config{.gridDim = shape.grid,
                                   .blockDim = shape.block,
-                                  .dynamicSmemBytes = shape.shared_bytes,
+                                  .dynamicSmemBytes = shape.smem_bytes,
                                   .stream = queue.stream(),
                                   .attrs = attributes,
                                   .numAttrs = queue.path() == Path::kTuned ? attribute_count : 0};

@@ -76,19 +76,19 @@ const Driver& driver() {
 
 /// Queries the largest cluster size and the cluster capacity, for CTAs that each fill an SM.
 void query_clusters(int device, Stream stream, DeviceFacts& facts) {
-  int shared_bytes = 0;
-  check(cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
-  check(cudaFuncSetAttribute(probe, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+  int smem_bytes = 0;
+  check(cudaDeviceGetAttribute(&smem_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
+  check(cudaFuncSetAttribute(probe, cudaFuncAttributeMaxDynamicSharedMemorySize, smem_bytes));
   check(cudaFuncSetAttribute(probe, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
-  cudaLaunchConfig_t config{.gridDim = RowTeam::kMaxBlocks,
+  cudaLaunchConfig_t config{.gridDim = RowTeam::kMaxCtas,
                             .blockDim = RowTeam::kMaxThreads,
-                            .dynamicSmemBytes = static_cast<std::size_t>(shared_bytes),
+                            .dynamicSmemBytes = static_cast<std::size_t>(smem_bytes),
                             .stream = stream};
-  check(cudaOccupancyMaxPotentialClusterSize(&facts.cluster_blocks, probe, &config));
-  facts.cluster_blocks = std::clamp(facts.cluster_blocks, 1, RowTeam::kMaxBlocks);
+  check(cudaOccupancyMaxPotentialClusterSize(&facts.max_cluster_size, probe, &config));
+  facts.max_cluster_size = std::clamp(facts.max_cluster_size, 1, RowTeam::kMaxCtas);
 
   facts.cluster_capacity[1] = facts.sm_count;
-  const unsigned largest = std::min<int>(facts.cluster_blocks, facts.cluster_capacity.size() - 1);
+  const unsigned largest = std::min<int>(facts.max_cluster_size, facts.cluster_capacity.size() - 1);
   for (unsigned ctas = 2; ctas <= largest; ++ctas) {
     cudaLaunchAttribute size{.id = cudaLaunchAttributeClusterDimension,
                              .val = {.clusterDim = {ctas, 1, 1}}};

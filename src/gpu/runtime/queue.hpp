@@ -51,7 +51,7 @@ struct Target {
 struct DeviceFacts {
   Target target;
   int sm_count = 0;
-  int cluster_blocks = 1;
+  int max_cluster_size = 1;
   ClusterCapacity cluster_capacity = {};
 };
 
@@ -80,7 +80,7 @@ class SPOTWELD_API Queue {
   Path path() const { return path_; }
   int sm_count() const { return facts_.sm_count; }
   /// The most CTAs that a cluster can have, which is 1 on the portable path.
-  int cluster_blocks() const { return path_ == Path::kTuned ? facts_.cluster_blocks : 1; }
+  int max_cluster_size() const { return path_ == Path::kTuned ? facts_.max_cluster_size : 1; }
   /// True if WGMMA may be used: the kernels were compiled for sm_90a, and the path is tuned.
   bool has_wgmma() const { return path_ == Path::kTuned && facts_.target.has_wgmma; }
   const ClusterCapacity& cluster_capacity() const { return facts_.cluster_capacity; }

@@ -21,7 +21,7 @@ namespace spotweld::gpu {
 /// The order of use is init(), cluster_arrive_after_init() and cluster_wait() once, and then
 /// send(), expect() and receive() for each round.
 template <class Value, int kSlots>
-class Mailbox {
+class ClusterMailbox {
  public:
   /// One thread of each CTA must call this, before cluster_arrive_after_init().
   __device__ __forceinline__ void init() { filled_.init(1); }

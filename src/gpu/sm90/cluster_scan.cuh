@@ -18,7 +18,7 @@ class ClusterScan {
  public:
   __device__ __forceinline__ ClusterScan() {
     if (threadIdx.x != 0) return;
-    for (auto& mailbox : smem().by_block) mailbox.init();
+    for (auto& mailbox : smem().by_cta) mailbox.init();
   }
 
   /// Every thread of the CTA calls this with its warp's value. Lane `i` gets the value of warp `i`,
@@ -27,15 +27,15 @@ class ClusterScan {
     std::uint64_t* slots = smem().by_warp[cta_calls_++ % 2];
     if (lane_id() == 0) slots[warp_id()] = value;
     __syncthreads();
-    return lane_id() < warps_in_block() ? slots[lane_id()] : 0;
+    return lane_id() < warps_in_cta() ? slots[lane_id()] : 0;
   }
 
   /// Every thread of the cluster calls this with its CTA's value. Lane `i` gets the value of CTA
   /// `i`, or 0 if there is no such CTA. A __syncthreads() must separate two calls.
-  __device__ __forceinline__ std::uint64_t by_block(std::uint64_t value) {
+  __device__ __forceinline__ std::uint64_t by_cta(std::uint64_t value) {
     if (gridDim.y == 1) return lane_id() == 0 ? value : 0;
     const unsigned call = cluster_calls_++;
-    auto& mailbox = smem().by_block[call % 2];
+    auto& mailbox = smem().by_cta[call % 2];
     if (threadIdx.x < gridDim.y) mailbox.send(threadIdx.x, blockIdx.y, value);
     if (threadIdx.x == 0) mailbox.expect(gridDim.y);
     const std::uint64_t* slots = mailbox.receive(call / 2);
@@ -45,7 +45,7 @@ class ClusterScan {
  private:
   struct SharedStorage {
     std::uint64_t by_warp[2][kWarpSize];
-    Mailbox<std::uint64_t, RowTeam::kMaxBlocks> by_block[2];
+    ClusterMailbox<std::uint64_t, RowTeam::kMaxCtas> by_cta[2];
   };
 
   __device__ __forceinline__ static SharedStorage& smem() {

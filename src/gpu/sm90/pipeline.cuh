@@ -72,7 +72,7 @@ class Pipeline {
   /// Whole warps construct it. The stages start at `smem`, which the 128-byte swizzle needs to be
   /// aligned to 1024 bytes.
   __device__ __forceinline__ Pipeline(PipelineBarriers<kMaxStages>& barriers, std::byte* smem)
-      : barriers_(pinned_shared(barriers)), smem_(pinned(smem_address(smem))) {}
+      : barriers_(warp_uniform_smem(barriers)), smem_(warp_uniform(smem_address(smem))) {}
 
   __device__ unsigned stage_address(unsigned index) const { return smem_ + index * kStageBytes; }
 

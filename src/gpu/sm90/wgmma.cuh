@@ -17,7 +17,7 @@ namespace spotweld::gpu {
 inline constexpr int kWarpgroupThreads = 128;
 inline constexpr int kWgmmaRows = 64;
 /// The K extent of one instruction in bytes: 16 elements of 16 bits, or 32 of FP8.
-inline constexpr int kWgmmaDepthBytes = 32;
+inline constexpr int kWgmmaKBytes = 32;
 
 /// The matrix descriptor of a K-major operand in smem, with rows of 128 bytes in the 128-byte
 /// swizzle. Adding a byte offset advances it, usually along K.
@@ -45,7 +45,7 @@ struct TransposedSmemDescriptor {
     return {SmemDescriptor::at(address).descriptor | box_bytes / 16 << 16};
   }
   /// Advances along K by a number of instructions, each of which consumes 16 rows of smem.
-  __device__ __forceinline__ TransposedSmemDescriptor step(unsigned instructions) const {
+  __device__ __forceinline__ TransposedSmemDescriptor advance_k(unsigned instructions) const {
     return {descriptor + instructions * (16 * 128 / 16)};
   }
 };

@@ -33,7 +33,7 @@ class Window {
     if (begin < begin_ || end > end_) move_to(begin);
     for (; begin < end; begin += kLanes) {
       if (begin >= end_) move_to(begin);
-      run(stretch_at(begin, end), values_ + (begin - begin_));
+      run(chunk_at(begin, end), values_ + (begin - begin_));
     }
   }
 
@@ -121,7 +121,7 @@ void read_fp8(const EncodedRows& in, const RowIndex& index, std::int64_t begin, 
   with_fp8_format(in.fp8.dtype, [&]<DType kDType> {
     for_each_block(begin, end, in.fp8.columns, [&](auto block, auto first, auto stop) {
       const float scale = type.decode(type.load(scales, block));
-      for_each_stretch(first, stop, false, [&](Columns columns) {
+      for_each_chunk(first, stop, false, [&](Columns columns) {
         load_codes<kDType>(data, columns, scale, buffer + (columns.first - begin));
       });
     });

@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "quant/encoded.hpp"
+#include "quant/encoded_rows.hpp"
 #include "simd/access.hpp"
 
 namespace spotweld::simd {
@@ -34,7 +34,7 @@ class ValueSource {
   template <class T, class Values>
   __attribute__((flatten)) static void fill(const void* values_at, std::int64_t begin,
                                             std::int64_t end, float* buffer) {
-    for_each_stretch(begin, end, false, [&](Columns columns) {
+    for_each_chunk(begin, end, false, [&](Columns columns) {
       const Floats values = round_to<T>((*static_cast<const Values*>(values_at))(columns));
       __builtin_memcpy(buffer + (columns.first - begin), &values, sizeof values);
     });

@@ -15,8 +15,7 @@ template <class T>
 void quantize_row(const QuantParams& p, const RowIndex& index) {
   const Row x = p.plain[index];
   const RowStore<T> out(p.encoded, index);
-  for_each_stretch(p.grid.width,
-                   [&](Columns columns) { out.put(columns, load_as<T>(x, columns)); });
+  for_each_chunk(p.grid.width, [&](Columns columns) { out.put(columns, load_as<T>(x, columns)); });
 }
 
 /// Calls `run`, which is write_fp8 or atomic_max_fp8_scales, on every segment of `columns` columns.
@@ -32,7 +31,7 @@ template <class T>
 float finite_amax(const Row& x, std::int64_t begin, std::int64_t end) {
   // Magnitudes sort as their bit patterns do, and an integer maximum vectorizes.
   std::uint32_t amax = 0;
-  for_each_stretch(begin, end, false, [&](Columns columns) {
+  for_each_chunk(begin, end, false, [&](Columns columns) {
     const Floats loaded = load_as<T>(x, columns);
     float values[kLanes];
     __builtin_memcpy(values, &loaded, sizeof values);
@@ -64,8 +63,8 @@ void dequantize_fp8(const QuantParams& p) {
     Floats values[kSegmentColumns / kLanes + 1];
     read_fp8(p.encoded, index, begin, end, reinterpret_cast<float*>(values));
     const Row out = p.plain[index];
-    for_each_stretch(begin, end, false,
-                     [&](Columns at) { store<T>(out, at, values[(at.first - begin) / kLanes]); });
+    for_each_chunk(begin, end, false,
+                   [&](Columns at) { store<T>(out, at, values[(at.first - begin) / kLanes]); });
   });
 }
 
@@ -76,7 +75,7 @@ void dequantize_row(const QuantParams& p, const RowIndex& index) {
   const BlockScales<kSwizzled> scales(p.encoded, index);
   const float global_scale = p.encoded.load_global_scale();
 
-  for_each_stretch(p.grid.width, [&](Columns columns) {
+  for_each_chunk(p.grid.width, [&](Columns columns) {
     std::uint8_t codes[kLanes];
     gather(data, code_bytes<Format>(columns), codes);
     if constexpr (Format::kCodeBits == 4) {

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "quant/encoded.hpp"
+#include "quant/encoded_rows.hpp"
 #include "quant/formats/microscaled.hpp"
 #include "simd/access.hpp"
 

@@ -51,7 +51,7 @@ class BlockScaledRow {
 /// scale for each of its elements.
 template <class T, template <class> class Where>
 class Fp8Row {
-  static constexpr bool kAligned = std::is_same_v<Where<T>, WholePack<T>>;
+  static constexpr bool kAligned = std::is_same_v<Where<T>, AlignedPackCoord<T>>;
 
  public:
   using Codes = PackCodes<T>;
@@ -106,11 +106,11 @@ __global__ __launch_bounds__(Segments::kMaxThreads) void dequantize_kernel(
   std::uint32_t scales[kPacks] = {};
   fragment.for_each([&](const Where<T>& where) {
     if (!where.inside) return;
-    codes[where.turn] = Source::Codes::load(data, where);
-    scales[where.turn] = source.load_scale(where);
+    codes[where.index] = Source::Codes::load(data, where);
+    scales[where.index] = source.load_scale(where);
   });
   fragment.for_each([&](const Where<T>& where) {
-    store(out, where, source.decode(where, codes[where.turn], scales[where.turn]));
+    store(out, where, source.decode(where, codes[where.index], scales[where.index]));
   });
 }
 
@@ -131,13 +131,14 @@ void dequantize_cuda(const QuantParams& p, const Queue& queue) {
   const DType dtype = p.plain.first.dtype;
   const Encoding encoding = p.encoded.encoding;
   const bool aligned =
-      takes_whole_packs(p.grid, dtype) && takes_whole_packs(p.plain) &&
-      takes_whole_packs(p.encoded, dtype) &&
+      takes_aligned_packs(p.grid, dtype) && takes_aligned_packs(p.plain) &&
+      takes_aligned_packs(p.encoded, dtype) &&
       (encoding != Encoding::kFp8 || p.encoded.fp8.columns * size_of(dtype) % kPackBytes == 0);
   const Segments segments(packs_in(p.grid.width, dtype), kPacks);
   with_dtype(dtype, [&]<class T> {
-    launch(aligned ? kernel_for<T, WholePack>(encoding) : kernel_for<T, AnyPack>(encoding),
-           segments.shape(p.grid.rows), queue, {p, segments});
+    launch(
+        aligned ? kernel_for<T, AlignedPackCoord>(encoding) : kernel_for<T, AnyPackCoord>(encoding),
+        segments.shape(p.grid.rows), queue, {p, segments});
   });
 }
 

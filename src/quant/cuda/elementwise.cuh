@@ -33,7 +33,7 @@ struct ElementwiseParams {
 
   template <class T, class Index>
   __device__ __forceinline__ Row second_input(const Index& index) const {
-    return Map::kInputs == 2 ? holding<T>(y[index]) : Row{};
+    return Map::kInputs == 2 ? assume_dtype<T>(y[index]) : Row{};
   }
 };
 
@@ -45,11 +45,11 @@ __global__ __launch_bounds__(Store::Team::kMaxThreads) void elementwise_kernel(
   const auto [row, segment] = p.segments.template locate<typename Where<T>::Int>();
   if (row >= p.grid.rows) return;
   const auto index = p.grid.locate(row);
-  const Row x = required(holding<T>(p.x[index]));
+  const Row x = assume_present(assume_dtype<T>(p.x[index]));
   const Row y = p.template second_input<T>(index);
   typename Store::Team team;
   Store out(p.out, index);
-  const RowFragment<T, kPacks, Where> fragment(segment + team.block(), p.grid.width, out.skew());
+  const RowFragment<T, kPacks, Where> fragment(segment + team.cta_rank(), p.grid.width, out.skew());
   if (p.prefetch.in_first_wave()) {
     prefetch_l2(x, fragment);
     prefetch_l2(y, fragment);
@@ -57,16 +57,16 @@ __global__ __launch_bounds__(Store::Team::kMaxThreads) void elementwise_kernel(
   out.precompute(fragment, p.prefetch.in_first_wave());
   pdl_wait();
 
-  Fetched<T, kPacks> xs, ys;
+  FetchedPacks<T, kPacks> xs, ys;
   fetch(xs, x, fragment);
   fetch(ys, y, fragment);
   out.begin(fragment);
-  if (p.prefetch.leads()) {
+  if (p.prefetch.looks_ahead()) {
     p.prefetch.request_ahead(x, p.x, fragment);
     p.prefetch.request_ahead(y, p.y, fragment);
   }
   fragment.for_each([&](const Where<T>& where) {
-    out.put(where, p.map(xs.packs[where.turn], ys.packs[where.turn], y.present));
+    out.put(where, p.map(xs.packs[where.index], ys.packs[where.index], y.present));
   });
   out.finish(fragment, team);
 }
@@ -83,8 +83,8 @@ __global__ __launch_bounds__(RowTeam::kMaxThreads) void elementwise_fp8_generic_
   const Row y = p.template second_input<T>(index);
   TeamReducer team;
   pdl_wait();
-  write_fp8_generic<T>(p.out, index, p.grid.width, segment + team.block(),
-                       p.segments.blocks_in_row(), team, [&](const AnyPack<T>& where) {
+  write_fp8_generic<T>(p.out, index, p.grid.width, segment + team.cta_rank(),
+                       p.segments.ctas_per_row(), team, [&](const AnyPackCoord<T>& where) {
                          const Pack<T> first = load_pack<T>(x, where);
                          return p.map(first, y ? load_pack<T>(y, where) : first, y.present);
                        });
@@ -97,15 +97,16 @@ class ElementwiseLauncher {
   ElementwiseLauncher(const ElementwiseParams<Map>& p, const Queue& queue) : p_(p), queue_(queue) {}
 
   void operator()() {
-    const bool aligned = takes_whole_packs(p_.grid, kDType) && takes_whole_packs(p_.x) &&
-                         takes_whole_packs(p_.y) && takes_whole_packs(p_.out, kDType);
+    const bool aligned = takes_aligned_packs(p_.grid, kDType) && takes_aligned_packs(p_.x) &&
+                         takes_aligned_packs(p_.y) && takes_aligned_packs(p_.out, kDType);
     if (p_.out.encoding == Encoding::kFp8) {
       if (!aligned || !try_fp8_store()) launch_fp8_generic();
     } else if (aligned) {
-      with_packs<kSegmentPacks>(segment_packs_per_thread(),
-                                [&]<int kPacks> { launch_segments<kPacks, WholePack>(packs_); });
+      with_packs<kSegmentPacks>(segment_packs_per_thread(), [&]<int kPacks> {
+        launch_segments<kPacks, AlignedPackCoord>(packs_);
+      });
     } else {
-      launch_segments<kSegmentPacks, AnyPack>(packs_ + 1);  // A skew may add a pack.
+      launch_segments<kSegmentPacks, AnyPackCoord>(packs_ + 1);  // A skew may add a pack.
     }
   }
 
@@ -131,7 +132,7 @@ class ElementwiseLauncher {
     constexpr int kCtaThreads = 512;
     const std::int64_t packs_per_sm = p_.grid.rows * packs_ / queue_.sm_count();
     const bool small = packs_per_sm <= 4 * kThreadsPerSm;
-    const int max_ctas = queue_.cluster_blocks();
+    const int max_ctas = queue_.max_cluster_size();
     int packs_per_thread = packs_per_sm <= kThreadsPerSm / 2  ? 1
                            : small || packs_ <= 2 * kWarpSize ? 2
                                                               : kSegmentPacks;
@@ -149,7 +150,7 @@ class ElementwiseLauncher {
     const RowTeam& team = p_.segments.team();
     if (team.packs > kMaxPacks || !fits_fp8_store(p_.out, kDType, team.threads)) return false;
     with_packs<kMaxPacks>(team.packs, [&]<int kPacks> {
-      launch_prefetching(elementwise_kernel<Map, T, kPacks, WholePack, Fp8Store<T, kPacks>>);
+      launch_prefetching(elementwise_kernel<Map, T, kPacks, AlignedPackCoord, Fp8Store<T, kPacks>>);
     });
     return true;
   }
@@ -176,7 +177,7 @@ class ElementwiseLauncher {
   void launch_prefetching(void (*kernel)(ElementwiseParams<Map>)) {
     const LaunchShape shape = p_.segments.shape(p_.grid.rows);
     p_.prefetch = PrefetchPlan(shape, queue_, kThreadsPerSm);
-    p_.prefetch.lead_by_bytes(PrefetchPlan::kLeadBytes, {&p_.x, &p_.y}, p_.grid, shape);
+    p_.prefetch.set_distance_bytes(PrefetchPlan::kDistanceBytes, {&p_.x, &p_.y}, p_.grid, shape);
     launch(kernel, shape, queue_, p_);
   }
 

@@ -12,7 +12,7 @@
 #include <cstdint>
 
 #include "quant/cuda/codes.cuh"
-#include "quant/encoded.hpp"
+#include "quant/encoded_rows.hpp"
 
 namespace spotweld::gpu {
 
@@ -68,7 +68,7 @@ __device__ __forceinline__ void write_fp8_generic(const EncodedRows& out, const 
     const auto for_each_pack = [&](auto run) {
 #pragma unroll 1
       for (std::int64_t column = first; column < end; column += lanes * kPackSize<T>) {
-        run(AnyPack<T>(column, end));
+        run(AnyPackCoord<T>(column, end));
       }
     };
 
@@ -76,12 +76,12 @@ __device__ __forceinline__ void write_fp8_generic(const EncodedRows& out, const 
     Pack<T> first_pack;
     if (!static_scales) {
       float amax = 0;
-      for_each_pack([&](const AnyPack<T>& where) {
+      for_each_pack([&](const AnyPackCoord<T>& where) {
         const Pack<T> pack = pack_at(where);
         if (where.column == first) first_pack = pack;
-        amax = fmaxf(amax, pack.largest_magnitude());
+        amax = fmaxf(amax, pack.amax());
       });
-      amax = spans.by_team ? team.largest_magnitude(amax)
+      amax = spans.by_team ? team.amax(amax)
                            : lane_reduce(amax, lanes, [](float a, float b) { return fmaxf(a, b); });
       scale = fp8.rule.code_for(amax);
     } else if (begin < width) {
@@ -92,7 +92,7 @@ __device__ __forceinline__ void write_fp8_generic(const EncodedRows& out, const 
     }
 
     const Divisor divisor = Divisor::of(fp8.rule.type.decode(scale));
-    for_each_pack([&](const AnyPack<T>& where) {
+    for_each_pack([&](const AnyPackCoord<T>& where) {
       const Pack<T> pack = !static_scales && where.column == first ? first_pack : pack_at(where);
       const Values<T> scaled = divide(pack.widen(), divisor, fp8.reciprocal);
       PackCodes<T>::store(data, where, fp8_codes<T, true>(scaled, fp8.dtype));

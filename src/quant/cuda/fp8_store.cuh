@@ -15,7 +15,7 @@
 #include <cstdint>
 
 #include "quant/cuda/codes.cuh"
-#include "quant/encoded.hpp"
+#include "quant/encoded_rows.hpp"
 
 namespace spotweld::gpu {
 
@@ -48,7 +48,7 @@ class Fp8Store {
     compute_addresses(fragment);
     precomputed_ = true;
     for (void** address : {&data_ptr_, &static_scale_ptr_, &scale_ptr_}) {
-      *address = computed_now(*address);
+      *address = materialize(*address);
     }
     // Only the lane that writes a scale prefetches it. Requests for one cache line serialize, and
     // with every lane asking, 64 rows would take twice as long.
@@ -60,18 +60,17 @@ class Fp8Store {
     if (out_.static_scale) scale_ = out_.fp8.rule.type.load(row_at(static_scale_ptr_), 0);
   }
 
-  __device__ __forceinline__ void put(const WholePack<T>& where, const Pack<T>& pack) {
-    packs_[where.turn] = pack;
+  __device__ __forceinline__ void put(const AlignedPackCoord<T>& where, const Pack<T>& pack) {
+    packs_[where.index] = pack;
   }
 
   __device__ __forceinline__ void finish(const Fragment& fragment, TeamReducer& team) {
     if (!precomputed_) compute_addresses(fragment);
     float amax = 0;
     if (!out_.static_scale) {
-      const auto pack_amax = Floats<kPacks>::from([&](int iter) {
-        return fragment[iter].inside ? packs_[iter].largest_magnitude() : 0.0F;
-      });
-      amax = out_.fp8.per_row ? team.largest_magnitude(pack_amax.largest()) : group_amax(pack_amax);
+      const auto pack_amax = Floats<kPacks>::from(
+          [&](int iter) { return fragment[iter].inside ? packs_[iter].amax() : 0.0F; });
+      amax = out_.fp8.per_row ? team.amax(pack_amax.largest()) : group_amax(pack_amax);
     }
     out_.fp8.with_format([&](const Fp8Blocks& fp8) { write(fragment, fp8, amax); });
   }
@@ -82,7 +81,7 @@ class Fp8Store {
   /// Computes the addresses of the row's codes and of the scale that this lane owns.
   __device__ __forceinline__ void compute_addresses(const Fragment& fragment) {
     const Fp8Blocks& fp8 = out_.fp8;
-    const WholePack<T> start = first_pack_of_own_scale(fragment);
+    const AlignedPackCoord<T> start = first_pack_of_own_scale(fragment);
     const auto [block, column_in_block] = fp8.columns_divmod(start.column);
     const auto scale_address = [&](const Rows& scales) {
       return fp8.rule.type.at(fp8.scales_of(scales, index_), block, [](void* at) { return at; });
@@ -104,20 +103,21 @@ class Fp8Store {
     const std::uint32_t scale = out_.static_scale ? scale_ : fp8.rule.code_for(amax);
     if (scale_ptr_ != nullptr) fp8.rule.type.store(row_at(scale_ptr_), 0, scale);
     const Divisor own_divisor = Divisor::of(fp8.rule.type.decode(scale));
-    fragment.for_each([&](const WholePack<T>& where) {
+    fragment.for_each([&](const AlignedPackCoord<T>& where) {
       const auto broadcast = [&](float value) {
-        return kPacks == 1 ? value : __shfl_sync(kFullMask, value, where.turn, kPacks);
+        return kPacks == 1 ? value : __shfl_sync(kFullMask, value, where.index, kPacks);
       };
       const Divisor divisor{broadcast(own_divisor.shift), broadcast(own_divisor.significand),
                             broadcast(own_divisor.inverse)};
-      const Values<T> scaled = divide(packs_[where.turn].widen(), divisor, fp8.reciprocal);
+      const Values<T> scaled = divide(packs_[where.index].widen(), divisor, fp8.reciprocal);
       const auto codes = fp8_codes<T>(scaled, fp8.dtype);
       if (where.inside) PackCodes<T>::store(row_at(data_ptr_), where, codes);
     });
   }
 
   /// Lane i of a set owns the scale of iteration i. This is the set's first pack in that iteration.
-  __device__ __forceinline__ static WholePack<T> first_pack_of_own_scale(const Fragment& fragment) {
+  __device__ __forceinline__ static AlignedPackCoord<T> first_pack_of_own_scale(
+      const Fragment& fragment) {
     return {fragment.first + threadIdx.x % kPacks * (blockDim.x - 1) * kPackSize<T>,
             fragment.width};
   }

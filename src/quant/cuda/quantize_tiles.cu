@@ -41,10 +41,10 @@ __global__ __maxnreg__(64) void quantize_tile_kernel(const __grid_constant__ Til
   // In each iteration the team covers whole rows of the tile, so a thread stays in one column. A
   // thread that falls outside the tile is clamped to its edge and repeats another thread's work,
   // which avoids all bounds checks.
-  const auto [first_row, pack] = params.packs_per_row(team.block() * blockDim.x + threadIdx.x);
+  const auto [first_row, pack] = params.packs_per_row(team.cta_rank() * blockDim.x + threadIdx.x);
   const auto width = static_cast<std::uint32_t>(p.grid.width);
   const std::uint32_t column = (tile_column * params.packs_per_row.divisor() + pack) * kPackSize<T>;
-  const WholePack<T> where(min(column, width - kPackSize<T>), width);
+  const AlignedPackCoord<T> where(min(column, width - kPackSize<T>), width);
   const auto row_in = [&](const Rows& operand, int iter) {
     Row row = operand[top];
     row.data += std::uint64_t{min(first_row + iter * params.rows_per_iter, rows - 1)} *
@@ -58,8 +58,8 @@ __global__ __maxnreg__(64) void quantize_tile_kernel(const __grid_constant__ Til
   for (int iter = 0; iter < kPacks; ++iter) {
     packs[iter] = load_pack<T>(row_in(p.plain, iter), where);
   }
-  const auto pack_amax = Floats<kPacks>::from([&](int i) { return packs[i].largest_magnitude(); });
-  const std::uint32_t scale = fp8.rule.code_for(team.largest_magnitude(pack_amax.largest()));
+  const auto pack_amax = Floats<kPacks>::from([&](int i) { return packs[i].amax(); });
+  const std::uint32_t scale = fp8.rule.code_for(team.amax(pack_amax.largest()));
   const Divisor divisor = Divisor::of(fp8.rule.type.decode(scale));
   fp8.with_format([&](const Fp8Blocks& format) {
 #pragma unroll
@@ -68,7 +68,7 @@ __global__ __maxnreg__(64) void quantize_tile_kernel(const __grid_constant__ Til
       PackCodes<T>::store(row_in(p.encoded.data, iter), where, fp8_codes<T>(scaled, format.dtype));
     }
   });
-  if (team.block() == 0 && threadIdx.x == 0) {
+  if (team.cta_rank() == 0 && threadIdx.x == 0) {
     fp8.rule.type.store(fp8.scales_of(p.encoded.scale, top), tile_column, scale);
   }
 }
@@ -81,8 +81,8 @@ bool quantize_tiles_cuda(const QuantParams& p, const Queue& queue) {
   const Fp8Blocks& fp8 = p.encoded.fp8;
   const DType dtype = p.plain.first.dtype;
   const std::int64_t rows = fp8.per_tensor ? p.grid.rows : fp8.rows;
-  if (!takes_whole_packs(p.grid, dtype) || !takes_whole_packs(p.plain) ||
-      !takes_whole_packs(p.encoded, dtype) || fp8.columns * size_of(dtype) % kPackBytes != 0 ||
+  if (!takes_aligned_packs(p.grid, dtype) || !takes_aligned_packs(p.plain) ||
+      !takes_aligned_packs(p.encoded, dtype) || fp8.columns * size_of(dtype) % kPackBytes != 0 ||
       fp8.dtype == DType::kFloat8E4M3Fnuz || rows > p.grid.extent[0]) {
     return false;
   }
@@ -95,7 +95,7 @@ bool quantize_tiles_cuda(const QuantParams& p, const Queue& queue) {
   const int packs_per_thread = fp8.per_tensor ? 2 : kMaxPacks;
   const std::int64_t rows_per_iter = ceil_div(rows, packs_per_thread);
   const RowTeam team =
-      RowTeam::covering(rows_per_iter * packs_per_row, 1, kCtaThreads, queue.cluster_blocks());
+      RowTeam::covering(rows_per_iter * packs_per_row, 1, kCtaThreads, queue.max_cluster_size());
   if (team.packs != 1 || tiles >= (1 << 30)) return false;
 
   const TileParams params{p,

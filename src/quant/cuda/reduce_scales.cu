@@ -62,8 +62,8 @@ __device__ __forceinline__ void for_each_segment(const ReduceParams& params, Run
     if (row >= p.grid.rows) continue;
     const auto index = p.grid.locate(row);
     const RowFragment<T, kPacks, Where> fragment(segment, p.grid.width);
-    Fetched<T, kPacks> xs;
-    fetch(xs, required(holding<T>(p.plain[index])), fragment);
+    FetchedPacks<T, kPacks> xs;
+    fetch(xs, assume_present(assume_dtype<T>(p.plain[index])), fragment);
     run(index, fragment, xs.packs);
   }
 }
@@ -77,7 +77,7 @@ __device__ __forceinline__ void atomic_max_scale(ScaleType type, const Row& scal
 struct Fp8TensorScaleRule {
   template <class T>
   __device__ __forceinline__ static float amax_of(const Pack<T>& pack) {
-    return pack.largest_magnitude();
+    return pack.amax();
   }
 
   __device__ __forceinline__ static void merge(const EncodedRows& out, float amax) {
@@ -135,7 +135,7 @@ __global__ __launch_bounds__(Segments::kMaxThreads) void block_scales_kernel(
                                          const auto& packs) {
     const Row scales = fp8.scales_of(out.scale, index);
     fragment.for_each([&](const Where<T>& where) {
-      const Values<T> values = packs[where.turn].widen();
+      const Values<T> values = packs[where.index].widen();
 #pragma unroll 1
       for (int first = 0; first < where.count();) {  // One iteration per block in the pack.
         const std::int64_t block = (where.column + first) / fp8.columns;
@@ -163,7 +163,7 @@ ReduceParams params_for(const QuantParams& p) {
 }
 
 bool reads_aligned_packs(const QuantParams& p) {
-  return takes_whole_packs(p.grid, p.plain.first.dtype) && takes_whole_packs(p.plain) &&
+  return takes_aligned_packs(p.grid, p.plain.first.dtype) && takes_aligned_packs(p.plain) &&
          p.encoded.scale.compact();
 }
 
@@ -174,8 +174,8 @@ void launch_tensor_scale(const QuantParams& p, const Queue& queue) {
   LaunchShape shape = params.segments.shape(p.grid.rows);
   shape.grid.x = std::min(shape.grid.x, kCtasPerSm * queue.sm_count());
   with_dtype(p.plain.first.dtype, [&]<class T> {
-    launch(reads_aligned_packs(p) ? tensor_scale_kernel<T, WholePack, Rule>
-                                  : tensor_scale_kernel<T, AnyPack, Rule>,
+    launch(reads_aligned_packs(p) ? tensor_scale_kernel<T, AlignedPackCoord, Rule>
+                                  : tensor_scale_kernel<T, AnyPackCoord, Rule>,
            shape, queue, params);
   });
 }
@@ -186,8 +186,8 @@ void reduce_fp8_scales_cuda(const QuantParams& p, const Queue& queue) {
   if (p.encoded.fp8.per_tensor) return launch_tensor_scale<Fp8TensorScaleRule>(p, queue);
   const ReduceParams params = params_for(p);
   with_dtype(p.plain.first.dtype, [&]<class T> {
-    launch(reads_aligned_packs(p) ? block_scales_kernel<T, WholePack>
-                                  : block_scales_kernel<T, AnyPack>,
+    launch(reads_aligned_packs(p) ? block_scales_kernel<T, AlignedPackCoord>
+                                  : block_scales_kernel<T, AnyPackCoord>,
            params.segments.shape(p.grid.rows), queue, params);
   });
 }

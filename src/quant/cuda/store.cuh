@@ -21,7 +21,7 @@
 #include "gpu/rows/team.cuh"
 #include "quant/cuda/codes.cuh"
 #include "quant/cuda/fp8_store.cuh"
-#include "quant/encoded.hpp"
+#include "quant/encoded_rows.hpp"
 #include "quant/formats/microscaled.hpp"
 
 namespace spotweld::gpu {
@@ -30,7 +30,7 @@ namespace spotweld::gpu {
 template <class T, template <class> class Where>
 class PlainStore {
  public:
-  using Team = LoneSegment;
+  using Team = NoReducer;
 
   __device__ PlainStore(const EncodedRows& out, const RowIndexOf<typename Where<T>::Int>& index)
       : row_(out.data[index]) {}
@@ -58,7 +58,7 @@ class BlockScaledStore {
   using Index = RowIndexOf<typename Where<T>::Int>;
 
  public:
-  using Team = LoneSegment;
+  using Team = NoReducer;
 
   __device__ BlockScaledStore(const EncodedRows& out, const Index& index)
       : out_(out),
@@ -124,12 +124,13 @@ enum class StoreKind : std::uint8_t { kPlain, kBlockScaled, kFp8 };
 
 /// The store of kind kStore, for a fragment of kPacks aligned packs.
 template <StoreKind kStore, class T, int kPacks>
-using StoreOf = std::tuple_element_t<
-    static_cast<int>(kStore),
-    std::tuple<PlainStore<T, WholePack>, BlockScaledStore<T, WholePack>, Fp8Store<T, kPacks>>>;
+using StoreOf =
+    std::tuple_element_t<static_cast<int>(kStore),
+                         std::tuple<PlainStore<T, AlignedPackCoord>,
+                                    BlockScaledStore<T, AlignedPackCoord>, Fp8Store<T, kPacks>>>;
 
 /// True if `out` is compact and aligned enough to be accessed through AlignedPackCoord.
-inline bool takes_whole_packs(const EncodedRows& out, DType dtype) {
+inline bool takes_aligned_packs(const EncodedRows& out, DType dtype) {
   if (!out.data.compact() || !out.scale.compact() || !out.static_scale.compact()) return false;
   const int pack_size = kPackBytes / size_of(dtype);
   switch (out.encoding) {

@@ -75,7 +75,7 @@ TEST_P(Gpu, EveryTilingGivesTheSameProduct) {
       int runs = 0;
       for (const auto& [matmul, capacity] :
            {std::pair{&large, kCrowded}, std::pair{&small, queue.cluster_capacity()}}) {
-        const auto tiling = gemm::lay_out(candidate, matmul->shape, capacity);
+        const auto tiling = gemm::make_tiling(candidate, matmul->shape, capacity);
         if (!tiling) continue;
         matmul->run(*tiling, queue);
         ++runs;

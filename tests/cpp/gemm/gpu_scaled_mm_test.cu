@@ -94,10 +94,10 @@ class ScaledMatmul {
       p.b.expert_code_bytes = inputs[2].size() / kExperts;
       p.b.expert_scale_bytes = inputs[3].size() / kExperts;
     }
-    if (!p_.quantizes) return gemm::scaled_sm90(p, gemm::UsualOutput{p.epilogue}, tiling, queue);
+    if (!p_.quantizes) return gemm::scaled_sm90(p, gemm::DefaultOutput{p.epilogue}, tiling, queue);
     const GroupQuantization rule{matrix_of(outputs_[1]),
                                  Fp8Blocks(kFp8Group, plain.view().shape).rule, false, p_.dtype};
-    gemm::scaled_sm90(p, gemm::QuantizedGroups{p.epilogue, rule}, tiling, queue);
+    gemm::scaled_sm90(p, gemm::Fp8GroupOutput{p.epilogue, rule}, tiling, queue);
   }
 
   bool agrees_with(const ScaledMatmul& other) const {
@@ -240,7 +240,7 @@ TEST_P(Gpu, EveryScaledTilingGivesTheSameProduct) {
       for (const auto& [matmul, capacity] :
            {std::pair{&large, kCrowded}, std::pair{&whole_groups, kCrowded},
             std::pair{&small, queue.cluster_capacity()}}) {
-        const auto tiling = gemm::lay_out(candidate, matmul->shape(), capacity);
+        const auto tiling = gemm::make_tiling(candidate, matmul->shape(), capacity);
         if (!tiling) continue;
         matmul->run(*tiling, queue);
         ++runs;
@@ -250,8 +250,9 @@ TEST_P(Gpu, EveryScaledTilingGivesTheSameProduct) {
     }
     if (quantizes) continue;
     for (const gemm::Candidate& candidate : gemm::kGroupedCandidates) {
-      routed.run(gemm::lay_out_groups(candidate, groups.shape, groups.expert_ids.size(), kCrowded),
-                 queue);
+      routed.run(
+          gemm::make_grouped_tiling(candidate, groups.shape, groups.expert_ids.size(), kCrowded),
+          queue);
       EXPECT_TRUE(routed.is_right()) << "grouped, tile " << candidate.tile;
     }
   }

@@ -31,21 +31,21 @@ void expect_runnable(const Tiling& tiling, const GemmShape& shape,
                      const gpu::ClusterCapacity& gpu) {
   const Tile& tile = kTiles.at(tiling.tile);
   const ClusterShape& cluster = tiling.cluster;
-  EXPECT_EQ(tiling.positions_down, ceil_div(shape.m, tile.rows * cluster.rows));
-  EXPECT_EQ(tiling.positions_across, ceil_div(shape.n, tile.columns * cluster.columns));
-  EXPECT_GT(gpu.at(cluster.blocks()), 0);
-  EXPECT_TRUE(1 <= tiling.clusters && tiling.clusters <= tiling.positions());
+  EXPECT_EQ(tiling.cluster_tiles_m, ceil_div(shape.m, tile.rows * cluster.rows));
+  EXPECT_EQ(tiling.cluster_tiles_n, ceil_div(shape.n, tile.columns * cluster.columns));
+  EXPECT_GT(gpu.at(cluster.ctas()), 0);
+  EXPECT_TRUE(1 <= tiling.clusters && tiling.clusters <= tiling.cluster_tiles());
   EXPECT_TRUE(3 <= tiling.stages && tiling.stages <= kMaxStages);
   EXPECT_GE(tiling.band_rows, 1);
-  EXPECT_LE(tiling.shared_bytes(), kHopperSharedBytes);
-  EXPECT_GE(tiling.shared_bytes(), tile.consumer_warps() * tile.staging_bytes);
+  EXPECT_LE(tiling.smem_bytes(), kSm90SmemBytes);
+  EXPECT_GE(tiling.smem_bytes(), tile.consumer_warps() * tile.staging_bytes);
   // The box that each block loads must start on a whole swizzle pattern.
   EXPECT_EQ(tile.rows % (8 * cluster.columns), 0);
   EXPECT_EQ(tile.columns % (8 * cluster.rows), 0);
   if (cluster.splits > 1) {
-    EXPECT_TRUE(tiling.single_pass() && tile.can_split());
-    EXPECT_GT(tile.value_bytes() * shape.k, (cluster.splits - 1) * kStepBytes);
-    EXPECT_GE(tiling.shared_bytes(), tile.rows * tile.columns * 4);
+    EXPECT_TRUE(tiling.single_wave() && tile.can_split());
+    EXPECT_GT(tile.element_bytes() * shape.k, (cluster.splits - 1) * kTileKBytes);
+    EXPECT_GE(tiling.smem_bytes(), tile.rows * tile.columns * 4);
   }
 }
 
@@ -56,7 +56,7 @@ TEST(Tiling, EveryLayoutCanRun) {
       for (const Candidates candidates : kLists) {
         expect_runnable(plan_tiles(candidates, shape, gpu), shape, gpu);
         for (const Candidate& candidate : candidates) {
-          const auto tiling = lay_out(candidate, shape, gpu);
+          const auto tiling = make_tiling(candidate, shape, gpu);
           if (tiling) expect_runnable(*tiling, shape, gpu);
         }
       }
@@ -91,7 +91,7 @@ TEST(Tiling, GroupsHaveAPositionForEveryTileThatTheyCanMake) {
         // At worst, all groups but one have a single row.
         const std::int64_t single = std::min<std::int64_t>(groups - 1, shape.m);
         const int rows = kTiles.at(tiling.tile).rows * tiling.cluster.rows;
-        EXPECT_GE(tiling.positions_down, single + ceil_div(shape.m - single, rows));
+        EXPECT_GE(tiling.cluster_tiles_m, single + ceil_div(shape.m - single, rows));
         EXPECT_GT(std::ranges::count(kScaledCandidates, tiling.tile, &Candidate::tile), 0);
         EXPECT_TRUE(tiling.cluster.splits == 1 && tiling.clusters > 0 && tiling.stages >= 3);
       }
@@ -101,17 +101,17 @@ TEST(Tiling, GroupsHaveAPositionForEveryTileThatTheyCanMake) {
 
 TEST(Tiling, ASmallOutputSplitsKAndALargeOneDoesNot) {
   const Tiling small = plan_tiles(kCandidates, {32, 512, 4096}, kH100);
-  EXPECT_GE(small.clusters * small.cluster.blocks(), 64);
+  EXPECT_GE(small.clusters * small.cluster.ctas(), 64);
   EXPECT_GT(small.cluster.splits, 1);
   const Tiling large = plan_tiles(kCandidates, {4096, 4096, 16384}, kH100);
-  EXPECT_EQ(large.clusters * large.cluster.blocks(), 132);
+  EXPECT_EQ(large.clusters * large.cluster.ctas(), 132);
   EXPECT_EQ(large.cluster.splits, 1);
 }
 
 TEST(Tiling, LightBlocksOnEveryMultiprocessorLeaveRoomForTheNextKernel) {
   const Tiling tiling = plan_tiles(kScaledCandidates, {64, 2112, 7168}, kH100);
-  EXPECT_EQ(tiling.clusters * tiling.cluster.blocks(), 132);
-  EXPECT_LE(2 * tiling.shared_bytes(), kHopperSharedBytes);
+  EXPECT_EQ(tiling.clusters * tiling.cluster.ctas(), 132);
+  EXPECT_LE(2 * tiling.smem_bytes(), kSm90SmemBytes);
 }
 
 TEST(Tiling, AShortKHidesItsOutputBehindTheNextTile) {
@@ -122,19 +122,19 @@ TEST(Tiling, TheLastWaveIsNearlyFull) {
   for (const std::int64_t n : {512, 1536, 4096, 6144, 14336, 28672}) {
     const Tiling tiling = plan_tiles(kCandidates, {4096, n, 4096}, kH100);
     const Tile& tile = kTiles.at(tiling.tile);
-    const std::int64_t waves = ceil_div(tiling.positions(), tiling.clusters);
+    const std::int64_t waves = ceil_div(tiling.cluster_tiles(), tiling.clusters);
     EXPECT_GE(100 * n * 4096, 92 * waves * 132 * tile.rows * tile.columns) << n;
   }
 }
 
 TEST(SkinnyPlan, FitsAMultiprocessorAndLeavesNoWarpIdle) {
   for (const GemmShape& shape : many_shapes()) {
-    for (const int value_bytes : {1, 2}) {
-      const SkinnyPlan plan = plan_skinny(shape.n, shape.k, value_bytes, 132);
-      EXPECT_TRUE(plan.groups == 1 || plan.groups == 2);
+    for (const int element_bytes : {1, 2}) {
+      const SkinnyPlan plan = plan_skinny(shape.n, shape.k, element_bytes, 132);
+      EXPECT_TRUE(plan.n_tiles == 1 || plan.n_tiles == 2);
       EXPECT_TRUE(1 <= plan.warps && plan.warps <= kSkinnyWarps);
-      EXPECT_LE(plan.prefetched_rows, 8 * plan.groups);
-      EXPECT_LT((plan.warps - 1) * kSpanBytes, value_bytes * shape.k);
+      EXPECT_LE(plan.prefetched_rows, 8 * plan.n_tiles);
+      EXPECT_LT((plan.warps - 1) * kSkinnyChunkBytes, element_bytes * shape.k);
     }
   }
   EXPECT_EQ(plan_skinny(8, 0, 2, 132).warps, 1);

@@ -68,7 +68,7 @@ TEST_P(Gpu, AGreenContextGetsLaunchesThatFitIt) {
     const GreenStream green(least);
     const gpu::Queue queue(Device::cuda(), green.stream);
     EXPECT_EQ(queue.sm_count(), green.sm_count);
-    EXPECT_LE(queue.cluster_blocks(), green.sm_count);
+    EXPECT_LE(queue.max_cluster_size(), green.sm_count);
     EXPECT_LE(2 * queue.cluster_capacity()[2], green.sm_count);
     EXPECT_EQ(run_wide_operators(green.stream), expected);
   }

@@ -26,7 +26,7 @@ TEST(Draw, TheExtremeRandomNumbersStayInsideTheMass) {
   }
 }
 
-TEST(KthSearch, KeepsThoseWithFewerThanKAboveFromAnyGuess) {
+TEST(RadixSelect, KeepsThoseWithFewerThanKAboveFromAnyGuess) {
   for (const DType dtype : kActivationDTypes) {
     const HostTensor row = HostTensor::random(dtype, {3000}, 1);
     std::vector<float> values = {kInfinity, 0.0F, -0.0F, 0.0F};
@@ -35,12 +35,12 @@ TEST(KthSearch, KeepsThoseWithFewerThanKAboveFromAnyGuess) {
     const auto reach = [&](float floor) {
       return std::count_if(values.begin(), values.end(), [&](float x) { return x >= floor; });
     };
-    const auto zero = static_cast<std::uint32_t>(reach(just_above(0)) + 1);
+    const auto zero = static_cast<std::uint32_t>(reach(next_up(0)) + 1);
     for (const std::uint32_t k : {1U, 2U, 50U, 1000U, zero, 2999U, 3004U, 5000U}) {
       for (const float guess : {kLowestFinite, -0.0F, 2.0F, kInfinity}) {
-        KthSearch search(k, dtype, kLowestFinite, guess, kInfinity);
+        RadixSelect search(k, dtype, kLowestFinite, guess, kInfinity);
         search.finish([&](auto count) { std::for_each(values.begin(), values.end(), count); });
-        EXPECT_EQ(reach(search.floor()), reach(values[std::min(k, 3004U) - 1])) << k;
+        EXPECT_EQ(reach(search.threshold()), reach(values[std::min(k, 3004U) - 1])) << k;
       }
     }
   }

@@ -7,7 +7,7 @@
 namespace spotweld {
 
 /// Like quantize() with an FP8 scheme, but rounds each amax as ScaleRule::rounds_amax describes.
-void quantize_rounding_maxima(const TensorView& x, const QuantizedOutput& out, Stream stream);
+void quantize_rounding_amax(const TensorView& x, const QuantizedOutput& out, Stream stream);
 
 /// Sets `scale`, a single float32, to 0.
 void zero_scale(const TensorView& scale, Stream stream);
@@ -17,7 +17,8 @@ void spread_scale(const TensorView& scale, const TensorView& scales, Stream stre
 
 /// Sets `scale`, a single non-negative float32, to the larger of itself and the per-tensor scale of
 /// `x`.
-void raise_scale(const TensorView& x, const Scheme& scheme, const TensorView& scale, Stream stream);
+void max_reduce_scale(const TensorView& x, const Scheme& scheme, const TensorView& scale,
+                      Stream stream);
 
 /// Converts the codes as to_e4m3fnuz() does, and leaves doubling the scales to the caller.
 void codes_to_e4m3fnuz(const TensorView& codes, const TensorView& out, Stream stream);

@@ -1,5 +1,5 @@
 // The shapes, validation and binding of quantized tensors.
-#include "quant/encoded.hpp"
+#include "quant/encoded_rows.hpp"
 
 #include <string>
 

@@ -17,9 +17,9 @@ namespace spotweld {
 /// Chooses b for rows of a given length: as many fraction bits as cannot overflow the sum, up to
 /// 50. For lengths up to 2^19, rounding the terms adds less error to the sum than one FP32
 /// rounding.
-class MassScale {
+class FixedPointScale {
  public:
-  explicit MassScale(std::int64_t length = 1) {
+  explicit FixedPointScale(std::int64_t length = 1) {
     const int fraction_bits = std::min(std::countl_zero<std::uint64_t>(length), 50);
     units_in_one_ = static_cast<float>(std::uint64_t{1} << fraction_bits);
   }

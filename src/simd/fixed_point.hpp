@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "core/mass.hpp"
+#include "core/fixed_point.hpp"
 #include "simd/convert.hpp"
 
 namespace spotweld::simd {
@@ -15,9 +15,9 @@ inline namespace SPOTWELD_ISA {
 /// a double whose ulp is one fixed-point unit, which rounds the term and leaves it in the low
 /// mantissa bits. The doubles' bits are summed as integers, and the constant's share is subtracted
 /// at the end.
-class LaneMasses {
+class FixedPointSums {
  public:
-  explicit LaneMasses(const MassScale& scale) : magic_(0x1p52 / scale.units_in_one()) {}
+  explicit FixedPointSums(const FixedPointScale& scale) : magic_(0x1p52 / scale.units_in_one()) {}
 
   SPOTWELD_INLINE void add(const Floats& exponentials) {
 #pragma GCC unroll 8
