@@ -6,8 +6,8 @@ from hypothesis import HealthCheck, settings
 
 from helpers import HAS_GPU
 from spotweld import check
+from spotweld._blocks import speed
 from spotweld._core import native
-from spotweld.integrations import _speed
 
 settings.register_profile(
     "seeded",
@@ -25,7 +25,7 @@ CUDA_BACKENDS = [pytest.param(name, marks=pytest.mark.cuda) for name in ("tuned"
 
 def limit_backend(name):
     native.export("limit_backend")(name)
-    _speed._has_wgmma.cache_clear()
+    speed._has_wgmma.cache_clear()
 
 
 def _use(name):
@@ -79,14 +79,16 @@ def _no_grad():
 @pytest.fixture
 def _our_matmuls(monkeypatch):
     """Gives a model's matmuls of up to 16 rows to our kernels on every back end, fast or not."""
-    is_faster = _speed.is_faster
+    is_faster = speed.is_faster
 
     def is_taken(kernels, dtype, rows, *rest):
-        takes_dtype = dtype in _speed.HALVES or (dtype == torch.float32 and kernels in CPU_BACKENDS)
+        takes_dtype = dtype in speed.HALF_DTYPES or (
+            dtype == torch.float32 and kernels in CPU_BACKENDS
+        )
         is_skinny = takes_dtype and kernels != "none" and rows is not None and rows <= 16
         return is_skinny or is_faster(kernels, dtype, rows, *rest)
 
-    monkeypatch.setattr(_speed, "is_faster", is_taken)
+    monkeypatch.setattr(speed, "is_faster", is_taken)
 
 
 @pytest.fixture(autouse=True)

@@ -5,10 +5,13 @@ import sys
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
+from spotweld import _models
+from spotweld._blocks.specs import DiTSpec
 from spotweld._core.scheme import Scheme
-from spotweld.integrations import _fp8
+from spotweld.integrations._conversion import weight_scheme
 from spotweld.integrations._entries import Entry, Report
-from spotweld.integrations._families import SUPPORTED, denoisers_of, roots_of
+from spotweld.integrations._pickles import new_fused as new_fused  # Private, but pickles name it.
+from spotweld.integrations._pipelines import denoisers_of, roots_of
 from spotweld.integrations._plan import Plan, matches
 from spotweld.integrations._report import UNSUPPORTED, report
 from spotweld.integrations._sampler import Sampler
@@ -16,7 +19,7 @@ from spotweld.integrations._sampler import Sampler
 __all__ = ["Entry", "Report", "Sampler", "accelerate", "report"]
 
 _Model = TypeVar("_Model")
-_NAMED = 6
+_MAX_LOGGED_NAMES = 6
 """The most modules that a line of the log names."""
 
 
@@ -75,7 +78,7 @@ def accelerate(
         ValueError: The model or the pipeline's denoiser is not supported, or a layer cannot be
             quantized as asked. The model is then unchanged.
     """
-    scheme, patterns = _fp8.weight_scheme(quant), _patterns(skip)
+    scheme, patterns = weight_scheme(quant), _patterns(skip)
     plan = Plan(scheme, patterns)
     _require_supported(
         model, {name: plan.add(name, root) for name, root in roots_of(model).items()}
@@ -89,16 +92,18 @@ def accelerate(
 
 
 def _require_supported(model: object, has_blocks: dict[str, bool]) -> None:
-    """A pipeline's text encoder may be a model that we know, but its time is in the denoiser."""
+    """A known text encoder is not enough, because a pipeline spends its time in the denoiser."""
     denoisers, got = denoisers_of(model), type(model).__name__
     if denoisers is None and not any(has_blocks.values()):
-        raise ValueError(f"accelerate: model must be or hold {SUPPORTED}, got {got}")
+        supported = _models.describe(_models.SPECS)
+        raise ValueError(f"accelerate: model must be or hold {supported}, got {got}")
     unknown = [
         type(roots_of(model)[name]).__name__ for name in denoisers or () if not has_blocks[name]
     ]
     if unknown or denoisers == []:
+        supported = _models.describe(spec for spec in _models.SPECS if isinstance(spec, DiTSpec))
         raise ValueError(
-            f"accelerate: model's denoiser must be diffusers' WanTransformer3DModel, got "
+            f"accelerate: model's denoiser must be {supported}, got "
             f"{unknown[0] if unknown else 'none'} in a {got}. To accelerate another of its "
             "components, pass that alone."
         )
@@ -106,8 +111,12 @@ def _require_supported(model: object, has_blocks: dict[str, bool]) -> None:
 
 def _log(summary: str, state: Report) -> None:
     if unsupported := [name for name, entry in state.items() if entry is UNSUPPORTED]:
-        more = f" and {len(unsupported) - _NAMED} more" if len(unsupported) > _NAMED else ""
-        summary += f"; left alone: {', '.join(unsupported[:_NAMED])}{more}"
+        more = (
+            f" and {len(unsupported) - _MAX_LOGGED_NAMES} more"
+            if len(unsupported) > _MAX_LOGGED_NAMES
+            else ""
+        )
+        summary += f"; left alone: {', '.join(unsupported[:_MAX_LOGGED_NAMES])}{more}"
     lines = [(logging.INFO, summary)]
     lines += [(logging.WARNING, f"accelerate: {warning}") for warning in state.warnings()]
     logger = logging.getLogger("spotweld")

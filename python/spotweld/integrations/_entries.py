@@ -76,7 +76,7 @@ class Report(Mapping[str, Entry]):
         return "\n".join(f"{a:{widths[0]}}  {b:{widths[1]}}  {c}".rstrip() for a, b, c in rows)
 
     def _grouped(self) -> Iterator[tuple[str, Entry]]:
-        """Equal entries whose names differ only in their first index become one."""
+        """Joins equal entries whose names differ only in their first index."""
         groups: dict[tuple[str, str, Entry], list[int]] = defaultdict(list)
         for name, entry in self.items():
             if index := _INDEX.search(name):
@@ -88,14 +88,14 @@ class Report(Mapping[str, Entry]):
 
 
 def _ranges(indices: Sequence[int]) -> str:
-    """As in "{0-3,7}"."""
+    """Formats indices as in "{0-3,7}"."""
     runs = [[i for _, i in run] for _, run in groupby(enumerate(indices), lambda p: p[1] - p[0])]
     text = ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
     return f"{{{text}}}" if len(indices) > 1 else text
 
 
 def _with_siblings_joined(names: Sequence[str]) -> list[str]:
-    """As in "mlp.{gate_proj,up_proj}"."""
+    """Joins consecutive names that have the same parent, as in "mlp.{gate_proj,up_proj}"."""
     joined = []
     for parent, run in groupby(names, key=lambda name: name[: name.rfind(".") + 1]):
         ends = [name.removeprefix(parent) for name in run]

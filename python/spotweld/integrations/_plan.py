@@ -1,4 +1,4 @@
-"""Works out all that `accelerate` will do to a model, and refuses it before changing anything."""
+"""Plans every change that `accelerate` makes, so that any error comes before the first change."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -7,17 +7,18 @@ from functools import partial
 
 from torch import nn
 
+from spotweld._blocks.family import Family, find_linears
+from spotweld._blocks.linears import PlainLinear
 from spotweld._core.scheme import PRESETS, Scheme
-from spotweld.integrations import _fp8
-from spotweld.integrations._families import Family, families
-from spotweld.integrations._known import home_of, objection_to
-from spotweld.integrations._linears import PlainLinear
-from spotweld.integrations._modules import keeps_stock_forward, swap_class
+from spotweld._models import families
+from spotweld._patching.known import defining_module, unknown_code
+from spotweld._patching.modules import keeps_stock_forward, swap_class
+from spotweld.integrations import _conversion
 from spotweld.nn import QuantizedLinear
 from spotweld.nn._norms import RowNorm
 
 SKIPPED_BY = "_spotweld_skipped_by"
-"""The attribute in which a linear layer keeps the entry of `skip` that spared it, for `report`."""
+"""The attribute in which a skipped linear layer records its `skip` pattern, for `report`."""
 
 
 class Plan:
@@ -29,10 +30,10 @@ class Plan:
         self._counts: Counter[str] = Counter()
         self._blocks: Counter[str] = Counter()
         self.names: list[str] = []
-        """Of all the modules that were looked at."""
+        """The names of all the modules in the roots that were added."""
 
     def add(self, prefix: str, root: nn.Module) -> bool:
-        """Returns whether it has any block that we know."""
+        """Plans the changes to one model. Returns whether it has any block that we know."""
         modules, has_blocks = dict(root.named_modules(prefix=prefix)), False
         self.names += modules
         for family in families():
@@ -40,8 +41,8 @@ class Plan:
             for name, block in modules.items():
                 has_blocks |= type(block) in kinds
                 if type(block) in kinds and block not in self._seen:
-                    above = [m for key, m in modules.items() if _is_above(key, name)]
-                    self._add_block(family, name, block, above)
+                    ancestors = [m for key, m in modules.items() if _is_ancestor(key, name)]
+                    self._add_block(family, name, block, ancestors)
         return has_blocks
 
     def run(self) -> None:
@@ -54,22 +55,22 @@ class Plan:
         return f"accelerate: fused {blocks}{parts}"
 
     def _add_block(
-        self, family: Family, name: str, block: nn.Module, above: list[nn.Module]
+        self, family: Family, name: str, block: nn.Module, ancestors: list[nn.Module]
     ) -> None:
         self._blocks[family.name] += _is_replaceable(block)
-        for path, layer in family.linears_of(block):
-            self._add_linear(family, f"{name}.{path}".lstrip("."), layer, [*above, block])
+        for path, layer in find_linears(block, family.linears):
+            self._add_linear(family, f"{name}.{path}".lstrip("."), layer, [*ancestors, block])
         for module in block.modules():
-            if type(module) is not nn.Linear:  # An adapter's own stay as they are.
+            if type(module) is not nn.Linear:  # An adapter's own linear layers are left alone.
                 self._add_swap(family, module)
-        for parent in above:
-            for end in family.ends:
-                if (child := parent._modules.get(end)) is not None:
+        for parent in ancestors:
+            for key in family.outside_blocks:
+                if (child := parent._modules.get(key)) is not None:
                     self._add_swap(family, child)
         self._steps.append(partial(family.finish, block))
 
     def _add_linear(
-        self, family: Family, name: str, layer: nn.Module, above: list[nn.Module]
+        self, family: Family, name: str, layer: nn.Module, ancestors: list[nn.Module]
     ) -> None:
         if layer in self._seen:
             return
@@ -79,8 +80,8 @@ class Plan:
                 _require_same_scheme(name, layer, self._scheme)
             return
         self._steps.append(partial(_align, layer))
-        if _fp8.is_from_checkpoint(layer):
-            self._steps.append(_fp8.plan_adoption(name, layer, above))
+        if _conversion.is_from_checkpoint(layer):
+            self._steps.append(_conversion.plan_adoption(name, layer, ancestors))
             _require_known(name, layer)
             self._counts["FP8 linears adopted"] += 1
         elif self._scheme is None or skipped_by is not None:
@@ -88,7 +89,7 @@ class Plan:
             if self._scheme is not None:
                 self._steps.append(partial(setattr, layer, SKIPPED_BY, skipped_by))
         else:
-            self._steps.append(_fp8.plan_quantization(name, layer, above, self._scheme))
+            self._steps.append(_conversion.plan_quantization(name, layer, ancestors, self._scheme))
             _require_known(name, layer)
             self._counts[f"linears quantized to {PRESETS[self._scheme]}"] += 1
         self._seen.add(layer)
@@ -111,11 +112,11 @@ class Plan:
 
 
 def _is_replaceable(module: nn.Module) -> bool:
-    return not keeps_stock_forward(module) and objection_to(type(module)) is None
+    return not keeps_stock_forward(module) and unknown_code(type(module)) is None
 
 
 def _require_same_scheme(name: str, layer: QuantizedLinear, scheme: Scheme) -> None:
-    """A checkpoint's layers are taken as they are, whatever `quant` says."""
+    """Refuses to quantize a layer twice. An FP8 checkpoint's layers ignore `quant` instead."""
     if layer.scheme.block != scheme.block and "activation_scheme" not in vars(layer):
         raise ValueError(
             f"accelerate: {name} must be plain to be quantized to {PRESETS[scheme]}, got a layer "
@@ -125,27 +126,27 @@ def _require_same_scheme(name: str, layer: QuantizedLinear, scheme: Scheme) -> N
 
 
 def _require_known(name: str, layer: nn.Module) -> None:
-    """A `QuantizedLinear` computes a linear layer, whatever the layer's own code did."""
-    if home_of(type(layer).forward) == "transformers.integrations.finegrained_fp8":
+    """Refuses a layer with unknown code, which becoming a `QuantizedLinear` would discard."""
+    if defining_module(type(layer).forward) == "transformers.integrations.finegrained_fp8":
         return  # The checkpoint's format says what it computes.
-    if (objection := objection_to(type(layer))) is not None:
+    if (reason := unknown_code(type(layer))) is not None:
         raise ValueError(
-            f"accelerate: {name} must be a plain linear layer to become FP8, but {objection}. "
+            f"accelerate: {name} must be a plain linear layer to become FP8, but {reason}. "
             "Put the layer in skip."
         )
 
 
 def _align(module: nn.Module) -> None:
-    """A parameter that is mapped from a file, as GPT-2's are, may start at any byte."""
+    """Copies misaligned parameters. One that is mapped from a file may start at any byte."""
     for parameter in module.parameters():
         if type(parameter) is nn.Parameter and parameter.data_ptr() % parameter.itemsize != 0:
             parameter.data = parameter.data.clone()
 
 
-def _is_above(name: str, other: str) -> bool:
+def _is_ancestor(name: str, other: str) -> bool:
     return name != other and (name == "" or other.startswith(f"{name}."))
 
 
 def matches(name: str, pattern: str) -> bool:
-    """Whether the pattern is some run of whole parts of the dotted name."""
+    """Whether the pattern matches one or more consecutive components of the dotted name."""
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")

@@ -5,20 +5,23 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from spotweld._blocks import speed
+from spotweld._blocks.family import Family
+from spotweld._blocks.linears import PlainLinear
+from spotweld._blocks.merged import merged
+from spotweld._blocks.sublayer import Sublayer
 from spotweld._core.dispatch import is_distributed
 from spotweld._core.scheme import PRESETS
-from spotweld.integrations import _speed
-from spotweld.integrations._entries import Entry, Report
-from spotweld.integrations._families import Family, families, roots_of
-from spotweld.integrations._known import objection_to
-from spotweld.integrations._linears import MergedReader, PlainLinear
-from spotweld.integrations._merged import merged
-from spotweld.integrations._modules import (
+from spotweld._models import families
+from spotweld._patching.known import unknown_code
+from spotweld._patching.modules import (
     has_hub_kernels,
-    is_direct,
+    is_fusable,
     keeps_stock_forward,
     takes_quantized,
 )
+from spotweld.integrations._entries import Entry, Report
+from spotweld.integrations._pipelines import roots_of
 from spotweld.integrations._plan import SKIPPED_BY
 from spotweld.nn import QuantizedLinear
 from spotweld.nn._norms import RowNorm
@@ -48,13 +51,13 @@ def report(model: object) -> Report:
 
 
 def _children(name: str, module: nn.Module) -> Iterator[tuple[str, str, nn.Module]]:
-    """Each with its dotted name and the last part of that."""
+    """Each child's dotted name, its name in `module`, and the child."""
     for key, child in module.named_children():
         yield f"{name}.{key}".lstrip("."), key, child
 
 
 def _survey(name: str, module: nn.Module, known: list[Family]) -> _Entries:
-    """Of a block, or of a module outside the blocks."""
+    """The entries of a module that is not inside a block."""
     kinds = set(map(type, module.modules()))
     inside = [f for f in known if any(issubclass(kind, tuple(f.blocks)) for kind in kinds)]
     if not inside and not _holds_our_layers(module):
@@ -62,35 +65,35 @@ def _survey(name: str, module: nn.Module, known: list[Family]) -> _Entries:
         return
     for family in inside:
         if isinstance(module, tuple(family.blocks)):
-            yield from _survey_part(name, module, family)
+            yield from _survey_block(name, module, family)
             return
     for path, key, child in _children(name, module):
-        if ended := [family for family in inside if key in family.ends]:
-            yield path, _describe(child, ended[0])
+        if owners := [family for family in inside if key in family.outside_blocks]:
+            yield path, _describe(child, owners[0])
         elif next(child.parameters(), None) is not None:
             yield from _survey(path, child, inside)
 
 
 def _holds_our_layers(module: nn.Module) -> bool:
-    """As a model that was built with `spotweld.nn` does."""
+    """Whether the module is a user's own, with layers of `spotweld.nn` inside it."""
     return not _is_ours(module, None) and any(_is_ours(part, None) for part in module.modules())
 
 
-def _survey_part(name: str, module: nn.Module, family: Family) -> _Entries:
-    """Of a block, or of a module inside one."""
+def _survey_block(name: str, module: nn.Module, family: Family) -> _Entries:
+    """The entries of a block, or of a module inside one."""
     if isinstance(inner := module._modules.get("base_layer"), nn.Module):
         yield name, _ADAPTER
-        yield from _survey_part(f"{name}.base_layer", inner, family)
+        yield from _survey_block(f"{name}.base_layer", inner, family)
         return
     if not _is_absorbed(module, family):
         entry = _describe(module, family)
-        if entry.state == "fused" and (apart := list(_called_apart("", module, family))):
-            entry = Entry("partly fused", f"Its fusions leave out {', '.join(apart)}")
+        if entry.state == "fused" and (unfused := list(_unfused_children("", module, family))):
+            entry = Entry("partly fused", f"Its fusions leave out {', '.join(unfused)}")
         yield name, entry
     elif (entry := _foreign_code(module) or _hooked(module)) != Entry("fused"):
         yield name, Entry("left alone", entry.reason, entry.warns)
     for path, _, child in _children(name, module):
-        yield from _survey_part(path, child, family)
+        yield from _survey_block(path, child, family)
 
 
 def _is_absorbed(module: nn.Module, family: Family) -> bool:
@@ -102,13 +105,13 @@ def _is_ours(module: nn.Module, family: Family | None) -> bool:
     return isinstance(module, (QuantizedLinear, PlainLinear, RowNorm, *replacements))
 
 
-def _called_apart(name: str, module: nn.Module, family: Family) -> Iterator[str]:
-    """The modules just below it that a fusion can neither replace nor hand a quantized input."""
+def _unfused_children(name: str, module: nn.Module, family: Family) -> Iterator[str]:
+    """The names of the children that a fusion can neither bypass nor give a quantized input."""
     for path, _, child in _children(name, module):
         if type(child) is nn.ModuleList or (
-            _is_absorbed(child, family) and is_direct(child, object)
+            _is_absorbed(child, family) and is_fusable(child, object)
         ):
-            yield from _called_apart(path, child, family)
+            yield from _unfused_children(path, child, family)
         elif not _is_ours(child, family) or not takes_quantized(child):
             yield path
 
@@ -127,10 +130,12 @@ def _describe(module: Any, family: Family | None) -> Entry:
         return entry
     if isinstance(module, PlainLinear):
         return _describe_linear(module)
-    if isinstance(module, MergedReader) and not _is_merged(module):
+    if isinstance(module, Sublayer) and not _is_merged(module):
         return Entry("partly fused", "Its projections are not merged, so each is a matmul")
-    own: Entry = module.report_entry() if hasattr(module, "report_entry") else Entry("fused")
-    return own
+    if not hasattr(module, "fusion_status"):
+        return Entry("fused")
+    state, reason = module.fusion_status()
+    return Entry(state, reason, warns=state == "left alone")
 
 
 def _foreign_class(module: nn.Module, family: Family) -> Entry:
@@ -140,7 +145,7 @@ def _foreign_class(module: nn.Module, family: Family) -> Entry:
 
 
 def _foreign_code(module: nn.Module) -> Entry | None:
-    reason = objection_to(type(module))
+    reason = unknown_code(type(module))
     if keeps_stock_forward(module):
         reason = "Its forward was wrapped or replaced"
     elif has_hub_kernels(module):
@@ -153,10 +158,12 @@ def _hooked(module: nn.Module) -> Entry:
     return Entry("fused") if is_free else Entry("partly fused", _HOOKED)
 
 
-def _is_merged(module: MergedReader) -> bool:
-    """Layers that are not ours, or are hooked, have entries of their own."""
-    layers = module.readers()
-    if not all(is_direct(layer, (PlainLinear, QuantizedLinear)) for layer in layers):
+def _is_merged(module: Sublayer) -> bool:
+    """Ignores projections that are hooked or are not ours, since their own entries say so."""
+    layers = module.input_projections()
+    if len(layers) == 1 or not all(
+        is_fusable(layer, (PlainLinear, QuantizedLinear)) for layer in layers
+    ):
         return True
     if any(map(_has_static_scale, layers)):
         return False
@@ -172,7 +179,7 @@ def _describe_linear(layer: PlainLinear) -> Entry:
     weight = layer.matrix()
     if type(weight) not in _PLAIN and not is_distributed(weight):
         return Entry("left alone", f"PyTorch's matmul, as its weight is a {type(weight).__name__}")
-    is_ever_ours, matmul = _speed.describe_matmul(weight)
+    is_ever_ours, matmul = speed.describe_matmul(weight)
     if (pattern := vars(layer).get(SKIPPED_BY)) is not None:
         matmul = f"Not quantized, as skip has {pattern!r}. {matmul}"
     return Entry("fused" if is_ever_ours else "left alone", matmul)
@@ -184,6 +191,6 @@ def _describe_quantized(layer: QuantizedLinear) -> Entry:
         notes.append("It quantizes its own input, by the checkpoint's static activation_scale")
     if not takes_quantized(layer):
         notes.append(_HOOKED)
-    if (slowdown := _speed.fp8_slowdown(layer.weight)) is not None:
+    if (slowdown := speed.fp8_slowdown(layer.weight)) is not None:
         notes.append(slowdown)
     return Entry("quantized", ". ".join(notes), warns=slowdown is not None)

@@ -70,7 +70,7 @@ class Sampler:
 
         given = variables["logits_processor"]
         for processor in reversed(variables["prepared_logits_processor"]):
-            # One of the user's may be a wrapper around this object.
+            # If this object is not in the user's list, a processor in that list wraps it.
             if processor is self or (self not in given and processor in given):
                 return
             if isinstance(processor, LogitNormalization) or (
@@ -88,14 +88,15 @@ class Sampler:
 
 
 def _running_generate_calls() -> list[dict[str, Any]]:
-    """The variables of each `generate` on the stack, outermost first: an assistant has its own.
+    """The local variables of each `generate` on the stack, outermost first.
 
-    transformers tells a logits processor nothing about the call that runs it.
+    transformers tells a logits processor nothing about the call that runs it. There can be several
+    calls, because an assistant model runs its own.
     """
     calls = []
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         if frame.f_code.co_qualname == "GenerationMixin.generate":
             calls.append(frame.f_locals)
-    # One that handed over to a custom `generate` has prepared nothing.
+    # A call that handed over to a custom `generate` has prepared no processors.
     return [call for call in reversed(calls) if "prepared_logits_processor" in call]

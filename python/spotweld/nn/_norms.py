@@ -16,7 +16,8 @@ from spotweld.quant import quantize
 
 def as_operand(tensor: Any, x: Tensor) -> Any:
     """Gathers a weight or table onto this rank, in a dtype that the kernels accept with `x`."""
-    tensor = gathered(tensor)
+    if is_distributed(tensor):
+        tensor = gathered(tensor)
     return tensor if tensor is None or tensor.dtype in (x.dtype, torch.float32) else tensor.float()
 
 

@@ -14,7 +14,7 @@ import transformers
 
 import spotweld
 from models import LAYERS, LLMS, QUANTS, error, fake_quantized, make_llm, make_tokens, run_and_count
-from spotweld.integrations._merged import _WHOLES
+from spotweld._blocks.merged import _BUFFERS
 
 pytestmark = pytest.mark.usefixtures("_no_grad", "_our_matmuls")
 LINEARS = ("_proj", "c_attn", "c_fc")
@@ -64,7 +64,7 @@ def test_assigned_parameters_are_used_and_the_old_ones_freed(name):
     storages = [p.untyped_storage() for p in model.parameters()]
     old = [
         *map(weakref.ref, storages),
-        *(weakref.ref(_WHOLES[s]) for s in storages if s in _WHOLES),
+        *(weakref.ref(_BUFFERS[s]) for s in storages if s in _BUFFERS),
     ]
     del storages
     model.load_state_dict(other.state_dict(), assign=True)

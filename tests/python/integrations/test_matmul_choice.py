@@ -12,8 +12,8 @@ import torch
 import spotweld
 from helpers import HAS_WGMMA
 from models import LAYERS, error, make_llm, make_tokens, run_and_count
-from spotweld.integrations import _speed
-from spotweld.integrations._speed import is_faster
+from spotweld._blocks import speed
+from spotweld._blocks.speed import is_faster
 
 pytestmark = pytest.mark.usefixtures("_no_grad")
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -24,15 +24,15 @@ ARCHITECTURES = ["80", "86", "89", "90", "90a", "100", "103", "110", "120", "121
 def test_only_a_gpu_with_wgmma_takes_it(architecture, monkeypatch):
     """The tuned back end runs from SM90 up, but only a build for 90a has wgmma."""
     has_wgmma = architecture == "90a"
-    monkeypatch.setattr(_speed, "_has_wgmma", lambda gpu: has_wgmma)
+    monkeypatch.setattr(speed, "_has_wgmma", lambda gpu: has_wgmma)
     x = SimpleNamespace(is_cuda=True, is_meta=False, dtype=BF16, device=torch.device("cuda:0"))
     cases = itertools.product([BF16, FP16], [1, 16, 64, 8192], [False, True])
-    kernels = _speed._kernels_of(x)
+    kernels = speed.kernels_of(x)
     choices = {is_faster(kernels, dtype, rows, 4096, 4096, fused) for dtype, rows, fused in cases}
     assert choices == {has_wgmma}
     assert not is_faster(kernels, FP32, 1, 4096, 4096, True)
-    assert _speed.is_on_hopper(x) == has_wgmma
-    assert (_speed.fp8_slowdown(x) is None) == has_wgmma
+    assert (kernels == "wgmma") == has_wgmma
+    assert (speed.fp8_slowdown(x) is None) == has_wgmma
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_the_rule_avoids_every_clear_loss_in_the_published_tables(kernels, where
 
 @pytest.mark.parametrize("batch", [1, 2, 8, 16])
 def test_a_float32_model_on_the_cpu_keeps_pytorchs_except_for_a_few_rows(batch, monkeypatch):
-    monkeypatch.setattr(_speed, "_cpu_kernels", lambda: "avx2")
+    monkeypatch.setattr(speed, "_cpu_kernels", lambda: "avx2")
     calls = run_and_count(spotweld.accelerate(make_llm("Llama")), make_tokens(batch, 1))[1]
     assert [block["linear"] for block in calls] == [4 if batch == 2 else 0] * LAYERS
 
@@ -106,7 +106,7 @@ def test_a_model_keeps_pytorchs_on_the_portable_path(gpu):
 
 @pytest.mark.parametrize("kernels", ["avx2", "wgmma"])
 def test_a_dynamic_number_of_rows_is_compiled_once(kernels, monkeypatch):
-    monkeypatch.setattr(_speed, "_kernels_of", lambda _: kernels)
+    monkeypatch.setattr(speed, "kernels_of", lambda _: kernels)
     model = spotweld.accelerate(make_llm("Llama", dtype=BF16, num_hidden_layers=1))
     mlp = model.model.layers[0].mlp
     torch.compiler.reset()

@@ -11,8 +11,10 @@ from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 from transformers.models.llama import modeling_llama as llama
 
 import spotweld
+from helpers import HAS_WGMMA
 from models import LAYERS, LLMS, as_fp8_checkpoint, blocks_of, make_llm, make_tokens, make_wan
-from spotweld.integrations import Entry, _speed
+from spotweld._blocks import speed
+from spotweld.integrations import Entry
 
 pytestmark = [pytest.mark.models, pytest.mark.usefixtures("_no_grad")]
 FIRST = "model.layers.0"
@@ -21,7 +23,7 @@ FIRST = "model.layers.0"
 @pytest.fixture(autouse=True)
 def _avx2(monkeypatch):
     """The choice of matmul is then the same on every machine."""
-    monkeypatch.setattr(_speed, "_cpu_kernels", lambda: "avx2")
+    monkeypatch.setattr(speed, "_cpu_kernels", lambda: "avx2")
 
 
 def changes(model, change):
@@ -171,7 +173,7 @@ def test_a_checkpoints_static_scale_shows():
 
 @pytest.mark.parametrize("kernels", ["wgmma", "portable", "avx512"])
 def test_fp8_is_said_to_save_memory_only_where_it_is_slower(kernels, caplog, monkeypatch):
-    monkeypatch.setattr(_speed, "_kernels_of", lambda _: kernels)
+    monkeypatch.setattr(speed, "kernels_of", lambda _: kernels)
     model = spotweld.accelerate(make_llm("Llama"), quant=spotweld.FP8_GROUP)
     reason = spotweld.report(model)[f"{FIRST}.mlp.up_proj"].reason
     if kernels == "wgmma":
@@ -183,7 +185,7 @@ def test_fp8_is_said_to_save_memory_only_where_it_is_slower(kernels, caplog, mon
 
 @pytest.mark.parametrize(("kernels", "state"), [("wgmma", "fused"), ("portable", "left alone")])
 def test_it_says_whose_matmul_runs(kernels, state, monkeypatch):
-    monkeypatch.setattr(_speed, "_kernels_of", lambda _: kernels)
+    monkeypatch.setattr(speed, "kernels_of", lambda _: kernels)
     entry = spotweld.report(spotweld.accelerate(make_llm("GPT2", dtype=torch.bfloat16)))["lm_head"]
     assert entry.state == state
     assert entry.reason.startswith("Spotweld's matmul" if state == "fused" else "PyTorch's matmul")
@@ -193,9 +195,8 @@ def test_it_says_whose_matmul_runs(kernels, state, monkeypatch):
 def test_it_describes_a_model_on_the_gpu():
     model = make_wan("cuda", num_attention_heads=2, attention_head_dim=128).bfloat16()
     report = spotweld.report(spotweld.accelerate(model, quant=spotweld.FP8_GROUP))
-    is_hopper = _speed.has_wgmma(0)
-    assert (report["blocks.0.attn1"].reason == "Spotweld's attention kernel") == is_hopper
-    assert (report.warnings() == []) == is_hopper
+    assert (report["blocks.0.attn1"].reason == "Spotweld's attention kernel") == HAS_WGMMA
+    assert (report.warnings() == []) == HAS_WGMMA
 
 
 def test_a_pipelines_other_components_are_named(caplog):

@@ -25,9 +25,9 @@ from helpers import (
     short_name,
 )
 from models import LAYERS, error, make_wan, make_wan_inputs, run_and_count
+from spotweld._blocks.dit import attention as dit_attention
+from spotweld._blocks.dit.dense_attention import attend, suits_kernel
 from spotweld._core import native
-from spotweld.integrations import _wan_attention
-from spotweld.integrations._attention import attend, suits_kernel
 
 pytestmark = pytest.mark.usefixtures("_no_grad")
 half_dtypes = pytest.mark.parametrize("dtype", DTYPES[:2], ids=short_name)
@@ -249,13 +249,13 @@ def test_what_a_processor_leaves_to_diffusers(choice, expected, monkeypatch):
     def stand_in(name):
         return lambda q, *_, **__: (taken.append(name), q)[1]
 
-    monkeypatch.setattr(_wan_attention, "suits_kernel", lambda *_: True)
-    monkeypatch.setattr(_wan_attention, "attend", stand_in("ours"))
+    monkeypatch.setattr(dit_attention, "suits_kernel", lambda *_: True)
+    monkeypatch.setattr(dit_attention, "attend", stand_in("ours"))
     monkeypatch.setattr(
         transformer_wan, "dispatch_attention_fn", dispatch := stand_in("diffusers'")
     )
     if choice != "patched":
-        monkeypatch.setattr(_wan_attention, "_STOCK_DISPATCH", dispatch)
+        monkeypatch.setattr(dit_attention, "_STOCK_DISPATCH", dispatch)
     model, x = spotweld.accelerate(make_wan()), torch.randn(1, 9, 96)
     if choice == "backend":
         model.set_attention_backend("native")

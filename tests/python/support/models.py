@@ -11,10 +11,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.integrations.finegrained_fp8 import FP8Linear
 
 import spotweld
+from spotweld import _models
+from spotweld._blocks.specs import DecoderSpec
 
 LAYERS = 3
-LLAMAS = ["Llama", "Mistral", "Qwen2", "Qwen3"]
-LLMS = [*LLAMAS, "GPT2"]
+DECODERS = {
+    spec.name.replace("-", ""): spec for spec in _models.SPECS if isinstance(spec, DecoderSpec)
+}
+"""Each language model of the registry, by the prefix of its config class."""
+LLMS = list(DECODERS)
+LLAMAS = [name for name, spec in DECODERS.items() if spec.attention.rope]
 QUANTS = {"plain": None, "group": spotweld.FP8_GROUP, "row": spotweld.FP8_ROW}
 VOCABULARY = 200
 
@@ -67,7 +73,7 @@ def error(actual, expected):
 
 
 def blocks_of(model):
-    names = ("DecoderLayer", "GPT2Block", "WanTransformerBlock")
+    names = tuple(spec.block for spec in _models.SPECS)
     return [module for module in model.modules() if type(module).__name__.endswith(names)]
 
 

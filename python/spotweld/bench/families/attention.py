@@ -13,11 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from spotweld._blocks.dit.dense_attention import attend, is_offered
 from spotweld.bench.harness.case import OURS, Case, Function, Options, Result
 from spotweld.bench.harness.peers import left_out
 from spotweld.bench.harness.spot_check import checked_rows, spot_check
 from spotweld.bench.harness.timing import Call, keep_fastest, rotation_size, time_interleaved
-from spotweld.integrations._attention import attend, is_offered
 
 _HEAD_DIM = 128
 _TEXT_TOKENS = 512

@@ -1,7 +1,8 @@
-"""Changes what a module runs, without changing what it is to the code around it.
+"""Swaps a module's class in place, and decides when a fusion may bypass a module.
 
-A module's class is swapped for one with another `forward`. Its parameters, hooks and place in the
-model stay as they were. A fusion skips the call of a module only while nobody could tell.
+Swapping the class changes `forward`, and keeps the module's parameters, hooks and place in the
+model. A fusion bypasses a module only if no hook, wrapper or patch would be skipped with it. Those
+can come and go, so fusions ask on every call.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,7 +13,7 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
-from spotweld.integrations._known import objection_to
+from spotweld._patching.known import unknown_code
 from spotweld.nn._hooks import is_observed, is_wrapped
 
 _OUTPUT_RECORDER = "transformers.utils.output_capturing"
@@ -24,30 +25,30 @@ def has_hub_kernels(module: Any) -> bool:
     return helpers is not None and any(map(is_wrapped, helpers.values()))
 
 
-def is_direct(module: Any, kind: Any) -> bool:
-    """Whether a fusion may do the module's work in its stead."""
+def is_fusable(module: Any, kind: Any) -> bool:
+    """Whether the module is a `kind` whose work a fusion may do, without calling it."""
     if not isinstance(module, kind) or is_observed(module):
         return False
-    return objection_to(type(module)) is None
+    return unknown_code(type(module)) is None
 
 
 def takes_quantized(module: nn.Module) -> bool:
-    """Whether only code that we know would see the input, so that it may be quantized.
+    """Whether the module's input may be quantized, because only code that we know would see it.
 
-    One call with `output_hidden_states` leaves transformers' hooks on a model for good. Those on an
-    attention module read only its output.
+    One call with `output_hidden_states` installs transformers' recording hooks permanently. They
+    read only the output of an attention module, so they do not count.
     """
     if is_observed(module):
         if module._forward_pre_hooks or _global_forward_hooks or _global_forward_pre_hooks:
             return False
-        homes = [getattr(hook, "__module__", None) for hook in module._forward_hooks.values()]
-        if is_wrapped(module) or any(home != _OUTPUT_RECORDER for home in homes):
+        owners = [getattr(hook, "__module__", None) for hook in module._forward_hooks.values()]
+        if is_wrapped(module) or any(owner != _OUTPUT_RECORDER for owner in owners):
             return False
-    return objection_to(type(module)) is None and not has_hub_kernels(module)
+    return unknown_code(type(module)) is None and not has_hub_kernels(module)
 
 
-def is_idle(dropout: Any) -> bool:
-    return is_direct(dropout, nn.Dropout) and (not dropout.training or dropout.p == 0)
+def is_noop_dropout(dropout: Any) -> bool:
+    return is_fusable(dropout, nn.Dropout) and (not dropout.training or dropout.p == 0)
 
 
 def _inner_forwards(module: nn.Module) -> Iterator[Callable[[Any], None]]:
@@ -57,7 +58,7 @@ def _inner_forwards(module: nn.Module) -> Iterator[Callable[[Any], None]]:
         bound = getattr(value, "__self__", None) is module
         return bound and getattr(value, "__func__", None) is type(module).forward
 
-    # Accelerate keeps it in the module, and diffusers in its registry of hooks.
+    # Hugging Face's accelerate keeps it in the module, and diffusers in its registry of hooks.
     for holder in (module, *getattr(vars(module).get("_diffusers_hook"), "_fn_refs", ())):
         for name in ("_old_forward", "original_forward", "forward"):
             if is_inner(forward := vars(holder).get(name)):
@@ -68,18 +69,19 @@ def _inner_forwards(module: nn.Module) -> Iterator[Callable[[Any], None]]:
 
 
 def _tensor_parallel_cells(forward: Any) -> tuple[CellType, ...]:
-    """transformers' wrapper is a closure. One of the user's own is not ours to rewrite."""
+    """The cells of transformers' tensor-parallel wrapper. A user's closure is never rewritten."""
     if getattr(forward, "__module__", None) != "transformers.distributed.tensor_parallel":
         return ()
     return getattr(forward, "__closure__", None) or ()
 
 
 def keeps_stock_forward(module: nn.Module) -> bool:
-    """Whether a wrapper that we cannot see into would go on calling the code of today's class."""
+    """Whether an unknown wrapper would keep calling the old `forward` after a class swap."""
     return is_wrapped(module) and not any(_inner_forwards(module))
 
 
 def swap_class(module: nn.Module, replacement: type) -> None:
+    """Changes the module's class, and points the known wrappers at the new `forward`."""
     if not is_wrapped(module):
         module.__dict__.pop("forward", None)
     setters = list(_inner_forwards(module))

@@ -1,4 +1,4 @@
-"""Hopper's attention with no mask, for heads of 128, in place of PyTorch's default."""
+"""Our unmasked attention kernel for Hopper and a head dim of 128, and when to use it."""
 
 from typing import Any
 
@@ -8,26 +8,26 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.utils._device import DeviceContext
 
+from spotweld._blocks.speed import HALF_DTYPES, gpu_kernels
 from spotweld._core import dispatch, outputs
-from spotweld.integrations._speed import HALVES, has_wgmma
 
-_WIDTH = 128
+_HEAD_DIM = 128
 _PACK = 8
-"""Values in 16 bytes."""
+"""The number of values in 16 bytes, which is the alignment that TMA needs."""
 
 _dense_attention = dispatch.define("dense_attention")
 
 
-def is_offered(device: torch.device, dtype: torch.dtype, width: int) -> bool:
-    """Whether the kernel takes such heads there, and the program has not chosen another."""
-    if device.type != "cuda" or dtype not in HALVES or width != _WIDTH:
+def is_offered(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
+    """Whether the kernel takes such heads on the device, and no other has been chosen."""
+    if device.type != "cuda" or dtype not in HALF_DTYPES or head_dim != _HEAD_DIM:
         return False
-    return has_wgmma(device.index) and _is_pytorchs_default()
+    return gpu_kernels(device.index) == "wgmma" and _is_pytorchs_default()
 
 
 @dispatch.constant_when_compiled
 def _is_pytorchs_default() -> bool:
-    """A program that has limited or replaced PyTorch's attention gets what it asked for."""
+    """Whether the program has neither turned off one of PyTorch's attentions nor replaced it."""
     cuda: Any = torch.backends.cuda
     switches = (cuda.cudnn_sdp_enabled, cuda.flash_sdp_enabled, cuda.mem_efficient_sdp_enabled)
     other_flash = getattr(torch.nn.attention, "current_flash_attention_impl", lambda: None)()
@@ -37,7 +37,10 @@ def _is_pytorchs_default() -> bool:
 
 
 def _may_be_intercepted() -> bool:
-    """Context parallelism may be such a mode. The compiler hides them from a constant function."""
+    """Whether a function mode, such as context parallelism, may want to see PyTorch's attention.
+
+    This cannot be part of `_is_pytorchs_default`: the compiler hides modes from constant functions.
+    """
     modes = torch.overrides._get_current_function_mode_stack()
     return any(type(mode) is not DeviceContext for mode in modes)
 
@@ -48,19 +51,19 @@ def suits_kernel(q: Tensor, k: Tensor, v: Tensor) -> bool:
         return False
     if not q.dtype == k.dtype == v.dtype or k.shape != v.shape or k.shape[1] == 0:
         return False
-    if (k.shape[0], k.shape[2], k.shape[3]) != (q.shape[0], q.shape[2], _WIDTH):
+    if (k.shape[0], k.shape[2], k.shape[3]) != (q.shape[0], q.shape[2], _HEAD_DIM):
         return False
     if torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") != q.dtype:
         return False
-    return all(_is_packed(x) for x in (q, k, v))
+    return all(_has_tma_layout(x) for x in (q, k, v))
 
 
-def _is_packed(x: Tensor) -> bool:
+def _has_tma_layout(x: Tensor) -> bool:
     if not is_compiling() and (type(x) is not Tensor or x.data_ptr() % (2 * _PACK)):
         return False
     sequence, token, head, column = x.stride()
     is_aligned = sequence % _PACK == 0 and token % _PACK == 0
-    return is_aligned and column == 1 and head == _WIDTH and token >= x.shape[2] * _WIDTH
+    return is_aligned and column == 1 and head == _HEAD_DIM and token >= x.shape[2] * _HEAD_DIM
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

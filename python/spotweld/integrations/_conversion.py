@@ -9,7 +9,7 @@ from torch import nn
 
 from spotweld._core.dispatch import is_distributed
 from spotweld._core.scheme import FP8_BLOCK, FP8_GROUP, FP8_ROW, FP8_TENSOR, PRESETS, Scheme
-from spotweld.integrations._modules import keeps_stock_forward, swap_class
+from spotweld._patching.modules import keeps_stock_forward, swap_class
 from spotweld.nn import QuantizedLinear, _distributed
 from spotweld.quant import Quantized
 
@@ -29,38 +29,40 @@ def weight_scheme(quant: object) -> Scheme | None:
 
 
 def is_from_checkpoint(layer: Any) -> bool:
-    """Whether it is transformers' FP8 layer, and was not dequantized as it was loaded."""
+    """Whether the layer is transformers' `FP8Linear`, and was not dequantized as it was loaded."""
     kind = type(layer)
     is_fp8_linear = kind.__name__ == "FP8Linear" and kind.__module__.startswith("transformers.")
     return is_fp8_linear and layer.weight.itemsize == 1
 
 
-def plan_adoption(name: str, layer: Any, above: list[nn.Module]) -> Conversion:
-    """Checks that a checkpoint's layer can be taken as it is.
+def plan_adoption(name: str, layer: Any, ancestors: list[nn.Module]) -> Conversion:
+    """Checks that an FP8 checkpoint's layer can keep its codes, and returns the conversion.
 
-    `above` has the modules that hold it, down to its block.
+    `ancestors` are the modules that hold the layer, from the root down to its block.
     """
-    _require_convertible(name, layer, above)
+    _require_convertible(name, layer, ancestors)
     scheme = FP8_TENSOR if layer.block_size is None else replace(FP8_BLOCK, block=layer.block_size)
     scheme = replace(scheme, scale_dtype=layer.weight_scale_inv.dtype)
     _require_whole_blocks(name, layer.weight, scheme)
-    # The layer does not say what it computes in, but the block's norms do.
-    dtype = next(p.dtype for key, p in above[-1].named_parameters() if "norm" in key)
+    # An FP8 layer does not record its compute dtype, so take that of the block's norms.
+    dtype = next(p.dtype for key, p in ancestors[-1].named_parameters() if "norm" in key)
 
     def adopted() -> QuantizedLinear:
         weight = Quantized(layer.weight, layer.weight_scale_inv, scheme)
-        with _mode_of(layer):
+        with _inference_mode_of(layer):
             quantized = QuantizedLinear.from_quantized(weight, layer.bias, dtype=dtype)
             quantized.activation_scale = layer.activation_scale
         return quantized
 
-    adopted()  # It raises now whatever it would raise later, and copies nothing.
-    return lambda: _become(layer, adopted())
+    adopted()  # A dry run, which copies nothing, raises any error before the model is changed.
+    return lambda: _convert_in_place(layer, adopted())
 
 
-def plan_quantization(name: str, layer: Any, above: list[nn.Module], scheme: Scheme) -> Conversion:
-    """Checks that the layer can be quantized. That frees its weight, so it is left for later."""
-    _require_convertible(name, layer, above)
+def plan_quantization(
+    name: str, layer: Any, ancestors: list[nn.Module], scheme: Scheme
+) -> Conversion:
+    """Checks that the layer can be quantized, and returns the conversion."""
+    _require_convertible(name, layer, ancestors)
     if not isinstance(layer, nn.Linear) and type(layer).__name__ != "Conv1D":
         _refuse(name, "a linear layer's", f"a {type(layer).__name__}. Put the layer in skip")
     weight = layer.weight
@@ -72,22 +74,24 @@ def plan_quantization(name: str, layer: Any, above: list[nn.Module], scheme: Sch
         _refuse(name, "a plain parameter", f"a {type(weight).__name__}. Put the layer in skip")
     if weight.dtype not in (torch.float32, torch.float16, torch.bfloat16):
         _refuse(name, "float32, float16 or bfloat16", str(weight.dtype))
-    with _mode_of(layer):
+    with _inference_mode_of(layer):
         _require_whole_blocks(name, _matrix(layer), scheme)
 
     def convert() -> None:
-        with _mode_of(layer):
+        with _inference_mode_of(layer):
             matrix = _matrix(layer)
             codes = _distributed.quantize_weight(matrix, scheme)
-            _become(layer, QuantizedLinear.from_quantized(codes, layer.bias, dtype=matrix.dtype))
-        vars(layer).pop("activation_scheme", None)  # It is no longer what a checkpoint held.
-        _tell_adapters_of_the_layout(layer, above[-1])
+            _convert_in_place(
+                layer, QuantizedLinear.from_quantized(codes, layer.bias, dtype=matrix.dtype)
+            )
+        vars(layer).pop("activation_scheme", None)  # It no longer matches a checkpoint.
+        _update_adapter_layout(layer, ancestors[-1])
 
     return convert
 
 
-def _tell_adapters_of_the_layout(layer: nn.Module, block: Any) -> None:
-    """PEFT notes that GPT-2's weights are `[in, out]`, which a quantized one is not."""
+def _update_adapter_layout(layer: nn.Module, block: Any) -> None:
+    """PEFT records that a `Conv1D` weight is `[in, out]`, but a quantized one is `[out, in]`."""
     for adapter in block.modules():
         if hasattr(adapter, "get_base_layer") and adapter.get_base_layer() is layer:
             for module in adapter.modules():
@@ -95,13 +99,13 @@ def _tell_adapters_of_the_layout(layer: nn.Module, block: Any) -> None:
                     vars(module)["fan_in_fan_out"] = False
 
 
-def _mode_of(layer: Any) -> torch.inference_mode:
-    """A DTensor that was made outside inference mode can have no views inside it."""
+def _inference_mode_of(layer: Any) -> torch.inference_mode:
+    """The weight's own mode. Views of an ordinary DTensor fail in inference mode."""
     return torch.inference_mode(layer.weight.is_inference())
 
 
 def _matrix(layer: Any) -> Any:
-    """`[out_features, in_features]`."""
+    """The weight as `[out_features, in_features]`."""
     return layer.weight.detach() if isinstance(layer, nn.Linear) else layer.weight.detach().t()
 
 
@@ -110,23 +114,17 @@ def _require_whole_blocks(name: str, weight: torch.Tensor, scheme: Scheme) -> No
     _distributed.require_whole_blocks(where, shard, weight.shape, scheme)
 
 
-def _refuse_to_save(*arguments: Any, **keywords: Any) -> NoReturn:
-    """The `save_pretrained` that a quantized model has in a pickle of format version 1."""
-    raise ValueError(
-        "save_pretrained: the model must not be quantized by spotweld.accelerate, as "
-        "from_pretrained would take its FP8 codes for weights. Save it before quantizing, or save "
-        "its state_dict() and load that into a model accelerated in the same way."
-    )
-
-
-def _require_convertible(name: str, layer: nn.Module, above: list[nn.Module]) -> None:
-    for module in (*above, layer):  # Group offloading keeps lists of the parameters that it found.
+def _require_convertible(name: str, layer: nn.Module, ancestors: list[nn.Module]) -> None:
+    for module in (
+        *ancestors,
+        layer,
+    ):  # Group offloading keeps lists of the parameters that it found.
         if "group_offloading" in getattr(vars(module).get("_diffusers_hook"), "hooks", ()):
             raise ValueError(
                 f"accelerate: {name} must not be offloaded to become FP8, got group offloading. "
                 "Call accelerate before enabling offloading."
             )
-    if getattr(layer, "_is_fsdp_managed_module", False):  # It would put the old weight back.
+    if getattr(layer, "_is_fsdp_managed_module", False):  # FSDP would put the old weight back.
         raise ValueError(
             f"accelerate: {name} must not be under FSDP to become FP8, got a layer that is. "
             "Call accelerate before fully_shard."
@@ -142,7 +140,7 @@ def _refuse(name: str, wanted: str, got: str) -> NoReturn:
     raise ValueError(f"accelerate: {name}.weight must be {wanted} to be quantized, got {got}.")
 
 
-def _become(layer: Any, quantized: QuantizedLinear) -> None:
+def _convert_in_place(layer: Any, quantized: QuantizedLinear) -> None:
     vars(layer).update({name: getattr(quantized, name) for name in _SETTINGS})
     for name in quantized._buffers:  # A checkpoint's layer has its scales as parameters.
         layer._parameters.pop(name, None)

@@ -1,0 +1,151 @@
+"""A decoder's self-attention: fused projections and RoPE around the model's attention function."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.nn import functional
+from transformers.integrations import sdpa_attention
+
+from spotweld._blocks.decoder.layers import DecoderRMSNorm
+from spotweld._blocks.linears import Activations, project, project_merged, shared_input
+from spotweld._blocks.specs import AttentionSpec
+from spotweld._blocks.speed import HALF_DTYPES, kernels_of
+from spotweld._blocks.sublayer import Sublayer
+from spotweld._core.dispatch import is_distributed
+from spotweld._patching.known import known_function
+from spotweld._patching.modules import is_fusable
+from spotweld._patching.replacing import as_keywords, stock_parameters
+from spotweld.nn._distributed import from_local_columns, local, local_columns
+from spotweld.nn._norms import as_operand
+from spotweld.rope import apply_rotary_pos_emb, qk_norm_rope
+
+_SDPA = known_function(sdpa_attention, "sdpa_attention_forward")
+_UNUSED_BY_SDPA = ("position_ids", "use_cache", "output_hidden_states")
+
+
+class DecoderAttention(Sublayer):
+    _spec: AttentionSpec
+    _modeling: Any
+    config: Any
+    head_dim: int
+    layer_idx: int
+    num_key_value_groups: int
+    scaling: float
+    split_size: int
+
+    def forward(self, hidden_states: Activations, *arguments: Any, **options: Any) -> Any:
+        spec, modules = self._spec, self._modules
+        if arguments:
+            options = as_keywords(type(self), arguments, options)
+        # transformers 5.24 renamed the cache's parameter, and began to give it the other keywords.
+        is_renamed = "cache" in stock_parameters(type(self))
+        cache_keyword = "cache" if is_renamed else "past_key_values"
+        cache = options.get(cache_keyword)
+        if spec.needs_stock is not None and spec.needs_stock(self, cache, options):
+            return super().forward(hidden_states, **options)
+        mask = options.pop("attention_mask", None)
+        options.pop(cache_keyword, None)
+        for name in spec.unused:
+            options.pop(name, None)
+
+        (q, k, v), sharded_like = self._project_heads(hidden_states)
+        if spec.rope:
+            q, k = self._normalize_and_rotate(q, k, *options.pop("position_embeddings", None))
+        tokens = q.shape[:2]
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        if cache is not None:
+            k, v = cache.update(k, v, self.layer_idx, **({"kwargs": options} if is_renamed else {}))
+        attended, weights = self._attend(q, k, v, mask, options)
+        attended = from_local_columns(attended.reshape(*tokens, -1), sharded_like)
+        y = project(modules[spec.out], attended)
+        return y if spec.out_dropout is None else modules[spec.out_dropout](y), weights
+
+    def fusion_status(self) -> tuple[str, str]:
+        """The state and the reason that `report` shows."""
+        uses_sdpa = self._spec.grouped_query and self.config._attn_implementation == "sdpa"
+        if uses_sdpa and self._modeling.ALL_ATTENTION_FUNCTIONS["sdpa"] is not _SDPA:
+            reason = "Its sdpa function is not one that Spotweld knows, so it decodes with that too"
+            return "partly fused", reason
+        return "fused", ""
+
+    def _project_heads(self, x: Activations) -> tuple[Sequence[Tensor], Tensor | None]:
+        """This rank's Q, K and V as `[B, S, heads, D]`, and a tensor that shows their sharding."""
+        layers, head_dim = self.input_projections(), self.head_dim
+        if len(layers) == 1:
+            q, k, v = project(layers[0], x).split(self.split_size, -1)
+            shape = (*q.shape[:-1], -1, head_dim)
+            return (q.view(shape), k.view(shape), v.view(shape)), None
+        if (qkv := project_merged(layers, x)) is not None:
+            heads = [layer._parameters["weight"].shape[0] // head_dim for layer in layers]
+            return qkv.view(*qkv.shape[:-1], -1, head_dim).split_with_sizes(heads, -2), None
+        x = shared_input(layers, x)
+        outputs = [layer(x) for layer in layers]
+        q, k, v = (local_columns(y).unflatten(-1, (-1, head_dim)) for y in outputs)
+        self._require_equal_sharding(q.shape[-2], k.shape[-2])
+        return (q, k, v), outputs[2]
+
+    def _require_equal_sharding(self, query_heads: int, key_heads: int) -> None:
+        """If only Q is sharded, attention would pair this rank's queries with the wrong keys."""
+        group = self.num_key_value_groups if self._spec.grouped_query else 1
+        if key_heads in (1, query_heads // group):
+            return
+        q, k, v = self._input_projections
+        if is_distributed(getattr(self._modules[q], "weight", None)):
+            raise ValueError(
+                f"accelerate: {k} and {v} must be sharded as {q} is, got "
+                f"{query_heads} query heads and {key_heads} key heads on this rank"
+            )
+
+    def _normalize_and_rotate(
+        self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        half = self.head_dim // 2  # transformers' tables repeat each angle in their second half.
+        cos, sin = as_operand(cos[..., :half], q), as_operand(sin[..., :half], q)
+        if (names := self._spec.qk_norm) is not None:
+            q_norm, k_norm = self._modules[names[0]], self._modules[names[1]]
+            if is_fusable(q_norm, DecoderRMSNorm) and is_fusable(k_norm, DecoderRMSNorm):
+                (q_weight, eps), (k_weight, k_eps) = q_norm._arguments(q), k_norm._arguments(k)
+                if eps == k_eps:
+                    return qk_norm_rope(q, k, q_weight, k_weight, cos, sin, eps=eps)
+            q, k = local(q_norm(q)), local(k_norm(k))
+        return apply_rotary_pos_emb(q, k, cos, sin)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]) -> Any:
+        """Calls the attention function that the model is configured with."""
+        spec, modeling = self._spec, self._modeling
+        attend = modeling.ALL_ATTENTION_FUNCTIONS.get_interface(
+            self.config._attn_implementation, modeling.eager_attention_forward
+        )
+        dropout = spec.dropout(self) if self.training else 0.0
+        is_grouped_decode = spec.grouped_query and attend is _SDPA and q.shape[2] == 1
+        if is_grouped_decode and _is_shared_by_heads(mask) and _sdpa_ignores(options):
+            return _masked_decode(q, k, v, mask, dropout_p=dropout, scale=self.scaling), None
+        window = {} if spec.window is None else {"sliding_window": spec.window(self)}
+        return attend(
+            self, q, k, v, mask, dropout=dropout, scaling=self.scaling, **window, **options
+        )
+
+
+def _masked_decode(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, **options: Any) -> Tensor:
+    """Masked attention of one token, without transformers' copy of the cache for each query head.
+
+    On Hopper, PyTorch uses cuDNN, which supports grouped queries together with a mask. Elsewhere,
+    the query heads that share a KV head are passed as several queries of one head.
+    """
+    if q.dtype in HALF_DTYPES and kernels_of(q) == "wgmma":
+        return functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True, **options)
+    grouped = q.reshape(q.shape[0], k.shape[1], -1, q.shape[3])
+    return functional.scaled_dot_product_attention(grouped, k, v, mask, **options)
+
+
+def _is_shared_by_heads(mask: Any) -> bool:
+    return mask is not None and mask.dim() == 4 and mask.shape[1] == 1
+
+
+def _sdpa_ignores(options: dict[str, Any]) -> bool:
+    """Whether no keyword changes the attention, as a position bias or a paged cache would."""
+    for name, value in options.items():
+        if name not in _UNUSED_BY_SDPA and value is not None and value is not False:
+            return False
+    return True

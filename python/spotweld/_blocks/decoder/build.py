@@ -1,0 +1,77 @@
+"""Makes a decoder family's classes from its spec."""
+
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+from torch import nn
+from transformers import pytorch_utils
+
+from spotweld._blocks.decoder.attention import DecoderAttention
+from spotweld._blocks.decoder.block import DecoderBlock
+from spotweld._blocks.decoder.layers import Conv1D, DecoderRMSNorm
+from spotweld._blocks.decoder.mlp import ACTIVATIONS, DecoderMLP
+from spotweld._blocks.family import Family, find_linears
+from spotweld._blocks.linears import GELU_FORMS
+from spotweld._blocks.norms import TORCH_NORMS
+from spotweld._blocks.specs import DecoderSpec
+from spotweld._blocks.sublayer import Sublayer
+from spotweld._core.scheme import FP8_GROUP
+from spotweld._patching.replacing import derive
+from spotweld.nn import QuantizedLinear
+
+
+def build(spec: DecoderSpec) -> Family:
+    modeling, attention, mlp = import_module(spec.modeling), spec.attention, spec.mlp
+
+    def fused(name: str, mixin: type, **members: Any) -> dict[type, type]:
+        stock = getattr(modeling, name)
+        if not isinstance(stock, type):  # A patch may have put a factory in the class's place.
+            return {}
+        return {stock: derive(name, mixin, stock, **members)}
+
+    gate_up = (mlp.up,) if mlp.gate is None else (mlp.gate, mlp.up)
+    parts = fused(mlp.class_name, DecoderMLP, _spec=mlp, _input_projections=gate_up)
+    parts |= fused(
+        attention.class_name,
+        DecoderAttention,
+        _spec=attention,
+        _input_projections=attention.qkv,
+        _modeling=modeling,
+    )
+    if isinstance(spec.norm, str):
+        parts |= fused(spec.norm, DecoderRMSNorm)
+    else:
+        parts[spec.norm] = TORCH_NORMS[spec.norm]
+    if spec.conv1d:
+        parts[pytorch_utils.Conv1D] = Conv1D
+    linears = (
+        *(f"{attention.name}.{name}" for name in (*attention.qkv, attention.out)),
+        *(f"mlp.{name}" for name in (*gate_up, mlp.down)),
+        *spec.cross_attention,
+    )
+    return Family(
+        name=spec.name,
+        blocks=fused(spec.block, DecoderBlock, _spec=spec),
+        parts=parts,
+        linears=linears,
+        absorbed=tuple(
+            kind for kind, name in ACTIVATIONS.items() if mlp.gate or name in GELU_FORMS
+        ),
+        outside_blocks=(spec.final_norm, "lm_head"),
+        finish=partial(_prepare_linears, spec, linears),
+    )
+
+
+def _prepare_linears(spec: DecoderSpec, linears: tuple[str, ...], block: nn.Module) -> None:
+    for module in block.modules():
+        if isinstance(module, Sublayer):
+            module.merge_projections()
+        elif isinstance(module, Conv1D) and type(module.weight) is nn.Parameter:
+            module.weight.data = module.weight.data.t().contiguous().t()
+    if spec.norm_outliers:
+        # With a scale for each group, an outlier is exact and costs only its own group precision.
+        for path, layer in find_linears(block, linears):
+            follows_norm = not path.endswith((spec.attention.out, spec.mlp.down))
+            if follows_norm and isinstance(layer, QuantizedLinear):
+                layer.input_scheme = FP8_GROUP

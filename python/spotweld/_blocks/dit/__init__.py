@@ -1,0 +1,1 @@
+"""The fused block of diffusers' diffusion transformers (DiTs), driven by a `DiTSpec`."""
