@@ -111,12 +111,9 @@ def _require_supported(model: object, has_blocks: dict[str, bool]) -> None:
 
 def _log(summary: str, state: Report) -> None:
     if unsupported := [name for name, entry in state.items() if entry is UNSUPPORTED]:
-        more = (
-            f" and {len(unsupported) - _MAX_LOGGED_NAMES} more"
-            if len(unsupported) > _MAX_LOGGED_NAMES
-            else ""
-        )
-        summary += f"; left alone: {', '.join(unsupported[:_MAX_LOGGED_NAMES])}{more}"
+        named, others = unsupported[:_MAX_LOGGED_NAMES], unsupported[_MAX_LOGGED_NAMES:]
+        more = f" and {len(others)} more" if others else ""
+        summary += f"; left alone: {', '.join(named)}{more}"
     lines = [(logging.INFO, summary)]
     lines += [(logging.WARNING, f"accelerate: {warning}") for warning in state.warnings()]
     logger = logging.getLogger("spotweld")

@@ -48,15 +48,13 @@ def _refuse_to_fuse(attention: nn.Module) -> None:
     require_fusable(attention)
 
 
+_LLAMAS = ("Llama", "Mistral", "Qwen2", "Qwen3")
 _LLAMA_PARTS = ("DecoderLayer", "Attention", "MLP", "RMSNorm")
+_WAN_CLASSES = ("WanTransformerBlock", "WanTimeTextImageEmbedding", "FeedForward")
 _OLD_CLASSES = {
-    "_llama": {
-        n + part: n for n in ("Llama", "Mistral", "Qwen2", "Qwen3") for part in _LLAMA_PARTS
-    },
+    "_llama": {family + part: family for family in _LLAMAS for part in _LLAMA_PARTS},
     "_gpt2": dict.fromkeys(("GPT2Block", "GPT2Attention", "GPT2MLP", "Conv1D"), "GPT-2"),
-    "_wan": dict.fromkeys(
-        ("WanTransformerBlock", "WanTimeTextImageEmbedding", "FeedForward"), "Wan"
-    ),
+    "_wan": dict.fromkeys(_WAN_CLASSES, "Wan"),
     "_wan_attention": {"WanAttnProcessor": "Wan"},
 }
 """For each module of the first release, the family of each class. The names are still the same."""

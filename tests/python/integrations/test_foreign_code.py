@@ -239,6 +239,33 @@ def test_a_new_signature_gets_its_arguments(monkeypatch):
     assert model.model.layers[0](1, 2, z=3) == (1, 2, 3)
 
 
+@pytest.mark.parametrize("name", ["Llama", "GPT2"])
+def test_attention_is_called_as_the_stock_block_calls_it(name):
+    """A hook or a parallel plan can tell a keyword from a position, and sees the defaults."""
+    stock, seen = blocks_of(make(name)[0])[0], []
+    tables = {} if name == "GPT2" else {"position_embeddings": tuple(torch.ones(2, 1, 5, 64))}
+    for block in (stock, spotweld.accelerate(copy.deepcopy(stock))):
+        attention = block.attn if name == "GPT2" else block.self_attn
+        attention.register_forward_pre_hook(
+            lambda _, arguments, keywords: seen.append((len(arguments), set(keywords))),
+            with_kwargs=True,
+        )
+        block(torch.randn(1, 5, 256), None, None, **tables)
+    assert seen[0] == seen[1]
+
+
+def test_positional_arguments_mean_what_they_mean_to_stock():
+    stock = make("Llama")[0].model.layers[0]
+    block, x = spotweld.accelerate(copy.deepcopy(stock)), torch.randn(1, 5, 256)
+    tables, mask = tuple(torch.randn(2, 1, 5, 32).repeat(1, 1, 1, 2)), torch.randn(1, 1, 5, 5)
+    assert error(block.self_attn(x, tables, mask)[0], stock.self_attn(x, tables, mask)[0]) < 1e-5
+    arguments = (x, mask, None, None, False, tables)
+    assert error(block(*arguments), stock(*arguments)) < 1e-5
+    for call in (lambda: block(*arguments, None), lambda: block(*arguments, attention_mask=mask)):
+        with pytest.raises(TypeError, match="too many arguments, or one of them twice"):
+            call()
+
+
 def test_a_patch_is_compiled(monkeypatch):
     stock, inputs = make("Llama")
     model = spotweld.accelerate(copy.deepcopy(stock))

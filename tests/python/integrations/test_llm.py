@@ -8,9 +8,11 @@ import weakref
 import pytest
 import torch
 import transformers
+from transformers.models.gpt2 import modeling_gpt2
 
 import spotweld
 from models import (
+    DECODERS,
     LAYERS,
     LLAMAS,
     LLMS,
@@ -36,7 +38,7 @@ def launches(name, fp8=False):
     matmuls = {"scaled_mm": 4, "quantize": 1} if fp8 else {"linear": 4}
     if name == "GPT2":
         return {"layernorm": 1, "add_layernorm": 1, **matmuls}
-    rope = "qk_norm_rope" if name == "Qwen3" else "apply_rotary_pos_emb"
+    rope = "qk_norm_rope" if DECODERS[name].attention.qk_norm else "apply_rotary_pos_emb"
     return {"rmsnorm": 1, rope: 1, "add_rmsnorm": 1, "swiglu": 1, **matmuls}
 
 
@@ -54,8 +56,11 @@ def test_fp32_matches_stock(name, attention, length, default_device):
     assert error(actual, expected) < 1e-5
 
 
-@pytest.mark.parametrize("name", LLMS)
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [*((n, torch.bfloat16) for n in LLMS), ("Qwen3", torch.float16), ("GPT2", torch.float16)],
+    ids=str,
+)
 def test_half_runs_every_fusion_and_is_as_accurate_as_stock(name, dtype, device):
     stock, tokens = make_llm(name, device, dtype), make_tokens(device=device)
     exact = copy.deepcopy(stock).float()(tokens).logits
@@ -78,6 +83,7 @@ def test_half_runs_every_fusion_and_is_as_accurate_as_stock(name, dtype, device)
         ("Mistral", {"sliding_window": 3}),
         ("Qwen3", {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}),
         ("GPT2", {"activation_function": "relu", "scale_attn_by_inverse_layer_idx": True}),
+        ("GPT2", {"activation_function": "silu"}),
     ],
     ids=str,
 )
@@ -98,6 +104,36 @@ def test_gpt2_attends_to_an_encoder(quant, bound):
     assert error(spotweld.accelerate(model, quant=quant)(**inputs).logits, expected) < bound
 
 
+@pytest.mark.models
+def test_gpt2_keeps_its_upcast_attention(monkeypatch):
+    model, tokens = make_llm("GPT2", reorder_and_upcast_attn=True), make_tokens()
+    model.set_attn_implementation("eager")
+    expected = model(tokens).logits
+    monkeypatch.setattr(modeling_gpt2, "eager_attention_forward", None)
+    assert error(spotweld.accelerate(model)(tokens).logits, expected) < 1e-5
+
+
+@pytest.mark.models
+def test_gpt2_decodes_with_an_encoders_cache():
+    model, tokens = make_llm("GPT2", add_cross_attention=True), make_tokens()
+    options = {"encoder_hidden_states": torch.randn(2, 5, 256), "max_new_tokens": 4}
+    expected = model.generate(tokens, **options)
+    assert torch.equal(spotweld.accelerate(model).generate(tokens, **options), expected)
+
+
+@pytest.mark.models
+@pytest.mark.parametrize(("name", "options"), [("Llama", {"attention_dropout": 0.1}), ("GPT2", {})])
+def test_training_mode_drops_what_stock_drops(name, options):
+    stock, tokens = make_llm(name, **options), make_tokens()
+    without = stock(tokens).logits
+    outputs = []
+    for model in (stock, spotweld.accelerate(copy.deepcopy(stock))):
+        torch.manual_seed(1)
+        outputs.append(model.train()(tokens).logits)
+    assert error(outputs[0], without) > 0.01
+    assert error(outputs[1], outputs[0]) < 1e-5
+
+
 @pytest.mark.parametrize("name", LLMS)
 @FP8
 def test_fp8_is_the_stock_model_on_rounded_operands(name, quant):
@@ -108,9 +144,8 @@ def test_fp8_is_the_stock_model_on_rounded_operands(name, quant):
 
 
 @pytest.mark.models
-@pytest.mark.parametrize("name", LLMS)
+@pytest.mark.parametrize(("name", "length"), [*((n, 7) for n in LLMS), ("Qwen2", 40), ("GPT2", 40)])
 @FP8
-@pytest.mark.parametrize("length", [7, 40])
 def test_fp8_is_fed_by_the_norms_and_activations(name, quant, length, default_device):
     stock = make_llm(name, default_device, torch.bfloat16)
     tokens = make_tokens(2, length, default_device)

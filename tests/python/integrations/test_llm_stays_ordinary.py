@@ -18,7 +18,9 @@ from spotweld._blocks.merged import _BUFFERS
 
 pytestmark = pytest.mark.usefixtures("_no_grad", "_our_matmuls")
 LINEARS = ("_proj", "c_attn", "c_fc")
+# The families share their code. Qwen2 has biases, Qwen3 has QK norms, and GPT-2 has the rest.
 NAMES = pytest.mark.parametrize("name", ["Qwen2", "Qwen3", "GPT2"])
+GATED_AND_PLAIN = pytest.mark.parametrize("name", ["Qwen3", "GPT2"])
 ANY_QUANT = pytest.mark.parametrize("quant", QUANTS.values(), ids=QUANTS)
 EITHER_QUANT = pytest.mark.parametrize("quant", [None, spotweld.FP8_GROUP], ids=["plain", "fp8"])
 
@@ -32,11 +34,13 @@ def matmuls(calls):
     return [block["linear"] + block["scaled_mm"] for block in calls]
 
 
-@NAMES
-@ANY_QUANT
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [("Qwen2", "plain"), ("Qwen2", "row"), ("Qwen3", "group"), ("GPT2", "plain"), ("GPT2", "row")],
+)
 @pytest.mark.parametrize("how", ["deepcopy", "pickle", "load", "cast", "move"])
-def test_a_copy_keeps_its_bits_and_its_merged_matmuls(name, quant, how, default_device):
-    dtype, tokens = torch.bfloat16, make_tokens(device=default_device)
+def test_a_copy_keeps_its_bits_and_its_merged_matmuls(name, mode, how, default_device):
+    quant, dtype, tokens = QUANTS[mode], torch.bfloat16, make_tokens(device=default_device)
     model = spotweld.accelerate(make_llm(name, default_device, dtype), quant=quant)
     model.to(dtype)  # It rounds the rotary frequencies.
     expected = model(tokens).logits
@@ -174,10 +178,18 @@ def test_a_decode_step_replays_in_a_cuda_graph(name, quant):
         assert torch.equal(logits, model(token, past_key_values=eager).logits)
 
 
-@NAMES
-@EITHER_QUANT
-def test_it_compiles_whole_for_any_length(name, quant, default_device):
-    stock = make_llm(name, default_device, num_hidden_layers=1)
+@pytest.mark.parametrize(
+    ("name", "mode", "dynamic"),
+    [
+        ("Qwen3", "group", True),
+        ("Mistral", "plain", None),
+        ("GPT2", "plain", None),
+        ("GPT2", "group", None),
+    ],
+)
+def test_it_compiles_whole_for_any_length(name, mode, dynamic, default_device):
+    """With `dynamic=True` every size and float is a symbol, which is slower to trace."""
+    quant, stock = QUANTS[mode], make_llm(name, default_device, num_hidden_layers=1)
     model = spotweld.accelerate(copy.deepcopy(stock), quant=quant)
     graphs = []
 
@@ -186,9 +198,10 @@ def test_it_compiles_whole_for_any_length(name, quant, default_device):
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     torch.compiler.reset()
-    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=backend)
+    compiled = torch.compile(model, fullgraph=True, dynamic=dynamic, backend=backend)
     for length in (5, 7):
         tokens = make_tokens(2, length, default_device)
+        torch._dynamo.maybe_mark_dynamic(tokens, 1)
         with torch.compiler.set_stance("default" if length == 5 else "fail_on_recompile"):
             assert error(compiled(tokens).logits, stock(tokens).logits) < bound(quant)
     assert "spotweld.add_" in graphs[-1].code
@@ -253,7 +266,7 @@ def observe(module, how, seen):
         module.forward = lambda *args, **kwargs: after(args, kwargs, inner(*args, **kwargs))
 
 
-@pytest.mark.parametrize("name", ["Qwen3", "GPT2"])
+@GATED_AND_PLAIN
 @pytest.mark.parametrize("how", ["hook", "wrapper"])
 @pytest.mark.parametrize("when", ["before", "after"])
 @EITHER_QUANT
@@ -295,7 +308,7 @@ def add_lora(model, name):
 
 
 @pytest.mark.models
-@NAMES
+@GATED_AND_PLAIN
 @EITHER_QUANT
 @pytest.mark.parametrize("when", ["before", "after"])
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
@@ -323,7 +336,7 @@ def test_lora(name, quant, when):
     )
 
 
-@NAMES
+@GATED_AND_PLAIN
 @EITHER_QUANT
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_cpu_offload(name, quant, when, default_device):

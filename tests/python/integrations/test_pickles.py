@@ -13,7 +13,6 @@ import torch
 import spotweld
 from models import LLMS, make_llm, make_wan
 
-pytestmark = pytest.mark.models
 V1 = Path(__file__).parents[1] / "data/models_v1.pt"
 V1_CLASSES = {
     "_llama": [
@@ -49,6 +48,7 @@ def find(module, name):
     return pickle.loads(f"cspotweld.integrations.{module}\n{name}\n.".encode())
 
 
+@pytest.mark.models
 @pytest.mark.parametrize("name", [*LLMS, "Wan"])
 def test_a_pickle_names_one_function(name):
     model = spotweld.accelerate(make_wan() if name == "Wan" else make_llm(name))
@@ -72,6 +72,7 @@ def test_a_subclass_of_a_fused_class_is_copied_as_itself():
     assert type(copy.deepcopy(norm)) is type(norm)
 
 
+@pytest.mark.models
 def test_each_class_of_the_first_release_is_the_one_that_accelerate_uses_now():
     models = [make_wan(), *(make_llm(name, num_hidden_layers=1) for name in LLMS)]
     used = {kind for m in models for pair in classes(spotweld.accelerate(m)) for kind in pair}
