@@ -58,12 +58,16 @@ _OLD_CLASSES = {
     "_wan_attention": {"WanAttnProcessor": "Wan"},
 }
 """For each module of the first release, the family of each class. The names are still the same."""
-_OLD_MEMBERS = {"_linears": Linear, "_fp8": _refuse_to_save, "_wan": _refuse_to_fuse}
+_OLD_MEMBERS = {
+    ("_linears", "Linear"): Linear,
+    ("_fp8", "_refuse_to_save"): _refuse_to_save,
+    ("_wan", "_refuse_to_fuse"): _refuse_to_fuse,
+}
 
 
 def _find_old_name(module: str, name: str) -> object:
-    if module in _OLD_MEMBERS and _OLD_MEMBERS[module].__name__ == name:
-        return _OLD_MEMBERS[module]
+    if (module, name) in _OLD_MEMBERS:
+        return _OLD_MEMBERS[module, name]
     for spec in SPECS:
         if spec.name == _OLD_CLASSES.get(module, {}).get(name):
             return next(k for k in family_of(spec).replacements.values() if k.__name__ == name)
@@ -75,6 +79,6 @@ new_fused.__module__ = _PACKAGE
 _refuse_to_save.__module__, _refuse_to_fuse.__module__ = f"{_PACKAGE}._fp8", f"{_PACKAGE}._wan"
 
 # Pickle imports the package first, and then finds these stand-ins already imported.
-for _name in _OLD_CLASSES | _OLD_MEMBERS:
+for _name in {*_OLD_CLASSES, *(module for module, _ in _OLD_MEMBERS)}:
     _module = sys.modules[f"{_PACKAGE}.{_name}"] = ModuleType(f"{_PACKAGE}.{_name}")
     vars(_module)["__getattr__"] = partial(_find_old_name, _name)
