@@ -23,6 +23,16 @@ CPU_BACKENDS = ["avx512", "avx2", "baseline"]
 CUDA_BACKENDS = [pytest.param(name, marks=pytest.mark.cuda) for name in ("tuned", "portable")]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run the long forms of the CPU tests")
+
+
+@pytest.fixture
+def full(request):
+    """Whether a test that has a short form for the CPU should run its long one."""
+    return request.config.getoption("--full")
+
+
 def limit_backend(name):
     native.export("limit_backend")(name)
     speed._has_wgmma.cache_clear()

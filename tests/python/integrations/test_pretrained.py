@@ -20,7 +20,7 @@ import spotweld
 from helpers import HAS_GPU
 
 DEVICE = "cuda" if HAS_GPU else "cpu"
-BATCHES, BATCH, WINDOW = 20, 2, 512  # 20,440 predicted tokens.
+WINDOW = 512
 PERPLEXITY_BOUNDS = {
     "BF16": (None, 0.005),
     "FP8_GROUP": (spotweld.FP8_GROUP, 0.03),
@@ -85,34 +85,49 @@ def test_greedy_text_in_fp32_is_the_stock_text(name, prompt):
     assert calls.of("rotary") == (count * layers if "Smol" in name else 0)
 
 
-def reference_text(name):
-    """`[BATCHES, BATCH, WINDOW]` ids, from the start of the topics in the order of their names."""
+def reference_text(name, batches, windows):
+    """`[batches, windows, WINDOW]` ids, from the topics in the order of their names."""
     text = "\n".join(dict.fromkeys(topics[key] for key in sorted(topics)))
+    count = batches * windows * WINDOW
     ids = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt", verbose=False).input_ids
-    return ids[0, : BATCHES * BATCH * WINDOW].view(BATCHES, BATCH, WINDOW).to(DEVICE)
+    return ids[0, :count].view(batches, windows, WINDOW).to(DEVICE)
 
 
 @torch.no_grad()
-def perplexity(model, batches):
-    losses = []
-    for batch in batches:
-        with WideMatmuls():
-            logits = model(batch, use_cache=False).logits
-        losses += [cross_entropy(x[:-1].float(), y[1:]) for x, y in zip(logits, batch, strict=True)]
+def predictions(model, batch):
+    """The logits of every token but the first of each window, as `[tokens, vocabulary]`."""
+    with WideMatmuls():
+        logits = model(batch, use_cache=False).logits
+    return logits[:, :-1].flatten(0, 1).float()
+
+
+def perplexity(model, batches, targets):
+    pairs = zip(batches, targets, strict=True)
+    losses = [cross_entropy(predictions(model, batch), target) for batch, target in pairs]
     return math.exp(torch.stack(losses).mean())
 
 
-def test_perplexity_is_near_that_of_the_stock_model_in_bf16(name):
-    """One test for all three, so that parallel workers do not each measure the stock model."""
-    batches = reference_text(name)
-    stock = perplexity(load(name, torch.bfloat16), batches)
+def test_perplexity_is_near_that_of_the_stock_model_in_bf16(name, full):
+    """One test for all three, so that parallel workers do not each measure the stock model.
+
+    The long form, for a GPU or `--full`, scores 20,440 tokens of the text. On a single window, luck
+    in which tokens come next would be as large as the bounds. So the short form takes the FP32
+    model's whole distribution as each target, which averages over every possible next token.
+    """
+    if full or HAS_GPU:
+        batches = reference_text(name, batches=20, windows=2)
+        targets = batches[..., 1:].flatten(1)
+    else:
+        batches = reference_text(name, batches=1, windows=1)
+        targets = [predictions(load(name, torch.float32), batches[0]).softmax(-1)]
+    stock = perplexity(load(name, torch.bfloat16), batches, targets)
     lines, missed = [f"{name} on {DEVICE}: stock BF16 {stock:.4f}"], []
     for label, (quant, bound) in PERPLEXITY_BOUNDS.items():
         model = spotweld.accelerate(load(name, torch.bfloat16), quant=quant)
         with OurCalls() as calls:
-            ours = perplexity(model, batches)
-        blocks = BATCHES * model.config.num_hidden_layers
-        assert calls.of("norm") == 2 * blocks + BATCHES
+            ours = perplexity(model, batches, targets)
+        blocks = len(batches) * model.config.num_hidden_layers
+        assert calls.of("norm") == 2 * blocks + len(batches)
         assert calls.of("scaled_mm") >= (4 * blocks if quant else 0)
         lines.append(f"{label} {ours:.4f} ({ours / stock - 1:+.2%})")
         if not abs(ours / stock - 1) <= bound:
