@@ -6,6 +6,7 @@ from itertools import product
 import pytest
 import torch
 
+from arguments import clone, map_inputs, tensor_names
 from caches import (
     EXTRA_BYTES,
     blank_cache,
@@ -15,7 +16,6 @@ from caches import (
     write_arguments,
 )
 from helpers import DTYPES, LAYOUTS, assert_same_bits, raises_fault, raw, short_name, spread
-from operators import clone, map_inputs, tensor_names
 from spotweld import reference
 from spotweld.dsa import latent_gather, latent_write
 

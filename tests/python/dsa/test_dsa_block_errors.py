@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from arguments import clone, tensor_names
 from dsa_calls import (
     BF16,
     CALLS,
@@ -14,7 +15,6 @@ from dsa_calls import (
     with_int64,
 )
 from helpers import assert_same_bits, raises_fault
-from operators import clone, tensor_names
 from spotweld import dsa
 
 

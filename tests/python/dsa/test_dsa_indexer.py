@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from arguments import clone
 from dsa_calls import (
     NO_PAGE,
     check_index_write,
@@ -15,7 +16,6 @@ from dsa_calls import (
     write_call,
 )
 from helpers import DTYPES, assert_same_bits, short_name
-from operators import clone
 from spotweld import reference
 from spotweld.dsa import index_scores, index_write, select_tokens
 

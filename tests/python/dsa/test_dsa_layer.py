@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.utils import _pytree as pytree
 
+from arguments import clone
 from dsa_calls import (
     BF16,
     NO_PAGE,
@@ -27,7 +28,6 @@ from helpers import (
     raw,
     short_name,
 )
-from operators import clone
 from spotweld import dsa
 
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=short_name)

@@ -13,9 +13,9 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 
+from arguments import clone
 from dsa_calls import BF16, decoding_call, glm_attention, layer_call, moved, small_layer
 from helpers import assert_same_bits, column_major
-from operators import clone
 from spotweld import dsa
 
 MATRICES = {"in_proj", "q_proj", "key_up", "value_up", "out_proj"}

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from arguments import clone
 from factors import (
     BF16,
     BLOCKS,
@@ -16,7 +17,6 @@ from factors import (
 from helpers import (
     assert_same_bits,
 )
-from operators import clone
 from spotweld import (
     FP8_BLOCK,
     FP8_GROUP,

@@ -6,6 +6,7 @@ from itertools import product
 import pytest
 import torch
 
+from arguments import blank_like
 from factors import (
     BF16,
     BLOCKS,
@@ -26,7 +27,7 @@ from helpers import (
     assert_nothing_written_around,
     assert_same_bits,
 )
-from operators import FUSED_SCHEMES, blank_like
+from operators import FUSED_SCHEMES
 from spotweld import (
     FP8_BLOCK,
     FP8_GROUP,

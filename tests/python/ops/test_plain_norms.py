@@ -5,9 +5,10 @@ import torch
 import torch.nn.functional as F
 
 import spotweld
+from arguments import map_inputs, results
 from checks import check_layernorm, check_rmsnorm
 from helpers import DTYPES, assert_same_bits, offset, short_name
-from operators import OPERATORS, map_inputs, results
+from operators import ROW_OPERATORS
 from spotweld import NVFP4, layernorm, reference, rmsnorm
 
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=short_name)
@@ -25,7 +26,7 @@ def test_the_references_are_pytorchs_functions():
     torch.testing.assert_close(reference.layernorm(r, weight, bias), expected[1])
 
 
-@pytest.mark.parametrize("op", [op for op in OPERATORS if op.name in NAMES], ids=repr)
+@pytest.mark.parametrize("op", [op for op in ROW_OPERATORS if op.name in NAMES], ids=repr)
 @every_dtype
 @pytest.mark.parametrize("width", [65536, 131080, 262144, 300000])
 def test_rows_that_need_a_cluster(op, dtype, width, device):

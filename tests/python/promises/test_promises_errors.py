@@ -1,4 +1,4 @@
-"""Promise 6: bad input gets a clear error before anything is written."""
+"""Bad input gets a clear error before anything is written."""
 
 from functools import partial
 
@@ -6,11 +6,12 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 
+from arguments import blank_like, clone, map_inputs, results, tensor_names
 from helpers import assert_same_bits, raw
-from operators import OPERATORS, blank_like, clone, map_inputs, results, tensor_names
+from operators import ROW_OPERATORS
 from spotweld import FP8_BLOCK, FP8_GROUP, FP8_TENSOR, Quantized
 
-every_operator = pytest.mark.parametrize("op", OPERATORS, ids=repr)
+every_operator = pytest.mark.parametrize("op", ROW_OPERATORS, ids=repr)
 SHAPE = (2, 5, 96)
 INTEGERS = ("position_ids", "top_k", "seed", "offset")
 OUT = r"\w*out(\.\w+)?"
@@ -174,14 +175,14 @@ def test_an_output_that_partly_overlaps_an_input(op, default_device):
 
 
 @pytest.mark.parametrize(
-    "op", [op for op in OPERATORS if op.two_results and not op.has_heads], ids=repr
+    "op", [op for op in ROW_OPERATORS if op.two_results and not op.has_heads], ids=repr
 )
 def test_two_outputs_in_one_buffer(op, default_device):
     arguments, buffers = good_call(op, default_device)
     assert_refused(op, arguments, (buffers[0], buffers[0]), "residual_out memory")
 
 
-@pytest.mark.parametrize("op", [op for op in OPERATORS if op.takes_quant], ids=repr)
+@pytest.mark.parametrize("op", [op for op in ROW_OPERATORS if op.takes_quant], ids=repr)
 @pytest.mark.parametrize(
     "scheme", [FP8_GROUP, FP8_TENSOR, FP8_BLOCK], ids=["fp8_group", "fp8_tensor", "fp8_block"]
 )
@@ -210,7 +211,7 @@ def test_a_quantized_output_that_overlaps(op, scheme, default_device):
     assert_parts_refused(arguments, sums, repeated, "out.data strides")
 
 
-@pytest.mark.parametrize("op", [op for op in OPERATORS if "norm" in op.name], ids=repr)
+@pytest.mark.parametrize("op", [op for op in ROW_OPERATORS if "norm" in op.name], ids=repr)
 @pytest.mark.parametrize("eps", [-1e-6, float("nan"), float("inf"), 1e60, "small", None])
 def test_eps_out_of_range(op, eps, default_device):
     arguments, buffers = good_call(op, default_device)

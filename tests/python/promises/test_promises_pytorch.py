@@ -1,6 +1,7 @@
-"""Promises 5 and 8: at home in PyTorch, and ready at once."""
+"""Every operator is at home in PyTorch: buffers, autograd, the compiler, streams and graphs."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -8,56 +9,64 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from arguments import blank_like, clone, map_inputs, results, tensors_of, written
 from helpers import assert_same_bits, compiled, launches_of, raw
-from operators import (
-    OPERATORS,
-    QUANTIZED_MATMULS,
-    blank_like,
-    clone,
-    map_inputs,
-    quant_options,
-    results,
-)
+from operators import OPERATORS, ROW_OPERATORS, RowOperator, quant_options
 from spotweld import FP8_GROUP, FP8_ROW, FP8_TENSOR, MXFP8, NVFP4, Quantized, gelu, quantize
 
-EVERY = OPERATORS + QUANTIZED_MATMULS
-every_operator = pytest.mark.parametrize("op", EVERY, ids=repr)
-in_place_operators = pytest.mark.parametrize("op", [o for o in EVERY if o.replaces], ids=repr)
-SHAPE = (2, 5, 96)
+
+def each_of(operators):
+    return pytest.mark.parametrize("op", list(operators), ids=repr)
 
 
-def tensors_of(tree):
-    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+every_operator = each_of(OPERATORS)
+operators_with_out = each_of(op for op in OPERATORS if not op.updates)
+in_place_operators = each_of(op for op in OPERATORS if isinstance(op, RowOperator) and op.replaces)
+FIRST_OF_EACH_FAMILY = {op.function.__module__: op for op in reversed(OPERATORS)}.values()
 
 
-def written(result):
-    parts = [(p.data, p.scale) if isinstance(p, Quantized) else p for p in results(result)]
-    return tensors_of(parts)
+@pytest.fixture
+def compile_op(op, default_device, full):
+    """Compiles `op`. All operators reach Inductor in the same way, apart from E8M0 scales, so on
+    the CPU most of them stop at `aot_eager`, which is quicker."""
+    is_sample = op in FIRST_OF_EACH_FAMILY or "mxfp8" in op.name
+    inductor = full or is_sample or default_device.type == "cuda"
+    return partial(compiled, op.function, backend="inductor" if inductor else "aot_eager")
 
 
-@every_operator
+@operators_with_out
 def test_out_is_written_and_returned(op, device):
-    arguments = op.make(SHAPE, torch.bfloat16, device)
+    arguments = op.example(device)
     expected = op(arguments)
     buffers = blank_like(expected)
     versions = [tensor._version for tensor in written(buffers)]
     result = op(arguments, buffers)
     assert all(a is b for a, b in zip(results(result), results(buffers), strict=True))
     assert_same_bits(result, expected)
-    assert all(t._version > before for t, before in zip(written(buffers), versions, strict=True))
+    assert [tensor._version - 1 for tensor in written(buffers)] == versions
+
+
+@each_of(op for op in OPERATORS if op.updates)
+def test_updated_arguments_are_returned(op, device):
+    arguments = op.example(device)
+    updated = [arguments[name] for name in op.updates]
+    versions = [tensor._version for tensor in updated]
+    assert all(a is b for a, b in zip(results(op(arguments)), updated, strict=True))
+    assert [tensor._version - 1 for tensor in updated] == versions
 
 
 @every_operator
 def test_inputs_are_not_written(op, device):
-    arguments = op.make(SHAPE, torch.bfloat16, device)
-    before = clone(tensors_of(arguments))
+    arguments = op.example(device)
+    inputs = tensors_of(op.inputs(arguments))
+    before = clone(inputs)
     op(arguments)
-    assert_same_bits(tensors_of(arguments), before)
+    assert_same_bits(inputs, before)
 
 
-@every_operator
+@operators_with_out
 def test_results_share_no_memory_with_the_inputs(op):
-    arguments = op.make(SHAPE, torch.bfloat16, "cpu")
+    arguments = op.example("cpu")
     tensors = [*tensors_of(arguments), *written(op(arguments))]
     assert len({tensor.untyped_storage().data_ptr() for tensor in tensors}) == len(tensors)
 
@@ -71,9 +80,10 @@ def lazily_negated(tensor):
 
 @every_operator
 def test_lazily_negated_inputs(op, default_device):
-    arguments = op.make(SHAPE, torch.float32, default_device)
-    negated = pytree.tree_map_only(torch.Tensor, lazily_negated, arguments)
-    assert_same_bits(written(op(negated)), written(op(arguments)))
+    arguments = op.example(default_device, torch.float32)
+    expected = op.expected(arguments)
+    negated = pytree.tree_map_only(torch.Tensor, lazily_negated, op.inputs(arguments))
+    assert_same_bits(written(op(arguments | negated)), written(expected))
 
 
 @pytest.mark.parametrize("compile_it", [False, True], ids=["eager", "compiled"])
@@ -96,22 +106,25 @@ def test_in_place(op, width, device):
 
 
 @every_operator
-def test_compiles_with_dynamic_shapes(op, default_device):
-    function = compiled(op.function, dynamic=True)
-    for count, shape in enumerate([(3, 5, 96), (6, 7, 96), (7, 9, 96)]):
-        arguments = op.make(shape, torch.bfloat16, default_device)
+def test_compiles_with_dynamic_shapes(op, compile_op, default_device):
+    function = compile_op(dynamic=True)
+    for count, size in enumerate(op.sizes.dynamic):
+        arguments = op.make(size, torch.bfloat16, default_device)
+        expected = op.expected(arguments)
         with torch.compiler.set_stance("fail_on_recompile" if count else "default"):
-            assert_same_bits(function(**arguments), op(arguments))
+            assert_same_bits(function(**arguments), expected)
+        if op.updates:
+            assert_same_bits([arguments[name] for name in op.updates], expected)
 
 
-@every_operator
-def test_compiles_with_out(op, default_device):
-    arguments = op.make(SHAPE, torch.bfloat16, default_device)
+@operators_with_out
+def test_compiles_with_out(op, compile_op, default_device):
+    arguments = op.example(default_device)
     expected = op(arguments)
     buffers = blank_like(expected)
     if isinstance(buffers, Quantized) and buffers.scheme == MXFP8 and default_device.type == "cpu":
         buffers.scale = raw(buffers.scale)  # Inductor's C++ back end cannot write an E8M0 input.
-    compiled(op.function)(**arguments, **op.into(buffers))
+    compile_op()(**arguments, **op.into(buffers))
     assert_same_bits([*map(raw, written(buffers))], [*map(raw, written(expected))])
 
 
@@ -129,39 +142,36 @@ def test_compiles_with_outputs_cut_from_one_byte_buffer(mode, default_device):
 
 
 @in_place_operators
-def test_compiles_in_place(op, default_device):
-    arguments = op.make(SHAPE, torch.bfloat16, default_device)
+def test_compiles_in_place(op, compile_op, default_device):
+    arguments = op.example(default_device)
     expected = op(arguments)
     buffers = op.in_place(arguments)
-    compiled(op.function)(**arguments, **op.into(buffers))
+    compile_op()(**arguments, **op.into(buffers))
     assert_same_bits(buffers, expected)
 
 
-@pytest.mark.parametrize(
-    "op", [o for o in EVERY if o.takes_quant or o.name == "scaled_mm"], ids=repr
-)
+@each_of(op for op in OPERATORS if op.takes_quant or op.name == "scaled_mm")
 @pytest.mark.parametrize(
     "scheme",
     [MXFP8, NVFP4, FP8_GROUP, FP8_TENSOR],
     ids=["mxfp8", "nvfp4", "fp8_group", "fp8_tensor"],
 )
-def test_compiles_with_quant(op, scheme, default_device):
-    arguments = op.make(SHAPE, torch.bfloat16, default_device) | quant_options(
-        scheme, default_device
-    )
-    assert_same_bits(compiled(op.function, dynamic=True)(**arguments), op(arguments))
+def test_compiles_with_quant(op, scheme, compile_op, default_device):
+    arguments = op.example(default_device) | quant_options(scheme, default_device)
+    assert_same_bits(compile_op(dynamic=True)(**arguments), op(arguments))
 
 
 @every_operator
 @pytest.mark.parametrize("compile_it", [False, True], ids=["eager", "compiled"])
-def test_forward_takes_grad_and_backward_raises(op, compile_it, default_device):
-    arguments = op.make(SHAPE, torch.float32, default_device)
-    expected = op(arguments)
-    tracked = [t.requires_grad_() for t in tensors_of(arguments) if t.dtype == torch.float32]
-    result = (compiled(op.function) if compile_it else op.function)(**arguments)
+def test_forward_takes_grad_and_backward_raises(op, compile_it, compile_op, default_device):
+    arguments = op.example(default_device, torch.float32)
+    expected = op.expected(arguments)
+    inputs = tensors_of(op.inputs(arguments))
+    tracked = [tensor.requires_grad_() for tensor in inputs if tensor.dtype == torch.float32]
+    result = (compile_op() if compile_it else op.function)(**arguments)
     assert_same_bits(result, expected)
     outputs = [tensor for tensor in written(result) if tensor.is_floating_point()]
-    if tracked and op.name != "sample":
+    if tracked and outputs:
         output = outputs[0]
         with pytest.raises(RuntimeError, match="inference only"):
             output.backward(torch.zeros_like(raw(output)).view(output.dtype))
@@ -169,7 +179,7 @@ def test_forward_takes_grad_and_backward_raises(op, compile_it, default_device):
 
 @in_place_operators
 def test_in_place_leaves_no_stale_history(op, default_device):
-    arguments = op.make(SHAPE, torch.float32, default_device)
+    arguments = op.example(default_device, torch.float32)
     for name in op.replaces:
         arguments[name].requires_grad_()
     with pytest.raises(ValueError, match="leaf that requires grad"):
@@ -182,7 +192,7 @@ def test_in_place_leaves_no_stale_history(op, default_device):
 
 @in_place_operators
 def test_views_as_out_beside_an_input_that_requires_grad(op, default_device):
-    arguments = op.make(SHAPE, torch.float32, default_device)
+    arguments = op.example(default_device, torch.float32)
     expected = op(arguments)
     arguments[op.replaces[-1]].requires_grad_()
 
@@ -227,7 +237,7 @@ def test_compiles_with_an_unbound_view_as_out_beside_an_input_that_requires_grad
 @pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no tracer")
 @pytest.mark.filterwarnings("ignore")
 def test_a_jit_trace_records_the_kernel(op):
-    arguments = op.make(SHAPE, torch.float32, "cpu")
+    arguments = op.example("cpu", torch.float32)
     name = op.replaces[-1]
 
     def function(tensor):
@@ -240,10 +250,11 @@ def test_a_jit_trace_records_the_kernel(op):
 
 @every_operator
 def test_inference_mode(op, default_device):
-    arguments = op.make(SHAPE, torch.bfloat16, default_device)
-    expected = op(arguments)
+    arguments = op.example(default_device)
+    expected = op.expected(arguments)
     with torch.inference_mode():
-        assert_same_bits(op(clone(arguments), blank_like(expected)), expected)
+        buffers = None if op.updates else blank_like(expected)
+        assert_same_bits(op(clone(arguments), buffers), expected)
 
 
 @every_operator
@@ -254,11 +265,12 @@ def test_dispatch_modes_see_one_operator(op, default_device):
             return function(*args, **(kwargs or {}))
 
     seen = []
-    arguments = op.make(SHAPE, torch.bfloat16, default_device)
+    arguments = op.example(default_device)
+    expected = op.expected(arguments)
     with Recorder():
         result = op(arguments)
     assert [f.namespace for f in seen if not (f.is_view or "empty" in f.name())] == ["spotweld"]
-    assert_same_bits(result, op(arguments))
+    assert_same_bits(result, expected)
 
 
 @every_operator
@@ -266,31 +278,36 @@ def test_tensor_subclasses(op):
     class Tagged(torch.Tensor):
         pass
 
-    arguments = op.make(SHAPE, torch.bfloat16, "cpu")
+    arguments = op.example("cpu")
+    expected = op.expected(arguments)
     result = op(map_inputs(arguments, lambda tensor: tensor.as_subclass(Tagged)))
     plain = [tensor.as_subclass(torch.Tensor) for tensor in written(result)]
-    assert_same_bits(plain, written(op(arguments)))
+    assert_same_bits(plain, written(expected))
 
 
 @every_operator
 def test_fake_and_meta_tensors_get_shapes(op):
-    arguments = op.make(SHAPE, torch.bfloat16, "cpu")
+    arguments = op.example("cpu")
     expected = [(t.shape, t.dtype) for t in written(op(arguments))]
     for convert in (FakeTensorMode(allow_non_fake_inputs=True).from_tensor, lambda t: t.to("meta")):
         result = op(pytree.tree_map_only(torch.Tensor, convert, arguments))
         assert [(t.shape, t.dtype) for t in written(result)] == expected
 
 
+def copy_tensors(target, source):
+    for tensor, value in zip(tensors_of(target), tensors_of(source), strict=True):
+        raw(tensor).copy_(raw(value))
+
+
 @every_operator
 def test_runs_on_the_current_stream(op, gpu):
-    source = op.make(SHAPE, torch.bfloat16, gpu)
-    expected = op(source)
-    arguments = op.make(SHAPE, torch.bfloat16, gpu)
+    source = op.example(gpu)
+    expected = op.expected(source)
+    arguments = op.example(gpu)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(20_000_000)
-        for late, value in zip(tensors_of(arguments), tensors_of(source), strict=True):
-            raw(late).copy_(raw(value))
+        copy_tensors(arguments, source)
         result = op(arguments)
     torch.cuda.synchronize()
     assert_same_bits(result, expected)
@@ -298,13 +315,12 @@ def test_runs_on_the_current_stream(op, gpu):
 
 @every_operator
 def test_cuda_graph_replays_on_new_values(op, gpu):
-    arguments = op.make(SHAPE, torch.bfloat16, gpu)
+    arguments = op.example(gpu)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         result = op(arguments)
-    fresh = op.make(SHAPE, torch.bfloat16, gpu)
-    for captured, value in zip(tensors_of(arguments), tensors_of(fresh), strict=True):
-        raw(captured).copy_(raw(value))
+    fresh = op.example(gpu)
+    copy_tensors(arguments, fresh)
     graph.replay()
     assert_same_bits(result, op(fresh))
 
@@ -324,31 +340,32 @@ def test_a_chain_of_launches_sees_each_result(op, gpu):
     assert_same_bits(chain(arguments, lambda: None), expected)
 
 
-@every_operator
-@pytest.mark.parametrize("shape", [(2, 129, 3072), (2, 3, 77), (0, 4096)], ids=str)
-def test_one_launch_and_no_memory_but_the_outputs(op, shape, gpu):
-    arguments = op.make(shape, torch.bfloat16, gpu)
-    buffers = op(arguments)
+def allocations_of(call):
+    before = torch.cuda.memory_stats()["allocation.all.allocated"]
+    call()
+    return torch.cuda.memory_stats()["allocation.all.allocated"] - before
 
-    def allocations_of(*call):
-        before = torch.cuda.memory_stats()["allocation.all.allocated"]
-        op(*call)
-        return torch.cuda.memory_stats()["allocation.all.allocated"] - before
 
-    assert allocations_of(arguments) == sum(t.numel() > 0 for t in written(buffers))
-    assert allocations_of(arguments, buffers) == 0
+@pytest.mark.parametrize(
+    ("op", "size"),
+    [(op, size) for op in OPERATORS for size in (*op.sizes.launched, op.sizes.empty)],
+    ids=str,
+)
+def test_few_launches_and_no_memory_but_the_outputs(op, size, gpu):
+    arguments = op.make(size, torch.bfloat16, gpu)
+    result = op(arguments)
+    buffers = None if op.updates else result
+    outputs = 0 if op.updates else sum(tensor.numel() > 0 for tensor in written(result))
+    scratch = (0, 1) if op.takes_scratch else (0,)
+    assert allocations_of(lambda: op(arguments)) - outputs in scratch
+    assert allocations_of(lambda: op(arguments, buffers)) in scratch
     launches = launches_of(lambda: op(arguments, buffers))
-    finds_maxima_first = op.name == "quantize_fp8_tensor" or (op.name, shape[-1]) == (
-        "quantize_fp8_block",
-        77,
-    )
-    if 0 in shape:
-        assert len(launches) == any(t.numel() for t in written(buffers)), launches
-    else:
-        assert len(launches) == (3 if finds_maxima_first else 1), launches
+    # An empty input still gets its scale, if the whole tensor has one.
+    expected = min(outputs, 1) if size == op.sizes.empty else op.launches(size)
+    assert len(launches) == expected, launches
 
 
-@pytest.mark.parametrize("op", [op for op in OPERATORS if op.takes_quant], ids=repr)
+@each_of(op for op in ROW_OPERATORS if op.takes_quant)
 def test_fused_quantization_is_one_launch(op, gpu):
     static = {"quant": FP8_TENSOR, "quant_scale": torch.ones(1, device=gpu)}
     options = [
@@ -367,8 +384,8 @@ def test_many_threads_at_once(op, device):
         with torch.cuda.stream(stream):
             return [op(arguments) for _ in range(10)]
 
-    inputs = [op.make((40, 1024), torch.bfloat16, device) for _ in range(4)]
-    expected = [[op(arguments)] * 10 for arguments in inputs]
+    inputs = [op.make(op.sizes.large, torch.bfloat16, device) for _ in range(4)]
+    expected = [[op.expected(arguments)] * 10 for arguments in inputs]
     torch.get_device_module(device).synchronize()
     with ThreadPoolExecutor(4) as pool:
         actual = list(pool.map(work, inputs))

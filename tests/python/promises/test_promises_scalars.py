@@ -1,37 +1,26 @@
-"""Promise 5 for numbers: any may change between compiled calls, and any may be NumPy's."""
+"""Any numeric argument may change between compiled calls, and any may be a NumPy scalar."""
+
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from torch._dynamo.backends.common import aot_autograd
 
-import dsa_calls
 import spotweld
-from caches import gather_arguments, write_arguments
+from arguments import clone
 from helpers import assert_same_bits, compiled, launches_of
-from operators import OPERATORS, clone
+from operators import OPERATORS, SAMPLING_NUMBERS
 from spotweld import dsa
 from spotweld.compat import flashinfer
 from video import video_arguments
 
 STEPS = 10  # PyTorch compiles a function eight times at most.
 FIRST_VALUES = {"top_k": 8, "k": 8, "seed": 5, "offset": 5, "seq_len": 5, "base": 99.0}
-SAMPLING = "temperature top_k top_p min_p seed offset"
-
-
-def row(name, scalars):
-    op = next(op for op in OPERATORS if op.name == name)
-    return op.function, lambda device: op.make((2, 3, 64), torch.float32, device), scalars
 
 
 def with_rows(name):
     return lambda device: {name: torch.rand(3, 64, device=device)}
-
-
-def written_cache(device):
-    arguments = write_arguments("plain", (3, 64), device)
-    dsa.latent_write(**arguments)
-    return gather_arguments(arguments)
 
 
 def yarn_tables(seq_len, base, factor, device):
@@ -46,15 +35,6 @@ def rmsnorm_quant(x, scale):
 
 
 CALLS = [
-    row("rmsnorm", "eps weight_offset"),
-    row("layernorm", "eps"),
-    row("add_rmsnorm", "eps weight_offset"),
-    row("add_layernorm", "eps"),
-    row("modulated_layernorm", "eps"),
-    row("dit_residual_layernorm_scale_shift", "epsilon"),
-    row("qk_norm_rope", "eps weight_offset"),
-    row("sample", SAMPLING),
-    row("sample_with_info", SAMPLING),
     (spotweld.top_k_sampling, with_rows("logits"), "k temperature"),
     (spotweld.top_p_sampling, with_rows("logits"), "p temperature"),
     (flashinfer.top_k_top_p_sampling_from_probs, with_rows("probs"), "top_k top_p seed offset"),
@@ -65,17 +45,21 @@ CALLS = [
         lambda device: video_arguments((30,), (1, 1, 1), torch.float32, device),
         "eps base",
     ),
-    (dsa.latent_write, lambda device: write_arguments("plain", (3, 64), device), "eps scale"),
-    (dsa.latent_gather, written_cache, "scale"),
-    (dsa.index_write, dsa_calls.write_call, "eps"),
-    (dsa.index_scores, dsa_calls.scores_call, "scale"),
-    (dsa.select_tokens, dsa_calls.select_call, "top_k"),
-    (dsa.sparse_attention, dsa_calls.attention_call, "scale cache_scale"),
 ]
-"""Each function that takes numbers, what makes its other arguments, and the numbers' names."""
+"""Functions outside the table of operators, what makes their other arguments, and their numbers."""
 
 every_call = pytest.mark.parametrize(
-    ("function", "make", "names"), CALLS, ids=[call[0].__name__ for call in CALLS]
+    ("function", "make", "names"),
+    [
+        *(pytest.param(*call, id=call[0].__name__) for call in CALLS),
+        *(
+            pytest.param(
+                op.function, partial(op.example, dtype=torch.float32), op.numbers, id=op.name
+            )
+            for op in OPERATORS
+            if op.numbers
+        ),
+    ],
 )
 
 
@@ -103,7 +87,7 @@ def test_new_numbers_do_not_recompile(function, make, names, default_device):
 def test_inductor_compiles_once_with_dynamic_shapes(default_device):
     x, function = torch.randn(3, 64, device=default_device), compiled(spotweld.sample, dynamic=True)
     for step in range(STEPS):
-        numbers = numbers_at(step, SAMPLING)
+        numbers = numbers_at(step, SAMPLING_NUMBERS)
         with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
             assert torch.equal(function(x, **numbers), spotweld.sample(x, **numbers))
 

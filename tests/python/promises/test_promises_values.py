@@ -1,4 +1,4 @@
-"""Promises 1 to 4 and 7: accurate, general, reproducible, exactly fused, and honest about NaN."""
+"""The row operators are accurate, general, reproducible, exactly fused, and honest about NaN."""
 
 import pytest
 import torch
@@ -6,35 +6,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import spotweld
+from arguments import blank_like, map_inputs, results, rows_of, take_rows, tensor_names
 from helpers import DTYPES, LAYOUTS, assert_same_bits, offset, raises_fault, raw, short_name, spread
-from operators import (
-    FUSED_SCHEMES,
-    OPERATORS,
-    blank_like,
-    map_inputs,
-    quant_options,
-    results,
-    rows_of,
-    take_rows,
-    tensor_names,
-)
+from operators import FUSED_SCHEMES, ROW_OPERATORS, quant_options
 from spotweld import FP8_BLOCK, FP8_GROUP, FP8_ROW, FP8_TENSOR, MXFP8, NVFP4, Quantized
 
-every_operator = pytest.mark.parametrize("op", OPERATORS, ids=repr)
-row_operators = pytest.mark.parametrize("op", [o for o in OPERATORS if not o.spans_rows], ids=repr)
+every_operator = pytest.mark.parametrize("op", ROW_OPERATORS, ids=repr)
+row_operators = pytest.mark.parametrize(
+    "op", [o for o in ROW_OPERATORS if not o.spans_rows], ids=repr
+)
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=short_name)
 
 # Every shape of team and both sides of each kernel's limits, then ragged widths.
 WIDTHS = [8, 64, 128, 256, 264, 1368, 1536, 3072, 3584, 5120, 8192, 8200, 16384, 16392, 40000]
 WIDTHS += [1, 7, 33, 4097, 50257]
-
-
-def assert_layout_changes_nothing(op, arguments, result, expected):
-    """`result` came from other strides or alignment. A matmul may then add in another order."""
-    if op.is_matmul:
-        op.check(result, **arguments)
-    else:
-        assert_same_bits(result, expected)
 
 
 @every_operator
@@ -51,7 +36,7 @@ def test_any_rank(op, shape, device):
     arguments = op.make(shape, torch.bfloat16, device)
     expected = op(arguments)
     op.check(expected, **arguments)
-    assert_layout_changes_nothing(op, arguments, op(map_inputs(arguments, spread)), expected)
+    op.assert_layout_changes_nothing(arguments, op(map_inputs(arguments, spread)), expected)
 
 
 @every_operator
@@ -76,9 +61,9 @@ def test_alignment_changes_no_bit(op, dtype, device):
         expected = op(arguments)
         for name in tensor_names(arguments):
             result = op(map_inputs(arguments, offset, only=name))
-            assert_layout_changes_nothing(op, arguments, result, expected)
+            op.assert_layout_changes_nothing(arguments, result, expected)
         result = op(arguments, blank_like(expected, offset))
-        assert_layout_changes_nothing(op, arguments, result, expected)
+        op.assert_layout_changes_nothing(arguments, result, expected)
 
 
 @every_operator
@@ -96,7 +81,7 @@ def test_any_strides_give_the_same_bits(op, device, leading, width, dtype, data)
     op.check(expected, **arguments)
     moved = map_inputs(arguments, lambda tensor: data.draw(layouts)(tensor))
     result = op(moved, blank_like(expected, data.draw(layouts)))
-    assert_layout_changes_nothing(op, arguments, result, expected)
+    op.assert_layout_changes_nothing(arguments, result, expected)
 
 
 @every_operator
@@ -136,7 +121,7 @@ def test_cpu_builds_and_thread_counts_agree(op, dtype, limit_cpu):
         assert_same_bits(op(arguments), expected)
 
 
-@pytest.mark.parametrize("op", [op for op in OPERATORS if op.takes_quant], ids=repr)
+@pytest.mark.parametrize("op", [op for op in ROW_OPERATORS if op.takes_quant], ids=repr)
 @pytest.mark.parametrize("scheme", FUSED_SCHEMES.values(), ids=FUSED_SCHEMES)
 @every_dtype
 def test_fused_quantization_is_exact(op, scheme, dtype, device):

@@ -13,9 +13,6 @@ from pathlib import Path
 
 import torch
 
-# Large enough that every operator goes parallel.
-SHAPE = (36, 1024)
-
 
 def run_alone(program, **environment):
     command = [sys.executable, "-c", f"import test_threads; test_threads.{program.__name__}()"]
@@ -47,12 +44,9 @@ def threads_started_by(function):
 def every_operator():
     """A function that calls them all, with no loop of PyTorch's that could go parallel."""
     import spotweld
-    from dsa_calls import CALLS
-    from operators import OPERATORS, QUANTIZED_MATMULS
+    from operators import OPERATORS
 
-    rows = [*OPERATORS, *QUANTIZED_MATMULS]
-    calls = [(op.function, op.make(SHAPE, torch.bfloat16, "cpu")) for op in rows]
-    calls += [(function, make("cpu")) for function, make in CALLS.items()]
+    calls = [(op.function, op.make(op.sizes.large, torch.bfloat16, "cpu")) for op in OPERATORS]
     codes = spotweld.quantize(torch.randn(256, 1024), spotweld.FP8_ROW)
     return lambda: [
         *(function(**arguments) for function, arguments in calls),
@@ -99,7 +93,7 @@ def test_a_forked_child_and_its_own_child_run_every_operator_on_several_threads(
 
 def fork_before_the_import():
     torch.set_num_threads(3)
-    x = torch.randn(SHAPE)
+    x = torch.randn(36, 1024)  # Large enough for several threads.
     expected = x.softmax(-1)
 
     def child():

@@ -7,8 +7,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from arguments import blank_like
 from helpers import DTYPES, LAYOUTS, assert_same_bits, raw, short_name
-from operators import blank_like
 from spotweld import (
     FP8_BLOCK,
     FP8_GROUP,

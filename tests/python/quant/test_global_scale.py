@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 
 import spotweld
 from helpers import DTYPES, LAYOUTS, assert_same_bits, raw, short_name
-from operators import OPERATORS
+from operators import ROW_OPERATORS
 from spotweld import FP8_ROW, NVFP4, Quantized, dequantize, quantize, reference
 
 
@@ -146,7 +146,7 @@ def test_the_compiler_derives_it(default_device):
     assert_same_bits(compiled(1e4 * x, out), quantize(1e4 * x, NVFP4))
 
 
-@pytest.mark.parametrize("op", [op for op in OPERATORS if op.takes_quant], ids=repr)
+@pytest.mark.parametrize("op", [op for op in ROW_OPERATORS if op.takes_quant], ids=repr)
 def test_a_fused_operator_requires_it(op):
     with pytest.raises(ValueError, match="quant_global_scale must be given for NVFP4"):
         op({**op.make((2, 64), torch.float32, "cpu"), "quant": NVFP4})

@@ -3,7 +3,7 @@
 import torch
 
 from helpers import FP32_ROUNDOFF, assert_rounded_once, raw
-from spotweld import reference
+from spotweld import dsa, reference
 
 EXTRA_BYTES = {
     "plain": lambda width: 0,
@@ -38,6 +38,21 @@ def gather_arguments(written):
     """For what a write with these arguments stored."""
     kept = {name: written[name] for name in ("cache", "slots", "scale")}
     return kept | {"width": written["kv"].shape[-1], "with_rope": written.get("rope") is not None}
+
+
+def write_call(layout, tokens, dtype, device):
+    """The plain layout comes in the other forms: an FP8 cache, and a scale on the device."""
+    arguments = write_arguments(layout, (tokens, 512), device, dtype)
+    if layout == "plain":
+        arguments["scale"] = torch.tensor([0.1], device=device)
+        arguments["cache"] = arguments["cache"].view(torch.float8_e4m3fn).clone()
+    return arguments
+
+
+def gather_call(layout, tokens, dtype, device):
+    written = write_call(layout, tokens, dtype, device)
+    dsa.latent_write(**written)
+    return gather_arguments(written) | {"dtype": dtype}
 
 
 def check_write(write, arguments):

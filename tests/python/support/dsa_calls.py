@@ -5,12 +5,11 @@ Whatever a call must not read is NaN, or a page id far outside the cache.
 
 import torch
 from torch.utils import _pytree as pytree
-from transformers.models.glm5_next import modeling_glm5_next as glm
 
+from arguments import clone
 from caches import EXTRA_BYTES, blank_cache
 from checks import fp32_summation_error
 from helpers import FP32_ROUNDOFF, assert_equal, assert_rounded_once, assert_same_bits
-from operators import clone
 from spotweld import dsa, reference
 
 BF16 = torch.bfloat16
@@ -107,6 +106,19 @@ def check_index_write(arguments):
     logits = (gates.unflatten(1, (-1, len(ape))) + ape).abs().amax(2)
     error = FP32_ROUNDOFF * (6 * logits + 8 * len(ape)) * size
     assert_rounded_once(pools[written], reference.pool_keys(keys, ape)[written], error[written])
+
+
+def prompts_call(device, tokens, dtype):
+    """Writes a prompt of `tokens` and two short ones, or nothing at all if `tokens` is 0."""
+    arguments = write_call(device, (tokens, 1, 14), dtype=dtype)
+    return arguments if tokens else rows_of(arguments, slice(0))
+
+
+def check_written_index(result, arguments):
+    """`arguments` hold the caches as they were before the call that gave `result`."""
+    again = clone(arguments)
+    check_index_write(again)
+    assert_same_bits(result, (again["keys"], again["pools"]))
 
 
 def scores_call(
@@ -221,14 +233,6 @@ CALLS = {
 }
 """For each operator, what makes its arguments on a device."""
 
-CHECKS = {
-    dsa.index_scores: check_scores,
-    dsa.select_tokens: check_selection,
-    dsa.sparse_attention: check_attention,
-    dsa.head_linear: check_head_linear,
-}
-"""Those that have an `out`."""
-
 SMALL = {
     "hidden_size": 64,
     "q_lora_rank": 48,
@@ -243,6 +247,9 @@ SMALL = {
 @torch.no_grad()
 def glm_attention(heads=4, sizes=SMALL, dtype=torch.float32, **changes):
     """In float32, with random weights that `dtype` holds exactly."""
+    # Imported here because it takes seconds, and most users of this module do not need it.
+    from transformers.models.glm5_next import modeling_glm5_next as glm
+
     fields = {"num_attention_heads": heads, "num_key_value_heads": heads, "index_kpool": 4}
     config = glm.Glm5NextTextConfig(**fields | sizes | changes)
     config._attn_implementation = "eager"

@@ -1,16 +1,23 @@
-"""The table of operators. test_promises_*.py hold every row to every promise on every back end."""
+"""The table of operators. The tests in promises/ hold every row of it to the promises.
+
+An operator that maps rows to rows is a `RowOperator` in `ROW_OPERATORS`, which also gets the sweeps
+over widths, ranks and wrong arguments. Any other is an `Operator` in `OTHER_OPERATORS`.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
 
 import torch
-from torch.utils import _pytree as pytree
 
+import caches
 import checks
+import dsa_calls
 import spotweld
+from arguments import clone
 from draws import assert_exact_draws
-from helpers import padded_rows, raw
+from helpers import assert_same_bits, padded_rows
 from spotweld import (
     FP8_BLOCK,
     FP8_GROUP,
@@ -18,11 +25,12 @@ from spotweld import (
     FP8_TENSOR,
     MXFP8,
     NVFP4,
-    Quantized,
     Scheme,
+    dsa,
     reference,
 )
 
+SAMPLING_NUMBERS = "temperature top_k top_p min_p seed offset"
 FUSED_SCHEMES = {
     "mxfp8": MXFP8,
     "nvfp4": NVFP4,
@@ -36,18 +44,83 @@ FUSED_SCHEMES = {
 
 
 @dataclass(frozen=True)
+class Sizes:
+    """The sizes that the tests give to an operator's `make`. The defaults count tokens."""
+
+    usual: object = 5
+    empty: object = 0
+    large: object = 40
+    """Large enough that the CPU kernel uses several threads."""
+    dynamic: tuple = (43, 7, 21)
+    """Sizes that one compiled graph must serve. The compiler ties axes that are equally long in
+    the first call, so an axis that changes must then differ from all the others."""
+    launched: tuple = (5,)
+    """The sizes at which launches and allocations are counted."""
+
+
+ROW_SHAPES = Sizes(
+    usual=(2, 5, 96),
+    empty=(0, 4096),
+    large=(40, 1024),
+    dynamic=((3, 5, 96), (6, 7, 96), (7, 9, 96)),
+    launched=((2, 129, 3072), (2, 3, 77)),
+)
+
+
+@dataclass(frozen=True, repr=False)
 class Operator:
     name: str
     function: Callable
     make: Callable
-    """(shape, dtype, device) -> keyword arguments, the leading one being the input."""
+    """(size, dtype, device) -> random keyword arguments, the leading one being the input."""
     check: Callable
     """(result, **arguments): asserts that the result is the reference's."""
+    sizes: Sizes = Sizes()
     into: Callable = lambda buffers: {"out": buffers}
     """Buffers like the result -> the keyword arguments that write to them."""
+    updates: tuple[str, ...] = ()
+    """Arguments, such as a cache, that it writes and returns. It then takes no other buffers."""
+    numbers: str = ""
+    """The names of the numeric arguments that may change between compiled calls."""
+    launches: Callable = lambda size: 1
+    """How many kernels a call launches on a GPU."""
+    takes_scratch: bool = False
+    takes_quant: bool = False
+    reorders_sums_on: tuple[str, ...] = ()
+    """The kinds of device where other strides or alignment may change the order of its sums."""
+
+    def __call__(self, arguments, buffers=None):
+        return self.function(**arguments, **({} if buffers is None else self.into(buffers)))
+
+    def example(self, device, dtype=torch.bfloat16):
+        return self.make(self.sizes.usual, dtype, device)
+
+    def expected(self, arguments):
+        """The result of a plain call, which leaves `arguments` as they are."""
+        return self(arguments | {name: clone(arguments[name]) for name in self.updates})
+
+    def inputs(self, arguments):
+        """The arguments that it only reads."""
+        return {name: value for name, value in arguments.items() if name not in self.updates}
+
+    def assert_layout_changes_nothing(self, arguments, result, expected):
+        """`result` came from a call with other strides or alignment than `expected` did."""
+        if next(iter(arguments.values())).device.type in self.reorders_sums_on:
+            self.check(result, **arguments)
+        else:
+            assert_same_bits(result, expected)
+
+    def __repr__(self):
+        return self.name
+
+
+@dataclass(frozen=True, repr=False)
+class RowOperator(Operator):
+    """Its `make` takes the shape of the input, of any rank and width."""
+
+    sizes: Sizes = ROW_SHAPES
     replaces: tuple[str, ...] = ()
     """Arguments that any of the outputs may be."""
-    takes_quant: bool = False
     has_heads: bool = False
     """It takes q and k, whose rows are heads, and each output may be only its own input."""
     draws: bool = False
@@ -55,11 +128,8 @@ class Operator:
     spans_rows: bool = False
     """Several rows share a scale."""
     is_matmul: bool = False
-    """Its rows are as wide as the weight is high, and the order of its sums may follow the layout
-    and, above 16 rows, the batch."""
-
-    def __call__(self, arguments, buffers=None):
-        return self.function(**arguments, **({} if buffers is None else self.into(buffers)))
+    """Its rows are as wide as the weight is high. Above 16 rows, the order of its sums may depend
+    on the batch."""
 
     @property
     def two_results(self):
@@ -70,42 +140,6 @@ class Operator:
         names = self.replaces[::-1] if backward and not self.has_heads else self.replaces
         buffers = tuple(arguments[name] for name in names)
         return buffers if self.two_results else buffers[0]
-
-    def __repr__(self):
-        return self.name
-
-
-def results(result):
-    return result if isinstance(result, tuple) else (result,)
-
-
-def blank_like(result, layout=lambda tensor: tensor):
-    """Buffers for the same results, full of NaN bytes."""
-
-    def blank(tensor, layout=layout):
-        return layout(torch.full_like(raw(tensor), -1).view(tensor.dtype))
-
-    def one(part):
-        if not isinstance(part, Quantized):
-            return blank(part)
-        swizzled = part.scale_layout == "swizzled"
-        scale = blank(part.scale, (lambda tensor: tensor) if swizzled else layout)
-        return Quantized(blank(part.data), scale, part.scheme, width=part.shape[-1])
-
-    return tuple(map(one, result)) if isinstance(result, tuple) else one(result)
-
-
-def rows_of(result):
-    """A result as tensors that have one row for each row of the input."""
-    tensors = []
-    for part in results(result):
-        quantized = isinstance(part, Quantized)
-        tensors += [part.data, reference.unswizzle_scales(part)] if quantized else [part]
-    return [raw(tensor) for tensor in tensors]
-
-
-def clone(tree):
-    return pytree.tree_map_only(torch.Tensor, lambda t: raw(t).clone().view(t.dtype), tree)
 
 
 def arguments_of(**forms):
@@ -132,7 +166,7 @@ def arguments_of(**forms):
     return make
 
 
-def rope(name, function, columns_per_pair=2, ids=False, norm=None, **options):
+def rope(name, function, columns_per_pair=2, ids=False, norm=None, numbers="", **options):
     """Each row of the shape is a token, with two query heads and a key head of that width."""
 
     def make(shape, dtype, device):
@@ -155,22 +189,34 @@ def rope(name, function, columns_per_pair=2, ids=False, norm=None, **options):
             arguments["position_ids"] = torch.randint(rows, tokens, device=device)
         return arguments | options
 
-    return Operator(name, function, make, checks.check_rope, replaces=("q", "k"), has_heads=True)
+    return RowOperator(
+        name,
+        function,
+        make,
+        checks.check_rope,
+        numbers=numbers,
+        replaces=("q", "k"),
+        has_heads=True,
+    )
 
 
-def row_operator(name, function, check, takes_quant=True, **forms):
+def row_operator(name, function, check, takes_quant=True, numbers="", **forms):
     """Its outputs may replace whichever of x and the residual have their shape."""
     forms = {"x": "rows"} | forms
     replaces = tuple(name for name in ("x", "residual") if forms.get(name) == "rows")
     make = arguments_of(**forms)
-    return Operator(name, function, make, check, replaces=replaces, takes_quant=takes_quant)
+    return RowOperator(
+        name, function, make, check, numbers=numbers, takes_quant=takes_quant, replaces=replaces
+    )
 
 
-def quantizer(name, scheme, **forms):
+def quantizer(name, scheme, launches=lambda shape: 1, **forms):
     make = arguments_of(x="rows", scheme=scheme, **forms)
     spans_rows = scheme.block[0] != 1
     check = checks.check_quantize
-    return Operator(f"quantize_{name}", spotweld.quantize, make, check, spans_rows=spans_rows)
+    return RowOperator(
+        f"quantize_{name}", spotweld.quantize, make, check, launches=launches, spans_rows=spans_rows
+    )
 
 
 def global_scale_for(scheme, device):
@@ -192,16 +238,19 @@ def dequantizer(name, scheme):
 
     spans_rows = scheme.block[0] != 1
     check = checks.check_dequantize
-    return Operator(f"dequantize_{name}", spotweld.dequantize, make, check, spans_rows=spans_rows)
+    return RowOperator(
+        f"dequantize_{name}", spotweld.dequantize, make, check, spans_rows=spans_rows
+    )
 
 
-def dit(function, **forms):
-    return Operator(
+def dit(function, numbers="", **forms):
+    return RowOperator(
         function.__name__.removeprefix("fused_"),
         function,
         arguments_of(input="rows", **forms),
         checks.check_dit,
         into=lambda buffers: {"residual_out": buffers[0], "norm_out": buffers[1]},
+        numbers=numbers,
         replaces=("input", "residual"),
     )
 
@@ -221,7 +270,9 @@ def sampler(function, check):
             "offset": uniform(1e3).long(),
         }
 
-    return Operator(function.__name__, function, make, check, draws=True)
+    return RowOperator(
+        function.__name__, function, make, check, numbers=SAMPLING_NUMBERS, draws=True
+    )
 
 
 def linear_arguments(shape, dtype, device):
@@ -253,7 +304,8 @@ def grouped_arguments(shape, dtype, device):
 
 
 def matmul(function, make, check, replaces=("residual",)):
-    return Operator(function.__name__, function, make, check, replaces=replaces, is_matmul=True)
+    traits = {"reorders_sums_on": ("cpu", "cuda"), "replaces": replaces, "is_matmul": True}
+    return RowOperator(function.__name__, function, make, check, **traits)
 
 
 def layernorm(name, **forms):
@@ -262,15 +314,27 @@ def layernorm(name, **forms):
     )
 
 
-OPERATORS = [
-    row_operator("rmsnorm", spotweld.rmsnorm, checks.check_rmsnorm, weight="vector"),
+ROW_OPERATORS = [
     row_operator(
-        "layernorm", spotweld.layernorm, checks.check_layernorm, weight="vector32", bias="vector"
+        "rmsnorm",
+        spotweld.rmsnorm,
+        checks.check_rmsnorm,
+        numbers="eps weight_offset",
+        weight="vector",
+    ),
+    row_operator(
+        "layernorm",
+        spotweld.layernorm,
+        checks.check_layernorm,
+        numbers="eps",
+        weight="vector32",
+        bias="vector",
     ),
     row_operator(
         "add_rmsnorm",
         spotweld.add_rmsnorm,
         checks.check_rmsnorm,
+        numbers="eps weight_offset",
         residual="rows",
         weight="vector32",
         weight_offset=1.0,
@@ -279,6 +343,7 @@ OPERATORS = [
         "add_layernorm",
         spotweld.add_layernorm,
         checks.check_layernorm,
+        numbers="eps",
         residual="rows",
         weight="vector",
     ),
@@ -295,6 +360,7 @@ OPERATORS = [
         spotweld.qk_norm_rope,
         columns_per_pair=4,
         norm="per head",
+        numbers="eps weight_offset",
         weight_offset=1.0,
     ),
     rope("qk_norm_rope_across_heads", spotweld.qk_norm_rope, norm="across heads", interleaved=True),
@@ -312,15 +378,17 @@ OPERATORS = [
         spotweld.fused_dit_residual_layernorm_scale_shift,
         **{"residual": "rows", "scale": "per batch", "shift": "per batch"},
         input_global_scaling_factor="scalar",
+        numbers="epsilon",
     ),
     layernorm(
         "modulated_layernorm",
+        numbers="eps",
         **{"gate": "per batch", "scale": "rows", "shift": "vector", "input_scale": "scalar"},
         **{"weight": "vector", "bias": "vector32"},
         **{"gate_bias": "vector", "scale_bias": "vector32", "shift_bias": "vector"},
     ),
     layernorm("modulated_layernorm_fp32_terms", gate="rows32", scale="rows32", shift="rows32"),
-    Operator(
+    RowOperator(
         "gated_residual",
         spotweld.gated_residual,
         arguments_of(x="rows", residual="rows", gate="chunk", gate_bias="vector32"),
@@ -330,10 +398,11 @@ OPERATORS = [
     quantizer("mxfp8", MXFP8),
     quantizer("nvfp4", NVFP4, global_scale="scalar"),
     quantizer("fp8_static", FP8_TENSOR, scale="scalar"),
-    quantizer("fp8_tensor", FP8_TENSOR),
+    # Three launches mean that the maxima are found in a pass of their own.
+    quantizer("fp8_tensor", FP8_TENSOR, launches=lambda shape: 3),
     quantizer("fp8_row", FP8_ROW),
     quantizer("fp8_group", FP8_GROUP),
-    quantizer("fp8_block", FP8_BLOCK),
+    quantizer("fp8_block", FP8_BLOCK, launches=lambda shape: 3 if shape[-1] % 8 else 1),
     dequantizer("mxfp8", MXFP8),
     dequantizer("nvfp4", NVFP4),
     dequantizer("fp8_group", FP8_GROUP),
@@ -347,44 +416,85 @@ QUANTIZED_MATMULS = [
     matmul(spotweld.scaled_mm, scaled_arguments, checks.check_scaled_mm),
     matmul(spotweld.grouped_scaled_mm, grouped_arguments, checks.check_grouped_scaled_mm, ()),
 ]
-"""Rows for test_promises_pytorch.py alone. Their arguments' dtypes and shapes depend on each other
-in other ways, so their own files hold them to the promises about values and errors."""
+"""The dtypes and shapes of their arguments depend on each other, so the sweeps of `ROW_OPERATORS`
+do not fit them. The tests in gemm/ check their values and errors."""
 
 
-def map_inputs(arguments, change, only=None):
-    """Applies `change` to each tensor argument, or to the data of a quantized one."""
-
-    def one(value):
-        if isinstance(value, Quantized):
-            parts = (change(value.data), value.scale, value.scheme, value.global_scale)
-            return Quantized(*parts, width=value.shape[-1] if value.shape[-1] % 2 else None)
-        return change(value) if isinstance(value, torch.Tensor) else value
-
-    return {k: one(v) if only in (None, k) else v for k, v in arguments.items()}
-
-
-def tensor_names(arguments):
+def latent_cache_operators(layout):
+    traits = {"sizes": Sizes(large=300, launched=(300,))}
+    numbers = "" if layout == "tiled" else "scale"  # That layout holds its own scales.
+    write = partial(caches.write_call, layout)
+    gather = partial(caches.gather_call, layout)
     return [
-        name for name, value in arguments.items() if isinstance(value, torch.Tensor | Quantized)
+        Operator(
+            f"latent_write_{layout}",
+            dsa.latent_write,
+            write,
+            lambda result, **arguments: caches.check_write(lambda **_: result, arguments),
+            updates=("cache",),
+            numbers=f"eps {numbers}",
+            **traits,
+        ),
+        Operator(
+            f"latent_gather_{layout}",
+            dsa.latent_gather,
+            gather,
+            lambda result, dtype, **arguments: caches.check_gather(result, **arguments),
+            numbers=numbers,
+            **traits,
+        ),
     ]
 
 
-def take_rows(arguments, rows):
-    """The arguments for some of the rows of an input made for a 2-D shape."""
-    count = next(iter(arguments.values())).shape[0]
+def dsa_operator(function, make, check, **traits):
+    """Adapts the calls and the checks of dsa_calls.py."""
+    return Operator(
+        function.__name__,
+        function,
+        lambda tokens, dtype, device: make(device, tokens, dtype=dtype),
+        lambda result, **arguments: check(result, arguments),
+        **traits,
+    )
 
-    def one(value):
-        if isinstance(value, Quantized):
-            scale = reference.unswizzle_scales(value)
-            scale = raw(scale)[rows].view(scale.dtype)
-            if value.scale_layout == "swizzled":
-                scale = reference.swizzle_scales(scale)
-            data = raw(value.data)[rows]
-            return Quantized(data, scale, value.scheme, value.global_scale, width=value.shape[-1])
-        if not isinstance(value, torch.Tensor):
-            return value
-        if value.ndim == 1 and value.is_floating_point() and "logits" not in arguments:
-            return value  # A weight, however long.
-        return value[rows] if len(value) == count else value
 
-    return {name: one(value) for name, value in arguments.items()}
+OTHER_OPERATORS = [
+    *(op for layout in caches.EXTRA_BYTES for op in latent_cache_operators(layout)),
+    dsa_operator(
+        dsa.index_write,
+        dsa_calls.prompts_call,
+        dsa_calls.check_written_index,
+        sizes=Sizes(usual=9, large=300, launched=(9,)),
+        updates=("keys", "pools"),
+        numbers="eps",
+    ),
+    dsa_operator(
+        dsa.index_scores,
+        dsa_calls.scores_call,
+        dsa_calls.check_scores,
+        numbers="scale",
+        reorders_sums_on=("cuda",),
+    ),
+    dsa_operator(
+        dsa.select_tokens,
+        lambda device, tokens, dtype: dsa_calls.select_call(device, tokens),
+        dsa_calls.check_selection,
+        numbers="top_k",
+    ),
+    dsa_operator(
+        dsa.sparse_attention,
+        dsa_calls.attention_call,
+        dsa_calls.check_attention,
+        numbers="scale cache_scale",
+        launches=lambda tokens: 2,  # The second merges the KV splits.
+        takes_scratch=True,
+        reorders_sums_on=("cuda",),
+    ),
+    dsa_operator(
+        dsa.head_linear,
+        dsa_calls.head_linear_call,
+        dsa_calls.check_head_linear,
+        reorders_sums_on=("cuda",),
+    ),
+]
+
+OPERATORS = ROW_OPERATORS + QUANTIZED_MATMULS + OTHER_OPERATORS
