@@ -16,6 +16,7 @@ include(cmake/Sources.cmake)
 
 # The library's code, linked into the shared library, the Python module and the tests alike.
 add_library(spotweld_objects OBJECT ${SPOTWELD_HOST_SOURCES} ${SPOTWELD_GPU_SOURCES})
+set_target_properties(spotweld_objects PROPERTIES UNITY_BUILD_MODE GROUP)
 target_link_libraries(spotweld_objects PUBLIC spotweld_internal)
 spotweld_add_cpu_kernels(spotweld_objects ${SPOTWELD_CPU_KERNELS})
 
@@ -45,6 +46,8 @@ if(SPOTWELD_PYTHON)
     OUTPUT_VARIABLE tvm_ffi_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
   find_package(tvm_ffi CONFIG REQUIRED)
   add_library(spotweld_ffi MODULE ${SPOTWELD_FFI_SOURCES})
+  # Most of a binding's compile time goes to TVM FFI's headers, so they are compiled as one file.
+  set_target_properties(spotweld_ffi PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
   target_link_libraries(spotweld_ffi PRIVATE spotweld_objects tvm_ffi::shared)
   spotweld_limit_exports(spotweld_ffi)
   install(TARGETS spotweld_ffi LIBRARY DESTINATION spotweld)

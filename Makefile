@@ -18,7 +18,19 @@ STACKS ?= python3.11:oldest python3.13:newest
 # Wheels are built against the oldest TVM FFI that is supported, so pyproject.toml pins that.
 OLDEST_FFI := $(shell grep -o 'apache-tvm-ffi==[0-9.]*' pyproject.toml)
 NEWEST := transformers diffusers peft
-PYTEST := -m pytest -q -n auto --maxprocesses 8
+PIP := $(BIN)/pip install --quiet --no-compile
+
+# The workers already fill the cores. Idle OpenMP threads that spin would take the cores from them,
+# and make the tests many times slower.
+PYTEST_ENV := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive TORCHINDUCTOR_COMPILE_THREADS=1
+PYTEST := -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+PYTEST_ARGS ?=
+
+# Compiles each folder of src/ as one file, so that the standard headers are read once for it.
+UNITY := -DCMAKE_UNITY_BUILD=ON
+
+# clang's analyzer skips included source files, unless the includer's path has this word in it.
+TIDY := build/tidy/UnifiedSource
 
 # pip and build unpack the sources in a new temporary folder each time. With the build tree inside
 # it, and paths made relative, ccache sees the same commands.
@@ -34,13 +46,20 @@ define overlay
 $(BIN)/python -m venv --clear --without-pip $(1)
 $(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 	> "$$($(1)/bin/python -c 'import site; print(site.getsitepackages()[0])')/venv.pth"
-$(1)/bin/python -m pip install --quiet --disable-pip-version-check --upgrade $(2)
+$(1)/bin/python -m pip install --quiet --no-compile --disable-pip-version-check --upgrade $(2)
 endef
 
 .PHONY: demo test test-cpp test-python test-oldest test-newest build bench lint format sanitize \
-	sanitize-gpu dist check-install clean tools FORCE
+	sanitize-gpu check-sm80 dist check-install clean tools FORCE
 
-demo: build
+# With no GPU and no full build yet, the demo gets a CPU-only build and only the packages it imports.
+demo:
+ifeq ($(wildcard $(BUILD)/.installed)$(shell nvidia-smi -L 2>/dev/null | grep ^GPU),)
+	@$(MAKE) --no-print-directory -j2 .venv/.demo build/demo/.installed \
+		BUILD=build/demo SPOTWELD_CUDA=OFF CMAKE_ARGS='$(CMAKE_ARGS) $(UNITY)'
+else
+	@$(MAKE) --no-print-directory build
+endif
 	$(BIN)/python examples/wan_block.py
 
 test: test-cpp test-python
@@ -51,32 +70,35 @@ test-cpp: build
 	ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure
 
 test-python: build
-	OMP_NUM_THREADS=2 $(BIN)/python $(PYTEST)
+	$(PYTEST_ENV) $(BIN)/python $(PYTEST) --durations=20 $(PYTEST_ARGS)
 
 test-oldest: build
 	$(call overlay,build/oldest,$(OLDEST_FFI))
-	build/oldest/bin/python scripts/smoke_test.py
-	OMP_NUM_THREADS=2 build/oldest/bin/python $(PYTEST) tests/python/test_docs.py \
-		tests/python/test_promises_errors.py -k 'not baseline and not avx512'
+	$(PYTEST_ENV) build/oldest/bin/python scripts/smoke_test.py
+	$(PYTEST_ENV) build/oldest/bin/python $(PYTEST) -n 0 tests/python/docs/test_docs.py \
+		tests/python/promises/test_promises_errors.py -m 'not models'
 
+# The kernels are the same as in `make test`, so one CPU back end is enough here.
 test-newest: build
 	$(call overlay,build/newest,$(NEWEST))
 	@build/newest/bin/python -m pip freeze | grep $(NEWEST:%=-e ^%==)
-	OMP_NUM_THREADS=2 build/newest/bin/python $(PYTEST) -m models
+	$(PYTEST_ENV) build/newest/bin/python $(PYTEST) -m models -k 'not baseline and not avx512'
 
 bench: build
 	$(BIN)/spotweld bench
 
-lint: build
+# The softmax kernels include every header that has a branch for an instruction set, so clang-tidy
+# reads them for all three sets, and the other CPU kernels for AVX2 alone.
+lint: .venv/.installed
 	$(call need,clang-format --version,clang-format,clang-format)
 	$(call need,(run-clang-tidy -h && clang++ --version),clang and clang-tidy,clang clang-tidy libomp-dev)
 	clang-format --dry-run --Werror $(CPP_FILES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
-	cmake -S . -B build/tidy --log-level=ERROR -DSPOTWELD_CUDA=OFF -DSPOTWELD_TESTS=ON \
+	cmake -S . -B $(TIDY) --log-level=ERROR $(UNITY) -DSPOTWELD_CUDA=OFF -DSPOTWELD_TESTS=ON \
 		-DSPOTWELD_PYTHON=ON -DCMAKE_CXX_COMPILER=clang++ -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python
-	run-clang-tidy -quiet -j $(JOBS) -p build/tidy
+	run-clang-tidy -quiet -j $(JOBS) -p $(TIDY) '^(?!.*_cpu_(Baseline|Avx512).*/unity_(?!softmax))'
 	clang-tidy --quiet --checks=-clang-analyzer-security.insecureAPI.* examples/c/*.c -- -std=c11 -Iinclude
 
 format: .venv/.installed
@@ -85,9 +107,9 @@ format: .venv/.installed
 	$(BIN)/ruff format
 
 sanitize: tools
-	cmake -S . -B build/sanitize --log-level=WARNING -DSPOTWELD_CUDA=OFF -DSPOTWELD_TESTS=ON \
-		-DSPOTWELD_SANITIZE=ON
-	cmake --build build/sanitize
+	cmake -S . -B build/sanitize --log-level=WARNING $(UNITY) -DSPOTWELD_CUDA=OFF \
+		-DSPOTWELD_TESTS=ON -DSPOTWELD_SANITIZE=ON
+	MAKEFLAGS=--no-print-directory cmake --build build/sanitize
 	ctest --test-dir build/sanitize --parallel $(JOBS) --output-on-failure
 
 sanitize-gpu: test-cpp
@@ -95,6 +117,14 @@ sanitize-gpu: test-cpp
 		compute-sanitizer --tool $$tool --error-exitcode 1 --report-api-errors no \
 			$(BUILD)/tests/cpp/spotweld_tests --gtest_filter='Cuda/*' || exit; \
 	done
+
+# Compiles every kernel's pre-Hopper branches. ptxas refuses an instruction that SM80 lacks with or
+# without optimization, and leaving that out takes a sixth of the time. The option is CUDA 13's.
+check-sm80:
+	@mkdir -p build/sm80
+	find src -name '*.cu' | PATH="$$PATH:$$CUDA_HOME/bin:/usr/local/cuda/bin" xargs -n 1 -P $(JOBS) \
+		$(or $(CUDACXX),nvcc) -arch=sm_80 -cubin --Ofast-compile=max --Werror=all-warnings -std=c++20 \
+		--expt-relaxed-constexpr -DSPOTWELD_WITH_CUDA=1 -Iinclude -Isrc -odir build/sm80
 
 # The wheel is built from the sdist, so a file that the sdist lacks fails the build. auditwheel
 # gives it the oldest tag that fits, and must not bundle what PyTorch and TVM FFI bring.
@@ -115,16 +145,26 @@ check-install: tools
 clean:
 	rm -rf build
 
-build: $(BUILD)/.installed
+# The library does not need PyTorch, so it compiles while pip installs that.
+build:
+	@$(MAKE) --no-print-directory --silent -j2 .venv/.installed $(BUILD)/.installed
 
 tools:
 	$(call need,echo '#include <span>' | $(CXX) -std=c++20 -x c++ -fsyntax-only -,a C++20 compiler (g++ 12 or later),g++)
 	$(call need,cmake --version,CMake 3.25 or later,cmake)
 	$(call need,$(PYTHON) -c 'import ensurepip; import tomllib',Python 3.11 or later with venv,python3-venv)
 
-.venv/.installed: requirements-dev.txt | tools
+.venv/.build-backend: requirements-dev.txt | tools
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -r requirements-dev.txt
+	$(PIP) --constraint requirements-dev.txt apache-tvm-ffi scikit-build-core
+	touch $@
+
+.venv/.demo: .venv/.build-backend
+	$(PIP) --constraint requirements-dev.txt diffusers torch
+	touch $@
+
+.venv/.installed: .venv/.build-backend
+	$(PIP) --requirement requirements-dev.txt
 	touch $@
 
 # Apart from .venv, as packaging needs no PyTorch.
@@ -139,7 +179,7 @@ build/.settings: FORCE
 	@mkdir -p build
 	@echo '$(SETTINGS)' | cmp -s - $@ || echo '$(SETTINGS)' > $@
 
-$(BUILD)/.installed: .venv/.installed build/.settings $(BUILD_INPUTS) | tools
-	@echo "Building Spotweld. With CUDA, the first time takes about five minutes on two cores."
-	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . --config-settings=build-dir=$(BUILD)
+$(BUILD)/.installed: .venv/.build-backend build/.settings $(BUILD_INPUTS) | tools
+	@echo "Building Spotweld. On two cores the first time takes 3 minutes, or 10 with CUDA."
+	MAKEFLAGS= $(PIP) --no-build-isolation --no-deps --editable . --config-settings=build-dir=$(BUILD)
 	touch $@

@@ -9,6 +9,7 @@ function(spotweld_add_cpu_kernels target)
   endif()
   foreach(isa IN LISTS isas)
     add_library(spotweld_cpu_${isa} OBJECT ${ARGN})
+    set_target_properties(spotweld_cpu_${isa} PROPERTIES UNITY_BUILD_MODE GROUP)
     target_link_libraries(spotweld_cpu_${isa} PRIVATE spotweld_internal)
     target_compile_definitions(spotweld_cpu_${isa} PRIVATE SPOTWELD_ISA=k${isa})
     # Neither math flag changes a result; they let loops with selects and square roots vectorize.

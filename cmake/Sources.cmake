@@ -4,6 +4,13 @@ function(spotweld_find_sources result)
   list(TRANSFORM ARGN PREPEND ${PROJECT_SOURCE_DIR}/src/)
   file(GLOB_RECURSE found CONFIGURE_DEPENDS ${ARGN})
   set(${result} ${found} PARENT_SCOPE)
+
+  # A build with CMAKE_UNITY_BUILD joins the sources of each top-level folder into one file.
+  foreach(source IN LISTS found)
+    file(RELATIVE_PATH path ${PROJECT_SOURCE_DIR}/src ${source})
+    string(REGEX REPLACE "/.*" "" folder ${path})
+    set_property(SOURCE ${source} PROPERTY UNITY_GROUP ${folder})
+  endforeach()
 endfunction()
 
 spotweld_find_sources(SPOTWELD_CPU_KERNELS *_cpu.cpp)  # Once for each instruction set.

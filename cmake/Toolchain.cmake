@@ -35,11 +35,15 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64
   # g++ clears and copies a view with `rep` instructions, whose start-up is a sixth of validation.
   list(APPEND cxx_flags -mstringop-strategy=libcall)
 endif()
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  list(APPEND cxx_flags -Wunused-const-variable=1)  # clang's -Wall includes it.
+endif()
 if(SPOTWELD_WERROR)
   list(APPEND cxx_flags -Werror)
 endif()
 if(SPOTWELD_SANITIZE)
-  list(APPEND cxx_flags -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  # The instrumented kernels take three times as long to compile with any optimization.
+  list(APPEND cxx_flags -O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
   target_link_options(spotweld_internal INTERFACE -fsanitize=address,undefined)
 endif()
 target_compile_options(spotweld_internal INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${cxx_flags}>")

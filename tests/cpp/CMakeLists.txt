@@ -5,21 +5,40 @@ if(NOT GTest_FOUND)
 endif()
 include(GoogleTest)
 
-file(GLOB tests CONFIGURE_DEPENDS */*_test.cpp)
-add_executable(spotweld_tests ${tests})
+# Full optimization would take minutes to compile the tests, and save seconds in running them.
+set(CMAKE_CXX_FLAGS_RELEASE "-Og -DNDEBUG")
+set(CMAKE_CUDA_FLAGS_RELEASE "-Xcompiler=-Og -DNDEBUG")
+
+# Compiles the files that match `pattern` as one, so that GoogleTest's headers are read once.
+# CMake's own unity builds take CUDA files only from 3.31 on.
+function(add_joined_tests joined pattern)
+  file(GLOB files CONFIGURE_DEPENDS ${pattern})
+  list(TRANSFORM files REPLACE ".+" "#include \"\\0\"\n")
+  string(JOIN "" text ${files})
+  file(CONFIGURE OUTPUT ${joined} CONTENT "@text@" @ONLY)
+  target_sources(spotweld_tests PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${joined})
+endfunction()
+
+add_executable(spotweld_tests)
+add_joined_tests(cpu_tests.cpp */*_test.cpp)
 if(SPOTWELD_WITH_CUDA)
-  file(GLOB gpu_tests CONFIGURE_DEPENDS */*.cu)
-  target_sources(spotweld_tests PRIVATE ${gpu_tests})
+  add_joined_tests(gpu_tests.cu */*.cu)
 endif()
-target_include_directories(spotweld_tests PRIVATE .)
+include(c_api/ListFunctions.cmake)
+set_target_properties(spotweld_tests PROPERTIES UNITY_BUILD OFF)
+target_include_directories(spotweld_tests PRIVATE . ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(spotweld_tests PRIVATE spotweld_objects GTest::gtest_main)
-gtest_discover_tests(spotweld_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
+
+# Tests run side by side, and OpenMP threads that spin while idle can slow one a hundredfold.
+gtest_discover_tests(spotweld_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES DISCOVERY_TIMEOUT 60
+  PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)
 
 # musl gives a thread this much. ASan's frames are several times as large.
 if(NOT SPOTWELD_SANITIZE)
   add_test(NAME Cpu.RunsOnStacksOf128KB
     COMMAND sh -c "ulimit -s 128 && exec \"$0\" '--gtest_filter=-Cuda*'" $<TARGET_FILE:spotweld_tests>)
-  set_tests_properties(Cpu.RunsOnStacksOf128KB PROPERTIES ENVIRONMENT OMP_STACKSIZE=128K)
+  set_tests_properties(Cpu.RunsOnStacksOf128KB PROPERTIES
+    ENVIRONMENT "OMP_STACKSIZE=128K;OMP_WAIT_POLICY=passive")
 endif()
 
 # The example sees only the public headers and the shared library, as a user's program does.
@@ -52,6 +71,9 @@ endforeach()
 add_test(NAME CApi.HasEveryFunctionOfCpp COMMAND ${CMAKE_COMMAND}
   -DNM=${CMAKE_NM} -DSOURCE=${PROJECT_SOURCE_DIR} -DLIBRARY=$<TARGET_FILE:spotweld>
   -P ${CMAKE_CURRENT_SOURCE_DIR}/library/check_c_api.cmake)
+
+add_test(NAME Sources.IncludeOnlyEarlierFolders COMMAND ${CMAKE_COMMAND}
+  -DSOURCE=${PROJECT_SOURCE_DIR} -P ${CMAKE_CURRENT_SOURCE_DIR}/library/check_include_order.cmake)
 
 function(add_exports_test name target)
   add_test(NAME ${name}.ExportsOnlyItsOwnSymbolsAndNeedsNoFramework COMMAND ${CMAKE_COMMAND}

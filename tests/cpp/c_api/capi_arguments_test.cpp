@@ -17,8 +17,6 @@ static_assert(sizeof(SpotweldRopeScaling) == 64 && sizeof(SpotweldRotation) == 3
 static_assert(sizeof(SpotweldSamplingOptions) == 96 && sizeof(SpotweldRandomKey) == 48);
 static_assert(sizeof(SpotweldEpilogue) == 24 && sizeof(SpotweldLatentCache) == 184);
 
-constexpr SpotweldScheme kGroup = SPOTWELD_FP8_GROUP;
-
 class CArguments : public ::testing::Test {
  protected:
   CViews c;
@@ -202,22 +200,17 @@ TEST_F(CArguments, SizesThatCannotBeAllocatedAreRefused) {
 template <class... Arguments>
 void expect_zeros_refused(SpotweldStatus (*function)(Arguments...)) {
   EXPECT_EQ(function(Arguments{}...), SPOTWELD_ERROR_INVALID_ARGUMENT);
-  EXPECT_TRUE(std::string_view(spotweld_last_error()).ends_with("must be given, got null"))
-      << spotweld_last_error();
+  const std::string_view error = spotweld_last_error();
+  EXPECT_TRUE(error.ends_with("must be given, got null") ||
+              error.ends_with("kernels must be a table, got null"))
+      << error;
 }
 
 TEST_F(CArguments, EveryFunctionRefusesNulls) {
   const auto each = [](auto... functions) { (expect_zeros_refused(functions), ...); };
-  each(spotweld_backend_name, spotweld_tensor_bytes, spotweld_data_shape, spotweld_scale_shape,
-       spotweld_output_scratch_bytes, spotweld_derive_global_scale, spotweld_quantize,
-       spotweld_dequantize, spotweld_to_e4m3fnuz, spotweld_rmsnorm, spotweld_layernorm,
-       spotweld_add_rmsnorm, spotweld_add_layernorm, spotweld_modulated_layernorm,
-       spotweld_gated_residual, spotweld_gelu, spotweld_swiglu, spotweld_geglu, spotweld_softmax,
-       spotweld_precompute_rope_embeddings, spotweld_apply_rotary_pos_emb, spotweld_qk_norm_rope,
-       spotweld_sample, spotweld_sample_with_info, spotweld_top_k_sampling, spotweld_top_p_sampling,
-       spotweld_linear, spotweld_scaled_mm, spotweld_scaled_mm_quantized,
-       spotweld_scaled_mm_scratch_bytes, spotweld_grouped_scaled_mm, spotweld_latent_write,
-       spotweld_latent_gather);
+  each(spotweld_backend_name,
+#include "c_functions.inc"
+  );
 }
 
 }  // namespace

@@ -5,8 +5,6 @@
 namespace spotweld::testing {
 namespace {
 
-constexpr DType kBf16 = DType::kBFloat16;
-
 /// A problem's tensors as C's structs, which last as long as this does.
 class InC {
  public:

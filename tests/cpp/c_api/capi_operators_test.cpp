@@ -8,9 +8,6 @@
 namespace spotweld::testing {
 namespace {
 
-constexpr DType kBf16 = DType::kBFloat16, kF32 = DType::kFloat32;
-constexpr SpotweldScheme kGroup = SPOTWELD_FP8_GROUP;
-
 /// An output for each language.
 struct Twins {
   HostTensor c;

@@ -24,13 +24,13 @@ static_assert(SPOTWELD_OK == 0 && SPOTWELD_ERROR_INVALID_ARGUMENT == 1 &&
               SPOTWELD_ERROR_DEVICE == 2 && SPOTWELD_ERROR_INTERNAL == 3);
 static_assert(SPOTWELD_DEVICE_CPU == 0 && SPOTWELD_DEVICE_CUDA == 1);
 
-constexpr SpotweldDevice kCpu{SPOTWELD_DEVICE_CPU, 0};
+constexpr SpotweldDevice kCpuInC{SPOTWELD_DEVICE_CPU, 0};
 
 TEST(CApi, ResolveRefusesBadTablesAndDevicesAndWritesNothing) {
   SpotweldDsaKernels table{};
-  expect_refused(spotweld_dsa_kernels_resolve(kCpu, nullptr, sizeof table),
+  expect_refused(spotweld_dsa_kernels_resolve(kCpuInC, nullptr, sizeof table),
                  "resolve: kernels must be a table, got null");
-  expect_refused(spotweld_dsa_kernels_resolve(kCpu, &table, 8),
+  expect_refused(spotweld_dsa_kernels_resolve(kCpuInC, &table, 8),
                  "resolve: kernels size must be at least 72, got 8");
   expect_refused(spotweld_dsa_kernels_resolve({7, 0}, &table, sizeof table),
                  "resolve: device kind must be SPOTWELD_DEVICE_CPU or SPOTWELD_DEVICE_CUDA, got 7");
@@ -45,7 +45,7 @@ TEST(CApi, MembersFromALaterHeaderBecomeNull) {
     SpotweldDsaKernels known;
     const void* later = "set";
   } table;
-  ASSERT_EQ(spotweld_dsa_kernels_resolve(kCpu, &table.known, sizeof table), SPOTWELD_OK);
+  ASSERT_EQ(spotweld_dsa_kernels_resolve(kCpuInC, &table.known, sizeof table), SPOTWELD_OK);
   EXPECT_EQ(table.known.size, sizeof table.known);
   EXPECT_NE(table.known.latent_write, nullptr);
   EXPECT_EQ(table.later, nullptr);
@@ -57,9 +57,9 @@ TEST(CApi, FailuresBecomeStatuses) {
     return spotweld_dsa_dense_mm_bf16(&table, nullptr, nullptr, nullptr, m, 8, 8, nullptr);
   };
   expect_refused(dense_mm(1), "dense_mm_bf16: kernels size must be at least 72, got 0");
-  ASSERT_EQ(spotweld_dsa_kernels_resolve(kCpu, &table, sizeof table), SPOTWELD_OK);
+  ASSERT_EQ(spotweld_dsa_kernels_resolve(kCpuInC, &table, sizeof table), SPOTWELD_OK);
   expect_refused(dense_mm(1), "gemv: x data must be allocated, got null");
-  expect_refused(table.gemv_batchm(kCpu, nullptr, nullptr, nullptr, 17, 8, 8, 8, nullptr),
+  expect_refused(table.gemv_batchm(kCpuInC, nullptr, nullptr, nullptr, 17, 8, 8, 8, nullptr),
                  "gemv_batchm: M must be at most 16, got 17");
   table.gemm = nullptr;
   expect_refused(dense_mm(17), "dense_mm_bf16: the tile kernel must be resolved, got null");
@@ -69,13 +69,13 @@ TEST(CApi, FailuresBecomeStatuses) {
 }
 
 TEST(CApi, EachThreadHasItsOwnLastErrorWhichSuccessLeavesAlone) {
-  EXPECT_NE(spotweld_dsa_kernels_resolve(kCpu, nullptr, 0), SPOTWELD_OK);
+  EXPECT_NE(spotweld_dsa_kernels_resolve(kCpuInC, nullptr, 0), SPOTWELD_OK);
   std::thread([] {
     EXPECT_STREQ(spotweld_last_error(), "");
-    expect_refused(spotweld_dsa_rms_norm(kCpu, nullptr, nullptr, nullptr, 0, 0, -1, nullptr),
+    expect_refused(spotweld_dsa_rms_norm(kCpuInC, nullptr, nullptr, nullptr, 0, 0, -1, nullptr),
                    "rms_norm: eps must be finite and not negative, got -1");
   }).join();
-  EXPECT_EQ(spotweld_dsa_gemm(kCpu, nullptr, nullptr, nullptr, 0, 0, 0, nullptr), SPOTWELD_OK);
+  EXPECT_EQ(spotweld_dsa_gemm(kCpuInC, nullptr, nullptr, nullptr, 0, 0, 0, nullptr), SPOTWELD_OK);
   EXPECT_STREQ(spotweld_last_error(), "resolve: kernels must be a table, got null");
 }
 

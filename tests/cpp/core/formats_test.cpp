@@ -8,7 +8,7 @@
 namespace spotweld {
 namespace {
 
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kInf = std::numeric_limits<float>::infinity();
 constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 
 struct Format {
@@ -47,15 +47,15 @@ TEST_P(Formats, EveryMidpointRoundsToEvenAndItsNeighboursToNearest) {
     ASSERT_EQ(f.encode(middle), code + code % 2);
     ASSERT_EQ(f.encode(-middle), (code + code % 2) | f.sign);
     ASSERT_EQ(f.encode(std::nextafter(middle, 0.0F)), code);
-    ASSERT_EQ(f.encode(std::nextafter(middle, kInfinity)), code + 1);
+    ASSERT_EQ(f.encode(std::nextafter(middle, kInf)), code + 1);
   }
 }
 
 TEST_P(Formats, OverflowAndNan) {
   const Format& f = GetParam();
   EXPECT_EQ(f.encode(std::numeric_limits<float>::max()), f.overflow);
-  EXPECT_EQ(f.encode(kInfinity), f.overflow);
-  EXPECT_EQ(f.encode(-kInfinity), f.overflow | f.sign);
+  EXPECT_EQ(f.encode(kInf), f.overflow);
+  EXPECT_EQ(f.encode(-kInf), f.overflow | f.sign);
   EXPECT_EQ(f.encode(kNan), f.nan);
   EXPECT_EQ(f.encode(-kNan), f.nan);
 }

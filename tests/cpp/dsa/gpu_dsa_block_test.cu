@@ -7,8 +7,6 @@ namespace {
 
 using ::testing::Message;
 
-constexpr DType kF32 = DType::kFloat32, kF16 = DType::kFloat16, kBF16 = DType::kBFloat16;
-
 Tensors on_cpu(const Problem& p) { return Placed<HostTensor>(p).run(); }
 Tensors on_gpu(const Problem& p, int offset = 0) { return Placed<DeviceTensor>(p, offset).run(); }
 Tensors one_by_one(const Problem& p) { return Placed<DeviceTensor>(p).run(1); }
@@ -53,7 +51,7 @@ TEST_P(Gpu, DsaBlockWritesPoolsWhereverTheirMembersAre) {
   int number = 0;
   for (const Batch& batch : {mixed_batch(), shuffled, decoding({7, -1, 47, 0, 2})}) {
     for (const auto& [dtype, width, pool_size] :
-         {std::tuple{kBF16, 128, 4}, {kF16, 7, 8}, {kF32, 150, 4}, {kBF16, 16, 1}}) {
+         {std::tuple{kBf16, 128, 4}, {kF16, 7, 8}, {kF32, 150, 4}, {kBf16, 16, 1}}) {
       SCOPED_TRACE(Message() << "case " << number++);
       const Problem p = write_problem(batch, dtype, width, pool_size);
       const Tensors actual = on_gpu(p, width % 2), expected = on_cpu(p);
@@ -62,24 +60,24 @@ TEST_P(Gpu, DsaBlockWritesPoolsWhereverTheirMembersAre) {
       expect_near(actual.at("pools"), expected.at("pools"), 8 * ulp_of(dtype) + 1e-5);
     }
   }
-  const Problem p = write_problem(mixed_batch(), kBF16, 128, 4);
+  const Problem p = write_problem(mixed_batch(), kBf16, 128, 4);
   expect_same_bytes(one_by_one(p), on_gpu(p));
 }
 
 TEST_P(Gpu, DsaBlockScoresExactlyByMmaAndByLanes) {
   // By mma: whole tiles, part of one, and two rounds of heads. Then by lanes, for each reason.
-  for (const auto& [dtype, heads, width, offset] : {std::tuple{kBF16, 32, 128, 0},
+  for (const auto& [dtype, heads, width, offset] : {std::tuple{kBf16, 32, 128, 0},
                                                     {kF16, 5, 24, 0},
-                                                    {kBF16, 41, 72, 0},
+                                                    {kBf16, 41, 72, 0},
                                                     {kF32, 3, 16, 0},
                                                     {kF16, 3, 7, 0},
-                                                    {kBF16, 2, 136, 0},
-                                                    {kBF16, 3, 16, 1}}) {
+                                                    {kBf16, 2, 136, 0},
+                                                    {kBf16, 3, 16, 1}}) {
     SCOPED_TRACE(Message() << name_of(dtype) << " " << heads << " " << width << " " << offset);
     expect_exact_out(scores_problem(one_long(7, 300), dtype, heads, width), offset);
   }
   // More turns than the GPU has warps, so that a run has several.
-  expect_exact_out(scores_problem(one_long(100, 3000), kBF16, 33, 8));
+  expect_exact_out(scores_problem(one_long(100, 3000), kBf16, 33, 8));
   expect_exact_out(scores_problem(decoding({47, -1, 2, 20}), kF16, 8, 16));
 }
 
@@ -132,24 +130,24 @@ void expect_attention(const AttentionCase& c) {
 }
 
 TEST_P(Gpu, DsaBlockAttendsOnTensorCoresIn16HeadBlocks) {
-  expect_attention({"one part", kBF16, 4, {16, 512, 100}});
+  expect_attention({"one part", kBf16, 4, {16, 512, 100}});
   expect_attention({"one part, ragged", kF16, 4, {19, 80, 33, 80 + 64}});
-  expect_attention({"three parts", kBF16, 3, {20, 512, 259}});
+  expect_attention({"three parts", kBf16, 3, {20, 512, 259}});
   expect_attention({"more parts than the merge has in flight", kF16, 2, {3, 16, 2400}});
 }
 
 TEST_P(Gpu, DsaBlockAttendsOnTensorCoresInWideBlocks) {
   expect_attention({"one part", kF16, 48, {50, 48, 70}});
-  expect_attention({"three parts", kBF16, 16, {50, 512, 259}});
+  expect_attention({"three parts", kBf16, 16, {50, 512, 259}});
   expect_attention({"several parts to a block, of several tiles", kF16, 20, {65, 16, 2100}});
-  expect_attention({"a list that takes more than 48 KiB", kBF16, 256, {17, 16, 900}});
+  expect_attention({"a list that takes more than 48 KiB", kBf16, 256, {17, 16, 900}});
 }
 
 TEST_P(Gpu, DsaBlockAttendsWithoutTensorCores) {
   expect_attention({"float32", kF32, 4, {2, 1024, 70}});
   expect_attention({"an odd width", kF16, 4, {3, 33, 70, 33 + 64}});
-  expect_attention({"entries with scales", kBF16, 4, {2, 512, 140, 656}});
-  expect_attention({"unaligned", kBF16, 4, {2, 64, 140}, 1});
+  expect_attention({"entries with scales", kBf16, 4, {2, 512, 140, 656}});
+  expect_attention({"unaligned", kBf16, 4, {2, 64, 140}, 1});
 }
 
 TEST_P(Gpu, DsaBlockMultipliesEachHeadExactly) {
@@ -157,7 +155,7 @@ TEST_P(Gpu, DsaBlockMultipliesEachHeadExactly) {
   for (const Dims& shape : {Dims{1, 3, 48, 256}, Dims{16, 2, 21, 520}, Dims{5, 3, 7, 13},
                             Dims{17, 3, 40, 64}, Dims{130, 2, 131, 37}}) {
     for (const auto& [dtype, out_dtype, offset] :
-         {std::tuple{kBF16, kBF16, 0}, {kF16, kF32, 1}, {kF32, kF32, 0}}) {
+         {std::tuple{kBf16, kBf16, 0}, {kF16, kF32, 1}, {kF32, kF32, 0}}) {
       SCOPED_TRACE(Message() << name_of(dtype) << " " << shape[0]);
       expect_exact_out(head_linear_problem(dtype, out_dtype, shape), offset);
     }
@@ -195,7 +193,7 @@ TEST_P(Gpu, DsaBlockLayerTakesALongCallInChunks) {
 TEST_P(Gpu, DsaBlockGivesUpTo16TokensTheBitsTheyGetAlone) {
   // Together they take blocks of more heads than alone.
   for (const Problem& p :
-       {attention_problem(one_long(16, 600), kBF16, {50, 32, 600}),
+       {attention_problem(one_long(16, 600), kBf16, {50, 32, 600}),
         layer_problem(long_drafts(), kSplitLayer), layer_problem(long_drafts(), kWideLayer)}) {
     expect_same_bytes(one_by_one(p), on_gpu(p));
   }
@@ -216,11 +214,11 @@ TEST_P(Gpu, DsaBlockGivesLostTokensNanAndStoresNothingOfThem) {
   }
 
   const std::function<Problem(const Batch&)> problems[] = {
-      [](const Batch& b) { return write_problem(b, kBF16, 16, 4); },
-      [](const Batch& b) { return scores_problem(b, kBF16, 33, 16); },
+      [](const Batch& b) { return write_problem(b, kBf16, 16, 4); },
+      [](const Batch& b) { return scores_problem(b, kBf16, 33, 16); },
       [](const Batch& b) { return scores_problem(b, kF32, 2, 16); },
       [](const Batch& b) {
-        return attention_problem(b, kBF16, {3, 32, 40});
+        return attention_problem(b, kBf16, {3, 32, 40});
       },
       [](const Batch& b) {
         return attention_problem(b, kF16, {3, 32, 140});
@@ -266,7 +264,7 @@ TEST_P(Gpu, DsaBlockGivesLostTokensNanAndStoresNothingOfThem) {
 TEST_P(Gpu, DsaBlockReadsNoScratchThatItHasNotWritten) {
   const Batch batch = Batch(2, 13, 16).add(1, 201, 2).add(0, -1).add(0, 5);
   for (const Problem& p : {layer_problem(batch, kSplitLayer), layer_problem(batch, kWideLayer),
-                           attention_problem(batch, kBF16, {3, 32, 300})}) {
+                           attention_problem(batch, kBf16, {3, 32, 300})}) {
     const Placed<DeviceTensor> placed(p);
     Views views = placed.views(0, std::ssize(batch.positions));
     const DeviceTensor scratch(p.scratch_bytes(views));
@@ -280,16 +278,16 @@ TEST_P(Gpu, DsaBlockReadsNothingBeforeThePredecessorHasFinished) {
   const Batch batch = mixed_batch();
   int number = 0;
   for (const Problem& p :
-       {write_problem(batch, kBF16, 16, 4), scores_problem(batch, kBF16, 3, 16),
+       {write_problem(batch, kBf16, 16, 4), scores_problem(batch, kBf16, 3, 16),
         scores_problem(batch, kF32, 3, 16),
         select_problem(small_integers(kF32, {2, 50}, 1), {199, 5}, {8, 4, true}),
         select_problem(small_integers(kF32, {1, 1100}, 1), {4399}, {8, 4, true}),
-        attention_problem(one_long(3, 40), kBF16, {3, 32, 40}),
-        attention_problem(one_long(3, 140), kBF16, {3, 32, 140}),
-        attention_problem(one_long(3, 140), kBF16, {33, 32, 140}),
+        attention_problem(one_long(3, 40), kBf16, {3, 32, 40}),
+        attention_problem(one_long(3, 140), kBf16, {3, 32, 140}),
+        attention_problem(one_long(3, 140), kBf16, {33, 32, 140}),
         attention_problem(one_long(3, 40), kF32, {3, 32, 40}),
-        head_linear_problem(kBF16, kBF16, {2, 3, 16, 256}),
-        head_linear_problem(kBF16, kBF16, {17, 3, 16, 64}),
+        head_linear_problem(kBf16, kBf16, {2, 3, 16, 256}),
+        head_linear_problem(kBf16, kBf16, {17, 3, 16, 64}),
         head_linear_problem(kF32, kF32, {2, 3, 16, 64}),
         layer_problem(decoding({47, -1, 2, 20}), {}), layer_problem(long_drafts(), kWideLayer)}) {
     SCOPED_TRACE(Message() << "case " << number++);

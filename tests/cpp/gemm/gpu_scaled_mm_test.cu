@@ -8,8 +8,8 @@
 namespace spotweld::testing {
 namespace {
 
-using Schemes = std::pair<Scheme, Scheme>;
-constexpr Schemes kBlocks{kFp8Group, kFp8Block}, kRows{kFp8Row, kFp8Row};
+using FactorSchemes = std::pair<Scheme, Scheme>;
+constexpr FactorSchemes kBlocks{kFp8Group, kFp8Block}, kRows{kFp8Row, kFp8Row};
 
 /// Each element is one of the codes, which are as wide as the dtype.
 HostTensor drawn(DType dtype, const Dims& shape, const std::vector<std::uint32_t>& codes,
@@ -31,9 +31,9 @@ std::vector<std::uint32_t> one_and_two(DType dtype) {
   return {0x38, 0x40};
 }
 
-struct Problem {
+struct ScaledProblem {
   GemmShape shape;
-  Schemes schemes = kBlocks;
+  FactorSchemes schemes = kBlocks;
   DType dtype = DType::kBFloat16;
   bool quantizes = false;
   /// If given, the matmul is grouped and has no epilogue.
@@ -46,7 +46,7 @@ class ScaledMatmul {
  public:
   static constexpr int kExperts = 3;
 
-  explicit ScaledMatmul(const Problem& problem) : p_(problem) {
+  explicit ScaledMatmul(const ScaledProblem& problem) : p_(problem) {
     const auto [m, n, k] = p_.shape;
     std::vector<HostTensor> host;
     const auto seed = [&] { return 8 * p_.seed + host.size() + 1; };
@@ -131,13 +131,13 @@ class ScaledMatmul {
     scaled_mm(a, b, epilogue(t), p_.dtype, {{out[0].view(), out[1].view(), kFp8Group}});
   }
 
-  Problem p_;
+  ScaledProblem p_;
   std::vector<HostTensor> expected_;
   std::vector<DeviceTensor> outputs_;
 };
 
 /// Rows 0 and 1 and the last two are in no group.
-Problem grouped(Schemes schemes, DType dtype, std::int64_t k) {
+ScaledProblem grouped(FactorSchemes schemes, DType dtype, std::int64_t k) {
   return {{430, 136, k}, schemes, dtype, false, {2, 5, 5, 140, 159, 420, 428}, {2, 0, 1, -1, 0, 2}};
 }
 
@@ -150,7 +150,7 @@ TEST_P(Gpu, ScaledMmStaysInsideItsBuffersAtAnyAlignment) {
                                 {33, 40, 2064},
                                 {131, 137, 144},
                                 {130, 136, 77}}) {
-    for (const Schemes& schemes : {kBlocks, kRows}) {
+    for (const FactorSchemes& schemes : {kBlocks, kRows}) {
       for (const int offset : {0, 3}) {
         for (const bool quantizes : {false, true}) {
           const ScaledMatmul matmul({shape,
@@ -170,9 +170,9 @@ TEST_P(Gpu, ScaledMmStaysInsideItsBuffersAtAnyAlignment) {
 }
 
 TEST_P(Gpu, ScaledMmTakesEveryScheme) {
-  std::vector<Schemes> pairs = {{kMxfp8, kMxfp8}, {kNvfp4, kNvfp4}, {kFp8Row, kNvfp4}};
+  std::vector<FactorSchemes> pairs = {{kMxfp8, kMxfp8}, {kNvfp4, kNvfp4}, {kFp8Row, kNvfp4}};
   for (const Scheme& scheme : kFp8Schemes) pairs.emplace_back(scheme, scheme);
-  for (const Schemes& schemes : pairs) {
+  for (const FactorSchemes& schemes : pairs) {
     for (const GemmShape shape : {GemmShape{3, 9, 74}, {131, 133, 272}}) {
       const ScaledMatmul matmul({shape, schemes, DType::kFloat32});
       matmul.run();
@@ -182,7 +182,7 @@ TEST_P(Gpu, ScaledMmTakesEveryScheme) {
 }
 
 TEST_P(Gpu, GroupedScaledMmWritesOnlyItsGroups) {
-  for (const Problem& problem :
+  for (const ScaledProblem& problem :
        {grouped(kBlocks, DType::kBFloat16, 272), grouped(kRows, DType::kFloat32, 144),
         grouped(kBlocks, DType::kFloat16, 75), grouped({kNvfp4, kNvfp4}, DType::kFloat32, 48)}) {
     const ScaledMatmul fast(problem), naive(problem);
@@ -194,7 +194,7 @@ TEST_P(Gpu, GroupedScaledMmWritesOnlyItsGroups) {
 }
 
 TEST_P(Gpu, GroupedScaledMmSearchesManyGroups) {
-  Problem problem{{300, 24, 32}, kBlocks, DType::kBFloat16};
+  ScaledProblem problem{{300, 24, 32}, kBlocks, DType::kBFloat16};
   for (int i = 0; i <= 290; ++i) problem.offsets.push_back(i / 2 * 2);
   for (int i = 0; i < 290; ++i) problem.expert_ids.push_back(i % 7 % 4 - 1);
   const ScaledMatmul matmul(problem);
@@ -203,7 +203,7 @@ TEST_P(Gpu, GroupedScaledMmSearchesManyGroups) {
 }
 
 TEST_P(Gpu, BadGroupsReachOutsideNoBuffer) {
-  const Problem good = grouped(kBlocks, DType::kBFloat16, 272);
+  const ScaledProblem good = grouped(kBlocks, DType::kBFloat16, 272);
   const ScaledMatmul matmul(good);
   const auto route = [&](const std::vector<std::int32_t>& offsets, const auto& ids) {
     for (const auto& [tensor, values] : {std::pair{4, offsets}, {5, ids}}) {
@@ -229,7 +229,7 @@ TEST_P(Gpu, EveryScaledTilingGivesTheSameProduct) {
     const ScaledMatmul large({{393, 520, 528}, schemes, dtype, quantizes});
     const ScaledMatmul small({{137, 136, 1040}, schemes, dtype, quantizes});
     const ScaledMatmul whole_groups({{393, 384, 272}, schemes, dtype, quantizes});
-    const Problem groups = grouped(schemes, dtype, 272);
+    const ScaledProblem groups = grouped(schemes, dtype, 272);
     const ScaledMatmul routed(groups);
     using Candidates = std::span<const gemm::Candidate>;
     const auto all = quantizes ? Candidates(gemm::kWideCandidates) : gemm::kScaledCandidates;
@@ -259,11 +259,11 @@ TEST_P(Gpu, EveryScaledTilingGivesTheSameProduct) {
 }
 
 TEST_P(Gpu, ScaledMmReadsNothingBeforeThePredecessorHasFinished) {
-  for (Problem problem : {Problem{{3, 40, 272}},
-                          {{3, 40, 272}, kRows, DType::kFloat32, true},
-                          {{40, 32, 2048}},
-                          {{130, 136, 64}, kRows},
-                          grouped(kBlocks, DType::kBFloat16, 144)}) {
+  for (ScaledProblem problem : {ScaledProblem{{3, 40, 272}},
+                                {{3, 40, 272}, kRows, DType::kFloat32, true},
+                                {{40, 32, 2048}},
+                                {{130, 136, 64}, kRows},
+                                grouped(kBlocks, DType::kBFloat16, 144)}) {
     const ScaledMatmul late(problem);
     problem.seed = 1;
     std::ranges::reverse(problem.expert_ids);

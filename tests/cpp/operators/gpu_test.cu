@@ -11,8 +11,8 @@ namespace spotweld::testing {
 namespace {
 
 /// Every input of the operators, and outputs in each encoding. The shape is [2, rows, width].
-struct Problem {
-  Problem(DType dtype, const Dims& shape, int offset, unsigned seed = 0)
+struct RowProblem {
+  RowProblem(DType dtype, const Dims& shape, int offset, unsigned seed = 0)
       : r(HostTensor(dtype, shape), offset), y(HostTensor(dtype, shape), offset) {
     for (int i = 0; i < 5; ++i)
       inputs.emplace_back(HostTensor::random(dtype, shape, ++seed), offset);
@@ -68,29 +68,29 @@ struct Problem {
   DeviceTensor y;
 };
 
-using Operator = std::function<void(const Problem&)>;
+using Operator = std::function<void(const RowProblem&)>;
 
 const Operator kCoreOperators[] = {
-    [](const Problem& p) { rmsnorm(p.in(0), p.in(6), 1e-6F, 1, p.y.view()); },
-    [](const Problem& p) { layernorm(p.in(0), p.in(5), p.in(6), 1e-6F, p.y.view()); },
-    [](const Problem& p) {
+    [](const RowProblem& p) { rmsnorm(p.in(0), p.in(6), 1e-6F, 1, p.y.view()); },
+    [](const RowProblem& p) { layernorm(p.in(0), p.in(5), p.in(6), 1e-6F, p.y.view()); },
+    [](const RowProblem& p) {
       add_rmsnorm(p.in(0), p.in(1), p.in(5), 1e-6F, 0, p.r.view(), QuantizedOutput{p.nvfp4()});
     },
-    [](const Problem& p) {  // These rows have a mean that needs the second pass.
+    [](const RowProblem& p) {  // These rows have a mean that needs the second pass.
       softmax(p.in(0), 1, {}, p.y.view());
       add_layernorm(p.y.view(), p.y.view(), p.in(6), {}, 1e-6F, p.r.view(), p.y.view());
     },
-    [](const Problem& p) { softmax(p.in(0), -1, {}, p.y.view()); },
-    [](const Problem& p) { softmax(p.in(0), -1, p.in(15), p.y.view()); },
-    [](const Problem& p) { softmax(p.in(0), -1, p.in(5), p.y.view()); },
-    [](const Problem& p) { softmax(p.in(0), 0, p.in(15), p.y.view()); },
-    [](const Problem& p) { gelu(p.in(0), GeluForm::kExact, p.y.view()); },
-    [](const Problem& p) { swiglu(p.in(12), -1, p.y.view()); },
-    [](const Problem& p) { geglu(p.in(12), -1, GeluForm::kTanh, QuantizedOutput{p.nvfp4()}); },
-    [](const Problem& p) {
+    [](const RowProblem& p) { softmax(p.in(0), -1, {}, p.y.view()); },
+    [](const RowProblem& p) { softmax(p.in(0), -1, p.in(15), p.y.view()); },
+    [](const RowProblem& p) { softmax(p.in(0), -1, p.in(5), p.y.view()); },
+    [](const RowProblem& p) { softmax(p.in(0), 0, p.in(15), p.y.view()); },
+    [](const RowProblem& p) { gelu(p.in(0), GeluForm::kExact, p.y.view()); },
+    [](const RowProblem& p) { swiglu(p.in(12), -1, p.y.view()); },
+    [](const RowProblem& p) { geglu(p.in(12), -1, GeluForm::kTanh, QuantizedOutput{p.nvfp4()}); },
+    [](const RowProblem& p) {
       apply_rotary_pos_emb({p.in(0), p.in(1)}, p.rotation(false), {p.y.view(), p.r.view()});
     },
-    [](const Problem& p) {
+    [](const RowProblem& p) {
       qk_norm_rope({p.in(0), p.in(1)}, {p.in(5), p.in(6)}, p.rotation(true),
                    {p.y.view(), p.r.view()});
     }};
@@ -99,8 +99,8 @@ TEST_P(Gpu, CoreOperatorsStayInsideTheirBuffersAtAnyAlignment) {
   for (const DType dtype : {DType::kBFloat16, DType::kFloat32}) {
     for (const int width : {1, 7, 24, 128, 768, 1001, 4096, 40000, 50257}) {
       SCOPED_TRACE(std::string(name_of(dtype)) + " " + std::to_string(width));
-      const Problem aligned(dtype, {2, 3, width}, 0);
-      const Problem shifted(dtype, {2, 3, width}, 3);
+      const RowProblem aligned(dtype, {2, 3, width}, 0);
+      const RowProblem shifted(dtype, {2, 3, width}, 3);
       for (const Operator& run : kCoreOperators) {
         run(aligned);
         run(shifted);
@@ -140,7 +140,7 @@ TEST_P(Gpu, LargeBatchesStayInsideTheirBuffers) {
 }
 
 TEST_P(Gpu, DitKernelsStayInsideTheirBuffersAtAnyAlignment) {
-  const auto run_all = [](const Problem& p) {
+  const auto run_all = [](const RowProblem& p) {
     p.norm(p.y.view());
     p.norm(QuantizedOutput{p.mxfp8()});
     p.norm(QuantizedOutput{p.nvfp4()});
@@ -158,9 +158,9 @@ TEST_P(Gpu, DitKernelsStayInsideTheirBuffersAtAnyAlignment) {
   for (const DType dtype : kActivationDTypes) {
     for (const int width : {1, 7, 24, 136, 264, 1368, 3072, 4097, 12288, 20001}) {
       SCOPED_TRACE(std::string(name_of(dtype)) + " " + std::to_string(width));
-      const std::vector<Bytes> aligned = run_all(Problem(dtype, {2, 3, width}, 0));
+      const std::vector<Bytes> aligned = run_all(RowProblem(dtype, {2, 3, width}, 0));
       for (const int offset : {1, 6}) {
-        EXPECT_EQ(run_all(Problem(dtype, {2, 3, width}, offset)), aligned);
+        EXPECT_EQ(run_all(RowProblem(dtype, {2, 3, width}, offset)), aligned);
       }
     }
   }
@@ -193,7 +193,7 @@ TEST_P(Gpu, Nvfp4ScalesAreReadAndDerivedAsOnTheCpu) {
 }
 
 TEST_P(Gpu, Fp8HasTheBytesOfTheCpuAndStaysInsideItsBuffers) {
-  const auto check_scheme = [](const Problem& p, const HostTensor& y, const Scheme& scheme,
+  const auto check_scheme = [](const RowProblem& p, const HostTensor& y, const Scheme& scheme,
                                int offset) {
     const HostQuantized host(y.view().shape, scheme);
     const DeviceTensor data(host.data, offset);
@@ -228,7 +228,7 @@ TEST_P(Gpu, Fp8HasTheBytesOfTheCpuAndStaysInsideItsBuffers) {
     for (const int width : {1, 7, 136, 1368, 3072, 20001, 40000}) {
       for (const int offset : {0, 3}) {
         SCOPED_TRACE(::testing::Message() << name_of(dtype) << " " << width << " " << offset);
-        const Problem p(dtype, {2, 3, width}, offset);
+        const RowProblem p(dtype, {2, 3, width}, offset);
         p.norm(p.y.view());
         const HostTensor y = HostTensor::of(dtype, {2, 3, width}, p.y.bytes());
         for (const Scheme& scheme : kFp8Schemes) check_scheme(p, y, scheme, offset);
@@ -282,25 +282,25 @@ TEST_P(Gpu, TheSamplerStaysInsideItsBuffersAtAnyAlignment) {
 
 TEST_P(Gpu, NothingIsReadBeforeThePredecessorHasFinished) {
   std::vector<Operator> operators = {
-      [](const Problem& p) { p.norm(p.y.view()); },
-      [](const Problem& p) { p.norm(QuantizedOutput{p.nvfp4()}); },
-      [](const Problem& p) { quantize(p.in(0), {p.nvfp4()}); },
-      [](const Problem& p) { dequantize(p.nvfp4(), p.y.view()); },
-      [](const Problem& p) { dequantize(p.fp8(), p.y.view()); },
-      [](const Problem& p) { derive_global_scale(p.in(0), p.fp8_tensor().scale); },
-      [](const Problem& p) { quantize(p.in(0), {p.fp8()}); },
-      [](const Problem& p) { quantize(p.in(0), {p.fp8_tensor()}); },
-      [](const Problem& p) {
+      [](const RowProblem& p) { p.norm(p.y.view()); },
+      [](const RowProblem& p) { p.norm(QuantizedOutput{p.nvfp4()}); },
+      [](const RowProblem& p) { quantize(p.in(0), {p.nvfp4()}); },
+      [](const RowProblem& p) { dequantize(p.nvfp4(), p.y.view()); },
+      [](const RowProblem& p) { dequantize(p.fp8(), p.y.view()); },
+      [](const RowProblem& p) { derive_global_scale(p.in(0), p.fp8_tensor().scale); },
+      [](const RowProblem& p) { quantize(p.in(0), {p.fp8()}); },
+      [](const RowProblem& p) { quantize(p.in(0), {p.fp8_tensor()}); },
+      [](const RowProblem& p) {
         quantize(p.in(0), {p.fp8_tensor(), p.in(10)});
       },
-      [](const Problem& p) {
+      [](const RowProblem& p) {
         p.norm(QuantizedOutput{p.fp8_tensor(), p.in(10)});
       }};
   operators.insert(operators.end(), std::begin(kCoreOperators), std::end(kCoreOperators));
   for (const int offset : {0, 1}) {
     for (const auto& run : operators) {
-      const Problem source(DType::kBFloat16, {2, 2, 3072}, offset, 100);
-      const Problem late(DType::kBFloat16, {2, 2, 3072}, offset, 200);
+      const RowProblem source(DType::kBFloat16, {2, 2, 3072}, offset, 100);
+      const RowProblem late(DType::kBFloat16, {2, 2, 3072}, offset, 200);
       quantize(source.in(1), {source.nvfp4()});
       quantize(source.in(1), {source.fp8()});
       run(late);  // The first launch of a kernel loads it, which would hide a race.

@@ -12,8 +12,8 @@ double half_unit(DType dtype) {
 }
 
 /// Three rows, with the gate and the scale shared by all of them.
-struct Problem {
-  Problem(DType type, std::int64_t columns) : dtype(type), width(columns) {}
+struct NormProblem {
+  NormProblem(DType type, std::int64_t columns) : dtype(type), width(columns) {}
 
   DType dtype;
   std::int64_t width;
@@ -58,7 +58,7 @@ TEST_P(Norm, MatchesDoublePrecision) {
   for (const DType dtype : kActivationDTypes) {
     for (const int width : {1, 7, 32, 33, 3072, 8191, 20001}) {
       SCOPED_TRACE(std::string(name_of(dtype)) + " " + std::to_string(width));
-      const Problem problem(dtype, width);
+      const NormProblem problem(dtype, width);
       const HostTensor r(dtype, problem.shape);
       const HostTensor y(dtype, problem.shape);
       problem.run(r.view(), y.view());
@@ -78,7 +78,7 @@ TEST_P(Norm, MatchesDoublePrecision) {
 TEST_P(Norm, FusedQuantizationIsExact) {
   for (const Scheme& scheme : {kMxfp8, kNvfp4}) {
     for (const int width : {1, 17, 80, 3072}) {
-      const Problem problem(DType::kBFloat16, width);
+      const NormProblem problem(DType::kBFloat16, width);
       const HostTensor y(problem.dtype, problem.shape);
       const HostQuantized fused(problem.shape, scheme);
       const HostQuantized apart(problem.shape, scheme);

@@ -9,6 +9,8 @@
 
 namespace spotweld::testing {
 
+inline constexpr SpotweldScheme kGroup = SPOTWELD_FP8_GROUP;
+
 inline void expect_ok(SpotweldStatus status) {
   EXPECT_EQ(status, SPOTWELD_OK) << spotweld_last_error();
 }

@@ -18,7 +18,8 @@ namespace spotweld::testing {
 
 using Bytes = std::vector<std::uint8_t>;
 
-inline constexpr DType kActivationDTypes[] = {DType::kFloat32, DType::kFloat16, DType::kBFloat16};
+inline constexpr DType kF32 = DType::kFloat32, kF16 = DType::kFloat16, kBf16 = DType::kBFloat16;
+inline constexpr DType kActivationDTypes[] = {kF32, kF16, kBf16};
 
 /// The presets, and schemes that between them have every other format and route.
 inline constexpr Scheme kFp8Schemes[] = {kFp8Tensor,
