@@ -5,7 +5,6 @@ A layer that has hooks or a wrapper, or that is not ours, is called as usual wit
 
 from collections.abc import Sequence
 from functools import partial
-from operator import attrgetter, itemgetter
 from types import NoneType
 from typing import Any
 
@@ -82,9 +81,6 @@ class Linear(PlainLinear, nn.Linear):
 
 _LAYERS = (PlainLinear, QuantizedLinear)
 _WEIGHTS = (Parameter, QuantizedWeight, Codes)
-# Each eager decoding step runs these for every block, and they cost less than comprehensions.
-_PARAMETERS, _WEIGHT_AND_BIAS = attrgetter("_parameters"), itemgetter("weight", "bias")
-_CODES, _SCHEME_TEXT = attrgetter("codes"), attrgetter("scheme._text")
 
 
 def _is_fusable_linear(layer: Any) -> bool:
@@ -152,10 +148,11 @@ def project_merged(layers: Sequence[Any], x: Activations) -> Tensor | None:
     """
     if is_compiling() or not _may_fuse(layers, x):
         return None
-    weights, biases = zip(*map(_WEIGHT_AND_BIAS, map(_PARAMETERS, layers)), strict=True)
+    biases = [layer._parameters["bias"] for layer in layers]
     bias = None if biases[0] is None else merged(biases)
     if bias is None and set(map(type, biases)) != {NoneType}:
         return None
+    weights = [layer._parameters["weight"] for layer in layers]
     kinds = set(map(type, weights))
     if kinds == {QuantizedWeight}:
         return _project_quantized(layers, weights, x, bias)
@@ -169,9 +166,9 @@ def project_merged(layers: Sequence[Any], x: Activations) -> Tensor | None:
 def _project_quantized(
     layers: Sequence[Any], weights: Sequence[Any], x: Activations, bias: Tensor | None
 ) -> Tensor | None:
-    if len(set(map(_SCHEME_TEXT, weights))) > 1:  # A layer has loaded another scheme in place.
+    if len({w.scheme._text for w in weights}) > 1:  # A layer has loaded another scheme in place.
         return None
-    codes = merged([*map(_CODES, weights)])
+    codes = merged([w.codes for w in weights])
     scale = merged([layer._buffers[SCALE] for layer in layers])
     dtype = x.dtype if isinstance(x, Tensor) else layers[0].dtype
     if codes is None or scale is None or not isinstance(a := shared_input(layers, x), Quantized):

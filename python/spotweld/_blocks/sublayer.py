@@ -24,7 +24,8 @@ class Sublayer(nn.Module):
     _input_projections: tuple[str, ...]
 
     def input_projections(self) -> list[Any]:
-        return [*map(self._modules.__getitem__, self._input_projections)]
+        modules = self._modules
+        return [modules[name] for name in self._input_projections]
 
     def merge_projections(self) -> None:
         layers = self.input_projections()

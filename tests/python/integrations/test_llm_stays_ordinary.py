@@ -116,6 +116,17 @@ def test_a_parametrized_bias_is_used(quant):
     assert error(model(tokens).logits, stock(tokens).logits) < bound(quant)
 
 
+def test_a_parametrized_norm_weight_is_used():
+    stock, tokens = make_llm("Llama"), make_tokens()
+    model = spotweld.accelerate(copy.deepcopy(stock))
+    for m in (stock, model):
+        norm = m.model.layers[1].input_layernorm
+        torch.nn.utils.parametrize.register_parametrization(norm, "weight", torch.nn.Sigmoid())
+    actual, calls = run_and_count(model, tokens)
+    assert calls[1]["rmsnorm"] == 1
+    assert error(actual, stock(tokens).logits) < 1e-5
+
+
 @pytest.mark.models
 @pytest.mark.parametrize("name", LLMS)
 def test_a_checkpoint_is_a_stock_one(name, tmp_path):

@@ -19,7 +19,8 @@ class DecoderRMSNorm(RowNorm):
     _norm, _add_norm = staticmethod(rmsnorm), staticmethod(add_rmsnorm)
 
     def _arguments(self, x: Tensor) -> tuple[Any, ...]:
-        return as_operand(self.weight, x), self.variance_epsilon
+        weight = self._parameters.get("weight")  # A parametrized weight is not there.
+        return as_operand(self.weight if weight is None else weight, x), self.variance_epsilon
 
 
 @replaces(pytorch_utils.Conv1D)
