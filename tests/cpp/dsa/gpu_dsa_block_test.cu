@@ -165,7 +165,8 @@ TEST_P(Gpu, DsaBlockMultipliesEachHeadExactly) {
 /// Its keys are split in two parts.
 constexpr LayerShape kSplitLayer = {
     .rank = 600, .latent = 128, .value_width = 32, .selection = {160, 4, true}};
-/// The same for Hopper's own attention. Both have an out_proj that is large enough to get scouts.
+/// The same for Hopper's own attention. Both have an out_proj that is large enough to be
+/// prefetched.
 constexpr LayerShape kWideLayer = {.latent = 32, .heads = 33, .selection = {160, 4, true}};
 Batch long_drafts() { return Batch(2, 13, 16).add(1, 201, 4).add(0, -1).add(0, 130, 2); }
 

@@ -108,7 +108,7 @@ TEST(Tiling, ASmallOutputSplitsKAndALargeOneDoesNot) {
   EXPECT_EQ(large.cluster.splits, 1);
 }
 
-TEST(Tiling, LightBlocksOnEveryMultiprocessorLeaveRoomForTheNextKernel) {
+TEST(Tiling, LightCtasOnEverySmLeaveRoomForTheNextKernel) {
   const Tiling tiling = plan_tiles(kScaledCandidates, {64, 2112, 7168}, kH100);
   EXPECT_EQ(tiling.clusters * tiling.cluster.ctas(), 132);
   EXPECT_LE(2 * tiling.smem_bytes(), kSm90SmemBytes);
@@ -127,7 +127,7 @@ TEST(Tiling, TheLastWaveIsNearlyFull) {
   }
 }
 
-TEST(SkinnyPlan, FitsAMultiprocessorAndLeavesNoWarpIdle) {
+TEST(SkinnyPlan, FitsAnSmAndLeavesNoWarpIdle) {
   for (const GemmShape& shape : many_shapes()) {
     for (const int element_bytes : {1, 2}) {
       const SkinnyPlan plan = plan_skinny(shape.n, shape.k, element_bytes, 132);

@@ -12,14 +12,14 @@ using gpu::DriverFunction;
 /// A stream that has only a few of the GPU's SMs.
 class GreenStream {
  public:
-  explicit GreenStream(unsigned least_multiprocessors) {
+  explicit GreenStream(unsigned least_sms) {
     CUdevResource whole{}, part{};
     CUdevResourceDesc description{};
     unsigned parts = 1;
     DriverFunction<PFN_cuDeviceGetDevResource_v12040>("cuDeviceGetDevResource", 12040)(
         0, &whole, CU_DEV_RESOURCE_TYPE_SM);
     DriverFunction<PFN_cuDevSmResourceSplitByCount_v12040>("cuDevSmResourceSplitByCount", 12040)(
-        &part, &parts, &whole, nullptr, 0, least_multiprocessors);
+        &part, &parts, &whole, nullptr, 0, least_sms);
     DriverFunction<PFN_cuDevResourceGenerateDesc_v12040>("cuDevResourceGenerateDesc", 12040)(
         &description, &part, 1);
     DriverFunction<PFN_cuGreenCtxCreate_v12040>("cuGreenCtxCreate", 12040)(
