@@ -38,9 +38,15 @@ def accelerate(
     or cannot find, keeps that code. Spotweld looks for hooks and patches on every call, but a patch
     that comes after `torch.compile` has traced the model needs `torch.compiler.reset()`.
 
-    **Matmuls.** `report` says for which numbers of rows each unquantized linear uses Spotweld's
-    matmul. Under autocast, all use PyTorch's. A language model's Q, K and V, and its gate and up
-    projections, run as separate matmuls under `torch.compile` or in shared memory.
+    **Matmuls.** An unquantized linear uses Spotweld's matmul or PyTorch's, depending on the number
+    of rows in its input. Under autocast, all use PyTorch's. On a CPU, `report` gives the numbers.
+    On Hopper, a 16-bit layer uses Spotweld's for up to 64 rows, and for any number if a GELU or a
+    residual add is fused into it. A layer with more than 1536 outputs also uses it for up to 256
+    rows, and from 4096. Above 16 rows, both sizes of the weight must be multiples of 8. A model
+    that is compiled for a dynamic number of rows uses Spotweld's only where any number would.
+
+    A language model's Q, K and V, and its gate and up projections, run as separate matmuls under
+    `torch.compile` or in shared memory.
 
     **FP8 checkpoints.** Their `weight` and `weight_scale_inv` are used as they are, and
     `save_pretrained` writes them back unless you change a layer's input scheme. A layer with a
