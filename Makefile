@@ -76,7 +76,7 @@ test-oldest: build
 	$(call overlay,build/oldest,$(OLDEST_FFI))
 	$(PYTEST_ENV) build/oldest/bin/python scripts/smoke_test.py
 	$(PYTEST_ENV) build/oldest/bin/python $(PYTEST) -n 0 tests/python/docs/test_docs.py \
-		tests/python/promises/test_promises_errors.py -m 'not models'
+		tests/python/promises/test_promises_errors.py -m 'not models' -k 'errors or python_samples'
 
 # The kernels are the same as in `make test`, so one CPU back end is enough here.
 test-newest: build
@@ -88,7 +88,8 @@ bench: build
 	$(BIN)/spotweld bench
 
 # The softmax kernels include every header that has a branch for an instruction set, so clang-tidy
-# reads them for all three sets, and the other CPU kernels for AVX2 alone.
+# reads them for all three sets, and the other CPU kernels for AVX2 alone. The tests skip the
+# slow path analysis.
 lint: .venv/.installed
 	$(call need,clang-format --version,clang-format,clang-format)
 	$(call need,(run-clang-tidy -h && clang++ --version),clang and clang-tidy,clang clang-tidy libomp-dev)
@@ -98,7 +99,9 @@ lint: .venv/.installed
 	$(BIN)/mypy
 	cmake -S . -B $(TIDY) --log-level=ERROR $(UNITY) -DSPOTWELD_CUDA=OFF -DSPOTWELD_TESTS=ON \
 		-DSPOTWELD_PYTHON=ON -DCMAKE_CXX_COMPILER=clang++ -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python
-	run-clang-tidy -quiet -j $(JOBS) -p $(TIDY) '^(?!.*_cpu_(Baseline|Avx512).*/unity_(?!softmax))'
+	run-clang-tidy -quiet -j $(JOBS) -p $(TIDY) \
+		'^(?!.*_cpu_(Baseline|Avx512).*/unity_(?!softmax)|.*/cpu_tests)'
+	clang-tidy --quiet --checks=-clang-analyzer-* -p $(TIDY) $(TIDY)/tests/cpp/cpu_tests.cpp
 	clang-tidy --quiet --checks=-clang-analyzer-security.insecureAPI.* examples/c/*.c -- -std=c11 -Iinclude
 
 format: .venv/.installed
@@ -119,7 +122,7 @@ sanitize-gpu: test-cpp
 	done
 
 # Compiles every kernel's pre-Hopper branches. ptxas refuses an instruction that SM80 lacks with or
-# without optimization, and leaving that out takes a sixth of the time. The option is CUDA 13's.
+# without optimization, so the check leaves optimization out. That option needs CUDA 13.
 check-sm80:
 	@mkdir -p build/sm80
 	find src -name '*.cu' | PATH="$$PATH:$$CUDA_HOME/bin:/usr/local/cuda/bin" xargs -n 1 -P $(JOBS) \

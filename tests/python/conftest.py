@@ -20,6 +20,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 CPU_BACKENDS = ["avx512", "avx2", "baseline"]
+BEST_CPU_BACKEND = native.export("cpu_backend")()
 CUDA_BACKENDS = [pytest.param(name, marks=pytest.mark.cuda) for name in ("tuned", "portable")]
 
 
@@ -52,7 +53,10 @@ def _use(name):
 
 
 @pytest.fixture(params=CPU_BACKENDS + CUDA_BACKENDS)
-def device(request):
+def device(request, full):
+    is_spare = request.param in CPU_BACKENDS and request.param != BEST_CPU_BACKEND
+    if is_spare and request.node.get_closest_marker("one_cpu_backend") and not full:
+        pytest.skip("the CPU back ends give the same bits, so only --full repeats this test")
     yield from _use(request.param)
 
 

@@ -70,8 +70,10 @@ class WideMatmuls(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
-@pytest.mark.models
-@pytest.mark.parametrize("prompt", ["The capital of France is", "def fibonacci(n):"])
+@pytest.mark.parametrize(
+    "prompt",
+    [pytest.param("The capital of France is", marks=pytest.mark.models), "def fibonacci(n):"],
+)
 def test_greedy_text_in_fp32_is_the_stock_text(name, prompt):
     model, count = load(name, torch.float32), 32
     inputs = AutoTokenizer.from_pretrained(name)(prompt, return_tensors="pt").to(DEVICE)

@@ -29,6 +29,7 @@ def test_the_references_are_pytorchs_functions():
 @pytest.mark.parametrize("op", [op for op in ROW_OPERATORS if op.name in NAMES], ids=repr)
 @every_dtype
 @pytest.mark.parametrize("width", [65536, 131080, 262144, 300000])
+@pytest.mark.one_cpu_backend
 def test_rows_that_need_a_cluster(op, dtype, width, device):
     arguments = op.make((2, width), dtype, device)
     arguments["x"][1] += 5  # So that LayerNorm needs its second pass.

@@ -62,12 +62,14 @@ def test_philox_gives_the_published_vectors():
 
 @pytest.mark.parametrize("filters", FILTERS, ids=str)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=short_name)
+@pytest.mark.one_cpu_backend
 def test_draws_fit_the_distribution(filters, dtype, device):
     row = (2 * torch.randn(600)).to(device, dtype)
     assert fits(draw_many(row, 40_000, **filters), reference.sampling_distribution(row, **filters))
 
 
 @pytest.mark.parametrize("filters", [{"top_p": 0.9}, {"top_k": 100, "top_p": 0.9}], ids=str)
+@pytest.mark.one_cpu_backend
 def test_the_fit_would_notice_a_nucleus_that_is_off_by_one(filters, device):
     row = (2 * torch.randn(600)).to(device)
     ids = draw_many(row, 100_000, **filters)
@@ -178,6 +180,7 @@ def test_the_support_is_that_of_transformers(filters, device):
 
 
 @pytest.mark.parametrize("filters", [{"top_k": 5}, {"top_k": 1000}, {"top_p": 0.3}], ids=str)
+@pytest.mark.one_cpu_backend
 def test_thousands_of_ties_are_all_kept(filters, device):
     row = torch.randn(20_000).clamp(max=2).bfloat16() - 8
     ties = torch.randperm(20_000)[:3003]

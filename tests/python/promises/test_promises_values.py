@@ -97,6 +97,7 @@ def test_gaps_in_an_output_are_left_alone(op, layout, device):
 
 @row_operators
 @pytest.mark.parametrize("width", [72, 1536])
+@pytest.mark.one_cpu_backend
 def test_a_row_does_not_depend_on_its_batch(op, width, device):
     batch, counts = 4096, [1, 2, 3, 17, 127, 128, 129, 255, 1]
     if op.is_matmul:
