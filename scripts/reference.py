@@ -11,29 +11,27 @@ import textwrap
 from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
+from pkgutil import iter_modules
 from types import ModuleType
 from typing import Any
 
+import spotweld
 from spotweld import quant
 
 FOLDER = Path(__file__).resolve().parents[1] / "docs/reference"
 
+
+def public_modules(package: ModuleType) -> Iterator[str]:
+    """Those that get a page. `spotweld.compat` has one for each library, and `bench` has no API."""
+    for _, name, _ in iter_modules(package.__path__, f"{package.__name__}."):
+        if name == "spotweld.compat":
+            yield from public_modules(import_module(name))
+        elif "._" not in name and name not in ("spotweld.bench", "spotweld.libspotweld_ffi"):
+            yield name
+
+
 # A name that several modules export is documented on the first of their pages.
-MODULES = (
-    "spotweld.integrations",
-    "spotweld.nn",
-    "spotweld.norm",
-    "spotweld.activation",
-    "spotweld.rope",
-    "spotweld.gemm",
-    "spotweld.quant",
-    "spotweld.sampling",
-    "spotweld.dsa",
-    "spotweld.compat.flashinfer",
-    "spotweld.compat.max",
-    "spotweld.reference",
-    "spotweld",
-)
+MODULES = (*sorted(public_modules(spotweld), key=lambda name: "compat" in name), "spotweld")
 
 _NOTICE = "<!-- scripts/reference.py writes this page. To change it, edit the docstrings. -->"
 _KIND_ORDER = ("module ", "", "class ")

@@ -53,7 +53,7 @@ __attribute__((flatten)) void activate_segment(const ActivationParams& p, const 
   }
   const Row destination = p.out.data[index];
   const RowStore<T> out(p.out, index, begin);
-  const bool dense = x.step == 1 && p.out.plain_and_contiguous();
+  const bool dense = x.step == 1 && (!up || up.step == 1) && p.out.plain_and_contiguous();
   for_each_chunk(begin, end, dense, [&](Columns columns) {
     if (dense) prefetch<T>(destination, columns, kPrefetchBytes);
     out.put(columns, activated(columns));

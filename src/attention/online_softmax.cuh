@@ -5,8 +5,9 @@
 // is updated only when a later tile's P comes out too large. Most tiles therefore skip the search
 // for their maximum and the rescaling of O, which are a third of their instructions.
 //
-// The price is that the largest P of a row is not exactly 1, so it is rounded like the others. The
-// row sum is taken in FP32, before P is rounded to T.
+// The price is that the largest P of a row is anywhere from 1 to kMaxP, so it is rounded like the
+// others. As row_max never exceeds the true maximum, nothing extra underflows. The row sum is taken
+// in FP32, before P is rounded to T.
 #pragma once
 
 #include "gpu/fragment.cuh"
@@ -37,7 +38,7 @@ class OnlineSoftmax {
   __device__ __forceinline__ PFragment update(const Floats<N>& scores, Floats<M>& acc_o) {
     Floats<2> tile_sum;
     PFragment p = exponentiate(scores, tile_sum);
-    // A lane's sum bounds each of its P, and is needed anyway.
+    // No P exceeds its lane's sum, so testing the sum saves a search for the maximum.
     if (__any_sync(gpu::kFullMask, fmaxf(tile_sum[0], tile_sum[1]) > kMaxP)) [[unlikely]] {
       const Floats<2> new_max = updated_max(scores), correction = exp2(row_max_ - new_max);
       row_max_ = new_max;
@@ -49,7 +50,8 @@ class OnlineSoftmax {
     return p;
   }
 
-  /// Divides O by the row sums, which it first adds up over the four lanes that share a row.
+  /// Adds up each row sum over the four lanes that share the row, and multiplies O by its
+  /// approximate reciprocal.
   template <int M>
   __device__ __forceinline__ Floats<M> normalize(const Floats<M>& acc_o) const {
     return scale_rows(acc_o, row_sum_.map([](float sum) {

@@ -2,8 +2,8 @@
 //
 // One RowTeam takes a row: part of a warp if the row is narrow, and up to a cluster if it is wide.
 // The team makes two reductions, for the row max and the row sum. The row stays in registers
-// between them if it fits, so each byte is read once (row_storage.cuh). The FP32 results are
-// rounded once, in the store.
+// until the store if it fits, so each byte is read once (row_storage.cuh). The terms of the sum are
+// rounded to fixed point, and each FP32 result is rounded once, in the store.
 #include <algorithm>
 #include <cstdint>
 
@@ -81,8 +81,9 @@ struct StorageOf {
   using Unaligned = Fp32Row<T, kPacks, AnyPackCoord>;
 };
 
-/// True if PackedRow can take the call: the rows are contiguous and contain an aligned pack, and
-/// each row of x has the same offset from a 16-byte boundary as its row of the output.
+/// True if PackedRow can take the call: the rows are contiguous and longer than two packs, so that
+/// one pack is aligned, and each row of x has the same offset from a 16-byte boundary as its row of
+/// the output.
 bool has_matching_alignment(const SoftmaxParams& p) {
   const auto alike = [](std::int64_t a, std::int64_t b) { return (a - b) % kPackBytes == 0; };
   const auto address = [](const Rows& rows) {
@@ -109,7 +110,7 @@ void softmax_along_rows(const SoftmaxParams& p, const Queue& queue) {
     } else if (aligned) {
       launch_with_storage<T, StorageOf<T>::template Aligned, kMaxFp32Packs>(p, packs, queue);
     } else {
-      // A skew may add a pack.
+      // Starting the packs on a 16-byte boundary before the row (skew_of) may add one more.
       launch_with_storage<T, StorageOf<T>::template Unaligned, kMaxFp32Packs>(p, packs + 1, queue);
     }
   });

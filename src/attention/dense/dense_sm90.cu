@@ -151,6 +151,7 @@ class Consumer {
   /// other warpgroup, waits for the WGMMAs, and releases those stages.
   template <class... Gemms>
   __device__ __forceinline__ void run_gemms(Gemms... gemms) {
+    // Waits for one full stage for each GEMM.
     const unsigned stages[] = {(void(gemms), pipeline_.next_full_stage())...};
     my_turn().sync();
     wgmma_fence();
@@ -164,6 +165,7 @@ class Consumer {
 
   /// TMA fills the keys past the end with zeros, so their scores must be set to -inf.
   __device__ __forceinline__ AccS mask_past_end(const AccS& acc_s) const {
+    // Element i is in column i / 4 * 8 + i % 2, counted from the lane's first (gpu/mma.cuh).
     const int end = p_.keys - p_.last_tile_start() - 2 * static_cast<int>(lane_id() % 4);
     return AccS::from([&](int i) { return i / 4 * 8 + i % 2 < end ? acc_s[i] : -kInfinity; });
   }

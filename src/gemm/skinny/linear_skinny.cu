@@ -1,5 +1,5 @@
-// out = epilogue(x @ weight^T) for up to 16 rows of 16-bit values, on any GPU. skinny.cuh describes
-// the method. The accumulation is in FP32, and the epilogue rounds once.
+// out = epilogue(x @ weight^T) for up to 16 rows of 16-bit values, on Ampere or later. skinny.cuh
+// describes the method. The accumulation is in FP32, and the epilogue rounds once.
 #include "gemm/epilogue/epilogue.cuh"
 #include "gemm/linear_kernels.hpp"
 #include "gemm/skinny/skinny.cuh"
@@ -29,7 +29,8 @@ __device__ bool overlaps_predecessor(const LinearBatch& batch) {
   return batch.overlaps_predecessor;
 }
 
-/// With one MMA tile, a larger launch bound leaves registers free for the PDL successor.
+/// With one MMA tile, the launch bound is 24 warps although fewer run. That caps the registers of a
+/// thread, so that the PDL successor fits on the SM too.
 template <class T, int kNTiles, class Batch>
 __global__ void __launch_bounds__((kNTiles == 1 ? 24 : kSkinnyWarps) * kWarpSize, 1)
     skinny_kernel(const __grid_constant__ Params<Batch> params) {
@@ -39,8 +40,8 @@ __global__ void __launch_bounds__((kNTiles == 1 ? 24 : kSkinnyWarps) * kWarpSize
   pdl_launch_dependents();
   if (!overlaps_predecessor(params.batch)) streaming.prefetch(p.shape, p.x, p.weight, first_column);
   const LaneRows<T, kNTiles> rows(p.shape, p.x, p.weight, first_column);
-  // A kernel that puts off its wait must still drop what L1 holds from before its inputs were
-  // written.
+  // Without pdl_wait(), L1 may hold stale inputs, so a fence invalidates it. LinearBatch says when
+  // a launch may put off its wait.
   overlaps_predecessor(params.batch) ? fence_acquire_gpu() : pdl_wait();
 
   float acc[kNTiles][4] = {};

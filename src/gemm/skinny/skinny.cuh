@@ -6,12 +6,13 @@
 // no shuffle. That works because the order of K within a chunk is free, as long as x and the weight
 // agree on it. The warps' FP32 accumulators are then added through smem, in the order of the warps.
 //
-// Only the number of warps decides the order of the additions. So a row's bits depend neither on
-// the other rows nor on how anything is aligned.
+// Only the number of warps decides the order of the additions, and it follows from N, K, the size
+// of a batch of matmuls and the GPU. So within one kernel, a row's bits depend neither on the other
+// rows nor on alignment.
 //
 // These kernels need L1 for their loads in flight. A kernel that starts early under PDL inherits
-// its predecessor's split of L1 and smem, so a predecessor that takes most of the smem should not
-// call pdl_launch_dependents().
+// its predecessor's split of L1 and smem, so a kernel that takes most of the smem and usually
+// precedes these, as sparse MLA does, should not call pdl_launch_dependents().
 #pragma once
 
 #include <cstdint>
@@ -52,7 +53,8 @@ struct StreamingParams {
       : aligned_bytes(aligned ? row_bytes / kSkinnyChunkBytes * kSkinnyChunkBytes : 0),
         prefetched_rows(plan.prefetched_rows) {}
 
-  /// Prefetches into L2 some of the CTA's weight rows, and one row of x.
+  /// Prefetches into L2 some of the CTA's weight rows. CTA i also prefetches row i of x, if there
+  /// is one.
   template <class Layout>
   __device__ __forceinline__ void prefetch(const GemmShape& shape, const Layout& x,
                                            const Matrix& weight, std::int64_t first_column) const {
