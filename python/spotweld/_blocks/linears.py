@@ -168,8 +168,10 @@ def _project_quantized(
 ) -> Tensor | None:
     if len({w.scheme._text for w in weights}) > 1:  # A layer has loaded another scheme in place.
         return None
-    codes = merged([w.codes for w in weights])
-    scale = merged([layer._buffers[SCALE] for layer in layers])
+    for layer, own in zip(layers, weights, strict=True):
+        if layer._buffers[SCALE] is not own.scale:  # One was replaced, which the layer must check.
+            return None
+    codes, scale = merged([w.codes for w in weights]), merged([w.scale for w in weights])
     dtype = x.dtype if isinstance(x, Tensor) else layers[0].dtype
     if codes is None or scale is None or not isinstance(a := shared_input(layers, x), Quantized):
         return None

@@ -42,7 +42,7 @@ class WeightHolder(BakedSettings):
         weight = self._parameters["weight"]
         if type(weight) is QuantizedWeight:
             if not is_compiling() and self._buffers[SCALE] is not weight.scale:
-                _require_same_memory(self._buffers[SCALE], weight.scale)
+                self._require_scales_not_replaced(weight.scale)
             return Quantized._of_checked_parts(weight.codes, weight.scale, weight.scheme)
         return Quantized(
             _distributed.map_local(_codes_of, weight), self._buffers[SCALE], self.scheme
@@ -64,9 +64,21 @@ class WeightHolder(BakedSettings):
 
     def _set_weight(self, weight: Any, scale: Tensor) -> None:
         self._parameters["weight"], self._buffers[SCALE] = weight, scale
+        self._own_scale_id = id(scale)
         if "nf" in vars(self):  # The layer was a transformers Conv1D.
             weight.was_transposed = True
         install_guards()
+
+    def _require_scales_not_replaced(self, in_use: Tensor) -> None:
+        """`register_buffer` and `functional_call` can replace the buffer, unseen by the weight.
+
+        Replacing only the weight is fine, because a weight brings its own scales.
+        """
+        buffer = self._buffers[SCALE]
+        if id(buffer) != self._own_scale_id and buffer.data_ptr() != in_use.data_ptr():
+            raise ValueError(
+                f"{NAME}: {SCALE} must be set by assignment or load_state_dict, got a new buffer"
+            )
 
     @contextmanager
     def _plain_weight(self) -> Iterator[None]:
@@ -256,14 +268,6 @@ class WeightHolder(BakedSettings):
         elif self._buffers[SCALE].itemsize == 1:
             self._buffers[SCALE] = self._buffers[SCALE].view(self.scheme.scale_dtype)
         install_guards()
-
-
-def _require_same_memory(buffer: Tensor, scale: Tensor) -> None:
-    """Raises if `register_buffer` or `functional_call` replaced the scales behind the weight."""
-    if buffer.data_ptr() != scale.data_ptr():
-        raise ValueError(
-            f"{NAME}: {SCALE} must be set by assignment or load_state_dict, got a replaced buffer"
-        )
 
 
 def _update_in_place(old: Any, new: Any) -> bool:

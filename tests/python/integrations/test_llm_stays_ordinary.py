@@ -116,6 +116,13 @@ def test_a_parametrized_bias_is_used(quant):
     assert error(model(tokens).logits, stock(tokens).logits) < bound(quant)
 
 
+def test_a_functional_call_pairs_each_weight_with_its_own_scales():
+    model, other = (spotweld.accelerate(make_llm("Qwen2"), quant=spotweld.FP8_GROUP) for _ in "ab")
+    tokens = make_tokens()
+    given = torch.func.functional_call(model, dict(other.named_parameters()), tokens)
+    assert error(given.logits, other(tokens).logits) < 1e-5
+
+
 def test_a_parametrized_norm_weight_is_used():
     stock, tokens = make_llm("Llama"), make_tokens()
     model = spotweld.accelerate(copy.deepcopy(stock))
