@@ -66,6 +66,7 @@ class ScaledMatmul {
       host.push_back(whole_numbers(p_.dtype, {n}, seed()));
       host.push_back(whole_numbers(p_.dtype, {m, n}, seed()));
     }
+    host.push_back(HostTensor::of<float>(DType::kFloat32, {1}, {1}));  // NVFP4's global scale.
     expected_.emplace_back(p_.quantizes ? kFp8Group.dtype : p_.dtype, Dims{m, n});
     if (p_.quantizes) expected_.emplace_back(DType::kFloat32, scale_shape({m, n}, kFp8Group));
     for (const HostTensor& tensor : host) inputs.emplace_back(tensor, p_.offset);
@@ -118,8 +119,12 @@ class ScaledMatmul {
   }
 
   std::pair<QuantizedView, QuantizedView> factors(const auto& t) const {
-    return {{t[0].view(), t[1].view(), p_.schemes.first},
-            {t[2].view(), t[3].view(), p_.schemes.second}};
+    const auto factor = [&](int first, const Scheme& scheme) {
+      QuantizedView q{t[first].view(), t[first + 1].view(), scheme};
+      if (scheme == kNvfp4) q.global_scale = t[6].view();
+      return q;
+    };
+    return {factor(0, p_.schemes.first), factor(2, p_.schemes.second)};
   }
 
   static Epilogue epilogue(const auto& t) { return {.bias = t[4].view(), .residual = t[5].view()}; }
