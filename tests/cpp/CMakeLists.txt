@@ -88,7 +88,8 @@ if(SPOTWELD_PYTHON)
   add_exports_test(PythonModule spotweld_ffi -DEXPECTED=__tvm_ffi_rmsnorm)
 endif()
 
-if(TARGET spotweld_cpu_Avx2)
+# The sanitizer build is unoptimized, so it inlines too little for this check.
+if(TARGET spotweld_cpu_Avx2 AND NOT SPOTWELD_SANITIZE)
   foreach(isa Avx2 Avx512)
     add_test(NAME CpuBuilds.${isa}SharesNoFunction COMMAND ${CMAKE_COMMAND}
       -DNM=${CMAKE_NM} -DISA=${isa} "-DOBJECTS=$<TARGET_OBJECTS:spotweld_cpu_${isa}>"
