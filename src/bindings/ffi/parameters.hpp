@@ -1,7 +1,8 @@
 // The parameter types of an operator's binding. export.hpp shows how they are used.
 //
 // Each type reads its value from the call's Arguments, converts to the library's own type, and adds
-// its name and kind to the operator's schema.
+// its name and kind to the operator's schema. Those that hold views are references, because a view
+// is costly to copy.
 #pragma once
 
 #include <tvm/ffi/container/array.h>
@@ -82,13 +83,13 @@ struct ScalarParameter {
 /// `kDTypes` is only for the error about a dtype that the library lacks. Entry points check the
 /// rest.
 template <Text kName, Text kDTypes = kFloats>
-using In = TensorParameter<"Tensor", kName, kDTypes>;
+using In = const TensorParameter<"Tensor", kName, kDTypes>&;
 template <Text kName, Text kDTypes = kFloats>
-using Out = TensorParameter<"Tensor!", kName, kDTypes>;
+using Out = const TensorParameter<"Tensor!", kName, kDTypes>&;
 template <Text kName, Text kDTypes = kFloats>
-using OptionalIn = OptionalTensorParameter<"Tensor?", kName, kDTypes>;
+using OptionalIn = const OptionalTensorParameter<"Tensor?", kName, kDTypes>&;
 template <Text kName, Text kDTypes = kFloats>
-using OptionalOut = OptionalTensorParameter<"Tensor!?", kName, kDTypes>;
+using OptionalOut = const OptionalTensorParameter<"Tensor!?", kName, kDTypes>&;
 
 template <Text kName>
 using Bool = ScalarParameter<"bool", kName, bool>;
@@ -108,8 +109,8 @@ struct SchemeIn : Scheme {
 };
 
 /// An output that is quantized if Python sends a scheme. Python's `outputs.result` makes its parts.
-struct Result : Output {
-  explicit Result(Arguments& call) : Output(read(call)) {}
+struct ResultParameter : Output {
+  explicit ResultParameter(Arguments& call) : Output(read(call)) {}
 
   static void describe(Schema& schema) {
     schema.tensor("Tensor?", "quant_scale");
@@ -136,6 +137,8 @@ struct Result : Output {
                            scratch};
   }
 };
+
+using Result = const ResultParameter&;
 
 /// The last parameter of a binding that needs scratch memory. The binding returns the number of
 /// bytes, and runs the operator only if this is present. Python calls it once without, to ask.
@@ -171,11 +174,14 @@ struct Signature<kFunction> {
 
 /// A parameter that is made of several. `kMake` takes them, and returns a struct of the library.
 template <auto kMake>
-struct Composite : Signature<kMake>::Returned {
-  explicit Composite(Arguments& call)
+struct CompositeParameter : Signature<kMake>::Returned {
+  explicit CompositeParameter(Arguments& call)
       : Signature<kMake>::Returned(Signature<kMake>::invoke(call)) {}
   static void describe(Schema& schema) { Signature<kMake>::describe(schema); }
 };
+
+template <auto kMake>
+using Composite = const CompositeParameter<kMake>&;
 
 template <Text kName>
 QuantizedView quantized_view(In<kName + ".data", kQuantizedPart> data,
