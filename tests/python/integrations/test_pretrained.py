@@ -74,8 +74,8 @@ class WideMatmuls(TorchDispatchMode):
     "prompt",
     [pytest.param("The capital of France is", marks=pytest.mark.models), "def fibonacci(n):"],
 )
-def test_greedy_text_in_fp32_is_the_stock_text(name, prompt):
-    model, count = load(name, torch.float32), 32
+def test_greedy_text_in_fp32_is_the_stock_text(name, prompt, full):
+    model, count = load(name, torch.float32), 32 if full or DEVICE == "cuda" else 12
     inputs = AutoTokenizer.from_pretrained(name)(prompt, return_tensors="pt").to(DEVICE)
     options = {"do_sample": False, "min_new_tokens": count, "max_new_tokens": count}
     expected = model.generate(**inputs, **options)
