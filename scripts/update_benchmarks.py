@@ -27,7 +27,6 @@ GENERATED = re.compile(r"(?<=<!-- generated -->\n).*?(?=<!-- end -->)", re.DOTAL
 PAGE_ROWS = {
     "Forward pass of a model, ms": {
         "Wan 2.2 5B, 27280 tokens from text, BF16": "Wan 2.2 5B, one step",
-        "Wan 2.2 5B, 27280 tokens from text, FP8": "Wan 2.2 5B, one step, FP8",
         "Qwen3-8B, prefill of 8192 tokens, BF16": "Qwen3-8B, 8192-token prefill",
         "Qwen3-8B, prefill of 8192 tokens, FP8": "Qwen3-8B, 8192-token prefill, FP8",
     },
