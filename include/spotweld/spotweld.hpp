@@ -51,6 +51,7 @@
 #pragma once
 
 #include "spotweld/activation.hpp"
+#include "spotweld/attention.hpp"
 #include "spotweld/check.hpp"
 #include "spotweld/dsa.hpp"
 #include "spotweld/dsa_block.hpp"
@@ -59,6 +60,7 @@
 #include "spotweld/errors.hpp"
 #include "spotweld/gemm.hpp"
 #include "spotweld/info.hpp"
+#include "spotweld/kv_cache.hpp"
 #include "spotweld/norm.hpp"
 #include "spotweld/quant.hpp"
 #include "spotweld/rope.hpp"

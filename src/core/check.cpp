@@ -77,6 +77,11 @@ const Argument& Argument::shape(const Dims& expected) const {
   return *this;
 }
 
+const Argument& Argument::rank(int expected, std::string_view form) const {
+  if (tensor_ && tensor_->rank() != expected) fail("shape", form, to_string(tensor_->shape));
+  return *this;
+}
+
 const Argument& Argument::broadcasts_to(const Dims& shape) const {
   if (tensor_ && !broadcasts(tensor_->shape, shape)) {
     fail("shape", to_string(shape) + " or broadcast to it", to_string(tensor_->shape));

@@ -40,6 +40,8 @@ class Argument {
 
   const Argument& dtype(std::initializer_list<DType> allowed) const;
   const Argument& shape(const Dims& expected) const;
+  /// Requires this many dimensions. `form` names them in the message.
+  const Argument& rank(int expected, std::string_view form) const;
   /// Requires a shape that broadcasts to `shape`.
   const Argument& broadcasts_to(const Dims& shape) const;
 
@@ -87,6 +89,7 @@ class Check {
   Check(const Check&) = delete;
   Check& operator=(const Check&) = delete;
 
+  std::string_view op() const { return op_; }
   /// The name of the operator that the user called, which may in turn have called this one.
   std::string_view outermost_op() const { return outermost_->op_; }
 

@@ -31,7 +31,8 @@ struct FaultText {
 FaultText describe(const Fault& fault) {
   const std::string value = std::to_string(fault.value), bound = std::to_string(fault.bound);
   const std::string below = "below " + bound, in_range = "at least 0 and " + below;
-  const std::string in_row = " in row " + value;
+  const std::string in_row = " in row " + value, up_to = "from 0 to " + bound;
+  const std::string rising = "in order, starting at 0 and at most " + bound;
   switch (fault.kind) {
     case Fault::kSlot: return {"slots", below, value};
     case Fault::kPosition: return {"positions", below, value};
@@ -40,7 +41,7 @@ FaultText describe(const Fault& fault) {
     case Fault::kPage: return {"block_table", in_range, value};
     case Fault::kSourceRow: return {"indices", in_range, value};
     case Fault::kExpert: return {"expert_ids", "at least -1 and " + below, value};
-    case Fault::kOffset: return {"offsets", "from 0 to " + bound, value};
+    case Fault::kOffset: return {"offsets", up_to, value};
     case Fault::kFallingOffset: return {"offsets", "in order", value + " after " + bound};
     case Fault::kNanLogits: return {"logits", "free of NaN", "one" + in_row};
     case Fault::kNanProbabilities: return {"probs", "free of NaN", "one" + in_row};
@@ -49,6 +50,13 @@ FaultText describe(const Fault& fault) {
     case Fault::kTemperature: return {"temperature", "at least 0", "one that is not" + in_row};
     case Fault::kTopP: return {"top_p", "from 0 to 1", "one that is not" + in_row};
     case Fault::kMinP: return {"min_p", "from 0 to 1", "one that is not" + in_row};
+    case Fault::kQueryOffset: return {"cu_seqlens_q", rising, value};
+    case Fault::kKeyOffset: return {"cu_seqlens_k", rising, value};
+    case Fault::kKeyLength: return {"key_lengths", up_to, value};
+    case Fault::kKeyStart: return {"key_starts", up_to, value};
+    case Fault::kSeqLen: return {"seq_lens", up_to, value};
+    case Fault::kCacheScale:
+      return {"k_scale and v_scale", "positive and finite", "one that is not for head " + value};
     case Fault::kNone: break;
   }
   return {"a fault", "of a known kind", std::to_string(fault.kind)};

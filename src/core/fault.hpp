@@ -42,6 +42,13 @@ struct alignas(16) Fault {
     kTemperature,
     kTopP,
     kMinP,
+    // For attention's kinds, `value` is the bad offset or length, and `bound` is the most allowed.
+    kQueryOffset,
+    kKeyOffset,
+    kKeyLength,
+    kKeyStart,
+    kSeqLen,
+    kCacheScale,  ///< Here `value` is the KV head.
   };
 
   Kind kind = kNone;

@@ -11,11 +11,6 @@ constexpr std::int64_t kMaxPositions = std::numeric_limits<std::int32_t>::max();
 
 }  // namespace
 
-void require_rank(const Argument& argument, const TensorView& tensor, int rank,
-                  std::string_view form) {
-  if (tensor.rank() != rank) argument.fail("shape", form, to_string(tensor.shape));
-}
-
 void require_pages(const Argument& argument, const TensorView& tensor, std::string_view form) {
   if (tensor.rank() == 3 && tensor.shape[1] > 0 && tensor.shape[1] <= kMaxPositions) return;
   argument.fail("shape", std::string(form) + ", with pages that are not empty",
@@ -25,7 +20,7 @@ void require_pages(const Argument& argument, const TensorView& tensor, std::stri
 void check_tokens(Check& check, const Tokens& tokens, std::int64_t count) {
   const TensorView& table = tokens.block_table;
   const Argument argument = check.input("block_table", table).dtype({DType::kInt32, DType::kInt64});
-  require_rank(argument, table, 2, "[sequences, pages]");
+  argument.rank(2, "[sequences, pages]");
   check.input("positions", tokens.positions).dtype({DType::kInt32, DType::kInt64}).shape({count});
   check.input("seq_ids", tokens.seq_ids).dtype({DType::kInt32, DType::kInt64}).shape({count});
   if (!tokens.seq_ids && table.shape[0] < count) {

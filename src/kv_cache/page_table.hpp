@@ -88,10 +88,6 @@ struct PagedRows {
   }
 };
 
-/// Throws unless the tensor has this rank. `form` names its dimensions in the message.
-void require_rank(const Argument& argument, const TensorView& tensor, int rank,
-                  std::string_view form);
-
 /// Throws unless the tensor is [pages, rows per page, width] with at least one row per page.
 void require_pages(const Argument& argument, const TensorView& tensor, std::string_view form);
 

@@ -161,6 +161,10 @@ void check_quantizer_output(Check& check, const QuantizedOutput& out, const Tens
   check_quantized_output(check, out, x, kOwnScaleNames);
 }
 
+void check_fused_quantizer_output(Check& check, const QuantizedOutput& out, const TensorView& x) {
+  check_quantized_output(check, out, x, kFusedScaleNames);
+}
+
 void write_empty_tensor_scales(const Output& out, const Dims& shape, Stream stream) {
   const auto* quantized = std::get_if<QuantizedOutput>(&out);
   if (quantized == nullptr || !is_fp8(quantized->tensor.scheme)) return;

@@ -81,6 +81,8 @@ inline constexpr ScaleNames kFusedScaleNames{"quant_scale", "quant_global_scale"
 void check_output(Check& check, const Output& out, const TensorView& x);
 /// Validates the argument "out" of quantize(), which needs no scratch tensor for any scheme.
 void check_quantizer_output(Check& check, const QuantizedOutput& out, const TensorView& x);
+/// Validates the argument "out" of an operator that ends with a call of quantize() on `x`.
+void check_fused_quantizer_output(Check& check, const QuantizedOutput& out, const TensorView& x);
 
 /// Completes an output that has no elements. An empty FP8 tensor may still have scales, which are
 /// set to the static scales or to the scale of a block of zeros.

@@ -24,8 +24,8 @@ constexpr std::string_view kOperator = "sparse_attention";
 constexpr std::int64_t kTargetSplits = 256;
 
 void check_shapes(const TensorView& q, const TensorView& indices) {
-  require_rank({kOperator, "q", &q}, q, 3, "[T, heads, D]");
-  require_rank({kOperator, "indices", &indices}, indices, 2, "[T, K]");
+  Argument(kOperator, "q", &q).rank(3, "[T, heads, D]");
+  Argument(kOperator, "indices", &indices).rank(2, "[T, K]");
   // A grid must have fewer than 2^31 CTAs. The shapes in a scratch query have no memory behind them
   // and may be absurd, so the product is taken in floating point.
   constexpr double kMaxRows = 0x1p31 - 1;

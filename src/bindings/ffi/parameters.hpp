@@ -103,6 +103,15 @@ template <Text kName, class Value>
 using Enum = ScalarParameter<"int", kName, Value, std::int64_t>;
 
 template <Text kName>
+struct OptionalFloat : std::optional<float> {
+  explicit OptionalFloat(Arguments& call) {
+    const auto sent = call.next_scalar<tvm::ffi::Optional<double>>();
+    if (sent.has_value()) emplace(static_cast<float>(sent.value()));
+  }
+  static void describe(Schema& schema) { schema.scalar("float?", kName); }
+};
+
+template <Text kName>
 struct SchemeIn : Scheme {
   explicit SchemeIn(Arguments& call) : Scheme(call.scheme(call.next_scalar<tvm::ffi::String>())) {}
   static void describe(Schema& schema) { schema.scalar("str", kName); }

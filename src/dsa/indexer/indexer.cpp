@@ -37,7 +37,7 @@ void index_write(const TensorView& key, const TensorView& gate, const KeyWeights
                  const IndexCache& cache, const Tokens& tokens, Stream stream) {
   Check check("index_write");
   const Argument keys = check.input("key", key).floating();
-  require_rank(keys, key, 2, "[T, D]");
+  keys.rank(2, "[T, D]");
   const std::int64_t width = check_key_weights(check, weights, key.dtype);
   keys.shape({key.shape[0], width});
   check.input("gate", gate).like(key);
@@ -69,7 +69,7 @@ void index_scores(const TensorView& q, const TensorView& weights, const TensorVi
                   std::int64_t pool_size, const Tokens& tokens, float scale, const TensorView& out,
                   ScoreExtent extent, Stream stream) {
   Check check("index_scores");
-  require_rank(check.input("q", q).floating(), q, 3, "[T, heads, D]");
+  check.input("q", q).floating().rank(3, "[T, heads, D]");
   const std::int64_t count = q.shape[0], heads = q.shape[1], width = q.shape[2];
   check.input("weights", weights).dtype({q.dtype, DType::kFloat32}).shape({count, heads});
   const Argument cache = check.input("pools", pools).dtype({q.dtype});

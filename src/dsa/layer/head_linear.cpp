@@ -27,11 +27,11 @@ void head_linear(const TensorView& x, const TensorView& weight, const TensorView
                  Stream stream) {
   Check check("head_linear");
   const Argument input = check.input("x", x).floating();
-  require_rank(input, x, 3, "[T, heads, K]");
+  input.rank(3, "[T, heads, K]");
   const std::int64_t tokens = x.shape[0], heads = x.shape[1], k = x.shape[2];
   if (heads > LinearBatch::kMaxCount) input.fail("heads", "at most 65535", std::to_string(heads));
   const Argument weights = check.input("weight", weight).dtype({x.dtype});
-  require_rank(weights, weight, 3, "[heads, N, K]");
+  weights.rank(3, "[heads, N, K]");
   const std::int64_t n = weight.shape[1];
   weights.shape({heads, n, k});
   check.output("out", out).dtype({x.dtype, DType::kFloat32}).shape({tokens, heads, n});

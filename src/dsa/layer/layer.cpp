@@ -190,7 +190,7 @@ void Layer::operator()(const TensorView& x, const LayerCache& cache, const Token
   Check check(kOperator);
   const LayerSizes sizes = LayerSizes::of(check, weights_);
   const Argument input = check.input("x", x, Check::Access::kReadOrReplace).dtype({sizes.dtype});
-  require_rank(input, x, 2, "[T, " + std::to_string(sizes.hidden) + "]");
+  input.rank(2, "[T, " + std::to_string(sizes.hidden) + "]");
   const std::int64_t count = x.shape[0];
   input.shape({count, sizes.hidden});
   check_tokens(check, tokens, count);

@@ -18,12 +18,12 @@ constexpr std::int64_t kMaxScores = 32 << 20;
 LayerSizes LayerSizes::of(Check& check, const LayerWeights& w) {
   const DType dtype = w.in_proj.dtype;
   const Argument in_proj = check.input("in_proj", w.in_proj).floating();
-  require_rank(in_proj, w.in_proj, 2, "[R + C + 2 D + I, hidden]");
-  require_rank(check.input("q_norm", w.q_norm).dtype({DType::kFloat32}), w.q_norm, 1, "[R]");
+  in_proj.rank(2, "[R + C + 2 D + I, hidden]");
+  check.input("q_norm", w.q_norm).dtype({DType::kFloat32}).rank(1, "[R]");
   const Argument key_up = check.input("key_up", w.key_up).dtype({dtype});
-  require_rank(key_up, w.key_up, 3, "[heads, C, query width]");
+  key_up.rank(3, "[heads, C, query width]");
   const Argument value_up = check.input("value_up", w.value_up).dtype({dtype});
-  require_rank(value_up, w.value_up, 3, "[heads, value width, C]");
+  value_up.rank(3, "[heads, value width, C]");
 
   LayerSizes s{.dtype = dtype,
                .hidden = w.in_proj.shape[1],

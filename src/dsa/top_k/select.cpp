@@ -28,7 +28,7 @@ void check_selection(const Check& check, const Selection& selection) {
 void select_tokens(const TensorView& scores, const TensorView& positions,
                    const Selection& selection, const TensorView& out, Stream stream) {
   Check check("select_tokens");
-  require_rank(check.input("scores", scores).dtype({DType::kFloat32}), scores, 2, "[T, pools]");
+  check.input("scores", scores).dtype({DType::kFloat32}).rank(2, "[T, pools]");
   const std::int64_t tokens = scores.shape[0];
   check.input("positions", positions).dtype({DType::kInt32, DType::kInt64}).shape({tokens});
   check_selection(check, selection);

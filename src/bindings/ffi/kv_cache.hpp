@@ -1,0 +1,20 @@
+// The parameters of a binding that reads or writes a paged cache of keys and values.
+#pragma once
+
+#include "bindings/ffi/parameters.hpp"
+#include "spotweld/kv_cache.hpp"
+
+namespace spotweld::ffi {
+
+inline constexpr Text kCacheDTypes = "float32, float16, bfloat16 or float8_e4m3fn";
+
+/// `Keys` and `Values` are both an In or both an Out.
+template <class Keys, class Values>
+KvCache kv_cache(Keys k, Values v, OptionalIn<"k_scale", "float32"> k_scale,
+                 OptionalIn<"v_scale", "float32"> v_scale) {
+  return {k, v, k_scale, v_scale};
+}
+
+using KvCacheIn = Composite<kv_cache<In<"k_cache", kCacheDTypes>, In<"v_cache", kCacheDTypes>>>;
+
+}  // namespace spotweld::ffi
