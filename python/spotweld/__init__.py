@@ -36,10 +36,11 @@ constant, so pass a changing sampler option or cache scale as a tensor.
 dtype of the CPU's exact GELU, and one page of host memory through which GPU kernels report errors.
 """
 
-from spotweld import activation, compat, dsa, gemm, nn, norm, quant, reference, rope, sampling
+from spotweld import activation, compat, dsa, fmha, gemm, nn, norm, quant, reference, rope, sampling
 from spotweld._core.faults import check
 from spotweld._core.native import BUILD as _BUILD
 from spotweld.activation import geglu, gelu, softmax, swiglu
+from spotweld.fmha import attention, paged_attention
 from spotweld.gemm import grouped_scaled_mm, linear, scaled_mm
 from spotweld.integrations import Report, accelerate, report
 from spotweld.norm import (
@@ -87,10 +88,12 @@ __all__ = [
     "add_layernorm",
     "add_rmsnorm",
     "apply_rotary_pos_emb",
+    "attention",
     "check",
     "compat",
     "dequantize",
     "dsa",
+    "fmha",
     "fused_dit_gate_residual_layernorm_gamma_beta",
     "fused_dit_gate_residual_layernorm_scale_shift",
     "fused_dit_residual_layernorm_scale_shift",
@@ -104,6 +107,7 @@ __all__ = [
     "modulated_layernorm",
     "nn",
     "norm",
+    "paged_attention",
     "precompute_rope_embeddings",
     "qk_norm_rope",
     "quant",

@@ -5,13 +5,17 @@ namespace spotweld {
 namespace {
 
 HeadScales check_head_scales(Check& check, std::string_view name,
-                             const std::optional<TensorView>& scale, const TensorView& keys) {
-  if (!scale) return {};
-  const std::int64_t kv_heads = keys.shape[2];
-  if (keys.dtype != DType::kFloat8E4M3) {
+                             const std::variant<float, TensorView>& given, const TensorView& keys) {
+  const auto* scale = std::get_if<TensorView>(&given);
+  if (keys.dtype != DType::kFloat8E4M3 && (scale != nullptr || std::get<float>(given) != 1)) {
     check.fail(name, "absent unless the cache is float8_e4m3fn", "a scale");
   }
-  const Argument argument = check.input(name, scale).dtype({DType::kFloat32});
+  if (scale == nullptr) {
+    check.finite_and_above(name, std::get<float>(given), 0);
+    return {{}, std::get<float>(given)};
+  }
+  const std::int64_t kv_heads = keys.shape[2];
+  const Argument argument = check.input(name, *scale).dtype({DType::kFloat32});
   const bool is_shared = scale->numel() == 1;
   if (!is_shared) argument.shape({kv_heads});
   const HeadScales scales{{static_cast<std::byte*>(scale->data), is_shared ? 0 : scale->strides[0],

@@ -14,10 +14,11 @@ namespace spotweld {
 
 /// The scales of the keys or of the values, by KV head.
 struct HeadScales {
-  Row scales;  ///< Absent if they are all 1. Its step is 0 if the heads share one.
+  Row scales;        ///< The caller's tensor. Its step is 0 if the heads share one scale.
+  float number = 1;  ///< The scale of every head, if there is no tensor.
 
   SPOTWELD_INLINE float operator[](std::int64_t head) const {
-    return scales ? scales.as<float>()[head * scales.step] : 1.0F;
+    return scales ? scales.as<float>()[head * scales.step] : number;
   }
 
   /// The fault of a scale that is not positive and finite, or none.

@@ -7,6 +7,7 @@
   symbolic arguments, whose storage and flags the traced Python cannot look at.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,7 +25,7 @@ def register(declared: Schema, kernel: Callable[..., None]) -> Any:
     name, tensors = declared.name, declared.tensors
     written = [index for index, tensor in enumerate(tensors) if tensor.is_written]
     schema = [_spell(*pair) for pair in enumerate(tensors + declared.scalars)]
-    floats = [index for index, argument in enumerate(schema) if argument.startswith("float ")]
+    floats = [index for index, argument in enumerate(schema) if argument.startswith("float")]
 
     def run_varying(*given: Any) -> None:
         arguments = list(given[: len(schema)])
@@ -46,7 +47,8 @@ def register(declared: Schema, kernel: Callable[..., None]) -> Any:
             arguments[index] = given[index].clone()
         varying = [_on_host(given[index]) if _may_vary(given[index]) else None for index in floats]
         for index, tensor in zip(floats, varying, strict=True):
-            arguments[index] = float(given[index]) if tensor is None else 0.0
+            if given[index] is not None:
+                arguments[index] = float(given[index]) if tensor is None else 0.0
         if any(tensor is not None for tensor in varying):
             overloads.varying(*arguments, *varying)
         else:
@@ -59,7 +61,8 @@ def register(declared: Schema, kernel: Callable[..., None]) -> Any:
         # A CUDA graph would keep the values that the tensors had when it was captured.
         held = [f"Tensor? varying{index}" for index in floats]
         define_opaque(f"{name}.varying", schema + held, run_varying, torch.Tag.cudagraph_unsafe)
-    _LIBRARY.define(f"{name}.traced({', '.join(schema).replace('float ', 'Scalar ')}) -> ()")
+    symbolic = [re.sub("^float", "Scalar", argument) for argument in schema]
+    _LIBRARY.define(f"{name}.traced({', '.join(symbolic)}) -> ()")
     _LIBRARY.impl(f"{name}.traced", expand, "CompositeImplicitAutograd")
     _LIBRARY.impl(f"{name}.traced", torch.library.fallthrough_kernel, "Negative")
     overloads = getattr(torch.ops.spotweld, name)

@@ -167,6 +167,8 @@ def require_integer(operator: str, name: str, value: object) -> int:
 
 def _scalar(operator: str, declared: Argument, value: Any) -> Any:
     name, kind, value = declared.name, declared.kind, from_numpy(value)
+    if value is None and declared.is_optional:
+        return None
     if kind == "int":
         require_integer(operator, name, value)
     elif kind != "str" and not is_number(value):

@@ -5,6 +5,7 @@ steps. The tests compare the kernels with these functions, and you can do the sa
 """
 
 from spotweld.reference._activation import geglu, gelu, swiglu
+from spotweld.reference._attention import attention, paged_attention
 from spotweld.reference._dsa import latent_gather, latent_write
 from spotweld.reference._dsa_block import (
     head_linear,
@@ -32,6 +33,7 @@ __all__ = [
     "add_layernorm",
     "add_rmsnorm",
     "apply_rotary_pos_emb",
+    "attention",
     "dequantize",
     "gated_residual",
     "geglu",
@@ -45,6 +47,7 @@ __all__ = [
     "layernorm",
     "linear",
     "modulated_layernorm",
+    "paged_attention",
     "pool_keys",
     "precompute_rope_embeddings",
     "qk_norm_rope",

@@ -8,10 +8,18 @@ namespace spotweld::ffi {
 
 inline constexpr Text kCacheDTypes = "float32, float16, bfloat16 or float8_e4m3fn";
 
+/// A scale comes as a tensor or None, and as the number for None.
+template <Text kName>
+std::variant<float, TensorView> cache_scale(OptionalIn<kName, "float32"> tensor,
+                                            Float<kName> number) {
+  if (tensor) return *tensor;
+  return number.value;
+}
+
 /// `Keys` and `Values` are both an In or both an Out.
 template <class Keys, class Values>
-KvCache kv_cache(Keys k, Values v, OptionalIn<"k_scale", "float32"> k_scale,
-                 OptionalIn<"v_scale", "float32"> v_scale) {
+KvCache kv_cache(Keys k, Values v, Composite<cache_scale<"k_scale">> k_scale,
+                 Composite<cache_scale<"v_scale">> v_scale) {
   return {k, v, k_scale, v_scale};
 }
 
