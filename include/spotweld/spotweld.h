@@ -29,11 +29,13 @@
 #define SPOTWELD_SPOTWELD_H
 
 #include "c/activation.h"
+#include "c/attention.h"
 #include "c/base.h"
 #include "c/dsa.h"
 #include "c/dsa_block.h"
 #include "c/dsa_kernels.h"
 #include "c/gemm.h"
+#include "c/kv_cache.h"
 #include "c/norm.h"
 #include "c/quant.h"
 #include "c/rope.h"

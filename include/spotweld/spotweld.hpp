@@ -11,8 +11,8 @@
 // - An output may be the same memory as an input only where the operator says so. Any other overlap
 //   with an output is refused. Separate rows or columns of one buffer are accepted, but the check
 //   is cautious, and refuses some finely interleaved views that do not touch.
-// - Scratch comes from the caller. Only some quantized outputs (quant.hpp), and sparse_attention
-//   and the DSA layer (dsa_block.hpp), need any.
+// - Scratch comes from the caller. Only some quantized outputs (quant.hpp), attention
+//   (attention.hpp), and sparse_attention and the DSA layer (dsa_block.hpp) need any.
 //
 // Results
 //

@@ -79,11 +79,20 @@ Output Call::output(const SpotweldOutput* out) const {
   return view("out", out->plain);
 }
 
+std::variant<float, TensorView> Call::cache_scale(Name name, SpotweldCacheScale scale) const {
+  if (scale.tensor) return view(name, scale.tensor);
+  return scale.number == 0 ? 1.0F : scale.number;
+}
+
+KvCache Call::kv_cache(const SpotweldKvCache* cache) const {
+  const SpotweldKvCache& c = required("cache", cache);
+  return {view("k_cache", &c.k), view("v_cache", &c.v), cache_scale("k_scale", c.k_scale),
+          cache_scale("v_scale", c.v_scale)};
+}
+
 dsa::LatentCache Call::latent_cache(const SpotweldLatentCache* cache) const {
   const SpotweldLatentCache& c = required("cache", cache);
-  const TensorView entries = view("cache", &c.entries);
-  if (c.scale_tensor) return {entries, view("scale", c.scale_tensor)};
-  return {entries, c.scale == 0 ? 1.0F : c.scale};
+  return {view("cache", &c.entries), cache_scale("scale", {c.scale, c.scale_tensor})};
 }
 
 std::size_t Call::bytes(const SpotweldShape* shape, SpotweldDType dtype) const {

@@ -5,10 +5,12 @@
 #include <cstddef>
 #include <optional>
 #include <string_view>
+#include <variant>
 
 #include "bindings/c/capi.hpp"
 #include "core/check.hpp"
 #include "spotweld/dsa.hpp"
+#include "spotweld/kv_cache.hpp"
 #include "spotweld/quant.hpp"
 
 namespace spotweld::capi {
@@ -50,6 +52,7 @@ class Call {
   QuantizedView quantized(const char* name, const SpotweldQuantized* tensor) const;
   QuantizedOutput quantized_output(const SpotweldOutput* out) const;
   Output output(const SpotweldOutput* out) const;
+  KvCache kv_cache(const SpotweldKvCache* cache) const;
   dsa::LatentCache latent_cache(const SpotweldLatentCache* cache) const;
 
   /// The size of a tensor with no gaps.
@@ -59,6 +62,9 @@ class Call {
                          std::string_view actual) const;
 
  private:
+  /// The tensor if there is one, and otherwise the number, where 0 stands for 1.
+  std::variant<float, TensorView> cache_scale(Name name, SpotweldCacheScale scale) const;
+
   std::string_view op_;
 };
 
