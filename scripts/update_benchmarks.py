@@ -1,5 +1,5 @@
 """Merges runs of `spotweld bench --json` into docs/benchmarks.json, and then regenerates
-docs/speedups.svg and the table in docs/performance.md. With no runs it only regenerates them.
+docs/speedups.svg and the tables in docs/performance.md. With no runs it only regenerates them.
 
 The data file has the format of `--json`, with one row to a line. It holds rows from many runs, so
 each row's "machine" names an entry of "machines", which has the versions that it was measured with.
@@ -10,10 +10,13 @@ import argparse
 import hashlib
 import json
 import re
+from dataclasses import dataclass
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Any
 
-from spotweld.bench.harness.case import OURS, PEERS
+from spotweld.bench.families.attention.suite import UNPAGED
+from spotweld.bench.harness.case import OURS, OURS_IN_BF16, PEERS, READ
 from spotweld.bench.report import saved
 from spotweld.bench.report.charts import draw_speedups
 from spotweld.bench.report.speedups import PEER_NAMES, is_on_cpu, processor, speedups
@@ -37,8 +40,8 @@ PAGE_ROWS = {
     "Decoding through generate, ms a token": {
         "Qwen3-8B, batch 1, BF16": "Qwen3-8B, one token, `generate`",
     },
-    "Attention on the GPU, µs": {
-        "Wan 2.2 5B, self-attention, 27280 x 27280 x 24 x 128": "Wan's attention, 27280 tokens",
+    "Attention, BF16 prefill on the GPU, µs": {
+        "1 x 27280, 24/24 x 128": "Wan's attention, 27280 tokens",
     },
     "DSA block, one step on the GPU, µs": {
         "step, batch 16, 32k context": "Sparse attention (DSA) layer, batch 16, 32k context",
@@ -73,6 +76,43 @@ PAGE_ROWS = {
 """The labels of the page's rows, by table and case."""
 
 
+@dataclass(frozen=True)
+class Summary:
+    """A row of the page's attention table, which sums up many cases."""
+
+    label: str
+    tables: str
+    """The start of the titles of the tables that hold the cases."""
+    baselines: tuple[str, ...]
+    """A case's speed-up is over the fastest of these."""
+    least_bytes: int = 0
+
+    def covers(self, record: Record) -> bool:
+        is_large = (record.get("bytes_moved") or 0) >= self.least_bytes
+        return is_large and str(record["table"]).startswith(self.tables)
+
+
+FA3 = "flash_attn_3"
+SUMMARIES = [
+    Summary(
+        "Prefill, over FlashAttention-3 and cuDNN", "Attention, BF16 prefill on", (FA3, "eager")
+    ),
+    Summary("FP8 prefill, over Spotweld's BF16", "Attention, FP8 prefill on", (OURS_IN_BF16,)),
+    Summary("Paged decode, over FlashAttention-3", "Attention, paged decode from a BF16", (FA3,)),
+    Summary("The same from an FP8 cache", "Attention, paged decode from an FP8", (FA3,)),
+    Summary(
+        "Decoding 250 MB or more, over only reading it",
+        "Attention, paged decode",
+        (READ,),
+        least_bytes=250 * 10**6,
+    ),
+    Summary("Paged prefill, over unpaged", "Attention, paged prefill from a BF16", (UNPAGED,)),
+    Summary("The same from an FP8 cache", "Attention, paged prefill from an FP8", (UNPAGED,)),
+    Summary("Portable kernels, over FlashAttention-2", "Attention, portable path", ("eager",)),
+    Summary("CPU, over PyTorch's SDPA", "Attention on the CPU", ("eager",)),
+]
+
+
 def by_name(records: list[Record]) -> dict[tuple[str, str], Record]:
     return {(record["table"], record["case"]): record for record in records}
 
@@ -83,11 +123,13 @@ def objection(data: Data, machine: dict[str, str], new: Record) -> str | None:
     if not is_on_cpu(new) and measured != published:
         return f"it was measured on {measured}, and the data on {published}"
     # Without its strongest peer, a row's speed-up would grow for no reason. So a row must have the
-    # peers of the row it replaces, or else the peers that the whole of its table has.
+    # peers of the row it replaces, or else the peers that the whole of its table has. It must also
+    # have whatever the page says it is compared with.
     table = [old for old in data["results"] if old["table"] == new["table"]]
     alike = [old for old in table if old["case"] == new["case"]] or table
     expected = [peer for peer in PEERS if alike and all(peer in old["values"] for old in alike)]
-    missing = [peer for peer in expected if peer not in new["values"]]
+    expected += [name for summary in SUMMARIES if summary.covers(new) for name in summary.baselines]
+    missing = [name for name in dict.fromkeys(expected) if name not in new["values"]]
     return f"it has no time for {listed(missing)}" if missing else None
 
 
@@ -130,8 +172,19 @@ def page_row(label: str, record: Record | None) -> str:
     return f"| {' | '.join([label, *times, PEER_NAMES[peer], speedup])} |"
 
 
+def summary_row(summary: Summary, records: list[Record]) -> str:
+    ratios = [
+        min(values[name] for name in summary.baselines) / values[OURS]
+        for values in (record["values"] for record in records if summary.covers(record))
+        if all(name in values for name in summary.baselines)
+    ]
+    if not ratios:
+        return f"| {summary.label} | not measured | |"
+    return f"| {summary.label} | {geometric_mean(ratios):.2f}x | {min(ratios):.2f}x |"
+
+
 def page_text(page: str, data: Data) -> str:
-    """Returns the page with its generated part up to date."""
+    """Returns the page with its two generated parts up to date."""
     records = by_name(data["results"])
     rows = {
         label: records.get((table, case))
@@ -143,14 +196,20 @@ def page_text(page: str, data: Data) -> str:
     def versions(package: str) -> str:
         return listed(sorted({data["machines"][record["machine"]][package] for record in shown}))
 
-    lines = [
+    results = [
         "| Case | Spotweld | Best peer | Which | Speed-up |",
         "|---|--:|--:|---|--:|",
         *(page_row(label, record) for label, record in rows.items()),
         "",
         f"Measured on {processor(data['machine'], shown)} with Spotweld {versions(OURS)}.",
     ]
-    return GENERATED.sub(lambda _: "\n".join(lines) + "\n", page)
+    attention = [
+        "| Speed-up | Geometric mean | Least |",
+        "|---|--:|--:|",
+        *(summary_row(summary, data["results"]) for summary in SUMMARIES),
+    ]
+    parts = iter([results, attention])
+    return GENERATED.sub(lambda _: "\n".join(next(parts)) + "\n", page)
 
 
 def update(docs: Path, runs: list[Path], force: bool = False) -> None:

@@ -18,7 +18,7 @@ from spotweld.bench.families import FAMILIES
 from spotweld.bench.harness.case import COPY, PEERS, Case, Options
 from spotweld.bench.report import charts, saved
 from spotweld.bench.report.speedups import processor, speedups
-from spotweld.bench.report.tables import Record, listed, tables
+from spotweld.bench.report.tables import Record, listed, summary, tables
 
 _OPTIONAL = {
     "flashinfer": ("flashinfer", "flashinfer-python"),
@@ -33,7 +33,11 @@ _OPTIONAL = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("family", nargs="?", choices=FAMILIES, help="default: all of them")
     parser.add_argument(
-        "--filter", default="", metavar="TEXT", help="only cases with TEXT in their name or table"
+        "--filter",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="only cases with TEXT in their name or table; repeat it to add more cases",
     )
     parser.add_argument(
         "--peers", nargs="*", choices=PEERS, default=PEERS, help="default: all that are installed"
@@ -52,6 +56,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="measure nothing, and draw from this saved output or --json file",
     )
+
+
+def _is_picked(filters: list[str], table: str, case: str) -> bool:
+    return not filters or any(text in f"{table}: {case}" for text in filters)
+
+
+def _quoted(filters: list[str]) -> str:
+    return " or ".join(map(repr, filters))
 
 
 def _show_progress(done: int, total: int, label: str) -> None:
@@ -115,27 +127,38 @@ def _plot(arguments: argparse.Namespace, machine: dict[str, str], records: list[
 
 def _redraw(arguments: argparse.Namespace) -> None:
     machine, every = saved.read(arguments.source)
-    records = [r for r in every if arguments.filter in f"{r['table']}: {r['case']}"]
+    records = [r for r in every if _is_picked(arguments.filter, r["table"], r["case"])]
     if not records:
-        raise ValueError(f"bench: no case in {arguments.source} matches {arguments.filter!r}")
+        raise ValueError(
+            f"bench: no case in {arguments.source} matches {_quoted(arguments.filter)}"
+        )
     _plot(arguments, machine, records)
 
 
-def _measure(cases: list[Case]) -> tuple[list[Record], list[str]]:
-    """Returns the results, and a line for each case that was skipped."""
-    records, skipped = [], []
+def _show_outcome(text: str) -> None:
+    """Reports on a case at once, so a run that is cut short still leaves its results."""
+    print("\n" * sys.stderr.isatty() + text, file=sys.stderr, flush=True)
+
+
+def _measure(cases: list[Case]) -> tuple[list[Record], list[str], list[str]]:
+    """Returns the results, and a line for each case that was skipped and each that was wrong."""
+    records, skipped, wrong = [], [], []
     for done, case in enumerate(cases):
         _show_progress(done, len(cases), f"{case.table}: {case.name}")
         torch.manual_seed(0)
         try:
             with torch.no_grad():
                 records.append({"table": case.table, "case": case.name, **asdict(case.run())})
+            _show_outcome(summary(records[-1]))
         except torch.OutOfMemoryError:
             skipped.append(f"{case.table}: {case.name}, as it does not fit in this GPU's memory")
+        except AssertionError as error:
+            wrong.append(f"{case.table}: {case.name}: {error}")
+            _show_outcome(f"    {error}")
         torch.cuda.empty_cache()
     if cases:
         _show_progress(len(cases), len(cases), "")
-    return records, skipped
+    return records, skipped, wrong
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -153,13 +176,13 @@ def run(arguments: argparse.Namespace) -> None:
         case
         for family in families.values()
         for case in family
-        if arguments.filter in f"{case.table}: {case.name}"
+        if _is_picked(arguments.filter, case.table, case.name)
     ]
     if not cases and arguments.filter:
-        error = f"bench: no case that can run here has {arguments.filter!r} in its name"
+        error = f"bench: no case that can run here has {_quoted(arguments.filter)} in its name"
         raise ValueError("\n".join([error, *(f"Skipped {line}." for line in skipped)]))
 
-    records, too_large = _measure(cases)
+    records, too_large, wrong = _measure(cases)
     skipped += too_large
     machine = _machine()
     print("\n".join(f"{key}: {value}" for key, value in machine.items()), end="\n\n")
@@ -171,3 +194,5 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.json.write_text(json.dumps(content, indent=1) + "\n")
     if arguments.plot is not None:
         _plot(arguments, machine, records)
+    if wrong:
+        raise ValueError("\n".join(["bench: these cases were wrong, and were not timed:", *wrong]))

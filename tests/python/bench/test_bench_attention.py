@@ -1,58 +1,155 @@
-"""`spotweld bench attention`. On a CPU, stand-ins take the place of the GPU kernels."""
+"""`spotweld bench attention`, at tiny sizes. A stand-in takes the place of FlashAttention-3."""
 
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
-import torch.nn.functional as F
 
-from spotweld.bench.families import attention
-from spotweld.bench.families.attention import Attention
-from spotweld.bench.harness.case import OURS, PEERS, Options
+import spotweld
+from spotweld import reference
+from spotweld.bench.families.attention import shapes, suite
+from spotweld.bench.families.attention.shapes import E4M3, Shape
+from spotweld.bench.harness import timing
+from spotweld.bench.harness.case import OURS, OURS_IN_BF16, PEERS, READ, Options
 
 CPU = torch.device("cpu")
-SMALL = Attention(queries=40, keys=24, heads=2)
+FA3 = "flash_attn_3"
+CAUSAL = Shape(2, 48, 48, 4, 2, 64, 64, causal=True)
+CROSS = Shape(1, 40, 32, 2, 2, 192, 128)
+DECODE = Shape(2, 1, 64, 4, 2, 64, 64, causal=True)
+
+both_caches = pytest.mark.parametrize("cache_dtype", [torch.bfloat16, E4M3], ids=["BF16", "FP8"])
 
 
-def attend(q, k, v):
-    """Takes `[B, tokens, heads, D]`, as the kernel does."""
-    return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)
+@pytest.fixture(autouse=True)
+def _two_sets(monkeypatch):
+    monkeypatch.setattr(timing, "_MAX_SETS", 2)
+
+
+def described(q, k, v, block_table, lengths, options):
+    """The arguments of `get_scheduler_metadata` that suit a call."""
+    return options | {
+        "batch_size": len(lengths),
+        "num_heads_q": q.shape[-2],
+        "num_heads_kv": k.shape[-2],
+        "headdim": q.shape[-1],
+        "headdim_v": v.shape[-1],
+        "cache_seqlens": lengths.tolist(),
+        "qkv_dtype": q.dtype,
+        "page_size": None if block_table is None else k.shape[1],
+    }
 
 
 @pytest.fixture
-def _on_cpu(monkeypatch):
-    def varlen(q, k, v, max_seqlen_q, cu_seqlens_q, max_seqlen_k, cu_seqlens_k, **options):
-        assert (max_seqlen_q, cu_seqlens_q.tolist()) == (40, [0, 40])
-        assert (max_seqlen_k, cu_seqlens_k.tolist()) == (24, [0, 24])
-        assert options == {"causal": False, "fa_version": 3}
-        return attend(q[None], k[None], v[None])[0]
+def flash_attention(monkeypatch):
+    """Installs the stand-in, and gives the dtype, splits and use of a schedule of its calls."""
+    settings = set()
 
-    library = SimpleNamespace(flash_attn_varlen_func=varlen)
+    def get_scheduler_metadata(cache_seqlens, **options):
+        return options | {"cache_seqlens": cache_seqlens.tolist()}
+
+    def flash_attn_varlen_func(
+        q, k, v, *, fa_version, cu_seqlens_k=None, seqused_k=None, block_table=None, **options
+    ):
+        schedule, starts = options.pop("scheduler_metadata", None), options["cu_seqlens_q"]
+        lengths = cu_seqlens_k.diff() if block_table is None else seqused_k
+        assert (fa_version, k.dtype, v.dtype) == (3, q.dtype, q.dtype)
+        assert {starts.dtype, lengths.dtype} == {torch.int32}
+        assert options["max_seqlen_q"] == starts.diff().max()
+        assert options["max_seqlen_k"] == lengths.max()
+        assert schedule in (None, described(q, k, v, block_table, lengths, options))
+        settings.add((q.dtype, options["num_splits"], schedule is not None))
+
+        qkv = (x.bfloat16() for x in (q, k, v))
+        shared = {"cu_seqlens_q": starts, "causal": options["causal"]}
+        if block_table is None:
+            return reference.attention(*qkv, cu_seqlens_k=cu_seqlens_k, **shared)
+        assert block_table.dtype == torch.int32
+        return reference.paged_attention(*qkv, block_table, lengths, **shared)
+
+    library = SimpleNamespace(
+        flash_attn_varlen_func=flash_attn_varlen_func, get_scheduler_metadata=get_scheduler_metadata
+    )
     monkeypatch.setitem(sys.modules, "vllm.vllm_flash_attn", library)
-    monkeypatch.setattr(attention, "attend", attend)
-    monkeypatch.setattr(attention, "rotation_size", lambda size: 2)
+    return settings
 
 
-@pytest.mark.usefixtures("_on_cpu")
-def test_the_peers_are_verified_and_one_that_cannot_run_is_left_out():
-    result = SMALL.run(PEERS, CPU)
-    assert set(result.values) == {OURS, "eager", "flash_attn_3"}
-    assert result.flops == 4 * 40 * 24 * 2 * 128
-    assert result.notes[0].startswith("cuDNN left out")
-    assert result.notes[1:] == ["eager is SDPA's flash back end"]
+@pytest.mark.parametrize("shape", [CAUSAL, CROSS], ids=str)
+def test_prefill_leaves_out_a_peer_that_cannot_run(flash_attention, shape):
+    result = suite.prefill(shape, PEERS, CPU)
+    assert set(result.values) == {OURS, FA3}
+    assert result.notes[0].startswith("eager with SDPA's cuDNN back end left out")
+    assert result.notes[1].startswith(f"{FA3} ran with num_splits=0")
+    assert flash_attention == {(torch.bfloat16, 0, False), (torch.bfloat16, 0, True)}
 
 
-@pytest.mark.usefixtures("_on_cpu")
-def test_a_kernel_that_misses_a_key_is_not_timed(monkeypatch):
-    monkeypatch.setattr(attention, "attend", lambda q, k, v: attend(q, k[:, :-1], v[:, :-1]))
+def test_fp8_prefill_notes_the_errors_and_is_compared_with_bf16(flash_attention):
+    result = suite.fp8_prefill(CAUSAL, PEERS, CPU)
+    assert result.speedups_over == [OURS_IN_BF16, FA3]
+    assert [note.partition(" has a relative error of ")[0] for note in result.notes[:2]] == [
+        OURS,
+        FA3,
+    ]
+    assert flash_attention == {(E4M3, 0, False), (E4M3, 0, True)}
+
+
+@both_caches
+def test_paged_decode_tries_every_setting_of_its_peer(flash_attention, cache_dtype):
+    result = suite.paged_decode(cache_dtype, DECODE, PEERS, CPU)
+    assert set(result.values) == {OURS, FA3, READ}
+    assert result.bytes_moved == 2 * 64 * 2 * (64 + 64) * cache_dtype.itemsize
+    assert flash_attention == {
+        (cache_dtype, splits, scheduled) for splits in (0, 1, 32) for scheduled in (False, True)
+    }
+
+
+@both_caches
+def test_paged_prefill_is_compared_with_unpaged(default_device, cache_dtype):
+    result = suite.paged_prefill(cache_dtype, CAUSAL, PEERS, default_device)
+    assert set(result.values) == {OURS, suite.UNPAGED}
+    assert result.flops == 4 * 2 * 48 * 48 * 4 * 64 // 2
+
+
+@pytest.mark.parametrize("shape", [CAUSAL, DECODE], ids=str)
+def test_the_cpu_is_compared_with_sdpa(shape):
+    assert set(suite.on_cpu(shape, PEERS, CPU).values) == {OURS, "eager"}
+
+
+def test_a_kernel_that_misses_the_last_key_is_not_timed(monkeypatch):
+    def short(q, k, v, causal, precision):
+        output = reference.attention(q, k, v, causal=True)
+        output[:, -1:] = reference.attention(q[:, -1:], k[:, :-1], v[:, :-1])
+        return output
+
+    monkeypatch.setattr(spotweld, "attention", short)
     with pytest.raises(AssertionError, match="spotweld is off by"):
-        SMALL.run((), CPU)
+        suite.prefill(CAUSAL, (), CPU)
 
 
-def test_the_kernel_runs_beside_both_back_ends_of_pytorch(gpu):
-    if not list(attention.cases(Options((), gpu))):
-        pytest.skip("this back end has no attention kernel")
-    result = Attention(queries=1000, keys=512, heads=2).run(("eager",), gpu)
-    assert set(result.values) == {OURS, "eager"}
-    assert not any("left out" in note for note in result.notes)
+def test_pages_are_shuffled():
+    _, block_table = shapes.paged(shapes.decode(2, 256).inputs(CPU), E4M3)
+    pages = block_table.flatten().tolist()
+    assert pages != sorted(pages) == list(range(32))
+
+
+def test_every_case_has_a_name_of_its_own_and_whole_pages(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    names = [(case.table, case.name) for case in suite.cases(Options(PEERS, torch.device("cuda")))]
+    assert len(names) == len(set(names))
+    assert all(shape.keys % shapes.PAGE_SIZE == 0 for shape in shapes.PREFILL + shapes.DECODE)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("measure", "shape", "other"),
+    [
+        (suite.prefill, CAUSAL, "eager"),
+        (suite.portable, CAUSAL, "eager"),
+        (suite.fp8_prefill, CAUSAL, OURS_IN_BF16),
+        (partial(suite.paged_decode, E4M3), DECODE, READ),
+    ],
+)
+def test_the_gpu_cases_run_in_cuda_graphs(measure, shape, other):
+    assert set(measure(shape, ("eager",), torch.device("cuda:0")).values) == {OURS, other}

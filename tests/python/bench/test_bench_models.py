@@ -16,14 +16,9 @@ from spotweld.__main__ import main
 from spotweld.bench.families import FAMILIES
 from spotweld.bench.families.models import suite
 from spotweld.bench.families.models.architectures import Qwen3, Wan
-from spotweld.bench.families.models.decoding import (
-    OURS_IN_BF16,
-    Decoding,
-    static_step,
-    weight_bytes,
-)
+from spotweld.bench.families.models.decoding import Decoding, static_step, weight_bytes
 from spotweld.bench.families.models.variants import Variants, compare
-from spotweld.bench.harness.case import OURS, READ, Options
+from spotweld.bench.harness.case import OURS, OURS_IN_BF16, READ, Options
 
 CPU = torch.device("cpu")
 WAN = Wan(layers=2, heads=1, ffn_width=256, text_width=32, text_tokens=4, grid=(2, 2, 3))

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from spotweld.bench.families import FAMILIES, attention
+from spotweld.bench.families import FAMILIES
 from spotweld.bench.harness.case import PEERS, Options, Result
 from spotweld.bench.report import saved
 from spotweld.bench.report.speedups import speedups
@@ -70,11 +70,12 @@ def test_an_edited_time_makes_the_page_and_the_chart_stale(docs):
 
 def test_every_published_row_is_a_case_of_the_benchmark(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
-    monkeypatch.setattr(attention, "is_offered", lambda *arguments: True)
     options = Options(PEERS, torch.device("cuda:0"))
     cases = {(case.table, case.name) for family in FAMILIES.values() for case in family(options)}
     on_page = {(table, case) for table, labels in script.PAGE_ROWS.items() for case in labels}
     assert {*on_page, *script.by_name(data_of(script.DOCS)["results"])} - cases == set()
+    for summary in script.SUMMARIES:
+        assert any(table.startswith(summary.tables) for table, _ in cases), summary.label
 
 
 def test_a_run_replaces_its_rows_and_adds_new_ones_to_their_table(docs):
@@ -109,6 +110,20 @@ def test_a_row_that_would_mislead_needs_force(docs, capsys, case, values, machin
     assert reason in capsys.readouterr().out
     forced = script.by_name(script.merged(data, run, force=True)["results"])
     assert forced[NORMS, case]["values"]["eager"] == values["eager"]
+
+
+def test_attention_is_summed_up_over_the_faster_peer_and_needs_both(docs, capsys):
+    table, data = "Attention, BF16 prefill on the GPU, µs", data_of(docs)
+    rows = [
+        (table, "cuDNN wins", {"spotweld": 2, "eager": 1, "flash_attn_3": 9}),
+        (table, "FlashAttention-3 wins", {"spotweld": 1, "eager": 9, "flash_attn_3": 8}),
+        (table, "alone with cuDNN", {"spotweld": 1, "eager": 9}),
+    ]
+    records = script.merged(data | {"results": []}, write_run(docs, rows), force=False)["results"]
+    assert "alone with cuDNN, as it has no time for flash_attn_3." in capsys.readouterr().out
+    prefill, *others = (script.summary_row(summary, records) for summary in script.SUMMARIES)
+    assert prefill.endswith("| 2.00x | 0.50x |")
+    assert all("not measured" in row for row in others)
 
 
 def test_printed_tables_are_not_merged(docs):

@@ -15,7 +15,7 @@ from spotweld.__main__ import main
 from spotweld._core import native
 from spotweld.bench import cli
 from spotweld.bench.harness import timing
-from spotweld.bench.harness.case import OURS, PEERS
+from spotweld.bench.harness.case import OURS, PEERS, Case, Result
 from spotweld.bench.harness.memory_bound import time_memory_bound
 
 
@@ -119,7 +119,7 @@ def test_bench_without_a_gpu_measures_the_cpu_and_lists_the_rest(
     assert [set(record["values"]) for record in content["results"]] == [{OURS, "copy", *timed}]
     assert f"| {case} |" in output
     assert "Skipped the GPU cases, as there is no GPU." in output
-    assert "Skipped all of scaled_mm, models and attention, where no case can run" in output
+    assert "Skipped all of scaled_mm and models, where no case can run" in output
     assert f"Skipped {line}" in output
     assert re.findall(r"^Skipped (.*)\.$", output, re.M) == content["skipped"]
 
@@ -146,6 +146,25 @@ def test_bench_beside_a_gpu_names_what_is_not_installed(cuda_version, monkeypatc
     else:
         assert options.gpu is None
         assert skipped[0] == "the GPU cases, as this build is CPU-only"
+
+
+def test_bench_reports_each_case_at_once_and_fails_for_a_wrong_one_at_the_end(
+    monkeypatch, tmp_path, capsys
+):
+    def wrong():
+        assert "spotweld: 2.00, eager: 3.00, Speed-up: 1.50x\n    a note" in capsys.readouterr().err
+        raise AssertionError("it is off")
+
+    def right():
+        return Result({OURS: 2, "eager": 3}, notes=["a note"])
+
+    runs = {"first": right, "second": wrong, "third": right, "unasked": right}
+    cases = [Case("Norms, µs", name, run) for name, run in runs.items()]
+    monkeypatch.setitem(cli.FAMILIES, "norm", lambda options: cases)
+    path = tmp_path / "run.json"
+    assert main(["bench", "norm", "--filter", "ir", "--filter", "second", "--json", str(path)]) == 2
+    assert capsys.readouterr().err.endswith("were not timed:\nNorms, µs: second: it is off\n")
+    assert [row["case"] for row in json.loads(path.read_text())["results"]] == ["first", "third"]
 
 
 def test_bench_times_no_wrong_result():

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable
 from itertools import chain
 
-from spotweld.bench.families import activation, attention, dit, norm, rope, softmax
+from spotweld.bench.families import activation, dit, norm, rope, softmax
+from spotweld.bench.families.attention import suite as attention
 from spotweld.bench.families.dsa import block, latent_cache
 from spotweld.bench.families.matmul import linear, scaled_mm
 from spotweld.bench.families.models import suite

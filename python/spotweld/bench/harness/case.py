@@ -9,6 +9,8 @@ import torch
 Function = Callable[..., Any]
 
 OURS = "spotweld"
+OURS_IN_BF16 = f"{OURS} BF16"
+"""What an FP8 case is compared with, besides its peers."""
 PEERS = ("eager", "torch.compile", "flashinfer", "deep_gemm", "flash_attn_3")
 """What a user would run in place of Spotweld. A speed-up is over the fastest of these."""
 COPY = "copy"

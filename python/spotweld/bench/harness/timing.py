@@ -18,9 +18,9 @@ import torch
 
 Call = Callable[[], Any]
 
+ROUNDS = 9
 _ROTATION_BYTES = 300e6  # This is six times an H100's L2.
 _MAX_SETS = 64
-_ROUNDS = 9
 
 
 def rotation_size(bytes_moved: int) -> int:
@@ -75,7 +75,7 @@ def time_interleaved(
     device: torch.device,
     *,
     wall: bool = False,
-    rounds: int = _ROUNDS,
+    rounds: int = ROUNDS,
     warm_up: bool = True,
 ) -> dict[str, float]:
     """Returns each implementation's median µs per call. Every round times each of them once.

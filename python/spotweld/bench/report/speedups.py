@@ -11,7 +11,9 @@ from spotweld.bench.report.tables import Record, listed
 _ROWS = {
     r"(Forward pass|Decoding).*, BF16$": "Whole models, random weights",
     r"(Forward pass|Decoding).*, FP8$": "FP8 models, over stock BF16",
-    r"Attention": "Wan's attention",
+    r"Attention, BF16 prefill": "Attention, prefill",
+    r"Attention, FP8 prefill": "Attention, FP8 prefill",
+    r"Attention, paged decode": "Attention, paged decode",
     r"Sampling": "Sampling",
     r"(FP8 with )?1 to \d+ rows": "Row operators, 1 to 64 rows",
     r"Norms": "Norms",

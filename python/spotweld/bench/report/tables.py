@@ -51,6 +51,12 @@ def _cells(record: Record) -> dict[str, str]:
     return cells
 
 
+def summary(record: Record) -> str:
+    """Shows the cells of a case on one line, and its notes under it."""
+    cells = [f"{column}: {cell}" for column, cell in _cells(record).items() if column != "Case"]
+    return "\n".join(f"    {line}" for line in [", ".join(cells), *record["notes"]])
+
+
 def _table(rows: list[dict[str, str]]) -> str:
     columns = list(dict.fromkeys(column for row in rows for column in row))
     columns.sort(key=lambda column: (column.startswith("Speed-up"), column in _LIMITS.values()))

@@ -1,14 +1,11 @@
-"""The conditions that a matmul is timed in: cold operands, and the tuned or portable back end."""
+"""Keeps the operands of a matmul cold while it is timed."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from spotweld._core import native
 from spotweld.bench.harness.timing import rotation_size
 
 SKINNY_ROWS = 16
@@ -17,16 +14,6 @@ _STREAMED_BYTES = 2 * 10**9
 beforehand stays there, and part of the usual, smaller rotation would never be cold."""
 
 _Operands = TypeVar("_Operands")
-
-
-@contextmanager
-def portable_path(device: torch.device) -> Iterator[None]:
-    limit, before = native.export("limit_backend"), native.export("cuda_backend")(device.index)
-    limit("portable")
-    try:
-        yield
-    finally:
-        limit(before)
 
 
 def rotation(operands: _Operands, rows: int, out_bytes: int) -> list[_Operands]:

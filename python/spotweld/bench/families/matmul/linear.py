@@ -11,10 +11,11 @@ from torch import Tensor
 
 import spotweld
 from spotweld import reference
-from spotweld.bench.families.matmul.conditions import SKINNY_ROWS, portable_path, rotation
+from spotweld.bench.families.matmul.conditions import SKINNY_ROWS, rotation
 from spotweld.bench.harness.case import HOST_TABLE, OURS, READ, Case, Options, Result
 from spotweld.bench.harness.limits import read_calls
 from spotweld.bench.harness.overheads import host_cost
+from spotweld.bench.harness.portable import portable_path
 from spotweld.bench.harness.spot_check import checked_rows, spot_check
 from spotweld.bench.harness.timing import Call, keep_fastest, time_interleaved
 

@@ -18,10 +18,11 @@ from torch import Tensor
 import spotweld
 from spotweld import FP8_BLOCK, FP8_GROUP, FP8_ROW, FP8_TENSOR, Quantized, Scheme, reference
 from spotweld.bench.families.matmul import deep_gemm_peer
-from spotweld.bench.families.matmul.conditions import portable_path, rotation
+from spotweld.bench.families.matmul.conditions import rotation
 from spotweld.bench.harness.case import COPY, HOST_TABLE, MEMORY_TABLE, OURS, Case, Options, Result
 from spotweld.bench.harness.limits import copy_calls
 from spotweld.bench.harness.overheads import host_cost, peak_memory
+from spotweld.bench.harness.portable import portable_path
 from spotweld.bench.harness.spot_check import checked_rows, spot_check
 from spotweld.bench.harness.timing import Call, synchronize, time_interleaved
 

@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from spotweld.bench.families.models.variants import Variants, compare
-from spotweld.bench.harness.case import OURS, READ, Result
+from spotweld.bench.harness.case import OURS, OURS_IN_BF16, READ, Result
 from spotweld.bench.harness.limits import read_calls
 from spotweld.bench.harness.timing import Call, keep_fastest, time_interleaved
 from spotweld.nn import QuantizedWeight
 
-OURS_IN_BF16 = f"{OURS} BF16"
 _ROUNDS = 3
 _READ_PARTS = 8
 """The read-only time is scaled from a buffer this many times smaller, yet far larger than L2."""
