@@ -32,8 +32,9 @@ treats it as a constant until it changes, and then compiles once more for all va
 whose float has changed runs outside the CUDA graphs. With both settings together, every float is a
 constant, so pass a changing sampler option or cache scale as a tensor.
 
-**Memory.** Spotweld keeps 148 KB for each thread that runs a CPU matmul, 256 KB for each 16-bit
-dtype of the CPU's exact GELU, and one page of host memory through which GPU kernels report errors.
+**Memory.** Spotweld keeps 512 KB for each thread that runs a matmul or attention on the CPU, 256 KB
+for each 16-bit dtype of the CPU's exact GELU, and one page of host memory through which GPU kernels
+report errors.
 """
 
 from spotweld import activation, compat, dsa, fmha, gemm, nn, norm, quant, reference, rope, sampling

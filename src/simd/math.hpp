@@ -25,6 +25,20 @@ SPOTWELD_INLINE Floats exp2(const Floats& a) {
   });
 }
 
+/// Returns tanh(a), with a relative error that stays small near zero too.
+SPOTWELD_INLINE Floats tanh(const Floats& a) {
+  const Floats size = Floats::from([&](int i) { return greater(-a.part[i], a.part[i]); });
+  const Floats decay = exp2(size * Floats::all(-2 * kLog2E));
+  return Floats::from([&](int i) {
+    // Near zero, 1 - decay would cancel. Five terms of Lambert's continued fraction serve there.
+    const FloatRegister x = a.part[i], square = x * x;
+    const auto is_large = size.part[i] >= 0.75F;
+    const FloatRegister rise = x < 0 ? decay.part[i] - 1 : 1 - decay.part[i];
+    return (is_large ? rise : x * (945 + square * (105 + square))) /
+           (is_large ? 1 + decay.part[i] : 945 + square * (420 + square * 15));
+  });
+}
+
 SPOTWELD_INLINE Floats reciprocal(const Floats& a) {
   return Floats::from([&](int i) { return 1 / a.part[i]; });
 }
@@ -43,6 +57,11 @@ SPOTWELD_INLINE Floats magnitude_up_to(const Floats& a, float limit) {
   });
 }
 
+/// The larger of the two, or `b` if either is NaN.
+SPOTWELD_INLINE Floats greater(const Floats& a, const Floats& b) {
+  return Floats::from([&](int i) { return greater(a.part[i], b.part[i]); });
+}
+
 /// The larger of the two, or NaN if either is.
 SPOTWELD_INLINE Floats max_or_nan(const Floats& a, const Floats& b) {
   return Floats::from([&](int i) {
@@ -58,6 +77,18 @@ SPOTWELD_INLINE float largest_lane(const Floats& a) {
     if (a[lane] > largest || is_nan(a[lane])) largest = a[lane];
   }
   return largest;
+}
+
+/// Returns the largest lane in every lane. Unlike largest_lane(), it may overlook a NaN.
+template <int kDistance = kLanes / 2>
+SPOTWELD_INLINE Floats spread_largest(const Floats& a) {
+  const Floats larger = Floats::from([&](int i) {
+    constexpr auto kOpposite = [](int k) { return k ^ (kDistance % kRegisterLanes); };
+    const FloatRegister other = a.part[i ^ (kDistance / kRegisterLanes)];
+    return greater(a.part[i], pick<kOpposite>(other, other));
+  });
+  if constexpr (kDistance > 1) return spread_largest<kDistance / 2>(larger);
+  return larger;
 }
 
 /// Returns a mask whose bit `i` is set if lane `i` is at least `threshold`.

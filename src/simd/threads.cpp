@@ -1,4 +1,4 @@
-// Runs parallel loops on OpenMP, and owns each thread's workspace.
+// Runs parallel loops on OpenMP, and allocates each thread's workspace.
 #include "simd/threads.hpp"
 
 #include <omp.h>

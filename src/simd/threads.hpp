@@ -33,7 +33,7 @@ SPOTWELD_INLINE void for_each_range(std::int64_t tasks, std::int64_t total_eleme
   run_tasks(tasks, total_elements, {&run, call});
 }
 
-inline constexpr std::size_t kWorkspaceBytes = std::size_t{148} * 1024;
+inline constexpr std::size_t kWorkspaceBytes = std::size_t{512} * 1024;
 inline constexpr std::size_t kWorkspaceAlignment = 64;
 
 /// Returns kWorkspaceBytes of memory that belong to the calling thread, for buffers that would

@@ -14,6 +14,7 @@
 
 #include "gemm/gemm_params.hpp"
 #include "simd/access.hpp"
+#include "simd/panel.hpp"
 #include "simd/parallel.hpp"
 #include "simd/transpose.hpp"
 
@@ -87,9 +88,7 @@ class ProductTile {
   }
 
  private:
-  /// The microkernel's rows: enough accumulators to hide the FMA latency, and few enough to leave
-  /// registers for the operands.
-  static constexpr int kMicroRows = kRegisterLanes == 16 ? 8 : kRegisterLanes == 8 ? 3 : 1;
+  static constexpr int kMicroRows = kPanelMicroRows;
   static constexpr int kPaddedRows = round_up(kMaxRows, kMicroRows);
 
   SPOTWELD_INLINE Columns columns_of(int panel) const {
@@ -104,7 +103,7 @@ class ProductTile {
       if (row < rows_.count) source.open(x, rows_.first + row, slice);
       for (int k = 0; k < slice.count; k += kLanes) {
         const Floats values = row < rows_.count ? source.load(slice, k) : Floats{};
-        __builtin_memcpy(&x_[row][k], &values, sizeof values);
+        __builtin_memcpy(&x_[row * kSlice + k], &values, sizeof values);
       }
     }
   }
@@ -137,12 +136,7 @@ class ProductTile {
 
   __attribute__((noinline)) void microkernel(int panel, int first_row, int depth) {
     Floats acc[kMicroRows] = {};
-    for (int k = 0; k < depth; ++k) {
-#pragma GCC unroll 8
-      for (int i = 0; i < kMicroRows; ++i) {
-        acc[i] = fma(Floats::all(x_[first_row + i][k]), panel_[k], acc[i]);
-      }
-    }
+    multiply_panel(&x_[first_row * kSlice], kSlice, 1, panel_, depth, acc);
 #pragma GCC unroll 8
     for (int i = 0; i < kMicroRows; ++i) {
       acc_[panel][first_row + i] = acc_[panel][first_row + i] + acc[i];
@@ -152,7 +146,7 @@ class ProductTile {
   Span rows_, columns_;
   Floats acc_[kMaxColumns / kLanes][kPaddedRows];
   Floats panel_[kSlice];
-  alignas(Floats) float x_[kPaddedRows][kSlice];
+  alignas(Floats) float x_[kPaddedRows * kSlice];
 };
 
 static_assert(sizeof(ProductTile) <= kWorkspaceBytes &&

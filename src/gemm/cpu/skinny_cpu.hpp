@@ -4,17 +4,17 @@
 // FP32 in registers, while it prefetches the next slice. Only x is converted ahead of time, into
 // L1.
 //
-// The SIMD lanes run along K. Each element of the product has kPartials partial sums, each of which
-// takes two columns of every chunk of kLanes, in order. A tree adds them up at the end. Neither the
+// The SIMD lanes run along K. Each element of the product has kPairs partial sums, each of which
+// takes one pair of columns from every chunk, in order. A tree adds them up at the end. Neither the
 // slice width nor the microkernel's shape affects that order, so a row has the same bits whatever
 // rows are beside it.
 #pragma once
 
 #include <cstdint>
-#include <type_traits>
 
 #include "gemm/gemm_params.hpp"
 #include "simd/access.hpp"
+#include "simd/column_pairs.hpp"
 #include "simd/parallel.hpp"
 
 namespace spotweld::simd {
@@ -52,9 +52,9 @@ class SkinnyTile {
 
   /// Reduces the partial sums of one row of x to its kLanes outputs.
   Floats row(int index) const {
-    Floats acc[kPartials];
+    Floats acc[kPairs];
     __builtin_memcpy(acc, partials_[index], sizeof acc);
-    for (int count = kPartials / 2; count > 0; count /= 2) {
+    for (int count = kPairs / 2; count > 0; count /= 2) {
       for (int i = 0; i < count; ++i) {
         unzip(acc[2 * i], acc[2 * i + 1]);
         acc[i] = acc[2 * i] + acc[2 * i + 1];
@@ -69,8 +69,6 @@ class SkinnyTile {
   static constexpr std::int64_t kSize = sizeof(Element);
   static constexpr int kSlice = 512;
   static constexpr std::int64_t kShortPrefetchBytes = 1024;
-  static constexpr int kPartials = kLanes / 2;
-  static constexpr int kPartialRegisters = kPartials / kRegisterLanes;
   /// The most rows of x whose accumulators, for two rows of the weight, fit in registers.
   static constexpr int kMicroRows = kRegisterLanes == 16 ? 8 : 4;
 
@@ -80,26 +78,6 @@ class SkinnyTile {
     std::int64_t stride_bytes;
     std::int64_t ahead_bytes = 0;  ///< The prefetch distance.
   };
-
-  /// The two columns of a chunk that each lane of a register of partial sums takes.
-  struct Pair {
-    FloatRegister first, second;
-  };
-
-  SPOTWELD_INLINE static Pair widen(const void* chunk, int part) {
-    const auto* elements = static_cast<const Element*>(chunk);
-    if constexpr (std::is_same_v<T, BFloat16>) {  // Adjacent columns need no shuffle.
-      WordRegister words;
-      __builtin_memcpy(&words, elements + 2 * kRegisterLanes * part, sizeof words);
-      return {reinterpret_cast<FloatRegister>(words << 16),
-              reinterpret_cast<FloatRegister>(words & 0xFFFF0000)};
-    } else {
-      typename T::Register first, second;
-      __builtin_memcpy(&first, elements + kRegisterLanes * part, sizeof first);
-      __builtin_memcpy(&second, elements + kRegisterLanes * part + kPartials, sizeof second);
-      return {T::widen(first), T::widen(second)};
-    }
-  }
 
   /// Covers the rows of x in as few passes as possible, with the smallest microkernel that does so.
   template <int kRows = kMicroRows>
@@ -114,7 +92,7 @@ class SkinnyTile {
     for (int row = 0; row < rows_; row += kRows) {
       widen_rows(row, kRows, slice);
       for (int column = 0; column < columns_; column += kColumns) {
-        for (int part = 0; part < kPartialRegisters; ++part) {
+        for (int part = 0; part < kPairRegisters; ++part) {
           microkernel<kRows, kColumns>(row, column, part, weights, chunks, prefetch_stride);
         }
       }
@@ -127,8 +105,8 @@ class SkinnyTile {
     for (int m = 0; m < count; ++m) {
       const Row source = x_[first_row + m < rows_ ? first_row + m : rows_ - 1];
       const auto put = [&](int chunk, const Element* elements) {
-        for (int part = 0; part < kPartialRegisters; ++part) {
-          widened_[part][chunk * count + m] = widen(elements, part);
+        for (int part = 0; part < kPairRegisters; ++part) {
+          widened_[part][chunk * count + m] = widen_pairs<T>(elements, part);
         }
       };
       const int in_place = source.step == 1 ? slice.count / kLanes : 0;
@@ -154,16 +132,16 @@ class SkinnyTile {
     }
 
     for (std::int64_t i = 0; i < chunks; ++i) {
-      Pair w[kColumns];
+      ColumnPairs w[kColumns];
 #pragma GCC unroll 4
       for (int n = 0; n < kColumns; ++n) {
-        w[n] = widen(sources[n] + i * kLanes * kSize, part);
+        w[n] = widen_pairs<T>(sources[n] + i * kLanes * kSize, part);
         prefetch_lines<kLanes * kSize, /*kToL1=*/true>(sources[n],
                                                        weights.ahead_bytes + i * prefetch_stride);
       }
 #pragma GCC unroll 8
       for (int m = 0; m < kRows; ++m) {
-        const Pair& x = widened_[part][i * kRows + m];
+        const ColumnPairs& x = widened_[part][i * kRows + m];
         const FloatRegister first = keep_in_register(x.first), second = keep_in_register(x.second);
 #pragma GCC unroll 4
         for (int n = 0; n < kColumns; ++n) {
@@ -180,8 +158,8 @@ class SkinnyTile {
     }
   }
 
-  FloatRegister partials_[kMaxSkinnyRows][kLanes][kPartialRegisters];
-  Pair widened_[kPartialRegisters][kSlice / kLanes * kMicroRows];
+  FloatRegister partials_[kMaxSkinnyRows][kLanes][kPairRegisters];
+  ColumnPairs widened_[kPairRegisters][kSlice / kLanes * kMicroRows];
   const GridRows& x_;
   int rows_, columns_;
 };
