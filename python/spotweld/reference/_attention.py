@@ -3,44 +3,49 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+_Window = tuple[int, int] | None
 
-def _visible(
-    queries: int, keys: int, causal: bool, window: tuple[int, int] | None, device: torch.device
-) -> Tensor:
-    """A `[queries, keys]` mask of the keys that each query sees."""
-    left, right = (-1, -1) if window is None else window
-    positions = torch.arange(keys - queries, keys, device=device)
-    ahead = torch.arange(keys, device=device) - positions[:, None]
-    visible = torch.ones_like(ahead, dtype=torch.bool)
-    if left >= 0:
-        visible &= ahead >= -left
-    if right >= 0 or causal:
-        visible &= ahead <= (0 if causal else right)
-    return visible
+
+def _first_seen(queries: int, keys: int, window: _Window) -> int:
+    """The queries of a sequence see, between them, every key from this one on."""
+    if queries == 0:
+        return keys
+    return 0 if window is None or window[0] < 0 else max(keys - queries - window[0], 0)
 
 
 def _attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    visible: Tensor,
+    causal: bool,
+    window: _Window,
     scale: float | None,
     softcap: float | None,
     sinks: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """The result and the LSE of one sequence, whose tensors are `[tokens, heads, D]`."""
     grouped = q.double().unflatten(1, (k.shape[1], q.shape[1] // k.shape[1]))
-    scores = torch.einsum("qhgd,khd->qhgk", grouped, k.double())
+    scores = torch.einsum("qhgd,khd->hgqk", grouped, k.double())
     scores *= q.shape[-1] ** -0.5 if scale is None else scale
     if softcap is not None:
         scores = softcap * (scores / softcap).tanh()
-    sink = scores.new_full(grouped.shape[:3], -torch.inf)
+
+    positions = torch.arange(len(k) - len(q), len(k), device=q.device)
+    ahead = torch.arange(len(k), device=q.device) - positions[:, None]
+    left, right = (-1, -1) if window is None else window
+    if left >= 0:
+        scores.masked_fill_(ahead < -left, -torch.inf)
+    if right >= 0 or causal:
+        scores.masked_fill_(ahead > (0 if causal else right), -torch.inf)
+
+    sink = scores.new_full((*scores.shape[:-1], 1), -torch.inf)
     if sinks is not None:
-        sink[:] = sinks.reshape(grouped.shape[1:3])
-    logits = torch.cat([scores.where(visible[:, None, None], -torch.inf), sink[..., None]], -1)
+        sink[:] = sinks.reshape(*scores.shape[:2], 1, 1)
+    logits = torch.cat([scores, sink], -1)
     lse = logits.logsumexp(-1)
     weights = logits.softmax(-1)[..., :-1].where(lse[..., None] != -torch.inf, 0)
-    return torch.einsum("qhgk,khd->qhgd", weights, v.double()).flatten(1, 2), lse.flatten(1)
+    out = torch.einsum("hgqk,khd->qhgd", weights, v.double())
+    return out.flatten(1, 2), lse.flatten(0, 1).T
 
 
 def _without_keys(q: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -66,7 +71,7 @@ def attention(
     *,
     causal: bool = False,
     scale: float | None = None,
-    window: tuple[int, int] | None = None,
+    window: _Window = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
@@ -82,18 +87,19 @@ def attention(
         begin = None if key_starts is None else int(key_starts[b])
         end = None if key_lengths is None else int(key_lengths[b])
         keys, values = k[tokens][begin:end], v[tokens][begin:end]
-        visible = _visible(len(q[queries]), len(keys), causal, window, q.device)
-        used = visible.any(0)
+        first = _first_seen(len(q[queries]), len(keys), window)
         out[queries], lse[queries] = _attend(
-            q[queries], keys[used], values[used], visible[:, used], scale, softcap, sinks
+            q[queries], keys[first:], values[first:], causal, window, scale, softcap, sinks
         )
     return (out, lse) if return_lse else out
 
 
 def _read(cache: Tensor, pages: Tensor, places: Tensor, scale: float | Tensor | None) -> Tensor:
     """The values of some tokens of a cache."""
-    factor = torch.as_tensor(1.0 if scale is None else scale, dtype=torch.float32)
-    return cache[pages, places].double() * factor.to(cache.device).reshape(-1, 1)
+    values = cache[pages, places].double()
+    if scale is None:
+        return values
+    return values * (scale.reshape(-1, 1) if isinstance(scale, Tensor) else scale)
 
 
 def paged_attention(
@@ -108,7 +114,7 @@ def paged_attention(
     k_scale: float | Tensor | None = None,
     v_scale: float | Tensor | None = None,
     scale: float | None = None,
-    window: tuple[int, int] | None = None,
+    window: _Window = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
     return_lse: bool = False,
@@ -118,11 +124,11 @@ def paged_attention(
     offsets = torch.arange(len(q) + 1) if cu_seqlens_q is None else cu_seqlens_q
     page_size = k_cache.shape[1]
     for b, queries in enumerate(_sequences(offsets, len(seq_lens))):
-        visible = _visible(len(q[queries]), int(seq_lens[b]), causal, window, q.device)
-        (used,) = visible.any(0).nonzero(as_tuple=True)
-        where = block_table[b, used // page_size], used % page_size
+        length = int(seq_lens[b])
+        seen = torch.arange(_first_seen(len(q[queries]), length, window), length, device=q.device)
+        where = block_table[b, seen // page_size], seen % page_size
         keys, values = _read(k_cache, *where, k_scale), _read(v_cache, *where, v_scale)
         out[queries], lse[queries] = _attend(
-            q[queries], keys, values, visible[:, used], scale, softcap, sinks
+            q[queries], keys, values, causal, window, scale, softcap, sinks
         )
     return (out, lse) if return_lse else out

@@ -11,6 +11,7 @@ from math import prod
 
 import torch
 
+import attention_calls
 import caches
 import checks
 import dsa_calls
@@ -457,7 +458,30 @@ def dsa_operator(function, make, check, **traits):
     )
 
 
+def attention_operator(name, function, form, queries, numbers=""):
+    """Its size is the number of sequences, which are too short to be split."""
+    return Operator(
+        name,
+        function,
+        partial(attention_calls.example_call, form, queries),
+        lambda result, **arguments: attention_calls.check(result, arguments),
+        numbers=f"scale softcap {numbers}",
+        takes_scratch=True,
+        takes_quant=True,
+        reorders_sums_on=("cuda",),
+    )
+
+
 OTHER_OPERATORS = [
+    attention_operator("attention", spotweld.attention, attention_calls.left_padded, 20),
+    attention_operator("paged_attention", spotweld.paged_attention, attention_calls.paged, 1),
+    attention_operator(
+        "paged_attention_fp8",
+        spotweld.paged_attention,
+        attention_calls.paged_fp8,
+        1,
+        numbers="k_scale v_scale",
+    ),
     *(op for layout in caches.EXTRA_BYTES for op in latent_cache_operators(layout)),
     dsa_operator(
         dsa.index_write,
