@@ -74,7 +74,7 @@ class PartialResult {
 /// The layout of a thread's workspace while it decodes.
 struct DecodeWorkspace {
   static constexpr int kResultSize = kMaxDecodeRows * PartialResult::row_size(kMaxHeadDim);
-  static constexpr int kSharedSize = 2688;
+  static constexpr int kSharedSize = 2752;  ///< This fills the workspace.
 
   Floats q[kMaxDecodeRows * kMaxChunks];
   Floats staging[kLanes * kMaxChunks];
@@ -83,7 +83,7 @@ struct DecodeWorkspace {
   Floats shared[kSharedSize];
 
   static DecodeWorkspace& of_this_thread() {
-    static_assert(sizeof(DecodeWorkspace) <= kWorkspaceBytes);
+    static_assert(sizeof(DecodeWorkspace) == kWorkspaceBytes);
     return *static_cast<DecodeWorkspace*>(thread_workspace());
   }
 };
@@ -116,15 +116,15 @@ class DecodeKernel {
     total.finish();
   }
 
+  /// Computes the softmax over the keys of one split.
   void run_split(int split, const PartialResult& result) {
     result.clear();
     Step steps[2];
-    Step *step = &steps[0], *next = &steps[1];
-    for (locate(*step, split, visible_.begin / kLanes * kLanes); step->exists();) {
-      locate(*next, split, step->first + kLanes);
-      add(*step, next->exists() ? *next : *step, result);
-      Step* const done = step;
-      step = next, next = done;
+    locate(steps[0], split, visible_.begin / kLanes * kLanes);
+    for (int i = 0; steps[i].exists(); i ^= 1) {
+      Step &step = steps[i], &next = steps[i ^ 1];
+      locate(next, split, step.first + kLanes);
+      add(step, next.exists() ? next : step, result);
     }
     for (int row = 0; row < tile_.rows(); ++row) {
       Floats* acc = result.acc(row);
@@ -177,8 +177,7 @@ class DecodeKernel {
 
   void add(Step& step, const Step& next, const PartialResult& result) {
     stage_if_needed(tile_.keys(), step, step.keys);
-    for_each_group<kMicroRows>(tile_.rows(),
-                               [&]<int kRows>(int row) { score<kRows>(row, step, next); });
+    for_each_group<kMicroRows>(tile_.rows(), [&]<int kRows>(int row) { score<kRows>(row, step); });
     tile_.cap(scores_, tile_.rows());
     for (int row = 0; row < tile_.rows(); ++row) weigh(row, step.first, result);
     stage_if_needed(tile_.values(), step, step.values);
@@ -186,8 +185,9 @@ class DecodeKernel {
         tile_.rows(), [&]<int kRows>(int row) { add_values<kRows>(row, step, next, result); });
   }
 
+  /// Multiplies kRows queries by the keys of a step, while it prefetches the values.
   template <int kRows>
-  __attribute__((noinline)) void score(int first_row, const Step& step, const Step& next) {
+  __attribute__((noinline)) void score(int first_row, const Step& step) {
     constexpr int kFitting = kAccumulators / (kRows * kPairRegisters);
     constexpr int kKeys = kFitting >= 4 ? 4 : kFitting >= 2 ? 2 : 1;
     const int chunks = qk_chunks_;
@@ -198,7 +198,7 @@ class DecodeKernel {
       for (int chunk = 0; chunk < chunks; ++chunk) {
 #pragma GCC unroll 4
         for (int n = 0; n < kKeys; ++n) {
-          prefetch_lines<kChunkBytes>(next.keys[key + n], chunk * kChunkBytes);
+          prefetch_lines<kChunkBytes>(step.values[key + n], chunk * kChunkBytes);
 #pragma GCC unroll 4
           for (int part = 0; part < kPairRegisters; ++part) {
             const ColumnPairs k = widen_pairs<T>(step.keys[key + n] + chunk * kChunkBytes, part);
@@ -249,6 +249,7 @@ class DecodeKernel {
     result.sum(row) = fma(result.sum(row), Floats::all(corrections_[row]), scores_[row]);
   }
 
+  /// Adds the weighted values of a step to kRows rows, while it prefetches the next keys.
   template <int kRows>
   __attribute__((noinline)) void add_values(int first_row, const Step& step, const Step& next,
                                             const PartialResult& result) const {
@@ -258,7 +259,7 @@ class DecodeKernel {
       for (int first_part = 0; first_part < kPairRegisters; first_part += kParts) {
         ColumnPairs acc[kRows][kParts] = {};
         for (int key = step.begin; key < step.end; ++key) {
-          prefetch_lines<kChunkBytes>(next.values[key], chunk * kChunkBytes);
+          prefetch_lines<kChunkBytes>(next.keys[key], chunk * kChunkBytes);
 #pragma GCC unroll 4
           for (int i = 0; i < kParts; ++i) {
             const ColumnPairs v =

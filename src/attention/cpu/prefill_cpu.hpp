@@ -45,7 +45,11 @@ class PrefillKernel {
         v_dim_(tile.values().width),
         panel_count_(ceil_div(tile.rows(), kLanes)) {
     auto* unused = static_cast<std::byte*>(thread_workspace());
-    const auto take = [&](std::size_t bytes) -> void* { return (unused += bytes) - bytes; };
+    const auto take = [&](std::size_t bytes) {
+      void* const taken = unused;
+      unused += bytes;
+      return taken;
+    };
     keys_ = static_cast<float*>(take(converted_bytes(qk_dim_)));
     values_ = static_cast<float*>(take(converted_bytes(v_dim_)));
     for (int i = 0; i < panel_count_; ++i) {
@@ -82,6 +86,7 @@ class PrefillKernel {
     int last_row() const { return static_cast<int>(rows.end() - 1); }
   };
 
+  /// Loads the queries of a panel, and clears its sums.
   void start(Panel& panel) const {
     if (panel.rows.count < kLanes) __builtin_memset(panel.q, 0, panel_bytes(qk_dim_));
     for (int i = 0; i < panel.rows.count; ++i) {
@@ -93,6 +98,7 @@ class PrefillKernel {
     panel.sum = Floats::all(0);
   }
 
+  /// Writes the `count` keys or values at `rows` to `target` in FP32.
   __attribute__((noinline)) static void convert(KvOperand operand, const std::byte* const* rows,
                                                 int count, float* target) {
     operand.with_type([&]<class T> {
@@ -136,11 +142,11 @@ class PrefillKernel {
       Floats acc[kCount] = {};
       multiply_panel(keys + first * step, step, 1, panel.q, qk_dim_, acc);
 #pragma GCC unroll 8
-      for (int i = 0; i < kCount; ++i)
-        scores_[first + i] = Floats::from([&](int j) { return acc[i].part[j]; });
+      for (int i = 0; i < kCount; ++i) scores_[first + i] = acc[i];
     });
   }
 
+  /// Hides from each row the keys that it cannot see. Only steps at the edge of the mask have any.
   void mask(const Panel& panel, int first_key, int count) {
     if (tile_.visible(panel.first_row()).covers(first_key, count) &&
         tile_.visible(panel.last_row()).covers(first_key, count)) {
@@ -194,7 +200,7 @@ class PrefillKernel {
   int qk_dim_, v_dim_, panel_count_;
   float *keys_, *values_;
   Panel panels_[kMaxPanels];
-  Floats scores_[kPrefillKeys];
+  Floats scores_[kPrefillKeys];  ///< One lane for each row of the current panel.
 };
 
 }  // namespace SPOTWELD_ISA
