@@ -1,89 +1,91 @@
-// The dense attention kernel: its values, its bounds, and dependent launch.
-#include <algorithm>
-#include <cmath>
-
-#include "attention/dense/dense.hpp"
-#include "support/gpu_support.cuh"
+// Each of attention's GPU kernels: its values, its bounds, and dependent launch.
+#include "attention/attention_problem.hpp"
+#include "support/gpu_problem.cuh"
 
 namespace spotweld::testing {
 namespace {
 
-constexpr std::int64_t kWidth = 128;
-
-struct Attention {
-  Attention(DType dtype, std::int64_t batch, std::int64_t queries, std::int64_t keys,
-            std::int64_t heads)
-      : q(HostTensor::random(dtype, {batch, queries, heads, kWidth}, 1)),
-        k(HostTensor::random(dtype, {batch, keys, heads, kWidth}, 2)),
-        v(HostTensor::random(dtype, {batch, keys, heads, kWidth}, 3)) {}
-
-  std::vector<DeviceTensor> on_gpu() const {
-    return {DeviceTensor(q), DeviceTensor(k), DeviceTensor(v), DeviceTensor(q)};
-  }
-
-  /// The last tensor is the output.
-  static Bytes run(const std::vector<DeviceTensor>& t) {
-    dense_attention(t[0].view(), t[1].view(), t[2].view(), t[3].view(), nullptr);
-    return t[3].bytes();
-  }
-
-  /// Of one head of one query, numbered as `q` has them.
-  std::vector<double> exact(std::int64_t row) const {
-    const std::int64_t queries = q.view().shape[1], heads = q.view().shape[2];
-    const std::int64_t keys = k.view().shape[1];
-    std::vector<double> sums(kWidth);
-    double mass = 0;
-    for (std::int64_t key = 0; key < keys; ++key) {
-      const std::int64_t at = ((row / heads / queries * keys + key) * heads + row % heads) * kWidth;
-      double dot = 0;
-      for (int i = 0; i < kWidth; ++i) dot += q[row * kWidth + i] * k[at + i];
-      const double weight = std::exp(dot / std::sqrt(kWidth));
-      for (int i = 0; i < kWidth; ++i) sums[i] += weight * v[at + i];
-      mass += weight;
-    }
-    for (double& sum : sums) sum /= mass;
-    return sums;
-  }
-
-  void check() const {
-    const TensorView layout = q.view();
-    const auto out = HostTensor::of(layout.dtype, layout.shape, run(on_gpu()));
-    // The weights and the result are each rounded once, and the values are below 6.
-    const double bound = 6 * (layout.dtype == DType::kFloat16 ? 0x1p-10 : 0x1p-7);
-    for (std::int64_t row = 0; row < layout.numel() / kWidth; ++row) {
-      const std::vector<double> expected = exact(row);
-      for (int i = 0; i < kWidth; ++i) {
-        ASSERT_NEAR(out[row * kWidth + i], expected[i], bound) << "row " << row << ", column " << i;
-      }
-    }
-  }
-
-  HostTensor q, k, v;
-};
-
-bool has_kernel() { return gpu::Queue(Device::cuda(), nullptr).has_wgmma(); }
-
-TEST_P(Gpu, DenseAttentionFollowsItsFormula) {
-  if (!has_kernel()) GTEST_SKIP() << "no wgmma";
-  Attention(DType::kBFloat16, 2, 5, 3, 2).check();
-  Attention(DType::kFloat16, 1, 260, 520, 1).check();   // More tiles than the ring has slots.
-  Attention(DType::kBFloat16, 1, 2, 130, 140).check();  // More jobs than blocks.
-  Attention sharp(DType::kFloat16, 1, 20, 300, 1);
-  for (int i = 0; i < 20 * kWidth; ++i) sharp.q.set(i, 32 * sharp.q[i]);
-  sharp.check();
+/// Between them, these reach every kernel with every way of loading its keys.
+std::vector<AttentionCase> attention_cases() {
+  using K = KeyLayout;
+  constexpr auto kEightBits = AttentionPrecision::kFp8;
+  return {
+      {"decode", K::kBatched, {1, 1}},
+      {"decode of narrow heads", K::kPacked, {16, 0, 3}, 45, kF16, 5, 1, 40, 24},
+      {"decode with KV splits", K::kPaged, {2, 1}, 525, kBf16, 4, 2, 128, 128},
+      {"decode of an FP8 cache", K::kPagedFp8, {1}, 275, kBf16, 2, 2, 256, 256},
+      {"prefill", K::kBatched, {70, 70}, 135, kBf16, 2, 1, 128, 128},
+      {"prefill of more tiles than the ring holds", K::kBatched, {17}, 650, kF16},
+      {"prefill of narrow heads", K::kPacked, {20, 2, 17}, 30, kF16, 3, 3, 72, 40},
+      {"prefill of narrow values", K::kPacked, {17}, 100, kBf16, 1, 1, 192, 128},
+      {"prefill from pages", K::kPaged, {1, 33}, 85, kBf16, 1, 1, 256, 256},
+      {"prefill from an FP8 cache", K::kPagedFp8, {40, 1}, 135, kBf16, 2, 1, 128, 128},
+      {"prefill in 8 bits", K::kBatched, {70, 70}, 135, kBf16, 2, 1, 128, 128, 5, 0, kEightBits},
+      {"packed prefill in 8 bits",
+       K::kPacked,
+       {17, 1, 20},
+       30,
+       kF16,
+       2,
+       2,
+       40,
+       40,
+       5,
+       0,
+       kEightBits},
+      {"plain kernel", K::kBatched, {5, 5}, 45, kF32, 2, 1, 7, 33},
+      {"plain kernel on wide heads", K::kPagedFp8, {1, 17}, 20, kBf16, 1, 1, 512, 320},
+  };
 }
 
-TEST_P(Gpu, DenseAttentionReadsNothingBeforeThePredecessorHasFinished) {
-  if (!has_kernel()) GTEST_SKIP() << "no wgmma";
-  const Attention problem(DType::kBFloat16, 1, 130, 140, 1);
-  const Bytes expected = Attention::run(problem.on_gpu());
-  const auto source = problem.on_gpu(), late = problem.on_gpu();
-  for (const DeviceTensor& tensor : late)
-    check(cudaMemset(tensor.view().data, 0xFF, tensor.size()));
-  LateCopies copies;
-  copies.add(late, source);
-  copies.launch();
-  EXPECT_TRUE(Attention::run(late) == expected);
+/// The CPU's result is the reference, and the Python tests hold both to FP64.
+void expect_the_cpus_result(const AttentionCase& c, int offset = 0) {
+  SCOPED_TRACE(c.name);
+  const Problem p = problem_of(c);
+  const Tensors actual = on_gpu(p, offset), expected = on_cpu(p);
+  // Each weight is off by up to half an ulp, and the values are below 6.
+  const bool is_8_bits = c.precision == AttentionPrecision::kFp8;
+  expect_near(actual.at("out"), expected.at("out"),
+              3 * (is_8_bits ? 0x1p-3 : ulp_of(c.dtype)) + 1e-5);
+  expect_near(actual.at("lse"), expected.at("lse"), is_8_bits ? 0.125 : 1e-4);
+}
+
+TEST_P(Gpu, AttentionStaysInsideItsBuffers) {
+  for (const AttentionCase& c : attention_cases()) expect_the_cpus_result(c);
+  expect_the_cpus_result({"unaligned", KeyLayout::kPaged, {1, 17}}, 1);
+}
+
+TEST_P(Gpu, AttentionSchedulesManyTilesDynamically) {
+  expect_the_cpus_result({"410 tiles", KeyLayout::kBatched, {17, 17}, 15, kBf16, 205, 205, 8, 8});
+}
+
+TEST_P(Gpu, AttentionDecodesInSeveralPasses) {
+  // The table has room for 8200 keys, so a query's partial results take 2 MB.
+  const Integers queries{1, 0, 0, 0, 0, 0, 0, 129, 1};
+  expect_the_cpus_result(
+      {"two passes", KeyLayout::kPaged, queries, 260, kBf16, 512, 1, 8, 32, 20, 410});
+}
+
+TEST_P(Gpu, AttentionTouchesNothingOutsideForABadPageLengthOrOffset) {
+  for (const AttentionCase& c : attention_cases()) {
+    for (const char* name : {"block_table", "lengths", "cu_seqlens_q", "cu_seqlens_k"}) {
+      SCOPED_TRACE(std::string(c.name) + ", " + name);
+      Problem p = problem_of(c);
+      if (!p.tensors.contains(name)) continue;
+      // The last element is the largest that is in range.
+      const TensorView view = p.tensors.at(name).view();
+      const std::int32_t value = ++static_cast<std::int32_t*>(view.data)[view.numel() - 1];
+      on_gpu(p);
+      EXPECT_NE(take_fault().find("got " + std::to_string(value)), std::string::npos);
+    }
+  }
+}
+
+TEST_P(Gpu, AttentionReadsNothingBeforeThePredecessorHasFinished) {
+  for (const AttentionCase& c : attention_cases()) {
+    SCOPED_TRACE(c.name);
+    expect_late_values_are_used(problem_of(c));
+  }
 }
 
 }  // namespace

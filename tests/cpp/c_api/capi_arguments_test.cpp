@@ -16,6 +16,8 @@ static_assert(sizeof(SpotweldResidualSum) == 40 && sizeof(SpotweldModulation) ==
 static_assert(sizeof(SpotweldRopeScaling) == 64 && sizeof(SpotweldRotation) == 32);
 static_assert(sizeof(SpotweldSamplingOptions) == 96 && sizeof(SpotweldRandomKey) == 48);
 static_assert(sizeof(SpotweldEpilogue) == 24 && sizeof(SpotweldLatentCache) == 184);
+static_assert(sizeof(SpotweldKvCache) == 368 && sizeof(SpotweldPagedSequences) == 344);
+static_assert(sizeof(SpotweldAttentionOptions) == 32 && sizeof(SpotweldAttentionResult) == 40);
 
 class CArguments : public ::testing::Test {
  protected:

@@ -1,26 +1,13 @@
 // The DSA block's kernels: their values, their bounds, and dependent launch.
 #include "dsa/dsa_layer_problem.hpp"
-#include "support/gpu_support.cuh"
+#include "support/gpu_problem.cuh"
 
 namespace spotweld::testing {
 namespace {
 
 using ::testing::Message;
 
-Tensors on_cpu(const Problem& p) { return Placed<HostTensor>(p).run(); }
-Tensors on_gpu(const Problem& p, int offset = 0) { return Placed<DeviceTensor>(p, offset).run(); }
 Tensors one_by_one(const Problem& p) { return Placed<DeviceTensor>(p).run(1); }
-
-/// Within an ulp of the expected value, and `absolute` more.
-void expect_near(const HostTensor& actual, const HostTensor& expected, double absolute) {
-  const TensorView view = expected.view();
-  for (std::int64_t i = 0, count = view.numel(); i < count; ++i) {
-    if (actual[i] == expected[i]) continue;
-    const double bound = absolute == 0 ? 0 : ulp_of(view.dtype) * std::abs(expected[i]) + absolute;
-    ASSERT_TRUE(std::isfinite(expected[i])) << "element " << i << " is " << actual[i];
-    ASSERT_NEAR(actual[i], expected[i], bound) << "element " << i << " of " << count;
-  }
-}
 
 void expect_exact_out(const Problem& p, int offset = 0) {
   expect_near(on_gpu(p, offset).at("out"), on_cpu(p).at("out"), 0);
@@ -292,15 +279,7 @@ TEST_P(Gpu, DsaBlockReadsNothingBeforeThePredecessorHasFinished) {
         head_linear_problem(kF32, kF32, {2, 3, 16, 64}),
         layer_problem(decoding({47, -1, 2, 20}), {}), layer_problem(long_drafts(), kWideLayer)}) {
     SCOPED_TRACE(Message() << "case " << number++);
-    const Tensors expected = on_gpu(p);  // This also loads the kernels.
-    // The outputs come late too, which would undo anything that was written early.
-    const Placed<DeviceTensor> source(p), late(p);
-    LateCopies copies;
-    for (const auto& [name, tensor] : late.tensors) {
-      check(cudaMemset(tensor.view().data, 0xFF, tensor.size()));
-      copies.add({tensor}, {source.tensors.at(name)});
-    }
-    expect_same_bytes(late.run(batch.count(), [&] { copies.launch(); }), expected);
+    expect_late_values_are_used(p);
   }
 }
 
