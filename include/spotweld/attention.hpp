@@ -128,4 +128,20 @@ SPOTWELD_API std::int64_t paged_attention_scratch_bytes(const TensorView& q, con
                                                         const PagedSequences& sequences,
                                                         const AttentionResult& result);
 
+/// The attention of some queries over a part of their keys.
+struct PartialAttention {
+  TensorView out;  ///< [..., Dv], as float32, float16 or bfloat16.
+  TensorView lse;  ///< The natural LSE, as float32 in the shape of `out` without Dv.
+};
+
+/// Joins the attention over two separate sets of keys into the attention over both. The three have
+/// the same shapes and dtypes, and `merged` may be either of the others. Count a sink in one part
+/// only.
+///
+/// A part whose LSE is infinite is empty, and its output is ignored even if it is NaN. That
+/// includes +inf, which is FlashAttention-2's mark for a query without keys. Two empty parts give
+/// zeros and an LSE of -inf.
+SPOTWELD_API void merge_attention(const PartialAttention& a, const PartialAttention& b,
+                                  const PartialAttention& merged, Stream stream = nullptr);
+
 }  // namespace spotweld

@@ -1,4 +1,4 @@
-// The paged cache of keys and values that paged_attention() reads.
+// The paged cache of keys and values that paged_attention() reads, and the operator that writes it.
 #pragma once
 
 #include <variant>
@@ -20,5 +20,18 @@ struct KvCache {
   /// finite. The error for one inside a tensor is deferred on a GPU (see check.hpp).
   std::variant<float, TensorView> k_scale = 1.0F, v_scale = 1.0F;
 };
+
+/// Writes each token's keys and values to its slot of the cache.
+///
+/// `k` is [T, kv_heads, D] or [B, S, kv_heads, D], and `v` is the same with Dv. Both are float32,
+/// float16 or bfloat16. The cache has their dtype, or is E4M3 and gets the codes that quantize()
+/// makes with its scales.
+///
+/// `slots` is int32 or int64 of shape [T] or [B, S], and holds page * page_size + the place in the
+/// page. A token with a negative slot is padding, and is skipped. A slot past the end of the cache
+/// is an error, which is deferred on a GPU (see check.hpp). A slot that several tokens name gets
+/// any mix of them.
+SPOTWELD_API void write_kv_cache(const TensorView& k, const TensorView& v, const KvCache& cache,
+                                 const TensorView& slots, Stream stream = nullptr);
 
 }  // namespace spotweld

@@ -9,6 +9,7 @@
 #include <variant>
 
 #include "spotweld/api.hpp"
+#include "spotweld/kv_cache.hpp"
 #include "spotweld/tensor.hpp"
 
 namespace spotweld {
@@ -93,5 +94,16 @@ struct QkNorm {
 SPOTWELD_API void qk_norm_rope(const QueriesAndKeys& in, const QkNorm& norm,
                                const Rotation& rotation, const QueriesAndKeys& out,
                                Stream stream = nullptr);
+
+/// Gives the bytes of qk_norm_rope(), or of apply_rotary_pos_emb() if there is no norm, followed by
+/// write_kv_cache() of `out.k` and `v`.
+///
+/// On a GPU this is one launch if v is as wide as k, all heads are contiguous and 16-byte aligned,
+/// and D and R / 2 are multiples of 8. Otherwise it may be two.
+SPOTWELD_API void qk_norm_rope_and_cache(const QueriesAndKeys& in, const TensorView& v,
+                                         const std::optional<QkNorm>& norm,
+                                         const Rotation& rotation, const QueriesAndKeys& out,
+                                         const KvCache& cache, const TensorView& slots,
+                                         Stream stream = nullptr);
 
 }  // namespace spotweld

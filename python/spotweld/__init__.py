@@ -41,7 +41,7 @@ from spotweld import activation, compat, dsa, fmha, gemm, nn, norm, quant, refer
 from spotweld._core.faults import check
 from spotweld._core.native import BUILD as _BUILD
 from spotweld.activation import geglu, gelu, softmax, swiglu
-from spotweld.fmha import attention, paged_attention
+from spotweld.fmha import attention, merge_attention, paged_attention, write_kv_cache
 from spotweld.gemm import grouped_scaled_mm, linear, scaled_mm
 from spotweld.integrations import Report, accelerate, report
 from spotweld.norm import (
@@ -68,7 +68,12 @@ from spotweld.quant import (
     quantize,
     to_e4m3fnuz,
 )
-from spotweld.rope import apply_rotary_pos_emb, precompute_rope_embeddings, qk_norm_rope
+from spotweld.rope import (
+    apply_rotary_pos_emb,
+    precompute_rope_embeddings,
+    qk_norm_rope,
+    qk_norm_rope_and_cache,
+)
 from spotweld.sampling import SampleInfo, sample, sample_with_info, top_k_sampling, top_p_sampling
 
 __version__: str = _BUILD["version"]
@@ -105,12 +110,14 @@ __all__ = [
     "grouped_scaled_mm",
     "layernorm",
     "linear",
+    "merge_attention",
     "modulated_layernorm",
     "nn",
     "norm",
     "paged_attention",
     "precompute_rope_embeddings",
     "qk_norm_rope",
+    "qk_norm_rope_and_cache",
     "quant",
     "quantize",
     "reference",
@@ -126,4 +133,5 @@ __all__ = [
     "to_e4m3fnuz",
     "top_k_sampling",
     "top_p_sampling",
+    "write_kv_cache",
 ]

@@ -1,8 +1,11 @@
 // Conservative overlap tests for strided views.
 #include "core/overlap.hpp"
 
+#include <algorithm>
 #include <cstdint>
 #include <cstdlib>
+
+#include "core/views.hpp"
 
 namespace spotweld {
 namespace {
@@ -23,6 +26,20 @@ bool interleaved(const TensorView& a, const TensorView& b) {
     if (first.end - first.begin <= gap && gap + (second.end - second.begin) <= period) return true;
   }
   return false;
+}
+
+bool apart(const TensorView& a, const TensorView& b) {
+  return !footprint(a).intersects(footprint(b)) || interleaved(a, b) || interleaved(b, a);
+}
+
+/// True if one step along the first axis clears a slice of both views, and they are apart within a
+/// slice. The keys and values of a paged cache are so, even if its pages end in padding.
+bool apart_in_each_slice(const TensorView& a, const TensorView& b) {
+  if (a.rank() == 0 || b.rank() == 0 || stride_bytes(a, 0) != stride_bytes(b, 0)) return false;
+  const TensorView slice_a = sliced(a, 0, 0, 1), slice_b = sliced(b, 0, 0, 1);
+  const ByteRange first = footprint(slice_a), second = footprint(slice_b);
+  const std::int64_t span = std::max(first.end, second.end) - std::min(first.begin, second.begin);
+  return span <= std::abs(stride_bytes(a, 0)) && apart(slice_a, slice_b);
 }
 
 }  // namespace
@@ -47,8 +64,7 @@ bool same_elements(const TensorView& a, const TensorView& b) {
 }
 
 bool may_overlap(const TensorView& a, const TensorView& b) {
-  if (!footprint(a).intersects(footprint(b))) return false;
-  return a.numel() != 0 && b.numel() != 0 && !interleaved(a, b) && !interleaved(b, a);
+  return a.numel() != 0 && b.numel() != 0 && !apart(a, b) && !apart_in_each_slice(a, b);
 }
 
 bool may_overlap_itself(const TensorView& tensor) {

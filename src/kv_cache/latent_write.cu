@@ -8,6 +8,7 @@
 // that of the slot, and pays for one round trip to memory. The first chunk (1 KB of input) stays in
 // registers. The rest of a wider latent is read a second time to be encoded.
 #include "gpu/rows/prefetch.cuh"
+#include "kv_cache/fetched_index.cuh"
 #include "kv_cache/latent_params.hpp"
 #include "kv_cache/warp_per_token.cuh"
 #include "quant/cuda/codes.cuh"
@@ -23,24 +24,6 @@ struct KernelParams {
   /// it, because a branch around the loads would delay them.
   Row weight_or_dummy;
   PrefetchPlan prefetch;
-};
-
-/// An int32 or int64 whose load is in flight. Widening it at once would make the warp wait for it
-/// before issuing the next loads.
-class FetchedIndex {
- public:
-  __device__ explicit FetchedIndex(const Row& row)
-      : wide_(row.dtype == DType::kInt64),
-        low_(row.as<std::int32_t>()[0]),
-        high_(row.as<std::int32_t>()[wide_]) {}
-
-  __device__ std::int64_t value() const {
-    return wide_ ? std::int64_t{high_} << 32 | static_cast<std::uint32_t>(low_) : low_;
-  }
-
- private:
-  bool wide_;
-  std::int32_t low_, high_;
 };
 
 /// Encodes one token's values into its cache entry. All lanes of the warp must make each call.

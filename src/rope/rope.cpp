@@ -1,5 +1,5 @@
-// The entry points of apply_rotary_pos_emb, qk_norm_rope and the video variant. All three fill in
-// RopeParams and run the same kernel.
+// The entry points of apply_rotary_pos_emb, qk_norm_rope, and the variants for a paged cache and
+// for video. All of them fill in RopeParams and run the same kernel.
 #include "spotweld/rope.hpp"
 
 #include <algorithm>
@@ -116,9 +116,9 @@ void bind(RopeParams& p, const QkNorm& norm) {
 }
 
 /// Binds q and k and runs a back end. The caller has already set the angles in `p`, and the norm
-/// and v if there are any.
+/// and v if there are any. A `write` takes the rotated keys to a cache.
 void run(const Check& check, RopeParams& p, const QueriesAndKeys& in, const QueriesAndKeys& out,
-         Stream stream) {
+         Stream stream, KvWriteParams* write = nullptr) {
   const std::int64_t tokens = batch_of(in.q) * in.q.shape[-3];
   const std::int64_t heads = in.q.shape[-2] + in.k.shape[-2] + p.tensors[RopeParams::kV].heads;
   p.head_dim = in.q.shape[-1];
@@ -131,22 +131,28 @@ void run(const Check& check, RopeParams& p, const QueriesAndKeys& in, const Quer
   bind(p, 1, in.k, out.k);
   p.tokens = tokens;
   p.sequence = FastDivmod(in.q.shape[-3]);
-  if (in.q.device.is_cpu()) return simd::dispatch([&]<simd::Isa kIsa> { rope_cpu<kIsa>(p); });
+  if (in.q.device.is_cpu()) {
+    return simd::dispatch([&]<simd::Isa kIsa> {
+      rope_cpu<kIsa>(p);
+      if (write) write_kv_cache_cpu<kIsa>(*write);
+    });
+  }
   const gpu::Queue queue(in.q.device, stream);
   if constexpr (gpu::kBuilt) {
-    if (p.tables.position_ids) p.faults = {check, queue.fault_record()};
-    rope_cuda(p, queue);
+    if (p.tables.position_ids || write) p.faults = {check, queue.fault_record()};
+    if (!write) return rope_cuda(p, queue);
+    write->faults = p.faults;
+    rope_and_cache_cuda(p, *write, queue);
   }
 }
 
-void rope_with_tables(std::string_view op, const QueriesAndKeys& in, const QkNorm* norm,
-                      const Rotation& rotation, const QueriesAndKeys& out, Stream stream) {
-  Check check(op);
+/// Validates the inputs of a rotation by tables, and describes the norm and the angles.
+RopeParams check_rope_inputs(Check& check, const QueriesAndKeys& in, const QkNorm* norm,
+                             const Rotation& rotation) {
   RopeParams p;
   check_inputs(check, in);
   if (norm) p.across_heads = check_norm(check, *norm, in);
   check_rotation(check, rotation, in.q);
-  check_outputs(check, in, out, in.q.dtype);
 
   if (norm) bind(p, *norm);
   p.tables = {unmerged_rows(rotation.cos), unmerged_rows(rotation.sin), {}, rotation.cos.shape[-2]};
@@ -156,6 +162,14 @@ void rope_with_tables(std::string_view op, const QueriesAndKeys& in, const QkNor
   }
   p.pairs = rotation.cos.shape[-1];
   p.interleaved = rotation.interleaved;
+  return p;
+}
+
+void rope_with_tables(std::string_view op, const QueriesAndKeys& in, const QkNorm* norm,
+                      const Rotation& rotation, const QueriesAndKeys& out, Stream stream) {
+  Check check(op);
+  RopeParams p = check_rope_inputs(check, in, norm, rotation);
+  check_outputs(check, in, out, in.q.dtype);
   run(check, p, in, out, stream);
 }
 
@@ -213,6 +227,18 @@ void apply_rotary_pos_emb(const QueriesAndKeys& in, const Rotation& rotation,
 void qk_norm_rope(const QueriesAndKeys& in, const QkNorm& norm, const Rotation& rotation,
                   const QueriesAndKeys& out, Stream stream) {
   rope_with_tables("qk_norm_rope", in, &norm, rotation, out, stream);
+}
+
+void qk_norm_rope_and_cache(const QueriesAndKeys& in, const TensorView& v,
+                            const std::optional<QkNorm>& norm, const Rotation& rotation,
+                            const QueriesAndKeys& out, const KvCache& cache,
+                            const TensorView& slots, Stream stream) {
+  Check check("qk_norm_rope_and_cache");
+  RopeParams p = check_rope_inputs(check, in, norm ? &*norm : nullptr, rotation);
+  KvWriteParams write = check_kv_write(check, in.k, v, cache, slots);
+  check_outputs(check, in, out, in.q.dtype);
+  write.k = unmerged_rows(out.k);
+  run(check, p, in, out, stream, write.tokens > 0 ? &write : nullptr);
 }
 
 void video_qk_norm_rope(const QueriesAndKeys& in, const TensorView& v,

@@ -1,5 +1,5 @@
 // RoPE of q and k, after an RMSNorm if they have weights, in one launch. It also copies v, if the
-// call has one.
+// call has one, or writes v and the rounded k to a paged cache.
 //
 //   x      = x / sqrt(mean(x^2) + eps) * (weight + weight_offset)
 //   (a, b) = (a * cos - b * sin, b * cos + a * sin), for each rotary pair of x
@@ -15,13 +15,14 @@
 // batch gets a team for every group, to minimize latency. In a large batch each team loops over
 // several groups, which amortizes the staging.
 //
-// Extra CTAs at the end of the grid report position ids that are out of range. Doing that in the
-// tokens' own CTAs would cost a small batch 4%.
+// Extra CTAs at the end of the grid report bad position ids, slots and scales. Testing the position
+// ids in the tokens' own CTAs would cost a small batch 4%.
 #include <algorithm>
 #include <type_traits>
 
 #include "core/inverse_root.hpp"
 #include "gpu/rows/prefetch.cuh"
+#include "kv_cache/write.cuh"
 #include "rope/head_fragment.cuh"
 
 namespace spotweld {
@@ -37,6 +38,14 @@ struct KernelParams {
   FastDivmod ctas_per_token = {};
   PrefetchPlan prefetch = {};
 };
+
+/// The parameters of a launch that writes a cache. Its v goes nowhere else.
+struct CachingParams : KernelParams {
+  KvWriteParams write;
+};
+
+template <class Params>
+constexpr bool kWritesCache = std::is_same_v<Params, CachingParams>;
 
 /// The heads of one token that share a norm.
 template <class T, template <class> class Where>
@@ -58,9 +67,13 @@ class NormGroup {
   }
 
   __device__ const HeadTensor& tensor() const { return params_->rope.tensors[tensor_index_]; }
+  __device__ bool is_q() const { return tensor_index_ == 0; }
   __device__ bool is_v() const { return tensor_index_ == RopeParams::kV; }
   __device__ bool has_fragment() const { return threadIdx.x < fragments_; }
 
+  __device__ std::uint32_t head(const Fragment& fragment) const {
+    return first_head_ + fragment.head;
+  }
   __device__ Row in(const Fragment& fragment) const { return tensor().in[row_index(fragment)]; }
   __device__ Row out(const Fragment& fragment) const { return tensor().out[row_index(fragment)]; }
 
@@ -93,7 +106,7 @@ class NormGroup {
 
  private:
   __device__ RowIndexOf<Int> row_index(const Fragment& fragment) const {
-    return {first_head_ + fragment.head, token_.seq_index, token_.batch};
+    return {head(fragment), token_.seq_index, token_.batch};
   }
 
   const KernelParams* params_;
@@ -103,21 +116,74 @@ class NormGroup {
   std::uint32_t fragments_;
 };
 
-/// The body of the extra CTAs, with one thread per token. It is not inlined, which keeps its code
-/// out of the main path.
-__device__ __noinline__ void report_bad_position_ids(const KernelParams& params) {
+/// Writes fragments of k and v to the slot of one token, and ignores those of q.
+template <class T>
+class CacheWriter {
+  using Group = NormGroup<T, AlignedPackCoord>;
+  using Fragment = HeadFragment<T, AlignedPackCoord>;
+
+ public:
+  __device__ CacheWriter(const CachingParams& params, TokenCoord token)
+      : p_(params.write), token_(token) {}
+
+  /// Starts to load the slot and the scale for the next put(). If the whole CTA loaded the slot
+  /// once instead, ptxas would move it to a uniform register, and wait for it to do so.
+  __device__ __forceinline__ void fetch(const Group& group, const Fragment& fragment) {
+    if (group.is_q() || !group.has_fragment()) return;
+    slot_ = FetchedIndex(p_.slot_of({0, token_.seq_index, token_.batch}));
+    if (scales(group).scales) loaded_scale_ = scales(group)[group.head(fragment)];
+  }
+
+  __device__ __forceinline__ void put(const Group& group, const Fragment& fragment,
+                                      const typename Fragment::Data& data) const {
+    if (group.is_q() || !p_.contains(slot_.value())) return;
+    const Rows& cache = group.is_v() ? p_.cache.v : p_.cache.k;
+    const Row head = cache[p_.locate_in_cache(slot_.value(), group.head(fragment))];
+    // Choosing between the two in fetch() would make it wait for the load.
+    const float scale = scales(group).scales ? loaded_scale_ : scales(group).number;
+    store_in_cache(head, fragment.first, data.packs[0], scale);
+    store_in_cache(head, fragment.second, data.packs[1], scale);
+  }
+
+ private:
+  __device__ const HeadScales& scales(const Group& group) const {
+    return group.is_v() ? p_.cache.v_scale : p_.cache.k_scale;
+  }
+
+  const KvWriteParams& p_;
+  TokenCoord token_;
+  FetchedIndex slot_ = {};
+  float loaded_scale_ = 0;
+};
+
+/// Takes the place of CacheWriter in a launch that has no cache.
+struct NoCacheWriter {
+  __device__ NoCacheWriter(const KernelParams&, TokenCoord) {}
+  __device__ void fetch(const auto&, const auto&) {}
+};
+
+/// The body of the extra CTAs, with one thread for each token or KV head. It is not inlined, which
+/// keeps its code out of the main path.
+template <class Params>
+__device__ __noinline__ void report_faults(const Params& params) {
   const RopeParams& p = params.rope;
   const std::uint32_t cta = blockIdx.x - p.tokens * params.ctas_per_token.divisor();
   const std::uint32_t index = (cta * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
   pdl_wait();
+  if constexpr (kWritesCache<Params>) report_bad_slot_or_scale(params.write, index);
   if (index >= p.tokens) return;
   const std::int64_t row = p.tables.row_of(p.token(index));
   p.faults.report(Fault::of_index(Fault::kPositionId, row, p.tables.rows));
 }
 
-/// With 64 registers the kernel would spill, which costs 10%.
-template <class T, template <class> class Where, bool kNormalizes, bool kToE4m3>
-__global__ __maxnreg__(72) void rope_kernel(const __grid_constant__ KernelParams params) {
+/// With 64 registers the kernel would spill, which costs 10%. Writing a cache takes a few more.
+template <class Params>
+constexpr int kRopeRegisters = kWritesCache<Params> ? 80 : 72;
+
+template <class T, template <class> class Where, bool kNormalizes, bool kToE4m3,
+          class Params = KernelParams>
+__global__ __maxnreg__(kRopeRegisters<Params>) void rope_kernel(
+    const __grid_constant__ Params params) {
   constexpr bool kAligned = std::is_same_v<Where<T>, AlignedPackCoord<T>>;
   using Angles = std::conditional_t<kAligned, SmemAngles<T>, OnDemandAngles<T>>;
   using Fragment = HeadFragment<T, Where>;
@@ -126,7 +192,7 @@ __global__ __maxnreg__(72) void rope_kernel(const __grid_constant__ KernelParams
   const PrefetchPlan& prefetch = params.prefetch;
   pdl_launch_dependents();
   const auto [token_index, cta] = params.ctas_per_token(blockIdx.x);
-  if (token_index >= p.tokens) return report_bad_position_ids(params);
+  if (token_index >= p.tokens) return report_faults(params);
   const TokenCoord token = p.token(token_index);
   const Fragment first_fragment = Fragment::at(params.layout, threadIdx.x);
   std::uint32_t cta_group = cta * blockDim.y;  // The first of the CTA's current groups.
@@ -135,8 +201,10 @@ __global__ __maxnreg__(72) void rope_kernel(const __grid_constant__ KernelParams
   if (first_wave) group.prefetch(first_fragment, 0);
   pdl_wait();
 
-  // The loads of the position id, the first fragment and its weights are all issued before anything
-  // waits for one of them.
+  // The loads of the slot, the position id, and the first fragment with its weights and its scale
+  // are all issued before anything waits for one of them.
+  std::conditional_t<kWritesCache<Params>, CacheWriter<T>, NoCacheWriter> cache(params, token);
+  cache.fetch(group, first_fragment);
   const TokenAngles source = p.angles_of(token);
   Data data;
   if (group.has_fragment()) data = first_fragment.fetch(group.in(first_fragment));
@@ -189,14 +257,23 @@ __global__ __maxnreg__(72) void rope_kernel(const __grid_constant__ KernelParams
       } else if constexpr (kToE4m3) {
         write(x.packs[0].widen(), x.packs[1].widen());
       }
-      if constexpr (!kToE4m3) fragment.store(group.out(fragment), x);
+      if constexpr (kWritesCache<Params>) {
+        if (!group.is_v()) fragment.store(group.out(fragment), x);
+        cache.put(group, fragment, x);
+      } else if constexpr (!kToE4m3) {
+        fragment.store(group.out(fragment), x);
+      }
     };
     if (group.has_fragment()) finish(first_fragment, data);
-    group.for_each_extra_fragment(finish);
+    group.for_each_extra_fragment([&](const Fragment& fragment, const Data& x) {
+      cache.fetch(group, fragment);
+      finish(fragment, x);
+    });
 
     cta_group += params.ctas_per_token.divisor() * blockDim.y;
     if (cta_group >= params.groups) return;
     group = {params, token, cta_group + threadIdx.y};
+    cache.fetch(group, first_fragment);
     if (group.has_fragment()) data = first_fragment.fetch(group.in(first_fragment));
   }
 }
@@ -245,6 +322,18 @@ LaunchShape plan_teams(KernelParams& params, const Queue& queue) {
   return {.grid = dim3(p.tokens * params.ctas_per_token.divisor()), .block = dim3(threads, teams)};
 }
 
+/// Adds the prefetching and the smem that only the aligned kernel has.
+template <class T>
+void plan_aligned(KernelParams& params, LaunchShape& shape, const Queue& queue) {
+  const RopeParams& p = params.rope;
+  std::int64_t token_bytes = 0;
+  for (const HeadTensor& tensor : p.tensors) token_bytes += tensor.heads * p.head_dim * sizeof(T);
+  params.prefetch = PrefetchPlan(shape, queue);
+  params.prefetch.set_distance(PrefetchPlan::kDistanceBytes / token_bytes, p.tokens, shape.grid.x,
+                               1);
+  shape.smem_bytes = p.pairs * sizeof(Angle) + L1Warmer::smem_bytes(1, 2, shape.block);
+}
+
 template <class T, template <class> class Where>
 void launch_as(const KernelParams& params, LaunchShape shape, const Queue& queue) {
   if (params.rope.tables.position_ids) {
@@ -266,14 +355,28 @@ void rope_cuda(const RopeParams& p, const Queue& queue) {
     KernelParams params{p, HeadLayout(p, kPackSize<T>)};
     LaunchShape shape = plan_teams(params, queue);
     if (!is_aligned<T>(p)) return launch_as<T, AnyPackCoord>(params, shape, queue);
-
-    std::int64_t token_bytes = 0;
-    for (const HeadTensor& tensor : p.tensors) token_bytes += tensor.heads * p.head_dim * sizeof(T);
-    params.prefetch = PrefetchPlan(shape, queue);
-    params.prefetch.set_distance(PrefetchPlan::kDistanceBytes / token_bytes, p.tokens, shape.grid.x,
-                                 1);
-    shape.smem_bytes = p.pairs * sizeof(Angle) + L1Warmer::smem_bytes(1, 2, shape.block);
+    plan_aligned<T>(params, shape, queue);
     launch_as<T, AlignedPackCoord>(params, shape, queue);
+  });
+}
+
+/// Only the aligned kernel has a form that writes a cache, which keeps the instantiations few.
+void rope_and_cache_cuda(const RopeParams& p, const KvWriteParams& write, const Queue& queue) {
+  with_dtype(write.k.first.dtype, [&]<class T> {
+    CachingParams params{{p, HeadLayout(p, kPackSize<T>)}, write};
+    params.rope.tensors[RopeParams::kV] = {.in = write.v, .heads = write.kv_heads.divisor()};
+    if (write.v_width != p.head_dim || !is_aligned<T>(params.rope) ||
+        !writes_aligned_packs<T>(write)) {
+      rope_cuda(p, queue);
+      return write_kv_cache_cuda(write, queue);
+    }
+    LaunchShape shape = plan_teams(params, queue);
+    plan_aligned<T>(params, shape, queue);
+    shape.grid.x += reporting_ctas(write, shape.block);
+    const auto kernel = p.tensors[0].weight
+                            ? rope_kernel<T, AlignedPackCoord, true, false, CachingParams>
+                            : rope_kernel<T, AlignedPackCoord, false, false, CachingParams>;
+    launch(kernel, shape, queue, params);
   });
 }
 

@@ -77,18 +77,6 @@ SPOTWELD_INLINE void rotate_head(const RopeParams& p, const CachedAngles& angles
 }
 
 template <class T>
-SPOTWELD_INLINE void copy_columns(const Row& in, const Row& out, std::int64_t width) {
-  using Element = typename T::Element;
-  if (in.step == 1 && out.step == 1) {
-    __builtin_memmove(out.data, in.data, width * sizeof(Element));
-    return;
-  }
-  for (std::int64_t i = 0; i < width; ++i) {
-    out.as<Element>()[i * out.step] = in.as<Element>()[i * in.step];
-  }
-}
-
-template <class T>
 __attribute__((flatten)) void rotate_token(const RopeParams& p, TokenCoord token) {
   const CachedAngles angles(p, token);
   const auto index = [&](std::int64_t head) {

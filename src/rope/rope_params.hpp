@@ -6,6 +6,7 @@
 #include "core/fault.hpp"
 #include "core/rows.hpp"
 #include "gpu/runtime/queue.hpp"
+#include "kv_cache/write_params.hpp"
 #include "rope/angles.hpp"
 #include "simd/isa.hpp"
 
@@ -58,5 +59,8 @@ template <simd::Isa>
 void rope_cpu(const RopeParams& p);
 
 void rope_cuda(const RopeParams& p, const gpu::Queue& queue);
+
+/// Runs `p`, which has no v, and `write`, whose keys are the rotated ones.
+void rope_and_cache_cuda(const RopeParams& p, const KvWriteParams& write, const gpu::Queue& queue);
 
 }  // namespace spotweld

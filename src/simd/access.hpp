@@ -115,5 +115,18 @@ SPOTWELD_INLINE void store(const Row& row, Columns columns, const Floats& values
   if (!direct) scatter(row, columns, staging);
 }
 
+/// Copies the bits of a row of T.
+template <class T>
+SPOTWELD_INLINE void copy_columns(const Row& in, const Row& out, std::int64_t width) {
+  using Element = typename T::Element;
+  if (in.step == 1 && out.step == 1) {
+    __builtin_memmove(out.data, in.data, width * sizeof(Element));
+    return;
+  }
+  for (std::int64_t i = 0; i < width; ++i) {
+    out.as<Element>()[i * out.step] = in.as<Element>()[i * in.step];
+  }
+}
+
 }  // namespace SPOTWELD_ISA
 }  // namespace spotweld::simd

@@ -113,6 +113,15 @@ SpotweldStatus spotweld_paged_attention(const SpotweldTensor* q, const SpotweldK
                                         const SpotweldAttentionResult* result,
                                         const SpotweldTensor* scratch, SpotweldStream stream);
 
+/** Joins the attention over two separate sets of keys into the attention over both.
+ *
+ * The three outputs are [..., Dv] of one dtype, and the three LSEs are natural and float32 [...].
+ * `out` and `lse` may be those of either part. A part whose LSE is infinite is empty. */
+SpotweldStatus spotweld_merge_attention(const SpotweldTensor* out_a, const SpotweldTensor* lse_a,
+                                        const SpotweldTensor* out_b, const SpotweldTensor* lse_b,
+                                        const SpotweldTensor* out, const SpotweldTensor* lse,
+                                        SpotweldStream stream);
+
 SPOTWELD_END_C_API
 /* NOLINTEND(modernize-*) */
 

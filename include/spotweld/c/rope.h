@@ -8,6 +8,7 @@
 
 /* NOLINTBEGIN(modernize-*): this is C. */
 #include "base.h"
+#include "kv_cache.h"
 
 SPOTWELD_BEGIN_C_API
 
@@ -59,6 +60,15 @@ SpotweldStatus spotweld_qk_norm_rope(const SpotweldTensor* q, const SpotweldTens
                                      float eps, float weight_offset,
                                      const SpotweldRotation* rotation, const SpotweldTensor* q_out,
                                      const SpotweldTensor* k_out, SpotweldStream stream);
+
+/** Gives the bytes of spotweld_qk_norm_rope, followed by spotweld_write_kv_cache of `k_out` and
+ * `v`. For a model without the norm, both weights are null. rope.hpp says when this is one launch.
+ */
+SpotweldStatus spotweld_qk_norm_rope_and_cache(
+    const SpotweldTensor* q, const SpotweldTensor* k, const SpotweldTensor* v,
+    const SpotweldTensor* q_weight, const SpotweldTensor* k_weight, float eps, float weight_offset,
+    const SpotweldRotation* rotation, const SpotweldTensor* q_out, const SpotweldTensor* k_out,
+    const SpotweldKvCache* cache, const SpotweldTensor* slots, SpotweldStream stream);
 
 SPOTWELD_END_C_API
 /* NOLINTEND(modernize-*) */

@@ -26,5 +26,7 @@ much slower. A call allocates scratch memory, and may launch several kernels.
 """
 
 from spotweld.fmha._attention import attention, paged_attention
+from spotweld.fmha._cache import write_kv_cache
+from spotweld.fmha._merge import merge_attention
 
-__all__ = ["attention", "paged_attention"]
+__all__ = ["attention", "merge_attention", "paged_attention", "write_kv_cache"]

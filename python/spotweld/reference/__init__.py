@@ -5,7 +5,7 @@ steps. The tests compare the kernels with these functions, and you can do the sa
 """
 
 from spotweld.reference._activation import geglu, gelu, swiglu
-from spotweld.reference._attention import attention, paged_attention
+from spotweld.reference._attention import attention, merge_attention, paged_attention
 from spotweld.reference._dsa import latent_gather, latent_write
 from spotweld.reference._dsa_block import (
     head_linear,
@@ -16,6 +16,7 @@ from spotweld.reference._dsa_block import (
     sparse_attention,
 )
 from spotweld.reference._gemm import grouped_scaled_mm, linear, scaled_mm
+from spotweld.reference._kv_cache import qk_norm_rope_and_cache, write_kv_cache
 from spotweld.reference._norm import (
     add_layernorm,
     add_rmsnorm,
@@ -46,11 +47,13 @@ __all__ = [
     "latent_write",
     "layernorm",
     "linear",
+    "merge_attention",
     "modulated_layernorm",
     "paged_attention",
     "pool_keys",
     "precompute_rope_embeddings",
     "qk_norm_rope",
+    "qk_norm_rope_and_cache",
     "quantize",
     "rmsnorm",
     "sampling_distribution",
@@ -61,4 +64,5 @@ __all__ = [
     "swiglu",
     "swizzle_scales",
     "unswizzle_scales",
+    "write_kv_cache",
 ]

@@ -132,3 +132,14 @@ def paged_attention(
             q[queries], keys, values, causal, window, scale, softcap, sinks
         )
     return (out, lse) if return_lse else out
+
+
+def merge_attention(
+    out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`spotweld.merge_attention`, in FP64."""
+    outs, lses = torch.stack([out_a, out_b]).double(), torch.stack([lse_a, lse_b]).double()
+    is_empty = lses.isinf()
+    lses = lses.masked_fill(is_empty, -torch.inf)
+    terms = lses.softmax(0)[..., None] * outs
+    return terms.masked_fill(is_empty[..., None], 0).sum(0), lses.logsumexp(0)

@@ -7,15 +7,22 @@ import torch
 from torch import Tensor
 
 from spotweld._core import dispatch, native, outputs
+from spotweld.fmha._scales import CacheScale, cache_scales
 from spotweld.rope import _scaling
 
-__all__ = ["apply_rotary_pos_emb", "precompute_rope_embeddings", "qk_norm_rope"]
+__all__ = [
+    "apply_rotary_pos_emb",
+    "precompute_rope_embeddings",
+    "qk_norm_rope",
+    "qk_norm_rope_and_cache",
+]
 
 _Buffers = tuple[Tensor | None, Tensor | None]
 
 _precompute = dispatch.define("precompute_rope_embeddings")
 _apply = dispatch.define("apply_rotary_pos_emb")
 _qk_norm_rope = dispatch.define("qk_norm_rope")
+_rope_and_cache = dispatch.define("qk_norm_rope_and_cache")
 
 
 def precompute_rope_embeddings(
@@ -145,6 +152,46 @@ def qk_norm_rope(
         (q, k, q_weight, k_weight, cos, sin, position_ids, q_out, k_out),
         (bool(interleaved), eps, weight_offset),
         inplace or out is not None,
+    )
+    return q_out, k_out
+
+
+def qk_norm_rope_and_cache(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slots: Tensor,
+    position_ids: Tensor | None = None,
+    *,
+    k_scale: CacheScale = None,
+    v_scale: CacheScale = None,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    interleaved: bool = False,
+    inplace: bool = False,
+    out: _Buffers | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Applies `qk_norm_rope`, writes the new `k` and `v` to a paged cache, and returns `(q, k)`.
+
+    It takes the arguments of `qk_norm_rope` and `write_kv_cache`, and gives the same bytes as those
+    two calls. For a model without the norm, pass None for both weights.
+
+    On a GPU this is one launch if `v` is as wide as `k`, all heads are contiguous and start on
+    multiples of 16 bytes, and `D` and `R / 2` are multiples of 8. Otherwise it may be two.
+    """
+    q_out, k_out = _results("qk_norm_rope_and_cache", q, k, inplace, out)
+    scale_tensors, scale_numbers = cache_scales(k_scale, v_scale)
+    cache = (k_cache, v_cache, *scale_tensors)
+    _rope_and_cache(
+        (q, k, v, q_weight, k_weight, cos, sin, position_ids, slots, *cache, q_out, k_out),
+        (bool(interleaved), *scale_numbers, eps, weight_offset),
+        True,
     )
     return q_out, k_out
 

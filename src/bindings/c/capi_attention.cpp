@@ -95,3 +95,14 @@ SpotweldStatus spotweld_paged_attention(const SpotweldTensor* q, const SpotweldK
                     call.view("scratch", scratch), stream);
   });
 }
+
+SpotweldStatus spotweld_merge_attention(const SpotweldTensor* out_a, const SpotweldTensor* lse_a,
+                                        const SpotweldTensor* out_b, const SpotweldTensor* lse_b,
+                                        const SpotweldTensor* out, const SpotweldTensor* lse,
+                                        SpotweldStream stream) {
+  return calling("merge_attention", [&](Call call) {
+    merge_attention({call.view("out_a", out_a), call.view("lse_a", lse_a)},
+                    {call.view("out_b", out_b), call.view("lse_b", lse_b)},
+                    {call.view("out", out), call.view("lse", lse)}, stream);
+  });
+}

@@ -77,3 +77,20 @@ SpotweldStatus spotweld_qk_norm_rope(const SpotweldTensor* q, const SpotweldTens
                  {call.view("q_out", q_out), call.view("k_out", k_out)}, stream);
   });
 }
+
+SpotweldStatus spotweld_qk_norm_rope_and_cache(
+    const SpotweldTensor* q, const SpotweldTensor* k, const SpotweldTensor* v,
+    const SpotweldTensor* q_weight, const SpotweldTensor* k_weight, float eps, float weight_offset,
+    const SpotweldRotation* rotation, const SpotweldTensor* q_out, const SpotweldTensor* k_out,
+    const SpotweldKvCache* cache, const SpotweldTensor* slots, SpotweldStream stream) {
+  return calling("qk_norm_rope_and_cache", [&](Call call) {
+    std::optional<QkNorm> norm;
+    if (q_weight || k_weight) {
+      norm = {call.view("q_weight", q_weight), call.view("k_weight", k_weight), eps, weight_offset};
+    }
+    qk_norm_rope_and_cache({call.view("q", q), call.view("k", k)}, call.view("v", v), norm,
+                           rotation_of(call, rotation),
+                           {call.view("q_out", q_out), call.view("k_out", k_out)},
+                           call.kv_cache(cache), call.view("slots", slots), stream);
+  });
+}

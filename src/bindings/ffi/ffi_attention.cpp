@@ -50,4 +50,11 @@ std::int64_t paged_attention(In<"q"> q, KvCacheIn cache, Composite<paged_sequenc
 }
 SPOTWELD_FFI_OPERATOR(paged_attention)
 
+void merge_attention(In<"out_a"> out_a, In<"lse_a", "float32"> lse_a, In<"out_b"> out_b,
+                     In<"lse_b", "float32"> lse_b, Out<"out"> out, Out<"lse", "float32"> lse,
+                     CurrentStream stream) {
+  spotweld::merge_attention({out_a, lse_a}, {out_b, lse_b}, {out, lse}, stream);
+}
+SPOTWELD_FFI_OPERATOR(merge_attention)
+
 }  // namespace spotweld::ffi

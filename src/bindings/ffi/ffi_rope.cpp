@@ -1,4 +1,5 @@
 #include "bindings/ffi/export.hpp"
+#include "bindings/ffi/kv_cache.hpp"
 #include "rope/video_rope.hpp"
 
 namespace spotweld::ffi {
@@ -38,6 +39,20 @@ void qk_norm_rope(In<"q"> q, In<"k"> k, In<"q_weight"> q_weight, In<"k_weight"> 
   spotweld::qk_norm_rope({q, k}, {q_weight, k_weight, eps, offset}, angles, {q_out, k_out}, stream);
 }
 SPOTWELD_FFI_OPERATOR(qk_norm_rope)
+
+void qk_norm_rope_and_cache(In<"q"> q, In<"k"> k, In<"v"> v, OptionalIn<"q_weight"> q_weight,
+                            OptionalIn<"k_weight"> k_weight, Composite<rotation> angles,
+                            In<"slots", kIndices> slots, KvCacheOut cache, Out<"q_out"> q_out,
+                            Out<"k_out"> k_out, Float<"eps"> eps, Float<"weight_offset"> offset,
+                            CurrentStream stream) {
+  if (q_weight.has_value() != k_weight.has_value()) {
+    Check("qk_norm_rope_and_cache").fail("q_weight and k_weight", "given together", "only one");
+  }
+  std::optional<QkNorm> norm;
+  if (q_weight) norm = {*q_weight, *k_weight, eps, offset};
+  spotweld::qk_norm_rope_and_cache({q, k}, v, norm, angles, {q_out, k_out}, cache, slots, stream);
+}
+SPOTWELD_FFI_OPERATOR(qk_norm_rope_and_cache)
 
 VideoRotation video_rotation(Int<"ppf"> frames, Int<"pph"> height, Int<"ppw"> width,
                              Int<"num_frame_channels"> frame_channels,

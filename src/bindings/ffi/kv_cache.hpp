@@ -24,5 +24,6 @@ KvCache kv_cache(Keys k, Values v, Composite<cache_scale<"k_scale">> k_scale,
 }
 
 using KvCacheIn = Composite<kv_cache<In<"k_cache", kCacheDTypes>, In<"v_cache", kCacheDTypes>>>;
+using KvCacheOut = Composite<kv_cache<Out<"k_cache", kCacheDTypes>, Out<"v_cache", kCacheDTypes>>>;
 
 }  // namespace spotweld::ffi

@@ -164,6 +164,41 @@ TEST_F(CTwin, Rotations) {
   }
 }
 
+TEST_F(CTwin, CacheWrites) {
+  const auto q = input({3, 4, 16}), k = input({3, 2, 16}), v = input({3, 2, 8});
+  const auto q_weight = input({16}), k_weight = input({16});
+  const auto cos = input({3, 8}), sin = input({3, 8});
+  const auto slots = indices({5, -1, 0}), v_scale = reals({2}, {0.1F, 0.2F});
+  const auto caches = [&] {
+    const Twins& keys = output({2, 3, 2, 16}, DType::kFloat8E4M3);
+    const Twins& values = output({2, 3, 2, 8}, DType::kFloat8E4M3);
+    return std::pair(SpotweldKvCache{*c(keys.c), *c(values.c), {0.3F, nullptr}, {0, c(v_scale)}},
+                     KvCache{keys.cpp.view(), values.cpp.view(), 0.3F, v_scale});
+  };
+  const auto [c_alone, alone] = caches();
+  write_kv_cache(k, v, alone, slots);
+  expect_ok(spotweld_write_kv_cache(c(k), c(v), &c_alone, c(slots), nullptr));
+
+  const SpotweldRotation rotation{c(cos), c(sin), nullptr, 0};
+  for (const bool normed : {false, true}) {
+    const auto [c_cache, cache] = caches();
+    const auto &q_out = output(q.shape), &k_out = output(k.shape);
+    const auto norm = normed ? std::optional(QkNorm{q_weight, k_weight, 0.1F, 1}) : std::nullopt;
+    qk_norm_rope_and_cache({q, k}, v, norm, {cos, sin}, {q_out.cpp.view(), k_out.cpp.view()}, cache,
+                           slots);
+    expect_ok(spotweld_qk_norm_rope_and_cache(c(q), c(k), c(v), normed ? c(q_weight) : nullptr,
+                                              normed ? c(k_weight) : nullptr, 0.1F, 1, &rotation,
+                                              c(q_out.c), c(k_out.c), &c_cache, c(slots), nullptr));
+  }
+}
+
+TEST_F(CTwin, MergeAttention) {
+  const auto a = input(rows), b = input(rows), lse_a = input({3}, kF32), lse_b = input({3}, kF32);
+  const auto &out = output(rows), &lse = output({3}, kF32);
+  merge_attention({a, lse_a}, {b, lse_b}, {out.cpp.view(), lse.cpp.view()});
+  expect_ok(spotweld_merge_attention(c(a), c(lse_a), c(b), c(lse_b), c(out.c), c(lse.c), nullptr));
+}
+
 TEST_F(CTwin, Samplers) {
   const auto logits = input({64, 100});
   const auto heat = reals({64}, std::vector(64, 2.0F)), seeds = indices(std::vector(64, 5));

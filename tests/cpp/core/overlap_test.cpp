@@ -53,6 +53,7 @@ TEST_F(Overlap, SlicesOfOneBufferAreApart) {
   EXPECT_FALSE(may_overlap(view(0, {4, 8}, {48, 1}), view(8, {4, 8}, {48, 1})));
   EXPECT_FALSE(may_overlap(view(0, {4, 8}, {16, 2}), view(1, {4, 8}, {16, 2})));
   EXPECT_FALSE(may_overlap(view(0, {2, 3, 8}, {48, 16, 1}), view(8, {8}, {1})));
+  EXPECT_FALSE(may_overlap(view(0, {2, 3, 8}, {52, 16, 1}), view(8, {2, 3, 8}, {52, 16, 1})));
   EXPECT_FALSE(may_overlap(view(0, {0, 8}, {8, 1}), view(0, {4, 8}, {8, 1})));
   EXPECT_FALSE(may_overlap_itself(view(0, {4, 1, 8}, {1, 0, 4})));
 }

@@ -15,6 +15,8 @@ import attention_calls
 import caches
 import checks
 import dsa_calls
+import kv_writes
+import merges
 import spotweld
 from arguments import clone
 from draws import assert_exact_draws
@@ -472,7 +474,40 @@ def attention_operator(name, function, form, queries, numbers=""):
     )
 
 
+def kv_cache_operators(name, fp8, norm):
+    scales = "k_scale v_scale" if fp8 else ""
+    return [
+        Operator(
+            f"write_kv_cache_{name}",
+            spotweld.write_kv_cache,
+            partial(kv_writes.write_call, fp8=fp8),
+            kv_writes.check_write,
+            sizes=Sizes(large=600),
+            updates=("k_cache", "v_cache"),
+            numbers=scales,
+        ),
+        Operator(
+            f"qk_norm_rope_and_cache_{name}",
+            kv_writes.rope_and_cache,
+            partial(kv_writes.rope_call_with_buffers, fp8=fp8, norm=norm),
+            kv_writes.check_rope_and_cache,
+            sizes=Sizes(large=600),
+            updates=("q_out", "k_out", "k_cache", "v_cache"),
+            numbers=f"eps weight_offset {scales}" if norm else scales,
+        ),
+    ]
+
+
 OTHER_OPERATORS = [
+    *kv_cache_operators("plain", fp8=False, norm=None),
+    *kv_cache_operators("fp8", fp8=True, norm="per head"),
+    Operator(
+        "merge_attention",
+        spotweld.merge_attention,
+        merges.merge_call,
+        merges.check_merge,
+        sizes=Sizes(large=300),
+    ),
     attention_operator("attention", spotweld.attention, attention_calls.left_padded, 20),
     attention_operator("paged_attention", spotweld.paged_attention, attention_calls.paged, 1),
     attention_operator(
