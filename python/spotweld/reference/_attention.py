@@ -57,7 +57,7 @@ def _without_keys(q: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, T
     return out, lse
 
 
-def _sequences(offsets: Tensor | None, batch: int) -> list[int] | list[slice]:
+def _sequences(offsets: Tensor | None, batch: int) -> list[int | slice]:
     """For each sequence, the index that takes its tokens from a batched or a packed tensor."""
     if offsets is None:
         return list(range(batch))
