@@ -95,7 +95,12 @@ def test_groups_of_heads_with_sinks(group, hopper):
 
 @pytest.mark.parametrize(
     ("lengths", "heads"),
-    [([(17, 5)], 2), ([(129, 127)], 2), ([(900, 900), (900, 70), (900, 333)], 40), ([(130, 70_000)], 2)],
+    [
+        ([(17, 5)], 2),
+        ([(129, 127)], 2),
+        ([(900, 900), (900, 70), (900, 333)], 40),
+        ([(130, 70_000)], 2),
+    ],
     ids=["few_keys", "ragged_tiles", "dynamic_scheduling", "long_context"],
 )
 def test_lengths(lengths, heads, hopper):
