@@ -37,7 +37,20 @@ for each 16-bit dtype of the CPU's exact GELU, and one page of host memory throu
 report errors.
 """
 
-from spotweld import activation, compat, dsa, fmha, gemm, nn, norm, quant, reference, rope, sampling
+from spotweld import (
+    _backends,
+    activation,
+    compat,
+    dsa,
+    fmha,
+    gemm,
+    nn,
+    norm,
+    quant,
+    reference,
+    rope,
+    sampling,
+)
 from spotweld._core.faults import check
 from spotweld._core.native import BUILD as _BUILD
 from spotweld.activation import geglu, gelu, softmax, swiglu
@@ -75,6 +88,8 @@ from spotweld.rope import (
     qk_norm_rope_and_cache,
 )
 from spotweld.sampling import SampleInfo, sample, sample_with_info, top_k_sampling, top_p_sampling
+
+_backends.register()
 
 __version__: str = _BUILD["version"]
 

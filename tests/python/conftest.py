@@ -105,6 +105,12 @@ def _our_matmuls(monkeypatch):
     monkeypatch.setattr(speed, "is_faster", is_taken)
 
 
+@pytest.fixture
+def _our_attention(monkeypatch):
+    """Gives a model's attention to our kernels on every back end, fast or not."""
+    monkeypatch.setattr(speed, "is_attention_faster", lambda kernels, *_, **__: kernels != "none")
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

@@ -18,6 +18,8 @@ class Family:
     """From the stock class of the block to ours."""
     parts: Mapping[type, type]
     """From each other stock class to ours."""
+    self_attention: str
+    """The name of a block's self-attention module."""
     linears: tuple[str, ...]
     """The paths of a block's linear layers. A block may lack some."""
     absorbed: tuple[type, ...]

@@ -30,7 +30,8 @@ class Spec:
 class AttentionSpec:
     """A decoder's self-attention: project, normalize Q and K, rotate, cache, attend, project.
 
-    The module must have `config`, `layer_idx`, `head_dim` and `scaling`. The defaults are Llama's.
+    The module must have `config`, `layer_idx`, `head_dim`, `scaling` and `is_causal`. The defaults
+    are Llama's.
     """
 
     class_name: str

@@ -1,4 +1,4 @@
-"""Chooses between Spotweld's matmul and PyTorch's, by rules that are fitted to benchmarks."""
+"""Chooses between Spotweld's kernels and PyTorch's, by rules that are fitted to benchmarks."""
 
 from functools import cache
 
@@ -97,6 +97,17 @@ def describe_matmul(weight: Tensor) -> tuple[bool, str]:
     if rows := _faster_cpu_rows(kernels, weight.dtype, weight.shape[1]):
         return True, f"Spotweld's matmul for {rows[0]} to {rows[-1]} rows, or else PyTorch's"
     return False, f"PyTorch's matmul, as Spotweld's is not tuned for {dtype} on {weight.device}"
+
+
+def is_attention_faster(kernels: str, dtype: torch.dtype, head_dim: int, is_decoding: bool) -> bool:
+    """Whether to take our attention. `is_decoding` means that each sequence has one query."""
+    if kernels in ("wgmma", "portable"):
+        is_tuned = dtype in HALF_DTYPES and head_dim % 8 == 0 and head_dim <= 256
+        return is_tuned and (is_decoding or kernels == "wgmma")
+    if kernels not in ("avx2", "avx512") or dtype not in (torch.float32, *HALF_DTYPES):
+        return False
+    may_use_amx = kernels == "avx512" and dtype == torch.bfloat16 and not is_decoding
+    return head_dim <= 512 and not may_use_amx
 
 
 def fp8_slowdown(weight: Tensor) -> str | None:

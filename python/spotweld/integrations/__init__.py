@@ -24,13 +24,17 @@ _MAX_LOGGED_NAMES = 6
 
 
 def accelerate(
-    model: _Model, *, quant: Scheme | None = None, skip: str | Iterable[str] = ()
+    model: _Model,
+    *,
+    quant: Scheme | None = None,
+    attention: str | None = None,
+    skip: str | Iterable[str] = (),
 ) -> _Model:
     """Makes a model use the fused operators, in place, and returns it.
 
-    The model is then for inference only. A second call may add `quant`, but cannot change it. The
-    "spotweld" logger gets a summary at INFO, and anything that costs speed at WARNING. If logging
-    is not set up, both go to stderr.
+    The model is then for inference only. A second call may add `quant` or `attention`, but cannot
+    change them. The "spotweld" logger gets a summary at INFO, and anything that costs speed at
+    WARNING. If logging is not set up, both go to stderr.
 
     **Hooks and patches.** A module with a hook, an adapter or a wrapper around its `forward` is
     always called, with plain tensors, so the fusions that would skip it are dropped. A global
@@ -57,12 +61,21 @@ def accelerate(
     memory. Merging and unmerging raise an error while the weight is sharded or offloaded.
     diffusers' layerwise casting leaves FP8 layers as they are.
 
-    **Wan's attention.** Spotweld's kernel needs Hopper, a build for `90a` and a 16-bit model. It
-    steps aside for a mask, context parallelism or any other `TorchFunctionMode`, and for an
-    attention that you chose. You choose one with `set_attention_backend`, with a value other than
-    "native" in diffusers' `attention_backend` or `DIFFUSERS_ATTN_BACKEND`, by disabling one of
-    PyTorch's fused kernels, with `activate_flash_attention_impl`, or by patching
-    `F.scaled_dot_product_attention` or `dispatch_attention_fn`.
+    **Attention.** Spotweld's `attention` replaces PyTorch's where it is at least as fast. On a GPU,
+    it needs a 16-bit model whose head size is a multiple of 8, up to 256. It then runs every call
+    on Hopper, and only calls of one token on other GPUs. A CPU needs AVX2. If it has AVX-512, a
+    bfloat16 prompt stays with PyTorch.
+
+    The model's own attention runs for `output_attentions`, in training mode, and for a mask that
+    `attention` cannot express. In a language model's prompt, that is any mask but a causal one with
+    a window or padding on the left. Under `torch.compile` or graph capture it is any mask of a
+    prompt, because the values cannot be read. In Wan it is any mask.
+
+    An attention that you chose is kept. You choose one with an `attn_implementation` other than
+    "sdpa", with `set_attention_backend`, with a value other than "native" in diffusers'
+    `attention_backend` or `DIFFUSERS_ATTN_BACKEND`, by disabling one of PyTorch's fused kernels,
+    with `activate_flash_attention_impl`, or by patching `F.scaled_dot_product_attention` or
+    `dispatch_attention_fn`. Context parallelism and any other `TorchFunctionMode` count too.
 
     **Timesteps.** Wan 2.2 5B has a timestep for each token. Spotweld embeds each distinct timestep
     once, which waits for the GPU once in a forward pass. Under `torch.compile` or graph capture, it
@@ -76,6 +89,8 @@ def accelerate(
             128 values. `FP8_ROW` quantizes weights by channel and inputs by token, except that the
             outputs of GPT-2's norms use groups, because of their outliers. Embeddings, modulation
             and `lm_head` keep their dtype.
+        attention: "fp8" passes `precision="fp8"` to Spotweld's attention in each block's
+            self-attention. That makes long sequences faster on Hopper, and less accurate.
         skip: The modules whose linear layers are not quantized. Each entry is one or more
             consecutive parts of a dotted name, with `*` as a wildcard: "down_proj", "layers.0" or
             "blocks.*.attn2". An entry that matches nothing is an error.
@@ -85,7 +100,9 @@ def accelerate(
             quantized as asked. The model is then unchanged.
     """
     scheme, patterns = weight_scheme(quant), _patterns(skip)
-    plan = Plan(scheme, patterns)
+    if attention is not None and attention != "fp8":
+        raise ValueError(f"accelerate: attention must be None or 'fp8', got {attention!r}")
+    plan = Plan(scheme, attention, patterns)
     _require_supported(
         model, {name: plan.add(name, root) for name, root in roots_of(model).items()}
     )

@@ -7,6 +7,7 @@ from functools import partial
 
 from torch import nn
 
+from spotweld._backends.operands import PRECISION
 from spotweld._blocks.family import Family, find_linears
 from spotweld._blocks.linears import PlainLinear
 from spotweld._core.scheme import PRESETS, Scheme
@@ -22,8 +23,9 @@ SKIPPED_BY = "_spotweld_skipped_by"
 
 
 class Plan:
-    def __init__(self, scheme: Scheme | None, skip: Sequence[str]) -> None:
+    def __init__(self, scheme: Scheme | None, precision: str | None, skip: Sequence[str]) -> None:
         self._scheme = scheme
+        self._precision = precision
         self._skip = skip
         self._steps: list[Callable[[], None]] = []
         self._seen: set[nn.Module] = set()
@@ -67,6 +69,9 @@ class Plan:
             for key in family.outside_blocks:
                 if (child := parent._modules.get(key)) is not None:
                     self._add_swap(family, child)
+        if self._precision is not None:
+            attention = block._modules[family.self_attention]
+            self._steps.append(partial(setattr, attention, PRECISION, self._precision))
         self._steps.append(partial(family.finish, block))
 
     def _add_linear(

@@ -129,7 +129,7 @@ def test_latents_of_a_pipeline(sizes, experts, where):
         for block in calls:
             assert block["modulated_layernorm"] == 3 * block["qk_norm_rope"] > 0
             assert block["scaled_mm"] == (0 if quant is None else 10 * block["qk_norm_rope"])
-            own_attention = where == "cuda" and HAS_WGMMA
-            assert block["dense_attention"] == 2 * own_attention * block["qk_norm_rope"]
+            if where == "cuda":
+                assert block["attention"] == 2 * HAS_WGMMA * block["qk_norm_rope"]
     check(errors)
     assert max(errors["group"], errors["row"]) < 0.05

@@ -29,17 +29,17 @@ from models import (
 )
 from spotweld.integrations import Sampler
 
-pytestmark = pytest.mark.usefixtures("_no_grad", "_our_matmuls")
+pytestmark = pytest.mark.usefixtures("_no_grad", "_our_matmuls", "_our_attention")
 FP8 = pytest.mark.parametrize("quant", [QUANTS["group"], QUANTS["row"]], ids=["group", "row"])
 
 
 def launches(name, fp8=False):
     """Of one block, for a few tokens."""
-    matmuls = {"scaled_mm": 4, "quantize": 1} if fp8 else {"linear": 4}
+    shared = {"attention": 1} | ({"scaled_mm": 4, "quantize": 1} if fp8 else {"linear": 4})
     if name == "GPT2":
-        return {"layernorm": 1, "add_layernorm": 1, **matmuls}
+        return {"layernorm": 1, "add_layernorm": 1, **shared}
     rope = "qk_norm_rope" if DECODERS[name].attention.qk_norm else "apply_rotary_pos_emb"
-    return {"rmsnorm": 1, rope: 1, "add_rmsnorm": 1, "swiglu": 1, **matmuls}
+    return {"rmsnorm": 1, rope: 1, "add_rmsnorm": 1, "swiglu": 1, **shared}
 
 
 @pytest.mark.models
@@ -304,6 +304,7 @@ def test_del_frees_every_module_at_once(name, quant):
         ("Llama", {"quant": spotweld.MXFP8}, "must be None, FP8_GROUP or FP8_ROW, got MXFP8"),
         ("Llama", {"quant": "fp8"}, "must be None, FP8_GROUP or FP8_ROW, got 'fp8'"),
         ("Llama", {"quant": spotweld.FP8_ROW, "skip": ["down"]}, "skip must name .* got 'down'"),
+        ("Llama", {"attention": "int8"}, "attention must be None or 'fp8', got 'int8'"),
         ("Llama", {"skip": [3]}, "skip must hold names, got int"),
     ],
 )

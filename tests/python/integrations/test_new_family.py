@@ -17,7 +17,10 @@ from models import LAYERS, error, fake_quantized, make_llm, make_tokens, run_and
 from spotweld import _models
 from spotweld._patching import fingerprints, known
 
-pytestmark = [pytest.mark.models, pytest.mark.usefixtures("_no_grad", "_our_matmuls")]
+pytestmark = [
+    pytest.mark.models,
+    pytest.mark.usefixtures("_no_grad", "_our_matmuls", "_our_attention"),
+]
 SCRIPT = Path(__file__).parents[3] / "scripts/add_fingerprints.py"
 
 
@@ -44,7 +47,13 @@ def test_a_short_declaration_is_fused_and_matches_stock(add_fingerprints):
     add_fingerprints("Arcee")
     stock, tokens = make_llm("Arcee"), make_tokens()
     model = spotweld.accelerate(copy.deepcopy(stock))
-    launches = {"rmsnorm": 1, "apply_rotary_pos_emb": 1, "add_rmsnorm": 1, "linear": 4}
+    launches = {
+        "attention": 1,
+        "rmsnorm": 1,
+        "apply_rotary_pos_emb": 1,
+        "add_rmsnorm": 1,
+        "linear": 4,
+    }
     for each in (model, pickle.loads(pickle.dumps(model))):
         actual, calls = run_and_count(each, tokens)
         assert calls == [launches] * LAYERS

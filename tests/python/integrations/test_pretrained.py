@@ -5,7 +5,6 @@ It differs a little between versions of Python, and so do the perplexities. `pyt
 """
 
 import math
-from collections import Counter
 from pydoc_data.topics import topics
 
 import pytest
@@ -18,6 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import spotweld
 from helpers import HAS_GPU
+from models import OurCalls
 
 DEVICE = "cuda" if HAS_GPU else "cpu"
 WINDOW = 512
@@ -39,22 +39,6 @@ def name(request):
 
 def load(name, dtype):
     return AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(DEVICE)
-
-
-class OurCalls(TorchDispatchMode):
-    """Counts the calls of each of our operators."""
-
-    def __init__(self):
-        super().__init__()
-        self.counts = Counter()
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if function.namespace == "spotweld":
-            self.counts[function.overloadpacket.__name__] += 1
-        return function(*args, **(kwargs or {}))
-
-    def of(self, kind):
-        return sum(count for operator, count in self.counts.items() if kind in operator)
 
 
 class WideMatmuls(TorchDispatchMode):
@@ -85,6 +69,25 @@ def test_greedy_text_in_fp32_is_the_stock_text(name, prompt, full):
     layers = model.config.num_hidden_layers
     assert calls.of("norm") == count * (2 * layers + 1)
     assert calls.of("rotary") == (count * layers if "Smol" in name else 0)
+
+
+@pytest.mark.models
+@pytest.mark.usefixtures("_our_attention")
+def test_a_left_padded_batch_gives_the_stock_text(name):
+    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
+    prompts = ["Hello", "The three largest cities of France are", "def fibonacci(n):"]
+    inputs = tokenizer(prompts, padding=True, return_tensors="pt").to(DEVICE)
+    options = {"do_sample": False, "min_new_tokens": 6, "max_new_tokens": 6}
+    stock = load(name, torch.float32)
+    expected = stock.generate(**inputs, **options).tolist()
+    registered = AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.float32, attn_implementation="spotweld"
+    )
+    for model in (registered.to(DEVICE), spotweld.accelerate(stock)):
+        with OurCalls() as calls:
+            assert model.generate(**inputs, **options).tolist() == expected
+        assert calls.of("attention") == 6 * model.config.num_hidden_layers
 
 
 def reference_text(name, batches, windows):

@@ -139,7 +139,7 @@ def test_another_processor_or_back_end_is_named():
     model = spotweld.accelerate(make_wan())
     changed = changes(model, lambda: model.blocks[0].attn1.set_processor(Mine()))
     assert changed == {"blocks.0.attn1": Entry("left alone", "Its processor is Mine", warns=True)}
-    assert spotweld.report(model)["blocks.0.attn2"].reason.startswith("PyTorch's attention")
+    assert spotweld.report(model)["blocks.0.attn2"].reason.startswith(("Spotweld's", "PyTorch's"))
     with diffusers.attention_backend("_native_math"):
         assert spotweld.report(model)["blocks.0.attn2"].reason.startswith("diffusers' attention")
 
@@ -195,7 +195,7 @@ def test_it_says_whose_matmul_runs(kernels, state, monkeypatch):
 def test_it_describes_a_model_on_the_gpu():
     model = make_wan("cuda", num_attention_heads=2, attention_head_dim=128).bfloat16()
     report = spotweld.report(spotweld.accelerate(model, quant=spotweld.FP8_GROUP))
-    assert (report["blocks.0.attn1"].reason == "Spotweld's attention kernel") == HAS_WGMMA
+    assert (report["blocks.0.attn1"].reason == "Spotweld's attention") == HAS_WGMMA
     assert (report.warnings() == []) == HAS_WGMMA
 
 

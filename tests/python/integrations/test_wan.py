@@ -175,13 +175,14 @@ def test_a_pipeline_with_another_denoiser_is_refused_untouched(name, quant):
 
 @pytest.mark.models
 @pytest.mark.parametrize("quant", [spotweld.FP8_GROUP, spotweld.FP8_ROW], ids=["group", "row"])
+@pytest.mark.usefixtures("_our_attention")
 def test_fp8_is_fed_by_the_norms_and_the_gelu(quant, default_device):
     model, inputs = make_model(default_device), make_inputs(device=default_device)
     expected = model(**inputs).sample
     actual, calls = run_and_count(spotweld.accelerate(model, quant=quant), inputs)
     # Only the two attentions' outputs and the text are quantized by a launch of their own.
     norms = {"modulated_layernorm": 3, "gated_residual": 1, "qk_norm_rope": 1, "rmsnorm": 2}
-    assert calls == [{**norms, "scaled_mm": 10, "quantize": 3}] * LAYERS
+    assert calls == [{**norms, "attention": 2, "scaled_mm": 10, "quantize": 3}] * LAYERS
     assert all(name.startswith("blocks.") for name in fp8_layers(model))
     assert error(actual, expected) < bound(quant)
 

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 import transformers
 from diffusers import WanTransformer3DModel
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.integrations.finegrained_fp8 import FP8Linear
 
@@ -49,6 +50,32 @@ def make_llm(name, device="cpu", dtype=torch.float32, **options):
 
 def make_tokens(batch=2, length=7, device="cpu"):
     return torch.randint(1, VOCABULARY, (batch, length), device=device)
+
+
+PADDINGS = {
+    "none": ["111111111", "111111111", "111111111"],
+    "left": ["000111111", "111111111", "000000001"],
+    "right": ["111111000", "111111111", "011000000"],
+    "middle": ["011001111", "111111111", "101010011"],
+}
+
+
+def make_padded(padding, device="cpu"):
+    """The inputs of a batch of three rows of nine tokens."""
+    mask = torch.tensor([[int(bit) for bit in row] for row in PADDINGS[padding]], device=device)
+    return {"input_ids": make_tokens(3, 9, device) * mask, "attention_mask": mask}
+
+
+def generated(model, inputs, steps=4, **options):
+    """The logits of each step of greedy decoding."""
+    options |= {"return_dict_in_generate": True, "output_logits": True, "do_sample": False}
+    output = model.generate(**inputs, max_new_tokens=steps, disable_compile=True, **options)
+    return torch.stack(output.logits)
+
+
+class PassingMode(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return function(*args, **(kwargs or {}))
 
 
 def make_wan(device="cpu", **options):
@@ -95,6 +122,22 @@ def calls_by_block(model):
             stack.enter_context(block.register_forward_hook(lambda *_: running.clear()))
         stack.enter_context(Mode())
         yield list(counts.values())
+
+
+class OurCalls(TorchDispatchMode):
+    """Counts the calls of each of our operators."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.namespace == "spotweld":
+            self.counts[function.overloadpacket.__name__] += 1
+        return function(*args, **(kwargs or {}))
+
+    def of(self, kind):
+        return sum(count for operator, count in self.counts.items() if kind in operator)
 
 
 def run_and_count(model, inputs):

@@ -1,16 +1,19 @@
-"""A decoder's self-attention: fused projections and RoPE around the model's attention function."""
+"""A decoder's self-attention: fused projections and RoPE, and our attention or the model's."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.nn import functional
 from transformers.integrations import sdpa_attention
 
+from spotweld import _backends
+from spotweld._backends.keys import KeyRange, Keys
+from spotweld._backends.operands import PRECISION
 from spotweld._blocks.decoder.layers import DecoderRMSNorm
+from spotweld._blocks.decoder.masks import keys_of
 from spotweld._blocks.linears import Activations, project, project_merged, shared_input
+from spotweld._blocks.sdpa import describe_attention, describe_precision, replaces_sdpa
 from spotweld._blocks.specs import AttentionSpec
-from spotweld._blocks.speed import HALF_DTYPES, kernels_of
 from spotweld._blocks.sublayer import Sublayer
 from spotweld._core.dispatch import is_distributed
 from spotweld._patching.known import known_function
@@ -22,6 +25,7 @@ from spotweld.rope import apply_rotary_pos_emb, qk_norm_rope
 
 _SDPA = known_function(sdpa_attention, "sdpa_attention_forward")
 _UNUSED_BY_SDPA = ("position_ids", "use_cache", "output_hidden_states")
+_CAUSAL, _ALL = KeyRange(causal=True), KeyRange()
 
 
 class DecoderAttention(Sublayer):
@@ -29,6 +33,7 @@ class DecoderAttention(Sublayer):
     _modeling: Any
     config: Any
     head_dim: int
+    is_causal: bool
     layer_idx: int
     num_key_value_groups: int
     scaling: float
@@ -53,7 +58,7 @@ class DecoderAttention(Sublayer):
         if spec.rope:
             q, k = self._normalize_and_rotate(q, k, *options.pop("position_embeddings", None))
         tokens = q.shape[:2]
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        k, v = k.transpose(1, 2), v.transpose(1, 2)
         if cache is not None:
             k, v = cache.update(k, v, self.layer_idx, **({"kwargs": options} if is_renamed else {}))
         attended, weights = self._attend(q, k, v, mask, options)
@@ -63,11 +68,17 @@ class DecoderAttention(Sublayer):
 
     def fusion_status(self) -> tuple[str, str]:
         """The state and the reason that `report` shows."""
-        uses_sdpa = self._spec.grouped_query and self.config._attn_implementation == "sdpa"
-        if uses_sdpa and self._modeling.ALL_ATTENTION_FUNCTIONS["sdpa"] is not _SDPA:
-            reason = "Its sdpa function is not one that Spotweld knows, so it decodes with that too"
-            return "partly fused", reason
-        return "fused", ""
+        name, precision = self.config._attn_implementation, vars(self).get(PRECISION)
+        projection = self.input_projections()[0]
+        if name == _backends.NAME:
+            return "fused", describe_precision(projection, precision)
+        if name != "sdpa":
+            return "fused", f"The model's {name} attention"
+        if self._modeling.ALL_ATTENTION_FUNCTIONS["sdpa"] is not _SDPA:
+            return "partly fused", "Its sdpa function is not one that Spotweld knows, so that runs"
+        if self.training:
+            return "fused", "PyTorch's attention, as the model is in training mode"
+        return "fused", describe_attention(projection, self.head_dim, precision)
 
     def _project_heads(self, x: Activations) -> tuple[Sequence[Tensor], Tensor | None]:
         """This rank's Q, K and V as `[B, S, heads, D]`, and a tensor that shows their sharding."""
@@ -112,35 +123,32 @@ class DecoderAttention(Sublayer):
         return apply_rotary_pos_emb(q, k, cos, sin)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]) -> Any:
-        """Calls the attention function that the model is configured with."""
+        """`q` and the result are `[B, S, heads, D]`. `k` and `v` are `[B, heads, keys, D]`."""
         spec, modeling = self._spec, self._modeling
         attend = modeling.ALL_ATTENTION_FUNCTIONS.get_interface(
             self.config._attn_implementation, modeling.eager_attention_forward
         )
+        window = None if spec.window is None else spec.window(self)
+        is_usual = attend is _SDPA and not self.training and _sdpa_ignores(options)
+        if is_usual and replaces_sdpa(q, k, v):
+            batch, queries, keys = *q.shape[:2], k.shape[2]
+            visible: Keys | None
+            if mask is not None:
+                visible = keys_of(mask, (batch, queries, keys), window, self.layer_idx)
+            elif queries > 1 and self.is_causal and options.get("is_causal") is not False:
+                visible = _CAUSAL
+                if keys > queries:  # The rest of a static cache is still empty.
+                    k, v = k[:, :, :queries], v[:, :, :queries]
+            else:
+                visible = _ALL
+            if visible is not None:
+                precision = self.__dict__.get(PRECISION)
+                return visible.attend(q, k, v, scale=self.scaling, precision=precision), None
+        if spec.window is not None:
+            options = {"sliding_window": window} | options
         dropout = spec.dropout(self) if self.training else 0.0
-        is_grouped_decode = spec.grouped_query and attend is _SDPA and q.shape[2] == 1
-        if is_grouped_decode and _is_shared_by_heads(mask) and _sdpa_ignores(options):
-            return _masked_decode(q, k, v, mask, dropout_p=dropout, scale=self.scaling), None
-        window = {} if spec.window is None else {"sliding_window": spec.window(self)}
-        return attend(
-            self, q, k, v, mask, dropout=dropout, scaling=self.scaling, **window, **options
-        )
-
-
-def _masked_decode(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, **options: Any) -> Tensor:
-    """Masked attention of one token, without transformers' copy of the cache for each query head.
-
-    On Hopper, PyTorch uses cuDNN, which supports grouped queries together with a mask. Elsewhere,
-    the query heads that share a KV head are passed as several queries of one head.
-    """
-    if q.dtype in HALF_DTYPES and kernels_of(q) == "wgmma":
-        return functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True, **options)
-    grouped = q.reshape(q.shape[0], k.shape[1], -1, q.shape[3])
-    return functional.scaled_dot_product_attention(grouped, k, v, mask, **options)
-
-
-def _is_shared_by_heads(mask: Any) -> bool:
-    return mask is not None and mask.dim() == 4 and mask.shape[1] == 1
+        q = q.transpose(1, 2)
+        return attend(self, q, k, v, mask, dropout=dropout, scaling=self.scaling, **options)
 
 
 def _sdpa_ignores(options: dict[str, Any]) -> bool:

@@ -54,6 +54,7 @@ def build(spec: DecoderSpec) -> Family:
         name=spec.name,
         blocks=fused(spec.block, DecoderBlock, _spec=spec),
         parts=parts,
+        self_attention=attention.name,
         linears=linears,
         absorbed=tuple(
             kind for kind, name in ACTIVATIONS.items() if mlp.gate or name in GELU_FORMS

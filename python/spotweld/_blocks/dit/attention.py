@@ -7,13 +7,16 @@ from diffusers.models import attention_dispatch
 from diffusers.models.attention_dispatch import _AttentionBackendRegistry, _native_attention
 from torch import Tensor, nn
 
-from spotweld._blocks.dit.dense_attention import attend, is_offered, suits_kernel
+from spotweld._backends import NAME
+from spotweld._backends.operands import PRECISION
 from spotweld._blocks.linears import Activations, input_scheme, shared_input
+from spotweld._blocks.sdpa import describe_attention, describe_precision, replaces_sdpa
 from spotweld._blocks.specs import DiTSpec
 from spotweld._core.dispatch import is_distributed
 from spotweld._core.scheme import Scheme
 from spotweld._patching.known import defining_module, unknown_code
 from spotweld._patching.modules import is_fusable
+from spotweld.fmha import attention
 from spotweld.nn import RMSNorm
 from spotweld.nn._distributed import (
     from_local_columns,
@@ -79,8 +82,14 @@ class DiTProcessor:
 
         # Context parallelism shards the video's tokens, but not those of the text or the image.
         parallel_config = self._parallel_config if context is None else None
+        precision = attn.__dict__.get(PRECISION)
         attended = self._attend(
-            q, k, _split_heads(local_columns(v), head_dim), attention_mask, parallel_config
+            q,
+            k,
+            _split_heads(local_columns(v), head_dim),
+            attention_mask,
+            parallel_config,
+            precision,
         )
         if image is not None:
             fused = attn.fused_projections
@@ -90,26 +99,33 @@ class DiTProcessor:
                 _normalize(attn.norm_added_k, local_columns(k), attn.add_k_proj), head_dim
             )
             attended = attended + self._attend(
-                q, k, _split_heads(local_columns(v), head_dim), None, None
+                q, k, _split_heads(local_columns(v), head_dim), None, None, None
             )
         return attn.to_out[1](attn.to_out[0](from_local_columns(attended, v)))
 
     def describe_attention(self, attn: Any) -> str:
         """Says which kernel a call without a mask runs on."""
-        weight, head_dim = attn.to_q.weight, _head_dim(attn, None)
-        is_default = self._parallel_config is None and self._has_default_backend()
-        if not is_default:
+        precision = vars(attn).get(PRECISION)
+        if self._has_our_backend():
+            return describe_precision(attn.to_q, precision)
+        if self._parallel_config is not None or not self._has_default_backend():
             return "diffusers' attention, as a back end or context parallelism was chosen"
-        if is_offered(weight.device, getattr(attn.to_q, "dtype", weight.dtype), head_dim):
-            return "Spotweld's attention kernel"
-        return (
-            "PyTorch's attention. Spotweld's needs Hopper, 16-bit heads of 128 and no sdpa_kernel"
-        )
+        return describe_attention(attn.to_q, _head_dim(attn, None), precision)
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, parallel_config: Any) -> Any:
+    def _attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Any,
+        parallel_config: Any,
+        precision: str | None,
+    ) -> Any:
         is_plain = mask is None and parallel_config is None and self._has_default_backend()
-        if is_plain and suits_kernel(q, k, v):
-            return attend(q, k, v).flatten(2)
+        if is_plain and k.shape[0] == q.shape[0] and replaces_sdpa(q, k, v):
+            return attention(q, k, v, precision=precision).flatten(2)
+        is_ours = precision is not None and self._has_our_backend()
+        options = {"attention_kwargs": {"precision": precision}} if is_ours else {}
         attended = self._modeling.dispatch_attention_fn(
             q,
             k,
@@ -119,8 +135,12 @@ class DiTProcessor:
             is_causal=False,
             backend=self._attention_backend,
             parallel_config=parallel_config,
+            **options,
         )
         return attended.flatten(2).type_as(q)
+
+    def _has_our_backend(self) -> bool:
+        return bool((self._attention_backend or _AttentionBackendRegistry._active_backend) == NAME)
 
     def _has_default_backend(self) -> bool:
         _, active = _AttentionBackendRegistry.get_active_backend()

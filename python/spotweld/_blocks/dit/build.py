@@ -52,6 +52,7 @@ def build(spec: DiTSpec) -> Family:
             attention.FeedForward: FeedForward,
             **{part._stock_class: part for part in parts},
         },
+        self_attention=attentions[0],
         linears=(
             *(f"{a}.{name}" for a in attentions for name in _PROJECTIONS + _FUSED_PROJECTIONS),
             *(f"{feed_forward}.net.{name}" for name in ("0.proj", "2")),
