@@ -109,7 +109,8 @@ SUMMARIES = [
     Summary("Paged prefill, over unpaged", "Attention, paged prefill from a BF16", (UNPAGED,)),
     Summary("The same from an FP8 cache", "Attention, paged prefill from an FP8", (UNPAGED,)),
     Summary("Portable kernels, over FlashAttention-2", "Attention, portable path", ("eager",)),
-    Summary("CPU, over PyTorch's SDPA", "Attention on the CPU", ("eager",)),
+    Summary("CPU prefill, over PyTorch", "Attention, prefill on the CPU", ("eager",)),
+    Summary("CPU decode, over PyTorch", "Attention, decode on the CPU", ("eager",)),
 ]
 
 

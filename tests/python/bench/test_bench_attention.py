@@ -9,10 +9,10 @@ import torch
 
 import spotweld
 from spotweld import reference
-from spotweld.bench.families.attention import shapes, suite
+from spotweld.bench.families.attention import cache_and_merge, shapes, suite
 from spotweld.bench.families.attention.shapes import E4M3, Shape
 from spotweld.bench.harness import timing
-from spotweld.bench.harness.case import OURS, OURS_IN_BF16, PEERS, READ, Options
+from spotweld.bench.harness.case import COPY, OURS, OURS_IN_BF16, PEERS, READ, Options
 
 CPU = torch.device("cpu")
 FA3 = "flash_attn_3"
@@ -114,7 +114,9 @@ def test_paged_prefill_is_compared_with_unpaged(default_device, cache_dtype):
 
 @pytest.mark.parametrize("shape", [CAUSAL, DECODE], ids=str)
 def test_the_cpu_is_compared_with_sdpa(shape):
-    assert set(suite.on_cpu(shape, PEERS, CPU).values) == {OURS, "eager"}
+    result = suite.on_cpu(shape, PEERS, CPU)
+    assert set(result.values) == {OURS, "eager"}
+    assert not any("left out" in note for note in result.notes)
 
 
 def test_a_kernel_that_misses_the_last_key_is_not_timed(monkeypatch):
@@ -126,6 +128,22 @@ def test_a_kernel_that_misses_the_last_key_is_not_timed(monkeypatch):
     monkeypatch.setattr(spotweld, "attention", short)
     with pytest.raises(AssertionError, match="spotweld is off by"):
         suite.prefill(CAUSAL, (), CPU)
+
+
+@both_caches
+@pytest.mark.parametrize("with_rope", [False, True])
+def test_a_cache_write_counts_only_the_slots_it_fills(default_device, cache_dtype, with_rope):
+    result = cache_and_merge.CacheWrite(5, cache_dtype, with_rope, pages=4).run(default_device)
+    assert set(result.values) == {OURS, COPY, *["two calls"] * with_rope}
+    write = 5 * (2 * 8 * 128 * (2 + cache_dtype.itemsize) + 8)
+    rope = 5 * ((2 * 32 + 8) * 128 * 2 + 128 * 4) + 2 * 128 * 2
+    assert result.bytes_moved == write + rope * with_rope
+
+
+def test_a_merge_is_compared_with_a_copy(default_device):
+    result = cache_and_merge.merge(5, default_device)
+    assert set(result.values) == {OURS, COPY}
+    assert result.bytes_moved == 3 * 5 * 32 * (128 * 2 + 4)
 
 
 def test_pages_are_shuffled():

@@ -73,13 +73,13 @@ def test_every_case_runs_and_shows_its_ratios(bench, built, default_device):
     content, printed = bench(device=default_device)
     on_gpu = default_device.type == "cuda"
     assert len(built) == 2
-    assert len(content["results"]) == 10 + 4 * on_gpu
+    assert len(content["results"]) == 11 + 5 * on_gpu
     for record in content["results"]:
         table, values = record["table"], record["values"]
         (row,) = [
             line
             for line in printed.split(f"### {table}\n")[1].split("###")[0].splitlines()
-            if line.startswith(f"| {record['case']} ")
+            if line.startswith("|") and line.split("|")[1].strip() == record["case"]
         ]
         if "FP8 linears" in table:
             assert 0.5 < values[OURS] / values["BF16"] < 0.52
@@ -96,12 +96,24 @@ def test_every_case_runs_and_shows_its_ratios(bench, built, default_device):
             assert shown == pytest.approx(ratios, abs=0.006)
 
 
-def test_a_filter_builds_only_what_its_cases_need(bench, built, monkeypatch):
-    quants = []
-    monkeypatch.setattr(spotweld, "accelerate", lambda model, quant: quants.append(quant) or model)
+@pytest.fixture
+def accelerations(monkeypatch):
+    """The keywords of each call of `accelerate`, which leaves the model as it is."""
+    calls = []
+    monkeypatch.setattr(spotweld, "accelerate", lambda model, **kw: calls.append(kw) or model)
+    return calls
+
+
+def test_a_filter_builds_only_what_its_cases_need(bench, built, accelerations):
     content, _ = bench("--filter", "batch 2, BF16", peers=())
     assert [list(record["values"]) for record in content["results"]] == [[OURS], [OURS]]
-    assert (len(built), quants) == (1, [None])
+    assert (len(built), accelerations) == (1, [{}])
+
+
+def test_wan_is_also_timed_with_fp8_attention(bench, accelerations):
+    content, _ = bench("--filter", "FP8 attention", peers=())
+    assert [record["case"] for record in content["results"]] == [f"{WAN}, FP8 with FP8 attention"]
+    assert accelerations == [{"quant": spotweld.FP8_GROUP, "attention": "fp8"}]
 
 
 @pytest.fixture
@@ -118,9 +130,10 @@ def graphs(monkeypatch):
 
 
 @pytest.mark.parametrize("architecture", [WAN, QWEN], ids=["Wan", "Qwen3"])
-def test_one_compiled_graph_is_a_peer_of_both_precisions(bench, graphs, architecture):
+def test_one_compiled_graph_is_a_peer_of_every_precision(bench, graphs, architecture):
     content, printed = bench("--filter", f"ms: {architecture}", peers=("torch.compile",))
-    assert [record["speedups_over"] for record in content["results"]] == [["torch.compile"]] * 2
+    baselines = [record["speedups_over"] for record in content["results"]]
+    assert baselines == [["torch.compile"]] * (3 if architecture is WAN else 2)
     assert content["results"][0]["notes"][1].startswith("torch.compile differs")
     assert "Speed-up over torch.compile" in printed
     (graph,) = graphs

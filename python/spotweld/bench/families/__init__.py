@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from itertools import chain
 
 from spotweld.bench.families import activation, dit, norm, rope, softmax
+from spotweld.bench.families.attention import cache_and_merge
 from spotweld.bench.families.attention import suite as attention
 from spotweld.bench.families.dsa import block, latent_cache
 from spotweld.bench.families.matmul import linear, scaled_mm
@@ -26,5 +27,5 @@ FAMILIES: dict[str, Callable[[Options], Iterable[Case]]] = {
     # These two come last, because they would disturb the others. The final model stays in memory,
     # and FlashAttention-3 is imported from vLLM, which changes torch.compile's settings.
     "models": suite.cases,
-    "attention": attention.cases,
+    "attention": lambda options: chain(attention.cases(options), cache_and_merge.cases(options)),
 }

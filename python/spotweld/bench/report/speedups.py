@@ -10,7 +10,7 @@ from spotweld.bench.report.tables import Record, listed
 
 _ROWS = {
     r"(Forward pass|Decoding).*, BF16$": "Whole models, random weights",
-    r"(Forward pass|Decoding).*, FP8$": "FP8 models, over stock BF16",
+    r"(Forward pass|Decoding).*, FP8( with FP8 attention)?$": "FP8 models, over stock BF16",
     r"Attention, BF16 prefill": "Attention, prefill",
     r"Attention, FP8 prefill": "Attention, FP8 prefill",
     r"Attention, paged decode": "Attention, paged decode",

@@ -39,6 +39,7 @@ class Comparison:
     """
 
     def __init__(self, shape: Shape, inputs: Qkv) -> None:
+        self.inputs = inputs
         self.notes: list[str] = []
         self._shape, self._device = shape, inputs.q.device
         self._rows = checked_rows(shape.queries, self._device)

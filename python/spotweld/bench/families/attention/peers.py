@@ -24,10 +24,20 @@ def _sdpa(backend: SDPBackend, shape: Shape, *qkv: Tensor) -> Tensor:
     return out.transpose(1, 2)
 
 
+def _sdpa_by_groups(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Passes one token's heads as the queries of their KV head, which is then read only once."""
+    groups = q[:, 0].unflatten(1, (k.shape[2], -1))
+    with sdpa_kernel(backend):
+        return F.scaled_dot_product_attention(groups, k.transpose(1, 2), v.transpose(1, 2))
+
+
 def sdpa(backend: SDPBackend, shape: Shape) -> dict[str, Function]:
-    """Returns SDPA's one setting, which takes batched tensors."""
-    name = "cuDNN" if backend == SDPBackend.CUDNN_ATTENTION else "flash"
-    return {f"SDPA's {name} back end": partial(_sdpa, backend, shape)}
+    """Returns the ways to call one back end, which take batched tensors."""
+    name = f"SDPA's {'cuDNN' if backend == SDPBackend.CUDNN_ATTENTION else 'flash'} back end"
+    settings: dict[str, Function] = {name: partial(_sdpa, backend, shape)}
+    if shape.queries == 1:
+        settings[f"{name}, and grouped heads as queries"] = partial(_sdpa_by_groups, backend)
+    return settings
 
 
 @dataclass

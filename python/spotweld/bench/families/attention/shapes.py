@@ -4,7 +4,7 @@ A shape is named batch x queries, heads/KV heads x head size. The name gives the
 the size of the values only where they differ from those of the queries.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -116,13 +116,5 @@ DECODE = [
     *(decode(16, keys) for keys in (1024, 8192)),
     *(decode(64, keys) for keys in (1024, 4096)),
 ]
-ON_CPU = [
-    replace(shape, dtype=dtype)
-    for shape in (
-        Shape(1, 1024, 1024, 32, 8, causal=True),
-        Shape(1, 1024, 1024, 12, 12, 64, 64),
-        decode(1, 8192),
-        decode(16, 1024),
-    )
-    for dtype in (torch.float32, torch.bfloat16)
-]
+CPU_PREFILL = [Shape(1, 1024, 1024, 16, 4, causal=True), Shape(1, 1024, 1024, 12, 12, 64, 64)]
+CPU_DECODE = [decode(1, 8192), decode(16, 1024)]

@@ -5,6 +5,7 @@ beside the portable path, and PyTorch's own flash kernel on the CPU.
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -22,6 +23,7 @@ from spotweld.bench.harness.portable import portable_path
 UNPAGED = f"{OURS} unpaged"
 _FA3 = "flash_attn_3"
 _CACHES = {"a BF16 cache": torch.bfloat16, "an FP8 cache": E4M3}
+_CPU_DTYPES = (torch.float32, torch.bfloat16)
 _FP8_QUERIES = 8192
 """FP8 is timed from this many queries on, where quantizing is a small share of the work."""
 
@@ -32,20 +34,22 @@ def _attention(shape: Shape, precision: str | None = None) -> Function:
     return partial(spotweld.attention, causal=shape.causal, precision=precision)
 
 
-def _paged_attention(shape: Shape, block_table: Tensor) -> Function:
-    device = block_table.device
-    return partial(
+def _paged_comparison(
+    cache_dtype: torch.dtype, shape: Shape, device: torch.device
+) -> tuple[Comparison, Qkv, Tensor]:
+    """Returns a comparison that has `paged_attention` in it, with its inputs and block table."""
+    # The cache's dtype holds these values exactly, so storing them adds no error.
+    comparison = Comparison(shape, shape.inputs(device).to(cache_dtype).to(shape.dtype))
+    cached, block_table = paged(comparison.inputs, cache_dtype)
+    ours = partial(
         spotweld.paged_attention,
         block_table=block_table,
         seq_lens=shape.key_lengths(device),
         cu_seqlens_q=shape.offsets(shape.queries, device) if shape.queries > 1 else None,
         causal=shape.causal,
     )
-
-
-def _inputs_as_cached(shape: Shape, cache_dtype: torch.dtype, device: torch.device) -> Qkv:
-    """Returns inputs that the cache's dtype holds exactly, so that storing them adds no error."""
-    return shape.inputs(device).to(cache_dtype).to(shape.dtype)
+    comparison.add(OURS, ours, cached)
+    return comparison, cached, block_table
 
 
 def prefill(shape: Shape, peers: tuple[str, ...], device: torch.device) -> Result:
@@ -77,10 +81,7 @@ def paged_decode(
     cache_dtype: torch.dtype, shape: Shape, peers: tuple[str, ...], device: torch.device
 ) -> Result:
     """Over an FP8 cache, FlashAttention-3 needs FP8 queries, and gets them ready-made."""
-    inputs = _inputs_as_cached(shape, cache_dtype, device)
-    comparison = Comparison(shape, inputs)
-    cached, block_table = paged(inputs, cache_dtype)
-    comparison.add(OURS, _paged_attention(shape, block_table), cached)
+    comparison, cached, block_table = _paged_comparison(cache_dtype, shape, device)
     if _FA3 in peers:
         settings = flash_attention_3(shape, cache_dtype, device, block_table)
         comparison.add_peer(_FA3, settings, cached.to(cache_dtype), fp8=cache_dtype == E4M3)
@@ -92,11 +93,8 @@ def paged_decode(
 def paged_prefill(
     cache_dtype: torch.dtype, shape: Shape, peers: tuple[str, ...], device: torch.device
 ) -> Result:
-    inputs = _inputs_as_cached(shape, cache_dtype, device)
-    comparison = Comparison(shape, inputs)
-    cached, block_table = paged(inputs, cache_dtype)
-    comparison.add(OURS, _paged_attention(shape, block_table), cached)
-    comparison.add(UNPAGED, _attention(shape), inputs)
+    comparison, _, _ = _paged_comparison(cache_dtype, shape, device)
+    comparison.add(UNPAGED, _attention(shape), comparison.inputs)
     return Result(comparison.times(), flops=shape.flops, speedups_over=[UNPAGED])
 
 
@@ -140,6 +138,7 @@ def cases(options: Options) -> Iterator[Case]:
             for shape in group:
                 run = partial(measure, shape, peers, options.gpu)
                 yield Case(f"Attention, {title} on the GPU, µs", str(shape), run)
-    for shape in shapes.ON_CPU:
-        run = partial(on_cpu, shape, options.peers, torch.device("cpu"))
-        yield Case("Attention on the CPU, µs", str(shape), run)
+    for title, group in [("prefill", shapes.CPU_PREFILL), ("decode", shapes.CPU_DECODE)]:
+        for shape in (replace(s, dtype=dtype) for s in group for dtype in _CPU_DTYPES):
+            run = partial(on_cpu, shape, options.peers, torch.device("cpu"))
+            yield Case(f"Attention, {title} on the CPU, µs", str(shape), run)

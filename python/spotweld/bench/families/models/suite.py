@@ -8,7 +8,7 @@ import torch
 
 from spotweld.bench.families.models.architectures import Architecture, Qwen3, Wan
 from spotweld.bench.families.models.decoding import Decoding
-from spotweld.bench.families.models.variants import PRECISIONS, Variants
+from spotweld.bench.families.models.variants import PRECISIONS, WITH_FP8_ATTENTION, Variants
 from spotweld.bench.harness.case import OURS, Case, Options, Result
 from spotweld.bench.harness.peers import left_out
 from spotweld.bench.harness.timing import time_interleaved
@@ -56,7 +56,9 @@ def _fp8_size(variants: Variants) -> Result:
 def _rows(
     architecture: Architecture, decodings: Sequence[Decoding], options: Options
 ) -> Iterator[_Row]:
-    for precision in PRECISIONS:
+    # FP8 attention is meant for the long sequences of video models.
+    precisions = (*PRECISIONS, WITH_FP8_ATTENTION) if isinstance(architecture, Wan) else PRECISIONS
+    for precision in precisions:
         name = f"{architecture}, {precision}"
         timed = partial(_forward, precision=precision, peers=options.peers)
         yield "Forward pass of a model, ms", name, timed

@@ -15,7 +15,14 @@ import spotweld
 from spotweld.bench.families.models.architectures import Architecture
 from spotweld.bench.harness.timing import Call
 
-PRECISIONS = {"BF16": None, "FP8": spotweld.FP8_GROUP}
+PRECISIONS = ("BF16", "FP8")
+WITH_FP8_ATTENTION = "FP8 with FP8 attention"
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "BF16": {},
+    "FP8": {"quant": spotweld.FP8_GROUP},
+    WITH_FP8_ATTENTION: {"quant": spotweld.FP8_GROUP, "attention": "fp8"},
+}
+"""The keywords of `accelerate` for each precision."""
 _GROSS = 0.7
 """Half the relative difference between unrelated outputs. Random weights amplify every rounding
 error, so the benchmark catches only gross errors and leaves accuracy to the tests."""
@@ -57,9 +64,9 @@ class Variants:
 
     def accelerated(self, precision: str) -> Variant:
         if precision not in self._accelerated:
-            stock, quant = self.stock.model, PRECISIONS[precision]
+            stock, options = self.stock.model, _OPTIONS[precision]
             self._accelerated[precision] = self._run_once(
-                lambda: spotweld.accelerate(copy.deepcopy(stock), quant=quant)
+                lambda: spotweld.accelerate(copy.deepcopy(stock), **options)
             )
         return self._accelerated[precision]
 
