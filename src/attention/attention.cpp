@@ -134,6 +134,7 @@ void check_options(Check& check, const AttentionOptions& options, Params& p) {
   check.finite_and_above("scale", p.scale, 0);
   if (options.softcap) check.finite_and_above("softcap", *options.softcap, 0);
   p.softcap = options.softcap.value_or(0);
+  if (options.softcap) p.scale_over_softcap = p.scale / p.softcap;
   check.input("sinks", options.sinks).floating().shape({p.heads()});
   p.sinks = first_row(options.sinks);
 }
@@ -169,6 +170,7 @@ struct Buffers {
 void check_sequences_on_cpu(const Check& check, Params& p) {
   Fault fault;
   p.faults = {check, &fault};
+  p.report_faults(0, 1);
   for (int index = 0; index < p.num_sequences; ++index) {
     const fmha::Sequence sequence = p.sequence(index);
     const auto [begin, end] = p.visible(sequence);
@@ -244,6 +246,7 @@ void attention(const TensorView& q, const TensorView& k, const TensorView& v,
   }
   p.kv.k = unmerged_rows(k);
   p.kv.v = unmerged_rows(v);
+  p.kv.num_pages = p.num_sequences;
   attend(check, p, q, precision, result, scratch, stream);
 }
 

@@ -8,21 +8,26 @@
 
 namespace spotweld::fmha {
 
-/// The scratch of the decode kernel, which splits each sequence's keys among CTAs.
+/// How the decode kernel splits a sequence's keys, and the scratch for the work tiles whose splits
+/// land on several CTAs. Each CTA has a slot for one such tile.
 struct SplitKv {
-  int splits = 1;       ///< The most that a sequence has. With 1 there is no scratch.
-  int max_queries = 0;  ///< The most that one sequence brings to this kernel.
-  /// The scratch holds the partial results of this many sequences. A call with more runs in passes.
-  int sequences_per_pass = 0;
-  float* partial_out = nullptr;       ///< [queries, heads, splits, v_dim], not normalized.
-  RowStats* partial_stats = nullptr;  ///< [queries, heads, splits]
+  static constexpr int kTileRows = 16;
+
+  int run_keys = 0;    ///< The keys are cut into runs of this many.
+  int period = 1;      ///< Run r belongs to split r % period. Both are powers of two.
+  int splits = 1;      ///< The most that a sequence has. With 1 there is no scratch.
+  int max_ranges = 0;  ///< The work is cut into ranges, each of which has a CTA for each KV head.
+  int rows = 0;        ///< The most that a work tile has.
+  float* partial_out = nullptr;       ///< [CTAs, rows, splits, padded v_dim], not normalized.
+  RowStats* partial_stats = nullptr;  ///< [CTAs, rows, splits]
 };
 
 /// The scratch of 8-bit attention, which holds its quantized operands (fp8/layout.hpp).
 struct Fp8Operands {
-  Rows q, q_scales;  ///< Indexed like Params::q.
-  float* key_means = nullptr;
-  std::byte* kv_tiles = nullptr;
+  Rows q, q_terms;  ///< Indexed like Params::q: the codes of a query, and its QueryTerms.
+  unsigned* largest_scales = nullptr;  ///< [sequences, KV heads, 2]: the bits of those of Q and K.
+  float* key_means = nullptr;          ///< [sequences, KV heads, padded qk_dim]
+  std::byte* kv_tiles = nullptr;  ///< [KV heads, tiles_per_head] pairs of a K tile and a V tile.
   int tiles_per_head = 0;
 };
 

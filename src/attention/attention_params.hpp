@@ -29,6 +29,8 @@ struct Sequence {
   int index = 0;
   int first_query = 0, queries = 0;
   int first_key = 0, keys = 0;
+
+  bool operator==(const Sequence&) const = default;
 };
 
 /// The keys from `begin` up to `end`. If there are none, `end` may be less than `begin`.
@@ -56,7 +58,7 @@ struct ScoreScale {
 
 struct Params {
   Rows q, out, lse;  ///< Indexed by {head, token, sequence}. A row of `lse` is one float.
-  KvPages kv;        ///< Without a block table, only its `k` and `v` are set.
+  KvPages kv;        ///< Without a block table, each sequence counts as one page.
   Matrix block_table;
   Row cu_seqlens_q, cu_seqlens_k, key_lengths, key_starts, sinks;
 
@@ -69,30 +71,48 @@ struct Params {
   FastDivmod group;  ///< The number of query heads for each KV head.
   int window_left = kTokenLimit, window_right = kTokenLimit;  ///< Causal is a right window of 0.
   float scale = 1, softcap = 0;                               ///< A softcap of 0 is none.
+  float scale_over_softcap = 0;
   FaultSink faults;
 
   SPOTWELD_INLINE int heads() const { return kv_heads * static_cast<int>(group.divisor()); }
 
-  /// Reads where a sequence is. A value out of range is reported, and clamped into range.
+  /// Reads where a sequence is. A value out of range is clamped into range, and reported if
+  /// kReports. A kernel leaves the reports to one CTA, because their code would crowd its
+  /// instruction cache.
+  template <bool kReports = false>
   SPOTWELD_INLINE Sequence sequence(int index) const {
     Sequence s{index, 0, max_queries, 0, max_keys};
     if (cu_seqlens_q) {
       const bool is_padding = index == num_sequences - 1;
-      read_offsets(cu_seqlens_q, Fault::kQueryOffset, index, is_padding, s.first_query, s.queries);
+      read_offsets<kReports>(cu_seqlens_q, Fault::kQueryOffset, index, is_padding, s.first_query,
+                             s.queries);
       if (is_padding) return {index, s.first_query, s.queries, 0, 0};
     }
     if (cu_seqlens_k) {
-      read_offsets(cu_seqlens_k, Fault::kKeyOffset, index, false, s.first_key, s.keys);
+      read_offsets<kReports>(cu_seqlens_k, Fault::kKeyOffset, index, false, s.first_key, s.keys);
     }
     if (key_lengths) {
       const Fault::Kind kind = block_table ? Fault::kSeqLen : Fault::kKeyLength;
-      s.keys = clamped(kind, key_lengths.index_at(index), 0, s.keys);
+      s.keys = clamped<kReports>(kind, key_lengths.index_at(index), 0, s.keys);
     }
     if (key_starts) {
-      const int start = clamped(Fault::kKeyStart, key_starts.index_at(index), 0, s.keys);
+      const int start = clamped<kReports>(Fault::kKeyStart, key_starts.index_at(index), 0, s.keys);
       s.first_key += start, s.keys -= start;
     }
     return s;
+  }
+
+  /// Reports a bad offset, length or cache scale. Each of `workers` threads checks its share.
+  SPOTWELD_INLINE void report_faults(int worker, int workers) const {
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
+    for (int i = worker; i < std::max(num_sequences, kv_heads); i += workers) {
+      if (i < num_sequences) sequence</*kReports=*/true>(i);
+      if (i >= kv_heads) continue;
+      const Fault fault = HeadScales::fault_of(kv.k_scale[i], i);
+      faults.report(fault ? fault : HeadScales::fault_of(kv.v_scale[i], i));
+    }
   }
 
   /// The keys that at least one of the queries from `first` to `last`, inclusive, can see.
@@ -105,13 +125,10 @@ struct Params {
   /// The keys that some query of the sequence can see. No other key, value or page id may be used.
   SPOTWELD_INLINE KeyRange visible(const Sequence& s) const { return visible(s, 0, s.queries - 1); }
 
-  /// Reads the cache's scales for a KV head, and reports a bad one.
   SPOTWELD_INLINE ScoreScale score_scale(int kv_head) const {
     const float k_scale = kv.k_scale[kv_head];
-    faults.report(HeadScales::fault_of(k_scale, kv_head));
-    faults.report(HeadScales::fault_of(kv.v_scale[kv_head], kv_head));
     if (softcap == 0) return {0, scale * k_scale * kLog2E};
-    return {scale * k_scale / softcap, softcap * kLog2E};
+    return {scale_over_softcap * k_scale, softcap * kLog2E};
   }
 
   /// Finishes the softmax of a row that has seen all its keys. It adds the head's sink, and writes
@@ -130,26 +147,34 @@ struct Params {
     if (lse && writes_lse) {
       *lse[row].as<float>() = stats.sum == 0 ? -kInfinity : (stats.max + log2f(stats.sum)) * kLn2;
     }
+#ifdef __CUDA_ARCH__
+    // An exact division is a function call, which would cost the kernel its uniform registers.
+    return stats.sum == 0 ? 0 : __fdividef(factor, stats.sum);
+#else
     return stats.sum == 0 ? 0 : factor / stats.sum;
+#endif
   }
 
  private:
+  template <bool kReports>
   SPOTWELD_INLINE int clamped(Fault::Kind kind, std::int64_t value, int low, int high) const {
-    if (value >= low && value <= high) return static_cast<int>(value);
-    faults.report({kind, 0, static_cast<std::uint32_t>(high), value});
-    return value < low ? low : high;
+    const int result = value < low ? low : value > high ? high : static_cast<int>(value);
+    if (kReports && result != value)
+      faults.report({kind, 0, static_cast<std::uint32_t>(high), value});
+    return result;
   }
 
   /// Narrows the `count` tokens of a packed tensor to those of one sequence, or to those after the
   /// last offset.
+  template <bool kReports>
   SPOTWELD_INLINE void read_offsets(const Row& offsets, Fault::Kind kind, int index,
                                     bool is_padding, int& first, int& count) const {
     const std::int64_t begin = offsets.index_at(index);
     const std::int64_t end = is_padding ? count : offsets.index_at(index + 1);
-    if (index == 0 && begin != 0)
+    if (kReports && index == 0 && begin != 0)
       faults.report({kind, 0, static_cast<std::uint32_t>(count), begin});
-    first = index == 0 ? 0 : clamped(kind, begin, 0, count);
-    count = clamped(kind, end, first, count) - first;
+    first = index == 0 ? 0 : clamped<kReports>(kind, begin, 0, count);
+    count = clamped<kReports>(kind, end, first, count) - first;
   }
 };
 

@@ -68,6 +68,16 @@ __device__ __forceinline__ uint4 ldmatrix_x4(unsigned address) {
   return words;
 }
 
+/// Like ldmatrix_x4(), but transposes each matrix.
+__device__ __forceinline__ uint4 ldmatrix_x4_trans(unsigned address) {
+  uint4 words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(address)
+               : "memory");
+  return words;
+}
+
 /// Stores four 8 x 8 matrices, with the same layout and addresses as ldmatrix_x4(). Requires SM90.
 __device__ __forceinline__ void stmatrix_x4(unsigned address, uint4 words) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),

@@ -4,8 +4,9 @@
 // Programmatic dependent launch (PDL) lets a kernel start while the previous kernel in the stream
 // is still running, and launch() turns it on for every kernel on the tuned path. Before pdl_wait(),
 // a kernel may compute addresses and prefetch into L2, but it must not load or store anything that
-// an earlier kernel may touch. For a small batch that early work is free. A kernel that starts
-// early also inherits its predecessor's split of the SM's memory between L1 and smem.
+// an earlier kernel may touch, unless it reads it again afterwards. For a small batch that early
+// work is free. A kernel that starts early also inherits its predecessor's split of the SM's memory
+// between L1 and smem.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -35,6 +36,12 @@ __device__ __forceinline__ Value& warp_uniform_smem(Value& variable) {
 __device__ __forceinline__ void* materialize(void* address) {
   asm volatile("" : "+l"(address));
   return address;
+}
+
+/// The forms of materialize() for a value and for a pack.
+__device__ __forceinline__ void materialize(float& value) { asm volatile("" : "+f"(value)); }
+__device__ __forceinline__ void materialize(uint4& pack) {
+  asm volatile("" : "+r"(pack.x), "+r"(pack.y), "+r"(pack.z), "+r"(pack.w));
 }
 
 /// Waits until the previous kernel in the stream has finished and its writes are visible.
@@ -98,6 +105,12 @@ __device__ __forceinline__ uint4 load_shared_pack(unsigned address) {
   return pack;
 }
 
+__device__ __forceinline__ void store_shared_pack(unsigned address, uint4 pack) {
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(pack.x), "r"(pack.y),
+               "r"(pack.z), "r"(pack.w)
+               : "memory");
+}
+
 /// Starts a 4-byte copy to shared memory, through L1.
 __device__ __forceinline__ void cp_async_4(void* shared, const void* global) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(smem_address(shared)), "l"(global));
@@ -107,6 +120,26 @@ __device__ __forceinline__ void cp_async_4(void* shared, const void* global) {
 __device__ __forceinline__ void cp_async_16(void* shared, const void* global) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(smem_address(shared)), "l"(global)
                : "memory");
+}
+
+/// Like cp_async_16(), but unless `present` is true it reads nothing, and writes zeros. kStreamed
+/// is for data that is read only once, which L2 then evicts first.
+template <bool kStreamed>
+__device__ __forceinline__ void cp_async_16_or_zeros(unsigned shared, const void* global,
+                                                     bool present) {
+  const unsigned bytes = present ? 16 : 0;
+  if constexpr (kStreamed) {
+    unsigned long long policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    asm volatile(
+        "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(shared),
+        "l"(global), "r"(bytes), "l"(policy)
+        : "memory");
+  } else {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared),
+                 "l"(global), "r"(bytes)
+                 : "memory");
+  }
 }
 
 /// Waits for all of this thread's cp.async copies.
@@ -135,6 +168,13 @@ __device__ __forceinline__ float exp2_approx(float value) {
 __device__ __forceinline__ float reciprocal_approx(float value) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;
+}
+
+/// Rounds two values to FP16, with `first` in the low half. A negative value becomes 0.
+__device__ __forceinline__ unsigned to_halves_relu(float first, float second) {
+  unsigned pair;
+  asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  return pair;
 }
 
 /// The larger of the two, or NaN if either is.

@@ -62,6 +62,17 @@ __device__ __forceinline__ std::uint64_t warp_sum(std::uint64_t value) {
   return total;
 }
 
+/// Returns the sum of `value` over this lane and the lanes before it.
+template <class Int>
+__device__ __forceinline__ Int warp_inclusive_sum(Int value) {
+#pragma unroll
+  for (unsigned distance = 1; distance < kWarpSize; distance *= 2) {
+    const Int before = __shfl_up_sync(kFullMask, value, distance);
+    if (lane_id() >= distance) value += before;
+  }
+  return value;
+}
+
 template <class Int>
 struct SearchResult {
   unsigned item;
@@ -76,12 +87,7 @@ __device__ __forceinline__ SearchResult<Int> warp_search(const Int (&lengths)[N]
   Int ends[N] = {lengths[0]};
 #pragma unroll
   for (int i = 1; i < N; ++i) ends[i] = ends[i - 1] + lengths[i];
-  Int end = ends[N - 1];
-#pragma unroll
-  for (unsigned distance = 1; distance < kWarpSize; distance *= 2) {
-    const Int before = __shfl_up_sync(kFullMask, end, distance);
-    if (lane_id() >= distance) end += before;
-  }
+  const Int end = warp_inclusive_sum(ends[N - 1]);
   const unsigned lane = min(__popc(__ballot_sync(kFullMask, end <= point)), kWarpSize - 1);
 
   const Int in_lane = point - (end - ends[N - 1]);

@@ -36,6 +36,23 @@ class Mbarrier {
 #endif
   }
 
+  /// Makes one arrival for the whole warp, which must call this together. After a branch around
+  /// arrive(), ptxas may take a loop to diverge, and then keeps its state out of uniform registers.
+  __device__ __forceinline__ void arrive_as_warp() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile(
+        "{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; @p mbarrier.arrive.shared::cta.b64 _, [%0]; "
+        "}" ::"r"(smem_address(this))
+        : "memory");
+#endif
+  }
+
+  /// Arrives once the cp.async copies that this thread has started are complete, without waiting.
+  __device__ __forceinline__ void arrive_after_cp_async() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(smem_address(this))
+                 : "memory");
+  }
+
   /// Arrives, and adds `bytes` to what the phase waits for. The transfer may already have finished.
   __device__ __forceinline__ void arrive_expect_tx([[maybe_unused]] unsigned bytes) {
 #if __CUDA_ARCH__ >= 900
@@ -83,6 +100,21 @@ class Mbarrier {
       SPOTWELD_WAIT("cta");
     }
 #undef SPOTWELD_WAIT
+#endif
+  }
+
+  /// Waits for two barriers in the time of one.
+  __device__ __forceinline__ static void wait_both([[maybe_unused]] Mbarrier& a,
+                                                   [[maybe_unused]] unsigned parity_a,
+                                                   [[maybe_unused]] Mbarrier& b,
+                                                   [[maybe_unused]] unsigned parity_b) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile(
+        "{ .reg .pred a, b; again: mbarrier.try_wait.parity.shared::cta.b64 a, [%0], %1; "
+        "mbarrier.try_wait.parity.shared::cta.b64 b, [%2], %3; and.pred a, a, b; @!a bra again; "
+        "}" ::"r"(smem_address(&a)),
+        "r"(parity_a), "r"(smem_address(&b)), "r"(parity_b)
+        : "memory");
 #endif
   }
 

@@ -112,6 +112,11 @@ class Pipeline {
     barriers_.empty[index].arrive();
   }
 
+  /// The form of consumer_release() that a whole warp calls.
+  __device__ __forceinline__ void consumer_warp_release(unsigned index) {
+    barriers_.empty[index].arrive_as_warp();
+  }
+
  private:
   PipelineBarriers<kMaxStages>& barriers_;
   unsigned smem_;

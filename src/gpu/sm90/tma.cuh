@@ -33,6 +33,10 @@ class TensorMap {
   /// `data` and `stride_bytes` must be multiples of 16, and `element_bytes` must be 1 or 2.
   SPOTWELD_API TensorMap(void* data, int element_bytes, std::int64_t rows, std::int64_t columns,
                          std::int64_t stride_bytes, Box box);
+  /// Describes a 2-D grid of 16-bit matrices, such as one for each head of each sequence. `extents`
+  /// and `rows.stride_bytes` begin with the grid's x axis, then the row, then its y axis.
+  /// suits_tma() must hold.
+  TensorMap(const Rows& rows, const RowIndex& extents, std::int64_t columns, Box box);
 
   /// Prefetches the descriptor itself, which shortens the first copy.
   __device__ __forceinline__ void prefetch_descriptor() const {
@@ -52,6 +56,16 @@ class TensorMap {
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
         "[%0], [%1, {%2, %3}], [%4];" ::"r"(smem),
         "l"(this), "r"(column), "r"(row), "r"(smem_address(&barrier))
+        : "memory");
+  }
+
+  /// The form of load() for matrix (`x`, `y`) of a grid of matrices.
+  __device__ __forceinline__ void load(unsigned smem, int x, int y, int row, int column,
+                                       Mbarrier& barrier) const {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+        "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(smem),
+        "l"(this), "r"(column), "r"(x), "r"(row), "r"(y), "r"(smem_address(&barrier))
         : "memory");
   }
 
@@ -89,6 +103,16 @@ inline bool suits_tma(const Matrix& matrix, std::int64_t rows, std::int64_t colu
           (row_bytes <= matrix.stride_bytes && matrix.stride_bytes <= TensorMap::kMaxStrideBytes));
 }
 
+/// True if TMA can address a grid of matrices, whose `extents` are in the order of its strides.
+inline bool suits_tma(const Rows& rows, const RowIndex& extents) {
+  for (int axis = 0; axis < kRowAxes; ++axis) {
+    const std::int64_t extent = extents.along[axis], stride = rows.stride_bytes[axis];
+    if (extent < 1 || extent > TensorMap::kMaxExtent) return false;
+    if (extent > 1 && (stride <= 0 || stride > TensorMap::kMaxStrideBytes)) return false;
+  }
+  return rows.aligned_to(kPackBytes);
+}
+
 /// Makes the descriptor of a matrix for which suits_tma() holds.
 inline TensorMap tensor_map(const Matrix& matrix, std::int64_t rows, std::int64_t columns,
                             Box box) {
@@ -96,6 +120,17 @@ inline TensorMap tensor_map(const Matrix& matrix, std::int64_t rows, std::int64_
   const std::int64_t stride =
       rows == 1 ? round_up(columns * bytes, kPackBytes) : matrix.stride_bytes;
   return {matrix.first.data, bytes, rows, columns, stride, box};
+}
+
+/// Starts to load contiguous bytes, which needs no descriptor. Both addresses and `bytes` must be
+/// multiples of 16. The bytes count toward `barrier`.
+__device__ __forceinline__ void tma_load_bytes(unsigned smem, const void* global, unsigned bytes,
+                                               Mbarrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(smem),
+      "l"(global), "r"(bytes), "r"(smem_address(&barrier))
+      : "memory");
 }
 
 /// Commits the TMA stores that this thread has started since its last commit as one group.
@@ -112,7 +147,7 @@ __device__ __forceinline__ bool elect_one() {
   return elected != 0;
 }
 
-/// Makes this thread's writes to smem visible to TMA, which reads through the async proxy.
+/// Makes this thread's writes to smem visible to TMA and WGMMA, which read through the async proxy.
 __device__ __forceinline__ void tma_store_fence() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

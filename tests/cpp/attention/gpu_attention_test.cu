@@ -59,11 +59,10 @@ TEST_P(Gpu, AttentionSchedulesManyTilesDynamically) {
   expect_the_cpus_result({"410 tiles", KeyLayout::kBatched, {17, 17}, 15, kBf16, 205, 205, 8, 8});
 }
 
-TEST_P(Gpu, AttentionDecodesInSeveralPasses) {
-  // The table has room for 8200 keys, so a query's partial results take 2 MB.
-  const Integers queries{1, 0, 0, 0, 0, 0, 0, 129, 1};
-  expect_the_cpus_result(
-      {"two passes", KeyLayout::kPaged, queries, 260, kBf16, 512, 1, 8, 32, 20, 410});
+TEST_P(Gpu, AttentionDecodesMoreSequencesThanACtaHasThreads) {
+  Integers queries(131, 0);
+  queries[0] = queries[129] = 1, queries[130] = 3;
+  expect_the_cpus_result({"131 sequences", KeyLayout::kPaged, queries, 260});
 }
 
 TEST_P(Gpu, AttentionTouchesNothingOutsideForABadPageLengthOrOffset) {

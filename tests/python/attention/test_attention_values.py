@@ -175,8 +175,8 @@ def test_a_mix_of_decode_tokens_drafts_and_prompts(form, device):
 
 @each_form(packed, paged)
 @pytest.mark.parametrize("is_mixed", [False, True], ids=["decode", "mixed"])
-def test_decode_in_several_passes(form, is_mixed, gpu):
-    """A query's partial results take 2 MB, so the scratch cannot hold those of the whole batch."""
+def test_decode_with_one_long_sequence_among_many(form, is_mixed, gpu):
+    """The long one spans many CTAs, and 141 sequences are more than a CTA has threads."""
     lengths = [*(mixed_lengths(20) if is_mixed else [(1, 300)] * 140), (1, 8200)]
     run_and_check(form(random_sequences(gpu, lengths, heads=64, d=256), causal=True))
 
