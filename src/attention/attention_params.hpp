@@ -86,7 +86,7 @@ struct Params {
       const bool is_padding = index == num_sequences - 1;
       read_offsets<kReports>(cu_seqlens_q, Fault::kQueryOffset, index, is_padding, s.first_query,
                              s.queries);
-      if (is_padding) return {index, s.first_query, s.queries, 0, 0};
+      if (is_padding) return {index, s.first_query, s.queries, max_keys, 0};
     }
     if (cu_seqlens_k) {
       read_offsets<kReports>(cu_seqlens_k, Fault::kKeyOffset, index, false, s.first_key, s.keys);
