@@ -144,6 +144,18 @@ def test_a_mask_is_read_once_in_each_pass(mode, monkeypatch):
 
 
 @on_any_device
+def test_layers_may_share_a_mask_over_batches_of_other_sizes():
+    """Calibration runs one layer over all its batches, and then the next layer."""
+    (stock, ours), mask = models(), torch.ones(1, 1, 7, 7, dtype=torch.bool).tril()
+    for layer, batch in ((0, 2), (1, 3)):
+        x = torch.randn(batch, 7, 256)
+        angles = stock.model.rotary_emb(x, torch.arange(7)[None])
+        options = {"attention_mask": mask, "position_embeddings": angles}
+        actual, expected = (model.model.layers[layer](x, **options) for model in (ours, stock))
+        assert error(actual, expected) < 1e-5
+
+
+@on_any_device
 @pytest.mark.parametrize(
     ("choose", "count", "reason"),
     [

@@ -115,7 +115,8 @@ def test_a_second_turn_of_a_padded_batch(name, cache, default_device):
 @pytest.mark.parametrize("padding", ["left", "middle"])
 def test_bfloat16_is_as_accurate_as_eager(name, padding, default_device):
     stock, ours = decoders(name, default_device, sliding_window=32)
-    inputs = make_padded(padding, default_device)
+    batches = [make_padded(padding, default_device) for _ in range(16)]  # One is too noisy.
+    inputs = {key: torch.cat([batch[key] for batch in batches]) for key in batches[0]}
 
     def logits(model):
         prompt = {key: x[:, :-1] for key, x in inputs.items()}
@@ -309,7 +310,7 @@ def test_what_it_refuses(options, message):
 
 
 def test_autocast(default_device):
-    (stock, ours), tokens = decoders("Llama", default_device), make_tokens(device=default_device)
+    (stock, ours), tokens = decoders("Llama", default_device), make_tokens(32, 7, default_device)
     exact = stock(tokens).logits
     with torch.autocast(default_device.type, torch.bfloat16):
         assert error(ours(tokens).logits, exact) <= 1.1 * error(stock(tokens).logits, exact)

@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from spotweld._backends.keys import KeyRange, Keys, ListedKeys, can_read, first_run
 
 _read_masks = WeakIdKeyDictionary()
-"""For each mask: the last layer that used it, its version then, and its keys."""
+"""For each mask: the last layer that used it, its version and the batch size then, and its keys."""
 
 
 def keys_of(mask: Any, shape: tuple[int, int, int], window: int | None, layer: int) -> Keys | None:
@@ -28,11 +28,11 @@ def keys_of(mask: Any, shape: tuple[int, int, int], window: int | None, layer: i
         return None
     if is_compiling():
         return _read(mask, shape[0], window)
-    version = None if mask.is_inference() else mask._version
-    last_layer, last_version, keys = _read_masks.get(mask, (layer, None, None))
-    if layer <= last_layer or version != last_version:
+    state = None if mask.is_inference() else mask._version, shape[0]
+    last_layer, last_state, keys = _read_masks.get(mask, (layer, None, None))
+    if layer <= last_layer or state != last_state:
         keys = _read(mask, shape[0], window)
-    _read_masks[mask] = layer, version, keys
+    _read_masks[mask] = layer, state, keys
     return keys  # type: ignore[no-any-return]
 
 
