@@ -5,7 +5,7 @@
 // head h / G. Keys and values may differ in width, and each is at most 512 wide.
 //
 // Scores, row sums and the output are accumulated in FP32. On a GPU's tensor cores the softmax's
-// weights are rounded to 16 bits before they multiply the values. Scores may be of any size.
+// weights are rounded to 16 bits before they multiply the values. Scores may be as large as 2e38.
 //
 // A query that sees no key gives zeros. Keys and values that no query of their sequence can see are
 // never used, so they may hold anything. A NaN among the others may reach every query of that

@@ -77,8 +77,8 @@ struct Params {
   SPOTWELD_INLINE int heads() const { return kv_heads * static_cast<int>(group.divisor()); }
 
   /// Reads where a sequence is. A value out of range is clamped into range, and reported if
-  /// kReports. A kernel leaves the reports to one CTA, because their code would crowd its
-  /// instruction cache.
+  /// kReports. Kernels report through report_faults() alone, which keeps that code out of their hot
+  /// paths.
   template <bool kReports = false>
   SPOTWELD_INLINE Sequence sequence(int index) const {
     Sequence s{index, 0, max_queries, 0, max_keys};

@@ -97,8 +97,8 @@ class OnlineSoftmax {
   }
 
  private:
-  /// A key that outweighs all the earlier ones by more than this gets a P of exactly 1. Its value
-  /// is then nearly the whole output, which a rounded P would move by an ulp.
+  /// Float16 would allow 2^15. But a key that dominates its row should become the row max, because
+  /// its P is then exactly 1, and rounding it adds no error to the output.
   static constexpr float kMaxP = 256;
 
   __device__ __forceinline__ Floats<N> exponentiate(const Floats<N>& scores,

@@ -4,9 +4,9 @@
 // Programmatic dependent launch (PDL) lets a kernel start while the previous kernel in the stream
 // is still running, and launch() turns it on for every kernel on the tuned path. Before pdl_wait(),
 // a kernel may compute addresses and prefetch into L2, but it must not load or store anything that
-// an earlier kernel may touch, unless it reads it again afterwards. For a small batch that early
-// work is free. A kernel that starts early also inherits its predecessor's split of the SM's memory
-// between L1 and smem.
+// an earlier kernel may touch. Only a load that is repeated after the wait is exempt. For a small
+// batch that early work is free. A kernel that starts early also inherits its predecessor's split
+// of the SM's memory between L1 and smem.
 #pragma once
 
 #include <cuda_runtime.h>

@@ -7,7 +7,7 @@ reads KV head `h // G`. The head sizes `D` of the keys and `Dv` of the values ar
 **Positions.** Queries are aligned with the last keys of their sequence. So with `Q` queries and `K`
 keys, query `i` is at position `i + K - Q`. PyTorch's `is_causal` aligns them with the first keys.
 
-**Accuracy.** Scores may be of any size, and sums are in FP32. On a GPU's tensor cores, the softmax
+**Accuracy.** Scores may be up to 2e38, and sums are in FP32. On a GPU's tensor cores, the softmax
 weights are rounded to 16 bits before they multiply the values.
 
 **Unseen keys.** A query that sees no key gives zeros. Keys, values and page ids that no query of

@@ -23,8 +23,8 @@ struct alignas(8) QueryTerms {
 
 /// What follows the codes of a K tile.
 struct TileScales {
-  /// A lane of a consumer holds the scores of the keys whose index % 8 / 2 is its own id % 4. Those
-  /// 32 keys share a scale, so it costs the lane nothing.
+  /// Of every 8 keys, the first two share scale 0, the next two scale 1, and so on. All the scores
+  /// that one lane of a consumer holds then have the same scale.
   float keys[4];
   float values;
 };

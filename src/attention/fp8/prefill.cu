@@ -6,16 +6,16 @@
 //   O += factor * (P @ V)        with the factor undoing that scale
 //
 // A scale for each tile keeps the many small weights of a long sequence from underflowing. The FP8
-// tensor cores accumulate with about 14 bits, so each product starts from zero and is added in
-// FP32.
+// tensor cores keep only about 14 bits of a sum's mantissa, so each product starts from zero and is
+// added in FP32.
 //
-// At twice the tensor rate the exponentials would set the pace, so there are none. An E4M3 code is
-// within 4% of being linear in the logarithm of its value, and P's codes are just 8 * S + a
+// At twice the tensor rate, an exponential for each score would set the pace. But an E4M3 code is
+// within 4% of being linear in the logarithm of its value, so P's codes are just 8 * S + a
 // constant, rounded. The row sum is that of those same codes, and comes from a row of ones in V.
 //
-// In the mainloop, P @ V runs during the next tile's softmax. Values 256
-// wide leave no registers for that. A warpgroup then does one step at a time, with V in two
-// slices, and the other warpgroup fills the gaps.
+// In the mainloop, P @ V runs during the next tile's softmax. Values 256 wide leave no registers
+// for that. A warpgroup then does one step at a time, with V in two slices, and the other
+// warpgroup fills the gaps.
 #include "attention/fp8/layout.hpp"
 #include "attention/online_softmax.cuh"
 #include "attention/sm90/pipelines.cuh"
@@ -25,7 +25,7 @@ namespace {
 
 using namespace gpu;
 
-/// A stage has room for the 8 rows of V that the row of ones begins.
+/// A WGMMA reads V in groups of 8 rows, so a stage has room for 7 more after the row of ones.
 template <class Layout>
 using Fp8Smem = Sm90Smem<Layout::kQkDim, Layout::kKCodeBytes + 1024>;
 
@@ -84,11 +84,11 @@ class Fp8Consumer {
     const KeyTiles keys = work.keys;
     // With larger scales, rounding a score could carry its code past the largest.
     const unsigned* largest = p_.largest_scales(work.sequence.index, work.kv_head);
-    const bool has_plain_scores =
+    const bool has_small_scores =
         warp_uniform(p_.softcap == 0 &&
                      from_bits(largest[0]) * from_bits(largest[1]) * work.scale.log2 < 0x1p-4F);
-    const auto is_plain = [&](int key) {
-      return has_plain_scores && key >= keys.bottom && keys.unmasked.covers(key, kKeys);
+    const auto is_unmasked = [&](int key) {
+      return has_small_scores && key >= keys.bottom && keys.unmasked.covers(key, kKeys);
     };
 #pragma unroll 1
     for (int key = keys.top; key >= keys.bottom;) {
@@ -97,12 +97,13 @@ class Fp8Consumer {
       start_qk(products, k);
       const Floats<2> scale = read_scales(k);
       finish_qk<0>(products, k);
-      pack_codes(!kOverlaps && is_plain(key) ? encode_plain(products, scale, tile_max_)
-                                             : encode_any(work, key, products, scale, tile_max_));
+      pack_codes(!kOverlaps && is_unmasked(key)
+                     ? encode_unmasked(products, scale, tile_max_)
+                     : encode_any(work, key, products, scale, tile_max_));
       if (row_max_lags()) raise_row_max();
       key -= kKeys;
       if constexpr (kOverlaps) {
-        if (is_plain(key)) attend_plain(key, max(keys.unmasked.begin, keys.bottom));
+        if (is_unmasked(key)) attend_unmasked(key, max(keys.unmasked.begin, keys.bottom));
       }
       if (key < keys.bottom) q_.finish(pipelines_, warp_);
       accumulate();
@@ -139,7 +140,7 @@ class Fp8Consumer {
   }
 
   /// The mainloop, for the tiles from `key` down to `lowest`, which have no mask and no softcap.
-  __device__ __forceinline__ void attend_plain(int& key, int lowest) {
+  __device__ __forceinline__ void attend_unmasked(int& key, int lowest) {
 #pragma unroll 1
     do {
       const StagePair stages = pipelines_.next_full_pair();
@@ -150,7 +151,7 @@ class Fp8Consumer {
       Weights weights = weigh();
       const Floats<2> scale = read_scales(stages.k);
       finish_qk<1>(products, stages.k);
-      const CodePairs pairs = encode_plain(products, scale, tile_max_);
+      const CodePairs pairs = encode_unmasked(products, scale, tile_max_);
       // This branch also keeps ptxas from moving the wait for P @ V ahead of the softmax.
       if (row_max_lags()) [[unlikely]] {
         const Floats<2> correction = raise_row_max();
@@ -162,9 +163,9 @@ class Fp8Consumer {
   }
 
   /// Returns the codes of P for a tile with no mask and no softcap.
-  __device__ __forceinline__ static CodePairs encode_plain(const int (&products)[kScores],
-                                                           const Floats<2>& scale,
-                                                           Floats<2>& tile_max) {
+  __device__ __forceinline__ static CodePairs encode_unmasked(const int (&products)[kScores],
+                                                              const Floats<2>& scale,
+                                                              Floats<2>& tile_max) {
     tile_max = Floats<2>::from([&](int half) {
       int largest[2] = {products[2 * half], products[2 * half + 1]};
 #pragma unroll
@@ -295,8 +296,8 @@ class Fp8Consumer {
   unsigned warp_;
   QueryOperand<std::int8_t, Fp8Smem<Layout>, (Layout::kVDim == 64)> q_;
   Floats<Layout::kVDim / 2> acc_o_;
-  Codes
-      codes_;  ///< The P whose product with V comes next, with its row max and the scale of that V.
+  /// The P whose product with V comes next, its row max, and the scale of that V.
+  Codes codes_;
   Floats<2> tile_max_;
   float v_scale_;
   Floats<2> q_scale_, row_max_;

@@ -16,7 +16,7 @@ constexpr int kQuantizerRows = kQuantizerWarps * kMmaRows;
 /// arithmetic.
 constexpr int kQueryRows = 4 * kMmaRows, kQueryThreads = 4 * kWarpSize;
 
-/// The two rows of a CTA's that a lane shares with its quad, as in an MMA's accumulator.
+/// One of the two rows that a lane shares with its quad, as in an MMA's accumulator.
 __device__ __forceinline__ int lane_row(int half) {
   return warp_id() * kMmaRows + lane_id() / 4 + 8 * half;
 }
@@ -76,12 +76,11 @@ __device__ __forceinline__ Floats<N / 2> row_of_lane(const Floats<N>& x, int hal
 
 /// The lane's share of the mean of the rotated keys, in the order of row_of_lane().
 template <int kDim>
-struct alignas(kPackBytes) MeanShare : Floats<kDim / 4> {};
+struct alignas(kPackBytes) LaneMean : Floats<kDim / 4> {};
 
 template <int kDim>
-__device__ __forceinline__ MeanShare<kDim>* key_mean(const Fp8Params& p, int sequence,
-                                                     int kv_head) {
-  return reinterpret_cast<MeanShare<kDim>*>(p.operands.key_means) +
+__device__ __forceinline__ LaneMean<kDim>* key_mean(const Fp8Params& p, int sequence, int kv_head) {
+  return reinterpret_cast<LaneMean<kDim>*>(p.operands.key_means) +
          (std::int64_t{sequence} * p.kv_heads + kv_head) * 4;
 }
 
@@ -160,7 +159,7 @@ __global__ void __launch_bounds__(kQueryThreads)
   if (!work) return;
   const auto x = load_rotated<T, kDim>(work.address(p, p.q, lane_row(0)),
                                        work.address(p, p.q, lane_row(1)), p.qk_dim);
-  const MeanShare<kDim>& mean = key_mean<kDim>(p, work.sequence.index, work.kv_head)[lane_id() % 4];
+  const LaneMean<kDim>& mean = key_mean<kDim>(p, work.sequence.index, work.kv_head)[lane_id() % 4];
   float largest_scale = 0;
   Floats<2> offset = {};
 #pragma unroll
@@ -207,7 +206,7 @@ __device__ __forceinline__ void quantize_keys(const Fp8Params& p, const TilePair
   };
   const std::byte* rows[] = {row(0), row(1)};
   auto x = load_rotated<T, kDim>(rows[0], rows[1], p.qk_dim);
-  const MeanShare<kDim>& mean = key_mean<kDim>(p, pair.sequence.index, pair.kv_head)[lane_id() % 4];
+  const LaneMean<kDim>& mean = key_mean<kDim>(p, pair.sequence.index, pair.kv_head)[lane_id() % 4];
   x = x.from(
       [&](int i) { return rows[row_of(i)] != nullptr ? x[i] - mean[i / 4 * 2 + i % 2] : 0; });
   const int group = lane_id() / 8;

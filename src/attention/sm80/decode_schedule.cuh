@@ -2,7 +2,7 @@
 //
 // A sequence's keys are cut into runs, and run r belongs to split r % period. A key's position
 // alone therefore decides which split adds it, and in which order. As in stream-K, the splits of
-// all the work tiles of one KV head are laid end to end, each as long as its cost, and that line is
+// all the work tiles of one KV head are laid end to end, each as long as its cost, and the whole is
 // cut into equal ranges. A split belongs to the range in which it starts.
 //
 // A range has a CTA for each KV head. Those CTAs read the same keys at about the same time, and in
@@ -43,8 +43,7 @@ class RunCursor {
   __device__ __forceinline__ void start(const DecodeParams& p, const Sequence& first_sequence) {
     __shared__ unsigned warp_costs[kSm80Warps];
     __shared__ __align__(16) std::byte found[sizeof(RunCursor)];
-    // Visits this thread's sequences until their cost passes `limit`, and returns the cost before
-    // that.
+    // Visits this thread's sequences up to a cost of `limit`, and returns the cost of those passed.
     const auto walk = [&](unsigned limit) {
       unsigned passed = 0;
       work.sequence = first_sequence;
@@ -133,8 +132,7 @@ class RunCursor {
     }
   }
 
-  /// Under a window the visible runs begin anywhere, so the numbers of their splits may wrap
-  /// around.
+  /// Under a window the visible runs begin anywhere, so their splits' numbers may wrap around.
   __device__ __forceinline__ int first_key(const DecodeParams& p) const {
     const int first_run = visible.begin >> p.log2_run_keys;
     const int wrapped = max((first_run & (p.period - 1)) + splits - p.period, 0);
@@ -142,7 +140,7 @@ class RunCursor {
   }
 
   unsigned split_cost_;
-  unsigned position_;  ///< Where the split starts on the line of all work.
+  unsigned position_;  ///< The cost of all the splits before this one.
   unsigned end_;       ///< The end of this CTA's range.
 };
 

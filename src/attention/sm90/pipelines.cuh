@@ -5,9 +5,8 @@
 //   Warps 0 to 7    Two consumer warpgroups, which own 64 rows each.
 //   Warp 8          The scheduler. It finds the next work tile, and announces it to the other
 //                   warps through a small ring.
-//   Warps 9 to 11   The loaders, which take turns to fill a ring with K and V tiles. Two of them
-//   also
-//                   gather the queries, each for one warpgroup.
+//   Warps 9 to 11   The loaders, which take turns to fill a ring with K and V tiles. Two of
+//                   them also gather the queries, each for one warpgroup.
 //
 // The tiles of keys are visited from last to first, because a causal row usually has its largest
 // scores among its last keys.
@@ -53,7 +52,8 @@ struct Sm90Smem {
   static constexpr int kBytes = 2 * QTile::kBytes + kStages * kStageBytes;
 };
 
-/// One thread's view of the three pipelines, with its position in each. Whole warps make each call.
+/// One thread's view of the three pipelines, which carry work tiles, queries, and K and V tiles.
+/// Whole warps make each call.
 template <class Smem>
 class Sm90Pipelines {
   static constexpr int kWorkSlots = 3;
@@ -160,7 +160,7 @@ class Sm90Pipelines {
 
   /// Waits until the current stage is empty, and returns its address.
   __device__ __forceinline__ unsigned acquire_stage() {
-    // A loader sees only every third phase, and could mistake one for another in a shorter ring.
+    // A loader sees only every third tile. In a shorter ring it could miss a whole phase.
     static_assert(Smem::kStages > kLoaderWarps);
     kv_.producer_acquire(kv_state_);
     return stage_address(kv_state_.index());
@@ -298,8 +298,7 @@ class QueryOperand {
       return gpu::SmemDescriptor::at<Tile::kBoxRowBytes>(address);
     };
     gpu::SmemDescriptor q = descriptor(address_), k = descriptor(keys);
-    // The compiler would otherwise keep all of Q's descriptors in registers throughout the
-    // mainloop.
+    // The compiler would otherwise keep a register for each of Q's descriptors.
     if constexpr (!kInRegisters) gpu::fence_operand(q, k);
 #pragma unroll
     for (int i = 0; i < kSteps; ++i) {

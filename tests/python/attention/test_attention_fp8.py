@@ -154,3 +154,13 @@ def test_a_sequences_bits_do_not_depend_on_its_batch(hopper):
     after = Sequence(*(torch.nan * tensor for tensor in after))
     together = run(packed([before, ours, after], causal=True, **FP8))
     assert_same_bits([part[77:277] for part in together], run(packed([ours], causal=True, **FP8)))
+
+
+@pytest.mark.parametrize("extra", [1, 20, 300])
+def test_queries_after_the_last_offset_leave_the_sequences_alone(extra, hopper):
+    call = packed(unit_normal(hopper, [(300, 700), (40, 300)])) | FP8
+    expected = run(call)[0]
+    call["q"] = torch.cat([call["q"], call["q"][:extra]])
+    out = run(call)[0]
+    assert_same_bits(out[:340], expected)
+    assert not out[340:].any()
