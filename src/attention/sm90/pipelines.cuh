@@ -77,8 +77,9 @@ class Sm90Pipelines {
       barriers.full[threadIdx.x].init(producers);
       barriers.empty[threadIdx.x].init(consumers);
     };
-    init(storage.work, 1, kConsumerWarps + kLoaderWarps);
-    init(storage.q, gpu::kWarpSize, kConsumerWarps / 2);
+    // Every thread releases a work tile and its queries, and one for each warp releases a stage.
+    init(storage.work, 1, (kConsumerWarps + kLoaderWarps) * gpu::kWarpSize);
+    init(storage.q, gpu::kWarpSize, gpu::kWarpgroupThreads);
     init(storage.kv, 1, kConsumerWarps);
     gpu::fence_mbarrier_init();
     __syncthreads();
@@ -127,8 +128,7 @@ class Sm90Pipelines {
   }
 
   __device__ __forceinline__ void release(const ScheduledTile& work) {
-    __syncwarp();
-    storage_.work.empty[&work - &slot(0)].arrive_as_warp();
+    storage_.work.empty[&work - &slot(0)].arrive();
   }
 
   __device__ unsigned stage_address(unsigned stage) const { return kv_.stage_address(stage); }
@@ -185,8 +185,7 @@ class Sm90Pipelines {
   }
 
   __device__ __forceinline__ void release_queries(unsigned warpgroup) {
-    __syncwarp();
-    storage_.q.empty[warpgroup].arrive_as_warp();
+    storage_.q.empty[warpgroup].arrive();
   }
 
   /// Waits until the current stage is full, moves past it, and returns its index.
