@@ -154,14 +154,16 @@ struct Buffers {
   std::int64_t bytes = 0;
 
   /// With no memory, it only counts the bytes.
-  Buffers(const Params& p, const TensorView& q, AttentionPrecision precision,
+  Buffers(const Params& p, const TensorView& q, [[maybe_unused]] AttentionPrecision precision,
           const AttentionResult& result, void* memory = nullptr) {
     Scratch scratch(q.device, memory);
     Dims shape = q.shape;
     shape[-1] = p.v_dim;
     const auto* plain = std::get_if<TensorView>(&result.out);
     out = plain != nullptr ? *plain : scratch.take(q.dtype, shape);
-    if (!q.device.is_cpu() && q.numel() > 0) workspace = plan_workspace(p, precision, scratch);
+    if constexpr (gpu::kBuilt) {
+      if (!q.device.is_cpu() && q.numel() > 0) workspace = plan_workspace(p, precision, scratch);
+    }
     bytes = scratch.bytes();
   }
 };

@@ -26,7 +26,7 @@ bool has_tensor_core_shape(const Params& p) {
          p.qk_dim % pack == 0 && p.v_dim % pack == 0;
 }
 
-[[maybe_unused]] bool suits_tensor_cores(const Params& p) {
+bool suits_tensor_cores(const Params& p) {
   return has_tensor_core_shape(p) && p.q.aligned_to(kPackBytes) && p.out.aligned_to(kPackBytes) &&
          p.kv.k.aligned_to(kPackBytes) && p.kv.v.aligned_to(kPackBytes);
 }
@@ -95,17 +95,14 @@ Workspace plan_workspace(const Params& p, AttentionPrecision precision, Scratch&
   return workspace;
 }
 
-void attention_cuda([[maybe_unused]] const Params& p, [[maybe_unused]] const Workspace& workspace,
-                    [[maybe_unused]] const gpu::Queue& queue) {
-  if constexpr (gpu::kBuilt) {
-    if (!suits_tensor_cores(p)) return attention_simt(p, queue);
-    if (may_decode(p)) decode_sm80(p, workspace.split_kv, queue);
-    if (!may_prefill(p)) return;
-    if (!queue.has_wgmma()) return prefill_sm80(p, queue);
-    if (!workspace.fp8.q) return prefill_sm90(p, workspace.work_counter, queue);
-    quantize_operands(p, workspace.fp8, queue);
-    prefill_fp8(p, workspace.fp8, workspace.work_counter, queue);
-  }
+void attention_cuda(const Params& p, const Workspace& workspace, const gpu::Queue& queue) {
+  if (!suits_tensor_cores(p)) return attention_simt(p, queue);
+  if (may_decode(p)) decode_sm80(p, workspace.split_kv, queue);
+  if (!may_prefill(p)) return;
+  if (!queue.has_wgmma()) return prefill_sm80(p, queue);
+  if (!workspace.fp8.q) return prefill_sm90(p, workspace.work_counter, queue);
+  quantize_operands(p, workspace.fp8, queue);
+  prefill_fp8(p, workspace.fp8, workspace.work_counter, queue);
 }
 
 }  // namespace spotweld::fmha
