@@ -123,7 +123,8 @@ def attention(
         key_lengths: `[B]`. A sequence ends after this many keys, as in a cache that is not full.
         key_starts: `[B]`. A sequence begins at this key, as in a batch that is padded on the left.
         precision: "fp8" lets the call use 8-bit tensor cores, at an error of a few percent. Only
-            Hopper's fast kernel does so, for sequences of more than 16 queries.
+            Hopper's fast kernel does so, for sequences of more than 16 queries. It saves time
+            only with several thousand keys.
         return_lse: Returns `(result, lse)`. The LSE is the natural log of the softmax's
             denominator, as float32 in the shape of `q` without `D`. It is -inf for a query that
             sees no key and has no sink.
