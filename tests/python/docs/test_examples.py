@@ -14,6 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import spotweld
 from saved_models import make_tokenizer, save_wan
+from spotweld._blocks import sdpa
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 
@@ -182,6 +183,8 @@ def test_the_step_keeps_nothing_on_the_host(architecture, run_llm, tmp_path, mon
     expected, _ = run_llm()
     monkeypatch.setattr(generate, "can_capture", lambda model: True)
     monkeypatch.setattr(generate, "capture", trace)
+    # The tracer is a function mode, under which a model would otherwise keep PyTorch's attention.
+    monkeypatch.setattr(sdpa, "_may_be_intercepted", lambda: False)
     assert run_llm()[0] == expected
 
 
