@@ -19,7 +19,6 @@
 #include "attention/sm90/pipelines.cuh"
 
 namespace spotweld::fmha {
-namespace {
 
 using namespace gpu;
 
@@ -35,6 +34,31 @@ struct Sm90Config {
   static constexpr int kBoxColumns = 64, kKBoxes = kQkDim / kBoxColumns,
                        kVBoxes = kVDim / kBoxColumns;
 };
+
+/// Makes the two consumer warpgroups start their WGMMAs in turns, so that one's softmax runs during
+/// the other's products. Both must take the same number of turns.
+class PingPong {
+ public:
+  /// The arrival lets warpgroup 0 go first, and finish() balances it.
+  __device__ explicit PingPong(unsigned warp) : warpgroup_(warp / 4) {
+    if (warpgroup_ == 1) pass_turn();
+  }
+
+  __device__ void wait_for_turn() const {
+    NamedBarrier{1 + warpgroup_, 2 * kWarpgroupThreads}.sync();
+  }
+  __device__ void pass_turn() const {
+    NamedBarrier{2 - warpgroup_, 2 * kWarpgroupThreads}.arrive();
+  }
+  __device__ void finish() const {
+    if (warpgroup_ == 0) wait_for_turn();
+  }
+
+ private:
+  unsigned warpgroup_;
+};
+
+namespace {
 
 struct Sm90Params : Params {
   TensorMap k_map, v_map;
@@ -121,29 +145,6 @@ __device__ __forceinline__ void load_tile(const Sm90Params& p,
   }
   __syncwarp();
 }
-
-/// Makes the two consumer warpgroups start their WGMMAs in turns, so that one's softmax runs during
-/// the other's products. Both must take the same number of turns.
-class PingPong {
- public:
-  /// The arrival lets warpgroup 0 go first, and finish() balances it.
-  __device__ explicit PingPong(unsigned warp) : warpgroup_(warp / 4) {
-    if (warpgroup_ == 1) pass_turn();
-  }
-
-  __device__ void wait_for_turn() const {
-    NamedBarrier{1 + warpgroup_, 2 * kWarpgroupThreads}.sync();
-  }
-  __device__ void pass_turn() const {
-    NamedBarrier{2 - warpgroup_, 2 * kWarpgroupThreads}.arrive();
-  }
-  __device__ void finish() const {
-    if (warpgroup_ == 0) wait_for_turn();
-  }
-
- private:
-  unsigned warpgroup_;
-};
 
 /// One thread of a consumer warpgroup.
 template <class Config>
