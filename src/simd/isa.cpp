@@ -1,6 +1,9 @@
 // Detects the processor's instruction set, and applies the limit in SPOTWELD_CPU_ISA.
 #include "simd/isa.hpp"
 
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <atomic>
 
@@ -30,6 +33,17 @@ std::atomic<Isa>& isa_limit() {
 }  // namespace
 
 Isa active_isa() { return std::min(best_supported(), isa_limit().load()); }
+
+bool has_amx() {
+#ifdef __x86_64__
+  // Linux refuses if the processor has no tiles. All that have them also multiply bfloat16.
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  static const bool kIsGranted = syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+  return kIsGranted;
+#else
+  return false;
+#endif
+}
 
 void limit_isa(Isa limit) { isa_limit() = limit; }
 

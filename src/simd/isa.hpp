@@ -19,6 +19,9 @@ inline constexpr std::array<std::string_view, 3> kIsaNames = {"baseline", "avx2"
 /// The best instruction set that the processor has and the limit allows.
 Isa active_isa();
 
+/// True if the processor has AMX, and Linux lets this process use it. The first call asks for that.
+bool has_amx();
+
 /// Overrides the limit from SPOTWELD_CPU_ISA, so that one test process can run every build.
 void limit_isa(Isa limit);
 

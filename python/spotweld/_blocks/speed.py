@@ -18,6 +18,7 @@ _LONG_K = 1536
 """From this K on, the CPU kernel's final reduction is a small share of its time."""
 
 _has_wgmma = cache(native.export("has_wgmma"))
+_has_amx = native.export("has_amx")
 _cpu_backend = native.export("cpu_backend")
 
 
@@ -37,6 +38,11 @@ def gpu_kernels(gpu: int) -> str:
 @constant_when_compiled
 def _cpu_kernels() -> str:
     return str(_cpu_backend())
+
+
+@constant_when_compiled
+def has_amx() -> bool:
+    return bool(_has_amx())
 
 
 def is_faster(
@@ -63,7 +69,7 @@ def _faster_cpu_rows(kernels: str, dtype: torch.dtype, k: int) -> range:
     if dtype == torch.float32:
         return range(2, (_SKINNY_ROWS if is_long else 4) + 1)
     least = 1 if is_long and dtype == torch.bfloat16 else 2
-    # On a CPU with AVX-512, PyTorch may use BF16 instructions or AMX. We use neither.
+    # On a CPU with AVX-512, PyTorch may use BF16 instructions or AMX. Our matmuls use neither.
     most = _SKINNY_ROWS if kernels == "avx2" else 8 if is_long else 4
     return range(least, most + 1)
 
@@ -106,8 +112,9 @@ def is_attention_faster(kernels: str, dtype: torch.dtype, head_dim: int, is_deco
         return is_tuned and (is_decoding or kernels == "wgmma")
     if kernels not in ("avx2", "avx512") or dtype not in (torch.float32, *HALF_DTYPES):
         return False
-    may_use_amx = kernels == "avx512" and dtype == torch.bfloat16 and not is_decoding
-    return head_dim <= 512 and not may_use_amx
+    if kernels == "avx512" and dtype == torch.bfloat16 and not is_decoding and not has_amx():
+        return False  # PyTorch may use the BF16 instructions of AVX-512, and we do not.
+    return head_dim <= 512
 
 
 def fp8_slowdown(weight: Tensor) -> str | None:

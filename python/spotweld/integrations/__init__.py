@@ -63,8 +63,8 @@ def accelerate(
 
     **Attention.** Spotweld's `attention` replaces PyTorch's where it is at least as fast. On a GPU,
     it needs a 16-bit model whose head size is a multiple of 8, up to 256. It then runs every call
-    on Hopper, and only calls of one token on other GPUs. A CPU needs AVX2. If it has AVX-512, a
-    bfloat16 prompt stays with PyTorch.
+    on Hopper, and only calls of one token on other GPUs. A CPU needs AVX2. If it has AVX-512 but
+    no AMX, a bfloat16 prompt stays with PyTorch.
 
     The model's own attention runs for `output_attentions`, in training mode, and for a mask that
     `attention` cannot express. In a language model's prompt, that is any mask but a causal one with

@@ -12,6 +12,16 @@ namespace {
 
 bool decodes(const Sequence& s) { return s.queries <= kMaxDecodeQueries; }
 
+/// Calls `run.operator()<Kernel>()` with the kernel for the call's longer sequences.
+template <class Run>
+void with_prefill_kernel(const Params& p, Run run) {
+  if constexpr (kMayUseAmx) {
+    if (p.kv.k.first.dtype == DType::kBFloat16 && has_amx())
+      return run.template operator()<PrefillKernel<AmxProducts>>();
+  }
+  run.template operator()<PrefillKernel<FmaProducts>>();
+}
+
 /// How a call is divided among the threads.
 class Schedule {
  public:
@@ -36,8 +46,10 @@ class Schedule {
     }
     // A taller tile converts the keys less often, but fewer tiles are harder to share evenly.
     const std::int64_t wanted_tiles = threads_ == 1 ? 1 : kTilesForEachThread * threads_;
-    prefill_rows_ =
-        kLanes * larger(smaller(panels / wanted_tiles, PrefillKernel::max_panels(p)), 1);
+    if (panels > 0)
+      with_prefill_kernel(p, [&]<class Kernel> {
+        prefill_rows_ = kLanes * larger(smaller(panels / wanted_tiles, Kernel::max_panels(p)), 1);
+      });
 
     result_size_ = decode_rows * PartialResult::row_size(p.v_dim);
     const int splits = splits_before(last_key);
@@ -80,8 +92,8 @@ class Schedule {
   }
 
   void run_tiles() const {
-    for_each_tile(1, elements_, [](const Sequence& s, const QueryTile& tile, std::int64_t) {
-      if (!decodes(s)) return PrefillKernel(tile).run();
+    for_each_tile(1, elements_, [&](const Sequence& s, const QueryTile& tile, std::int64_t) {
+      if (!decodes(s)) return with_prefill_kernel(p_, [&]<class Kernel> { Kernel(tile).run(); });
       tile.keys().with_type([&]<class T> { DecodeKernel<T>(tile).run(); });
     });
   }

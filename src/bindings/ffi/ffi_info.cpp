@@ -25,6 +25,8 @@ String cpu_backend() { return to_ffi(backend_name(Device::cpu())); }
 
 String cuda_backend(int index) { return to_ffi(backend_name(Device::cuda(index))); }
 
+bool has_amx() { return simd::has_amx(); }
+
 bool has_wgmma(int index) { return gpu::Queue(Device::cuda(index), nullptr).has_wgmma(); }
 
 void raise_device_fault() { spotweld::raise_device_fault(); }
@@ -44,6 +46,7 @@ void limit_backend(const String& name) {
 SPOTWELD_FFI_FUNCTION(build_info)
 SPOTWELD_FFI_FUNCTION(cpu_backend)
 SPOTWELD_FFI_FUNCTION(cuda_backend)
+SPOTWELD_FFI_FUNCTION(has_amx)
 SPOTWELD_FFI_FUNCTION(has_wgmma)
 SPOTWELD_FFI_FUNCTION(limit_backend)
 SPOTWELD_FFI_FUNCTION(raise_device_fault)

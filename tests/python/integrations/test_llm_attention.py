@@ -23,7 +23,7 @@ from models import (
 )
 from spotweld._backends import keys
 from spotweld._blocks.decoder import masks
-from spotweld._blocks.speed import is_attention_faster
+from spotweld._blocks.speed import has_amx, is_attention_faster
 
 pytestmark = [pytest.mark.usefixtures("_no_grad"), pytest.mark.models]
 on_any_device = pytest.mark.usefixtures("_our_attention")
@@ -96,7 +96,7 @@ def test_a_gpu_takes_it_by_default(dtype):
         ("avx2", BF16, 22, True, True),
         ("avx2", torch.float64, 64, False, False),
         ("avx512", FP32, 64, True, True),
-        ("avx512", BF16, 64, False, True),
+        ("avx512", BF16, 64, has_amx(), True),
         ("baseline", FP32, 64, False, False),
         ("none", BF16, 64, False, False),
     ],

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from arguments import blank_like, clone, map_inputs, results, tensor_names
+from attention_calls import may_use_amx
 from helpers import (
     DTYPES,
     LAYOUTS,
@@ -70,7 +71,11 @@ def test_empty_input(op, device):
 @every_operator
 def test_cpu_builds_and_thread_counts_agree(op, limit_cpu):
     arguments = op.make(op.sizes.large, torch.bfloat16, "cpu")
-    expected = op.expected(arguments)
-    for backend, threads in [("baseline", 1), ("avx2", 3), ("avx512", 2)]:
+    usual = op.expected(arguments)
+    limit_cpu("baseline", 1)
+    baseline = op.expected(arguments)
+    for backend, threads in [("avx2", 3), ("avx512", 2)]:
         limit_cpu(backend, threads)
-        assert_same_bits(op.expected(arguments), expected)
+        # AMX rounds in its own way, so its result need only be the same with other threads.
+        on_amx = op.uses_amx and may_use_amx(torch.bfloat16)
+        assert_same_bits(op.expected(arguments), usual if on_amx else baseline)

@@ -16,6 +16,7 @@ import spotweld
 from checks import FP32_TINY, fp32_summation_error
 from helpers import FP32_ROUNDOFF, assert_equal, assert_rounded_once, raw
 from spotweld import reference
+from spotweld._blocks.speed import has_amx, kernels_of
 
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
 NO_PAGE = -1
@@ -184,6 +185,11 @@ def with_cache(arguments, k_cache, v_cache):
     return arguments | views
 
 
+def may_use_amx(dtype):
+    """Whether a prefill on the CPU over keys of this dtype rounds its weights to bfloat16."""
+    return dtype == BF16 and has_amx() and kernels_of(torch.empty(0)) == "avx512"
+
+
 def check(result, arguments, ties_only=False):
     """Compares each element of the result and of the LSE with FP64.
 
@@ -192,6 +198,7 @@ def check(result, arguments, ties_only=False):
     """
     (out, lse), q = result, arguments["q"]
     k_name, v_name = ("k_cache", "v_cache") if "k_cache" in arguments else ("k", "v")
+    k_dtype = arguments[k_name].dtype
     k, v = arguments[k_name].float(), arguments[v_name].float()
     both, exact_lse = exact(arguments | {v_name: torch.cat([v, v.abs()], -1)})
     y, size = both.chunk(2, -1)  # The size is the weighted sum of the values' magnitudes.
@@ -211,6 +218,8 @@ def check(result, arguments, ties_only=False):
     if q.is_cuda and q.dtype != torch.float32:
         error += torch.finfo(q.dtype).eps / 2 * size  # The weights are rounded to 16 bits.
         smallest_weight = 2.0**-25
+    elif not q.is_cuda and may_use_amx(k_dtype):
+        error += torch.finfo(BF16).eps / 2 * size
     # What underflow takes from the weights multiplies values of random sign.
     largest_value = v.nan_to_num().abs().max() if v.numel() else 0
     error += smallest_weight * keys**0.5 * largest_value * (size > 0)

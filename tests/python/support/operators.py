@@ -91,6 +91,7 @@ class Operator:
     takes_quant: bool = False
     reorders_sums_on: tuple[str, ...] = ()
     """The kinds of device where other strides or alignment may change the order of its sums."""
+    uses_amx: bool = False
 
     def __call__(self, arguments, buffers=None):
         return self.function(**arguments, **({} if buffers is None else self.into(buffers)))
@@ -471,6 +472,7 @@ def attention_operator(name, function, form, queries, numbers=""):
         takes_scratch=True,
         takes_quant=True,
         reorders_sums_on=("cuda",),
+        uses_amx=queries > 16,
     )
 
 
