@@ -7,7 +7,8 @@
 // Scores, row sums and the output are accumulated in FP32. On a GPU's tensor cores the softmax's
 // weights are rounded to 16 bits before they multiply the values. Scores may be as large as 2e38.
 // A CPU with AMX rounds the weights too, for a sequence of more than 16 queries over bfloat16 keys,
-// and treats their subnormal values as zero.
+// and treats subnormal numbers as zero. Once a process may use AMX, Linux needs its signal stacks
+// to be as large as sysconf(_SC_MINSIGSTKSZ).
 //
 // A query that sees no key gives zeros. Keys and values that no query of their sequence can see are
 // never used, so they may hold anything. A NaN among the others may reach every query of that

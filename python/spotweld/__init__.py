@@ -20,7 +20,8 @@ writes a temporary tensor and quantizes that. A row's result then depends on the
 dimensions have strides that cannot be merged.
 
 **Accuracy.** An exponential below `2^-126` may count as zero. Operators give the same bits on every
-CPU back end, with any number of threads.
+CPU back end, with any number of threads. The exception is attention on a CPU with AMX, which rounds
+in its own way unless you set `SPOTWELD_CPU_ISA=avx2`.
 
 **Autograd.** Inputs may require grad, but a backward pass raises an error, as do `vmap` and
 forward-mode gradients. If `out=` is a view from `split` or `unbind` of a buffer outside the

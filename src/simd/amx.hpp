@@ -15,7 +15,8 @@ inline namespace SPOTWELD_ISA {
 inline constexpr bool kMayUseAmx = kThisIsa == Isa::kAvx512;
 
 /// Rounds two vectors to bfloat16, and returns each lane's pair in one word, with `even` in the low
-/// half. That is the layout of AMX's right operand. Ties round away from zero.
+/// half. That is the layout of AMX's right operand. Ties round away from zero. A NaN with bits
+/// in its low half may be lost.
 SPOTWELD_INLINE Floats bfloat16_pairs(const Floats& even, const Floats& odd) {
   return Floats::from([&](int i) {
     const auto rounded = [i](const Floats& x) {

@@ -9,7 +9,7 @@ keys, query `i` is at position `i + K - Q`. PyTorch's `is_causal` aligns them wi
 
 **Accuracy.** Scores may be up to 2e38, and sums are in FP32. On a GPU's tensor cores, the softmax
 weights are rounded to 16 bits before they multiply the values. A CPU with AMX does the same for a
-sequence of more than 16 queries over bfloat16 keys, and treats their subnormal values as zero.
+sequence of more than 16 queries over bfloat16 keys, and treats subnormal numbers as zero.
 
 **Unseen keys.** A query that sees no key gives zeros. Keys, values and page ids that no query of
 their sequence sees are never used, so they may hold anything. A NaN among the other keys and values

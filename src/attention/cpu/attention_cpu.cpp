@@ -1,6 +1,6 @@
 // The CPU back end of attention. It cuts the rows of each sequence and KV head into tiles, and
-// shares the tiles among the threads. A sequence's own number of queries picks its kernel, and
-// nothing else that is decided here changes a bit of the result.
+// shares the tiles among the threads. A sequence's own number of queries picks its kernel, and the
+// way that the work is shared changes no bit of the result.
 #include <cstdint>
 
 #include "attention/cpu/decode_cpu.hpp"

@@ -55,10 +55,13 @@ class PrefillKernel {
     for (int i = 0; i < panel_count_; ++i) start(panels_[i]);
     const KeyRange visible = tile_.visible();
     if (visible.begin < visible.end) {
+      // A zero weight does not cancel a NaN, so what a block holds must not depend on the tile.
+      const auto [begin, end] = whole_blocks<Products::kBlock>(visible);
+      const KeyRange loaded = overlap(tile_.visible_to_sequence(), begin, end - begin);
       for (int first = visible.begin / kKeys * kKeys; first < visible.end; first += kKeys) {
         const std::byte *keys[kKeys], *values[kKeys];
-        tile_.locate(overlap(visible, first, kKeys), keys, values);
-        products_.load(in_step(visible, first), keys, values);
+        tile_.locate(overlap(loaded, first, kKeys), keys, values);
+        products_.load(in_step(loaded, first), keys, values);
         for (int i = 0; i < panel_count_; ++i) step(panels_[i], first);
       }
     }

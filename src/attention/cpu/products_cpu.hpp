@@ -1,8 +1,9 @@
 // The two products of the CPU's prefill kernel, on FMA instructions or on AMX.
 //
 // Either class holds the keys and values of one step in its own format, at the start of the
-// thread's workspace. Keys are numbered within the step. Scores have one vector for each key, and
-// queries and accumulators one for each column, with a lane for each row of a panel.
+// thread's workspace. Keys are numbered within the step, and multiplied in blocks of kBlock. Scores
+// have one vector for each key, and queries and accumulators one for each column, with a lane for
+// each row of a panel.
 #pragma once
 
 #include <cstddef>
@@ -15,11 +16,17 @@
 namespace spotweld::fmha {
 inline namespace SPOTWELD_ISA {
 
+template <int kBlock>
+KeyRange whole_blocks(KeyRange range) {
+  return {range.begin / kBlock * kBlock, round_up(range.end, kBlock)};
+}
+
 /// Converts the keys and values to FP32, and rounds nothing.
 class FmaProducts {
  public:
   /// A multiple of kPanelMicroRows in every build.
   static constexpr int kKeys = 72;
+  static constexpr int kBlock = 1;
 
   static constexpr std::size_t bytes(int qk_dim, int v_dim) {
     return sizeof(float) * kKeys * (pitch(qk_dim) + pitch(v_dim));
@@ -101,10 +108,9 @@ class FmaProducts {
 /// For bfloat16 alone. It copies the keys, transposes the values, and rounds the weights to
 /// bfloat16. The products run on whole blocks of 32, which are padded with zeros.
 class AmxProducts {
-  static constexpr int kBlock = AmxTiles::kBlock;
-
  public:
   static constexpr int kKeys = 128;
+  static constexpr int kBlock = AmxTiles::kBlock;
 
   static constexpr std::size_t bytes(int qk_dim, int v_dim) {
     return kKeys * pitch(qk_dim) + round_up(v_dim, kBlock) * pitch(kKeys);
@@ -126,7 +132,7 @@ class AmxProducts {
     const auto row_at = [&](const std::byte* const* rows, int key) {
       return range.contains(key) ? rows[key - range.begin] : nullptr;
     };
-    const KeyRange blocks = whole_blocks(range);
+    const KeyRange blocks = whole_blocks<kBlock>(range);
     for (int key = blocks.begin; key < blocks.end; ++key) {
       for (int column = 0; column < k_.width; column += kLanes) {
         const Chunk chunk = read(k_, row_at(keys, key), column);
@@ -150,7 +156,7 @@ class AmxProducts {
   }
 
   void score(const Floats* q, KeyRange range, Floats* scores) const {
-    for (int key = whole_blocks(range).begin; key < range.end; key += kBlock) {
+    for (int key = whole_blocks<kBlock>(range).begin; key < range.end; key += kBlock) {
       tiles_.multiply</*kAdds=*/false>(keys_ + key * pitch(k_.width), pitch(k_.width), q,
                                        round_up(k_.width, kBlock), scores + key);
     }
@@ -159,7 +165,7 @@ class AmxProducts {
   /// Computes total = total * correction + weights @ V. It overwrites the weights.
   __attribute__((noinline)) void add_values(Floats* weights, KeyRange range,
                                             const Floats& correction, Floats* total) const {
-    const auto [begin, end] = whole_blocks(range);
+    const auto [begin, end] = whole_blocks<kBlock>(range);
     for (int key = begin; key < range.begin; ++key) weights[key] = Floats::all(0);
     for (int key = range.end; key < end; ++key) weights[key] = Floats::all(0);
     for (int key = begin; key < end; key += 2)
@@ -181,10 +187,6 @@ class AmxProducts {
   /// The bytes from one row to the next. The padding spreads a tile over L1's sets.
   static constexpr std::size_t pitch(int width) {
     return 2 * (round_up(width, 2 * kBlock) + kBlock);
-  }
-
-  static KeyRange whole_blocks(KeyRange range) {
-    return {range.begin / kBlock * kBlock, round_up(range.end, kBlock)};
   }
 
   /// A null row, and the columns past the end of a row, are zeros.

@@ -96,6 +96,7 @@ class QueryTile {
   }
   KeyRange visible(int row) const { return visible(row, row); }
   KeyRange visible() const { return visible(0, rows() - 1); }
+  KeyRange visible_to_sequence() const { return p_.visible(sequence_); }
 
   /// Writes the address of each key in `range` to `keys`, and that of its value to `values`.
   void locate(KeyRange range, const std::byte** keys, const std::byte** values) const {

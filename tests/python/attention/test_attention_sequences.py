@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import spotweld
 from arguments import blank_like
 from attention_calls import (
     DECODE,
@@ -226,3 +227,13 @@ def test_memory_grows_linearly(form, options, gpu):
         return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
 
     assert peak_bytes(32768) <= 4.1 * peak_bytes(8192)
+
+
+@pytest.mark.parametrize("window", [None, (40, 0)], ids=str)
+def test_an_infinite_value_reaches_the_same_queries_with_any_threads(window, limit_cpu):
+    q, k, v = (torch.randn(1, 256, heads, 64, dtype=torch.bfloat16) for heads in (4, 1, 1))
+    v[0, [20, 150]] = torch.inf
+    limit_cpu("avx512", 1)
+    expected = spotweld.attention(q, k, v, causal=True, window=window)
+    limit_cpu("avx512", 8)
+    assert_same_bits(spotweld.attention(q, k, v, causal=True, window=window), expected)

@@ -71,11 +71,12 @@ def test_empty_input(op, device):
 @every_operator
 def test_cpu_builds_and_thread_counts_agree(op, limit_cpu):
     arguments = op.make(op.sizes.large, torch.bfloat16, "cpu")
-    usual = op.expected(arguments)
+    limit_cpu("avx512", 1)
+    best = op.expected(arguments)
     limit_cpu("baseline", 1)
     baseline = op.expected(arguments)
     for backend, threads in [("avx2", 3), ("avx512", 2)]:
         limit_cpu(backend, threads)
         # AMX rounds in its own way, so its result need only be the same with other threads.
         on_amx = op.uses_amx and may_use_amx(torch.bfloat16)
-        assert_same_bits(op.expected(arguments), usual if on_amx else baseline)
+        assert_same_bits(op.expected(arguments), best if on_amx else baseline)

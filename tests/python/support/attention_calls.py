@@ -5,7 +5,7 @@ Whatever that call must not read is NaN, or a page id outside the cache.
 """
 
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import pytest
@@ -190,6 +190,15 @@ def may_use_amx(dtype):
     return dtype == BF16 and has_amx() and kernels_of(torch.empty(0)) == "avx512"
 
 
+def is_prefill(arguments):
+    """For each query, whether its sequence has more than 16."""
+    q, offsets = arguments["q"], arguments.get("cu_seqlens_q")
+    found = torch.full(q.shape[:-2], q.dim() == 4 and q.shape[1] > 16)
+    for start, end in pairwise([] if offsets is None else offsets.tolist()):
+        found[start:end] = end - start > 16
+    return found
+
+
 def check(result, arguments, ties_only=False):
     """Compares each element of the result and of the LSE with FP64.
 
@@ -219,7 +228,7 @@ def check(result, arguments, ties_only=False):
         error += torch.finfo(q.dtype).eps / 2 * size  # The weights are rounded to 16 bits.
         smallest_weight = 2.0**-25
     elif not q.is_cuda and may_use_amx(k_dtype):
-        error += torch.finfo(BF16).eps / 2 * size
+        error += torch.finfo(BF16).eps / 2 * size * is_prefill(arguments)[..., None, None]
     # What underflow takes from the weights multiplies values of random sign.
     largest_value = v.nan_to_num().abs().max() if v.numel() else 0
     error += smallest_weight * keys**0.5 * largest_value * (size > 0)
