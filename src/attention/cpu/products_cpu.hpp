@@ -7,6 +7,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 #include "attention/cpu/query_tile_cpu.hpp"
 #include "simd/amx.hpp"
@@ -185,7 +186,7 @@ class AmxProducts {
   };
 
   /// The bytes from one row to the next. The padding spreads a tile over L1's sets.
-  static constexpr std::size_t pitch(int width) {
+  static constexpr std::int64_t pitch(int width) {
     return 2 * (round_up(width, 2 * kBlock) + kBlock);
   }
 
