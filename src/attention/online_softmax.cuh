@@ -92,7 +92,7 @@ class OnlineSoftmax {
 
   /// The state of the lane's row 0 or 1, over all the four lanes that share it.
   __device__ __forceinline__ RowStats stats(int row) const {
-    const float sum = gpu::lane_reduce(row_sum_[row], 4, [](float a, float b) { return a + b; });
+    const float sum = gpu::lane_sum(row_sum_[row], 4);
     return {sum == 0 ? kNoMax : row_max_[row] * scale_[row], sum};
   }
 

@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(kSimtWarps* kWarpSize)
                    Keys::all(q[i]), dots);
       }
       const auto scores = Keys::from([&](int j) {
-        const float dot = lane_reduce(dots[j], kWarpSize, [](float a, float b) { return a + b; });
+        const float dot = lane_sum(dots[j], kWarpSize);
         if (!seen.contains(key + j)) return -kInfinity;
         return (p.softcap != 0 ? tanhf(dot * scale.before_tanh) : dot) * scale.log2;
       });

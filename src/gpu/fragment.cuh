@@ -38,13 +38,11 @@ __device__ __forceinline__ Floats<2> row_sums(const Floats<N>& values) {
 /// warp must call this.
 template <int N>
 __device__ __forceinline__ Floats<2> row_max(const Floats<N>& values) {
-  const auto larger = [](float a, float b) { return fmaxf(a, b); };
   Floats<4> maxima = values.template part<4>(0);
 #pragma unroll
-  for (int i = 4; i < N; ++i) maxima.data[i % 4] = larger(maxima[i % 4], values[i]);
-  return Floats<2>::from([&](int row) {
-    return lane_reduce(larger(maxima[2 * row], maxima[2 * row + 1]), 4, larger);
-  });
+  for (int i = 4; i < N; ++i) maxima.data[i % 4] = fmaxf(maxima[i % 4], values[i]);
+  return Floats<2>::from(
+      [&](int row) { return lane_max(fmaxf(maxima[2 * row], maxima[2 * row + 1]), 4); });
 }
 
 /// A lane's share of 16 rows of 16-bit values, laid out as the A operand of mma(). Each pack covers

@@ -46,6 +46,17 @@ __device__ __forceinline__ Value lane_reduce(Value value, unsigned lanes, Combin
   return value;
 }
 
+/// The two usual forms of lane_reduce(). The maximum ignores NaN.
+template <unsigned kFirstDistance = 1>
+__device__ __forceinline__ float lane_sum(float value, unsigned lanes) {
+  return lane_reduce<kFirstDistance>(value, lanes, [](float a, float b) { return a + b; });
+}
+
+template <unsigned kFirstDistance = 1>
+__device__ __forceinline__ float lane_max(float value, unsigned lanes) {
+  return lane_reduce<kFirstDistance>(value, lanes, [](float a, float b) { return fmaxf(a, b); });
+}
+
 __device__ __forceinline__ std::uint32_t warp_sum(std::uint32_t value) {
   return __reduce_add_sync(kFullMask, value);
 }

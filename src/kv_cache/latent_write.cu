@@ -76,7 +76,7 @@ class EntryWriter {
       float amax = 0;
 #pragma unroll
       for (int i = 0; i < kPackSize<T>; ++i) amax = fmaxf(amax, fabsf(y[pack * kPackSize<T> + i]));
-      return lane_reduce(amax, kTileLanes, [](float a, float b) { return fmaxf(a, b); });
+      return lane_max(amax, kTileLanes);
     });
     return fragment.join([&](const Where<T>& where) {
       const auto [scale, inverse] = TileScale::of(tile_amax[where.index]);
@@ -189,7 +189,7 @@ __global__ void __launch_bounds__(kMaxCtaThreads, kMinCtasPerSm<T, Where>)
     fragment.for_each(load_as<T>(kv, fragment), add_squares);
   }
   const EntryWriter<T, Where> entry(p.cache, slot, scale);
-  squares = lane_reduce(squares, kWarpSize, [](float a, float b) { return a + b; });
+  squares = lane_sum(squares, kWarpSize);
   const auto rstd = x.all(p.inverse_rms(squares));
 
   if (chunks == 0) return;

@@ -172,8 +172,7 @@ class Fp8Consumer {
       for (int i = 4 + 2 * half; i < kScores; i += 4) {
         largest[i / 4 % 2] = __vimax3_s32(largest[i / 4 % 2], products[i], products[i + 1]);
       }
-      return lane_reduce(max(largest[0], largest[1]) * scale[half], 4,
-                         [](float a, float b) { return fmaxf(a, b); });
+      return lane_max(max(largest[0], largest[1]) * scale[half], 4);
     });
     return encode(Scores::from([&](int i) { return static_cast<float>(products[i]); }), scale,
                   tile_max);

@@ -136,8 +136,7 @@ __global__ void __launch_bounds__(kQuantizerThreads)
   };
   const auto x = load_rotated<T, kDim>(sample(0), sample(1), p.qk_dim);
   const auto sum = (row_of_lane(x, 0) + row_of_lane(x, 1)).map([](float value) {
-    return lane_reduce</*kFirstDistance=*/4>(value, kWarpSize,
-                                             [](float a, float b) { return a + b; });
+    return lane_sum</*kFirstDistance=*/4>(value, kWarpSize);
   });
   if (threadIdx.x < 2) p.largest_scales(sequence.index, kv_head)[threadIdx.x] = 0;
   if (lane_id() < 4) sums[warp_id()][lane_id()] = sum;
@@ -168,8 +167,7 @@ __global__ void __launch_bounds__(kQueryThreads)
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const float scale = scale_for(lane_reduce(amax_of(row_of_lane(x, half)), 4, max_or_nan), 127);
-    const QueryTerms terms{
-        scale / kDim, lane_reduce(offset[half], 4, [](float a, float b) { return a + b; }) / kDim};
+    const QueryTerms terms{scale / kDim, lane_sum(offset[half], 4) / kDim};
     largest_scale = max_or_nan(largest_scale, terms.scale);
     if (!work.has_row(p, lane_row(half))) continue;
     const RowIndex row = work.locate(p, lane_row(half));

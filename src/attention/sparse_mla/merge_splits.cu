@@ -60,8 +60,7 @@ __global__ void __launch_bounds__(2 * kWarpSize, 8)
   fetch(0);
 #pragma unroll 1
   for (int next = kInFlight;; next += kInFlight) {
-    const auto max_op = [](float a, float b) { return fmaxf(a, b); };
-    const float new_max = max_op(row_max, lane_reduce(stats.x, kWarpSize, max_op));
+    const float new_max = fmaxf(row_max, lane_max(stats.x, kWarpSize));
     const float rescale = exp2_approx(row_max - new_max);
     const float weights = stats.y * exp2_approx(stats.x - new_max);
     row_max = new_max, row_sum *= rescale, acc = acc * acc.all(rescale);

@@ -54,9 +54,7 @@ __global__ void __launch_bounds__(kWarpSize)
                                 : cache_scale;
         return decode_e4m3(entry.get<std::uint8_t>(column)) * scale;
       });
-      const float score =
-          lane_reduce((q * latent).sum(), kWarpSize, [](float a, float b) { return a + b; }) *
-          p.scale;
+      const float score = lane_sum((q * latent).sum(), kWarpSize) * p.scale;
       const float new_max = fmaxf(row_max, score);
       const float rescale = expf(row_max - new_max), prob = expf(score - new_max);
       row_max = new_max;

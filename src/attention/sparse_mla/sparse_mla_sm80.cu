@@ -48,8 +48,7 @@ class OnlineSoftmax {
       const auto* partial = reinterpret_cast<const uint4*>(&exchange.scores[warp][head()][key]);
       scores = scores + Pack<float>{*partial}.widen();
     }
-    const auto max_op = [](float a, float b) { return fmaxf(a, b); };
-    const float new_max = max_op(stats_.row_max, lane_reduce(scores.largest(), 8, max_op));
+    const float new_max = fmaxf(stats_.row_max, lane_max(scores.largest(), 8));
     const float rescale = exp2_approx(stats_.row_max - new_max);
     const Floats<4> probs_fp32 = exp2(scores - scores.all(new_max));
     // The row sum adds up the rounded P, so that it matches what multiplies V.
@@ -61,7 +60,7 @@ class OnlineSoftmax {
   }
 
   __device__ __forceinline__ SoftmaxStats stats() const {
-    return {stats_.row_max, lane_reduce(stats_.row_sum, 8, [](float a, float b) { return a + b; })};
+    return {stats_.row_max, lane_sum(stats_.row_sum, 8)};
   }
 
  private:

@@ -221,8 +221,7 @@ class Mainloop {
                                            const SoftmaxStats (&stats)[2]) const {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float row_sum =
-          lane_reduce(stats[row].row_sum, 4, [](float a, float b) { return a + b; });
+      const float row_sum = lane_sum(stats[row].row_sum, 4);
       if (lane_id() % 4 == 0) exchange_.row_sums[warpgroup()][head(row)] = row_sum;
     }
     __syncthreads();

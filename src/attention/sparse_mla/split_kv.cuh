@@ -86,8 +86,7 @@ class FetchedQuery {
   /// and 2^15. `score_scale` undoes that. All lanes of the warp must call this.
   __device__ __forceinline__ QueryFragment<kChunks> to_halves() const {
     const auto pack_amax = Floats<2 * kChunks>::from([&](int i) { return packs_[i].amax(); });
-    const float amax =
-        gpu::lane_reduce(pack_amax.largest(), 4, [](float a, float b) { return fmaxf(a, b); });
+    const float amax = gpu::lane_max(pack_amax.largest(), 4);
     const std::uint32_t exponent = max(bits_of(amax) >> 23, 32U);
     const auto shift = Floats<8>::all(from_bits((254 + 14 - exponent) << 23));
     QueryFragment<kChunks> query{.score_scale = from_bits((exponent - 14) << 23) * scale_};

@@ -87,8 +87,7 @@ class QueryHeads {
         totals.data[i / 2] = fmaf(weights_[2 * tile + i % 2], max_or_nan(acc[i], 0), totals[i / 2]);
       }
     }
-    return totals.map(
-        [](float total) { return lane_reduce(total, 4, [](float a, float b) { return a + b; }); });
+    return totals.map([](float total) { return lane_sum(total, 4); });
   }
 
  private:

@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 4)
                      return column < p.width ? value : 0;
                    }).sum();
         }
-        return lane_reduce(total, kWarpSize, [](float a, float b) { return a + b; });
+        return lane_sum(total, kWarpSize);
       });
     } else if (const Row entry = p.keys.find(token, token.length - 1)) {
       source = p.from_cache(entry, distance);

@@ -37,14 +37,13 @@ __global__ void __launch_bounds__(kThreads + kWarpSize)
     return;
   }
 
-  const auto add = [](float a, float b) { return a + b; };
   float squares = 0;
 #pragma unroll 4
   for (int i = threadIdx.x; i < width; i += kThreads) squares = fmaf(x[i], x[i], squares);
-  squares = lane_reduce(squares, kWarpSize, add);
+  squares = lane_sum(squares, kWarpSize);
   if (lane_id() == 0) warp_squares[warp_id()] = squares;
   NamedBarrier{1, kThreads}.sync();
-  const float rstd = p.inverse_rms(lane_reduce(warp_squares[lane_id() % kWarps], kWarps, add));
+  const float rstd = p.inverse_rms(lane_sum(warp_squares[lane_id() % kWarps], kWarps));
 #pragma unroll 4
   for (int i = threadIdx.x; i < width; i += kThreads) {
     set_value(p.out[t], i, x[i] * rstd * weight[i * p.weight.step]);

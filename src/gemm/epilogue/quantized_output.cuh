@@ -54,7 +54,7 @@ struct Fp8GroupOutput {
     float amax = 0;
 #pragma unroll
     for (const float value : y.data) amax = fmaxf(amax, fabsf(value));
-    amax = gpu::lane_reduce(amax, lanes, [](float a, float b) { return fmaxf(a, b); });
+    amax = gpu::lane_max(amax, lanes);
     const ScaleRule& rule = quantization.rule;
     const std::uint32_t scale = rule.code_for(amax);
     if (stores_scale) rule.type.store(quantization.scales[row], column / kWidth, scale);

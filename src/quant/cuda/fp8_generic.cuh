@@ -81,8 +81,7 @@ __device__ __forceinline__ void write_fp8_generic(const EncodedRows& out, const 
         if (where.column == first) first_pack = pack;
         amax = fmaxf(amax, pack.amax());
       });
-      amax = spans.by_team ? team.amax(amax)
-                           : lane_reduce(amax, lanes, [](float a, float b) { return fmaxf(a, b); });
+      amax = spans.by_team ? team.amax(amax) : lane_max(amax, lanes);
       scale = fp8.rule.code_for(amax);
     } else if (begin < width) {
       scale = fp8.rule.type.load(static_scales, scale_index);

@@ -137,8 +137,7 @@ class Fp8Store {
       }));
     } else {
       const unsigned lanes = out_.fp8.columns_divmod.divisor() / kPackSize<T>;
-      return lane_reduce<kDistance>(pack_amax[0], lanes,
-                                    [](float a, float b) { return fmaxf(a, b); });
+      return lane_max<kDistance>(pack_amax[0], lanes);
     }
   }
 
