@@ -14,11 +14,12 @@
 
 #include "attention/attention_kernels.hpp"
 #include "attention/fp8/layout.hpp"
+#include "gpu/rows/team.hpp"
 
 namespace spotweld::fmha {
 namespace {
 
-constexpr int kPackBytes = 16;
+using gpu::kPackBytes;
 
 bool has_tensor_core_shape(const Params& p) {
   const int pack = kPackBytes / size_of(p.kv.k.first.dtype);

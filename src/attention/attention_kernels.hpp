@@ -1,4 +1,4 @@
-// The GPU kernels of attention, and the rules that say which of them takes a sequence.
+// The GPU kernels of attention, and the sizes that they are compiled for.
 #pragma once
 
 #include <algorithm>
@@ -6,9 +6,6 @@
 #include "attention/attention_cuda.hpp"
 
 namespace spotweld::fmha {
-
-/// A sequence's own number of queries picks its kernel, so the rest of the batch cannot.
-SPOTWELD_INLINE bool is_prefill(const Sequence& s) { return s.queries > kMaxDecodeQueries; }
 
 /// Calls `run.operator()<kQkDim, kVDim>()` with the smallest head dims that the tensor-core kernels
 /// are compiled for and that hold the call's. The kernels pad a narrower head with zeros.

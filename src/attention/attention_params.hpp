@@ -14,6 +14,7 @@
 #include "core/matrix.hpp"
 #include "kv_cache/kv_cache.hpp"
 #include "simd/isa.hpp"
+#include "spotweld/attention.hpp"
 
 namespace spotweld::fmha {
 
@@ -32,6 +33,9 @@ struct Sequence {
 
   bool operator==(const Sequence&) const = default;
 };
+
+/// A sequence's own number of queries picks its kernel, so the rest of the batch cannot.
+SPOTWELD_INLINE bool is_prefill(const Sequence& s) { return s.queries > kMaxDecodeQueries; }
 
 /// The keys from `begin` up to `end`. If there are none, `end` may be less than `begin`.
 struct KeyRange {

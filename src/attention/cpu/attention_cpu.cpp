@@ -5,12 +5,9 @@
 
 #include "attention/cpu/decode_cpu.hpp"
 #include "attention/cpu/prefill_cpu.hpp"
-#include "spotweld/attention.hpp"
 
 namespace spotweld::fmha {
 namespace {
-
-bool decodes(const Sequence& s) { return s.queries <= kMaxDecodeQueries; }
 
 /// Calls `run.operator()<Kernel>()` with the kernel for the call's longer sequences.
 template <class Run>
@@ -36,12 +33,12 @@ class Schedule {
       // The count matters only while it is small, and the cap keeps it from overflowing.
       const int keys = smaller(larger(end - begin, 1), 1 << 16);
       elements_ += passes * keys * (p.qk_dim + p.v_dim);
-      if (decodes(s)) {
+      if (is_prefill(s)) {
+        panels += ceil_div(rows_of(s), kLanes) * p.kv_heads;
+      } else {
         decode_tiles += passes;
         decode_rows = larger(decode_rows, smaller(rows_of(s), kMaxDecodeRows));
         last_key = larger(last_key, end);
-      } else {
-        panels += ceil_div(rows_of(s), kLanes) * p.kv_heads;
       }
     }
     // A taller tile converts the keys less often, but fewer tiles are harder to share evenly.
@@ -79,7 +76,7 @@ class Schedule {
       std::int64_t first_task = 0;
       for (int index = 0; index < p_.num_sequences; ++index) {
         const Sequence s = p_.sequence(index);
-        const int height = decodes(s) ? kMaxDecodeRows : prefill_rows_;
+        const int height = is_prefill(s) ? prefill_rows_ : kMaxDecodeRows;
         const std::int64_t end = first_task + ceil_div(rows_of(s), height) * p_.kv_heads * repeats;
         for (; task < end; task = __atomic_fetch_add(&untaken, 1, __ATOMIC_RELAXED)) {
           const auto tile = static_cast<int>((end - 1 - task) / repeats);
@@ -93,7 +90,7 @@ class Schedule {
 
   void run_tiles() const {
     for_each_tile(1, elements_, [&](const Sequence& s, const QueryTile& tile, std::int64_t) {
-      if (!decodes(s)) return with_prefill_kernel(p_, [&]<class Kernel> { Kernel(tile).run(); });
+      if (is_prefill(s)) return with_prefill_kernel(p_, [&]<class Kernel> { Kernel(tile).run(); });
       tile.keys().with_type([&]<class T> { DecodeKernel<T>(tile).run(); });
     });
   }
