@@ -11,6 +11,7 @@ from spotweld._backends.keys import KeyRange, Keys
 from spotweld._backends.operands import PRECISION
 from spotweld._blocks.decoder.layers import DecoderRMSNorm
 from spotweld._blocks.decoder.masks import keys_of
+from spotweld._blocks.decoder.paged import PagedLayers, Rotation
 from spotweld._blocks.linears import Activations, project, project_merged, shared_input
 from spotweld._blocks.sdpa import describe_attention, describe_precision, replaces_sdpa
 from spotweld._blocks.specs import AttentionSpec
@@ -21,7 +22,6 @@ from spotweld._patching.modules import is_fusable
 from spotweld._patching.replacing import as_keywords, stock_parameters
 from spotweld.nn._distributed import from_local_columns, local, local_columns
 from spotweld.nn._norms import as_operand
-from spotweld.rope import apply_rotary_pos_emb, qk_norm_rope
 
 _SDPA = known_function(sdpa_attention, "sdpa_attention_forward")
 _UNUSED_BY_SDPA = ("position_ids", "use_cache", "output_hidden_states")
@@ -55,13 +55,21 @@ class DecoderAttention(Sublayer):
             options.pop(name, None)
 
         (q, k, v), sharded_like = self._project_heads(hidden_states)
+        tokens, rotation = q.shape[:2], None
         if spec.rope:
-            q, k = self._normalize_and_rotate(q, k, *options.pop("position_embeddings", None))
-        tokens = q.shape[:2]
-        k, v = k.transpose(1, 2), v.transpose(1, 2)
-        if cache is not None:
-            k, v = cache.update(k, v, self.layer_idx, **({"kwargs": options} if is_renamed else {}))
-        attended, weights = self._attend(q, k, v, mask, options)
+            q, k, rotation = self._prepare_rotation(q, k, *options.pop("position_embeddings", None))
+        window = None if spec.window is None else spec.window(self)
+        if isinstance(cache, PagedLayers):
+            scores: Any = {"scale": self.scaling, "window": window, "softcap": None}
+            attended, weights = cache.attend(self.layer_idx, q, k, v, rotation, **scores), None
+        else:
+            if rotation is not None:
+                q, k = rotation.apply(q, k)
+            k, v = k.transpose(1, 2), v.transpose(1, 2)
+            if cache is not None:
+                extra = {"kwargs": options} if is_renamed else {}
+                k, v = cache.update(k, v, self.layer_idx, **extra)
+            attended, weights = self._attend(q, k, v, mask, window, options)
         attended = from_local_columns(attended.reshape(*tokens, -1), sharded_like)
         y = project(modules[spec.out], attended)
         return y if spec.out_dropout is None else modules[spec.out_dropout](y), weights
@@ -108,9 +116,10 @@ class DecoderAttention(Sublayer):
                 f"{query_heads} query heads and {key_heads} key heads on this rank"
             )
 
-    def _normalize_and_rotate(
+    def _prepare_rotation(
         self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, Rotation]:
+        """Runs the norms of Q and K if they cannot be fused, and describes what is left to do."""
         half = self.head_dim // 2  # transformers' tables repeat each angle in their second half.
         cos, sin = as_operand(cos[..., :half], q), as_operand(sin[..., :half], q)
         if (names := self._spec.qk_norm) is not None:
@@ -118,17 +127,24 @@ class DecoderAttention(Sublayer):
             if is_fusable(q_norm, DecoderRMSNorm) and is_fusable(k_norm, DecoderRMSNorm):
                 (q_weight, eps), (k_weight, k_eps) = q_norm._arguments(q), k_norm._arguments(k)
                 if eps == k_eps:
-                    return qk_norm_rope(q, k, q_weight, k_weight, cos, sin, eps=eps)
+                    return q, k, Rotation(q_weight, k_weight, cos, sin, eps)
             q, k = local(q_norm(q)), local(k_norm(k))
-        return apply_rotary_pos_emb(q, k, cos, sin)
+        return q, k, Rotation(None, None, cos, sin)
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]) -> Any:
+    def _attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Any,
+        window: int | None,
+        options: dict[str, Any],
+    ) -> Any:
         """`q` and the result are `[B, S, heads, D]`. `k` and `v` are `[B, heads, keys, D]`."""
         spec, modeling = self._spec, self._modeling
         attend = modeling.ALL_ATTENTION_FUNCTIONS.get_interface(
             self.config._attn_implementation, modeling.eager_attention_forward
         )
-        window = None if spec.window is None else spec.window(self)
         is_usual = attend is _SDPA and not self.training and _sdpa_ignores(options)
         if is_usual and replaces_sdpa(q, k, v):
             batch, queries, keys = *q.shape[:2], k.shape[2]
