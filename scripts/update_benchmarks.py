@@ -33,13 +33,6 @@ PAGE_ROWS = {
         "Qwen3-8B, prefill of 8192 tokens, BF16": "Qwen3-8B, 8192-token prefill",
         "Qwen3-8B, prefill of 8192 tokens, FP8": "Qwen3-8B, 8192-token prefill, FP8",
     },
-    "Decoding in a CUDA graph, ms a token": {
-        "Qwen3-8B, batch 1, BF16": "Qwen3-8B, one token, CUDA graph",
-        "Qwen3-8B, batch 1, FP8": "Qwen3-8B, one token, CUDA graph, FP8",
-    },
-    "Decoding through generate, ms a token": {
-        "Qwen3-8B, batch 1, BF16": "Qwen3-8B, one token, `generate`",
-    },
     "Attention, BF16 prefill on the GPU, µs": {
         "1 x 27280, 24/24 x 128": "Wan's attention, 27280 tokens",
     },

@@ -4,8 +4,9 @@ import argparse
 import json
 import shutil
 import sys
+import traceback
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,7 +16,7 @@ import torch
 from spotweld._core import native
 from spotweld._core.info import describe
 from spotweld.bench.families import FAMILIES
-from spotweld.bench.harness.case import COPY, PEERS, Case, Options
+from spotweld.bench.harness.case import COPY, PEERS, VLLM, Case, Options, is_picked
 from spotweld.bench.report import charts, saved
 from spotweld.bench.report.speedups import processor, speedups
 from spotweld.bench.report.tables import Record, listed, summary, tables
@@ -24,6 +25,7 @@ _OPTIONAL = {
     "flashinfer": ("flashinfer", "flashinfer-python"),
     "deep_gemm": ("deep_gemm", "sgl-deep-gemm"),
     "flash_attn_3": ("vllm", "vllm"),
+    VLLM: ("vllm", "vllm"),
     "diffusers": ("diffusers", "diffusers"),
     "transformers": ("transformers", "transformers"),
 }
@@ -56,10 +58,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="measure nothing, and draw from this saved output or --json file",
     )
-
-
-def _is_picked(filters: list[str], table: str, case: str) -> bool:
-    return not filters or any(text in f"{table}: {case}" for text in filters)
 
 
 def _quoted(filters: list[str]) -> str:
@@ -127,7 +125,7 @@ def _plot(arguments: argparse.Namespace, machine: dict[str, str], records: list[
 
 def _redraw(arguments: argparse.Namespace) -> None:
     machine, every = saved.read(arguments.source)
-    records = [r for r in every if _is_picked(arguments.filter, r["table"], r["case"])]
+    records = [r for r in every if is_picked(arguments.filter, r["table"], r["case"])]
     if not records:
         raise ValueError(
             f"bench: no case in {arguments.source} matches {_quoted(arguments.filter)}"
@@ -141,24 +139,27 @@ def _show_outcome(text: str) -> None:
 
 
 def _measure(cases: list[Case]) -> tuple[list[Record], list[str], list[str]]:
-    """Returns the results, and a line for each case that was skipped and each that was wrong."""
-    records, skipped, wrong = [], [], []
+    """Returns the results, and a line for each case that was skipped and each that failed."""
+    records, skipped, failed = [], [], []
     for done, case in enumerate(cases):
         _show_progress(done, len(cases), f"{case.table}: {case.name}")
-        torch.manual_seed(0)
         try:
+            torch.cuda.empty_cache()
+            torch.manual_seed(0)
             with torch.no_grad():
                 records.append({"table": case.table, "case": case.name, **asdict(case.run())})
             _show_outcome(summary(records[-1]))
         except torch.OutOfMemoryError:
             skipped.append(f"{case.table}: {case.name}, as it does not fit in this GPU's memory")
         except AssertionError as error:
-            wrong.append(f"{case.table}: {case.name}: {error}")
+            failed.append(f"{case.table}: {case.name}: {error}")
             _show_outcome(f"    {error}")
-        torch.cuda.empty_cache()
+        except Exception as error:  # The other cases may have taken minutes, and must be kept.
+            failed.append(f"{case.table}: {case.name}: {error!r}")
+            _show_outcome(traceback.format_exc())
     if cases:
         _show_progress(len(cases), len(cases), "")
-    return records, skipped, wrong
+    return records, skipped, failed
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -168,6 +169,7 @@ def run(arguments: argparse.Namespace) -> None:
         return
 
     options, skipped = _options(tuple(arguments.peers))
+    options = replace(options, filters=tuple(arguments.filter))
     names = [arguments.family] if arguments.family else FAMILIES
     families = {name: list(FAMILIES[name](options)) for name in names}
     if empty := [name for name in names if not families[name]]:
@@ -176,13 +178,13 @@ def run(arguments: argparse.Namespace) -> None:
         case
         for family in families.values()
         for case in family
-        if _is_picked(arguments.filter, case.table, case.name)
+        if is_picked(arguments.filter, case.table, case.name)
     ]
     if not cases and arguments.filter:
         error = f"bench: no case that can run here has {_quoted(arguments.filter)} in its name"
         raise ValueError("\n".join([error, *(f"Skipped {line}." for line in skipped)]))
 
-    records, too_large, wrong = _measure(cases)
+    records, too_large, failed = _measure(cases)
     skipped += too_large
     machine = _machine()
     print("\n".join(f"{key}: {value}" for key, value in machine.items()), end="\n\n")
@@ -194,5 +196,5 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.json.write_text(json.dumps(content, indent=1) + "\n")
     if arguments.plot is not None:
         _plot(arguments, machine, records)
-    if wrong:
-        raise ValueError("\n".join(["bench: these cases were wrong, and were not timed:", *wrong]))
+    if failed:
+        raise ValueError("\n".join(["bench: these cases failed, and were not timed:", *failed]))

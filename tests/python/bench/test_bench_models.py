@@ -9,23 +9,20 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import spotweld
 from spotweld.__main__ import main
 from spotweld.bench.families import FAMILIES
 from spotweld.bench.families.models import suite
 from spotweld.bench.families.models.architectures import Qwen3, Wan
-from spotweld.bench.families.models.decoding import Decoding, static_step, weight_bytes
-from spotweld.bench.families.models.variants import Variants, compare
-from spotweld.bench.harness.case import OURS, OURS_IN_BF16, READ, Options
+from spotweld.bench.families.models.variants import compare
+from spotweld.bench.harness.case import OURS, Options
 
 CPU = torch.device("cpu")
 WAN = Wan(layers=2, heads=1, ffn_width=256, text_width=32, text_tokens=4, grid=(2, 2, 3))
 QWEN = Qwen3(
     layers=2, width=128, heads=2, kv_heads=1, ffn_width=256, vocabulary=512, prefill_tokens=24
 )
-DECODING = Decoding(2, context=6, cache_length=8, prompt=2, new_tokens=3)
 
 
 @pytest.fixture(autouse=True)
@@ -43,7 +40,7 @@ def bench(monkeypatch, tmp_path, capsys):
     def run(*arguments, device=CPU, peers=("eager",)):
         def cases(options):
             gpu = device if device.type == "cuda" else None
-            return suite.cases_of([WAN, QWEN], [DECODING], replace(options, gpu=gpu))
+            return suite.cases_of([WAN, QWEN], replace(options, gpu=gpu))
 
         monkeypatch.setitem(FAMILIES, "models", cases)
         path = tmp_path / "run.json"
@@ -73,7 +70,7 @@ def test_every_case_runs_and_shows_its_ratios(bench, built, default_device):
     content, printed = bench(device=default_device)
     on_gpu = default_device.type == "cuda"
     assert len(built) == 2
-    assert len(content["results"]) == 11 + 5 * on_gpu
+    assert len(content["results"]) == 7 + 5 * on_gpu
     for record in content["results"]:
         table, values = record["table"], record["values"]
         (row,) = [
@@ -87,13 +84,10 @@ def test_every_case_runs_and_shows_its_ratios(bench, built, default_device):
         elif "Peak memory" in table:
             assert f" {values[OURS] / values['eager']:.1%} |" in row
         else:
-            baselines = ["eager"]
-            baselines += [OURS_IN_BF16] * ("Decoding" in table and "FP8" in record["case"])
-            assert set(values) == {OURS, *baselines, *[READ] * (on_gpu and "graph" in table)}
+            assert set(values) == {OURS, "eager"}
             assert "differs from the stock model by" in record["notes"][0]
             shown = [float(cell.strip()[:-1]) for cell in row.split("|") if cell.endswith("x ")]
-            ratios = [values[name] / values[OURS] for name in baselines]
-            assert shown == pytest.approx(ratios, abs=0.006)
+            assert shown == pytest.approx([values["eager"] / values[OURS]], abs=0.006)
 
 
 @pytest.fixture
@@ -105,8 +99,8 @@ def accelerations(monkeypatch):
 
 
 def test_a_filter_builds_only_what_its_cases_need(bench, built, accelerations):
-    content, _ = bench("--filter", "batch 2, BF16", peers=())
-    assert [list(record["values"]) for record in content["results"]] == [[OURS], [OURS]]
+    content, _ = bench("--filter", f"ms: {QWEN}, BF16", peers=())
+    assert [list(record["values"]) for record in content["results"]] == [[OURS]]
     assert (len(built), accelerations) == (1, [{}])
 
 
@@ -179,9 +173,7 @@ def test_without_a_gpu_it_says_what_it_skipped(monkeypatch, capsys):
 def test_the_default_sizes_are_the_published_models():
     meta = torch.device("meta")
     assert Wan().build(meta).num_parameters() == 4_999_787_712
-    qwen = Qwen3().build(meta)
-    assert qwen.num_parameters() == 8_190_735_360
-    assert weight_bytes(qwen) == 2 * (8_190_735_360 - 151936 * 4096)
+    assert Qwen3().build(meta).num_parameters() == 8_190_735_360
 
 
 def test_wan_has_the_dtypes_of_from_pretrained(tmp_path):
@@ -192,30 +184,6 @@ def test_wan_has_the_dtypes_of_from_pretrained(tmp_path):
     model.save_pretrained(tmp_path)
     assert dtypes(model) == dtypes(model.from_pretrained(tmp_path, torch_dtype=torch.bfloat16))
     assert torch.get_default_dtype() == torch.float32
-
-
-class NoHostTraffic(TorchDispatchMode):
-    """Refuses what a CUDA graph cannot hold: reading a tensor, or making one of Python data."""
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        assert not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*func.tags}
-        assert func != torch.ops.aten.lift_fresh.default
-        return func(*args, **(kwargs or {}))
-
-
-@pytest.mark.parametrize("precision", [None, "BF16", "FP8"])
-@torch.no_grad()
-def test_a_step_stays_at_its_position_and_off_the_host(precision):
-    variants = Variants(QWEN, CPU)
-    model = (variants.accelerated(precision) if precision else variants.stock).model
-    tokens = torch.randint(QWEN.vocabulary, (2, 7))
-    step = static_step(model, tokens, cache_length=8)
-    first = step()
-    with NoHostTraffic():
-        later = [step() for _ in range(3)]
-    assert all(torch.equal(logits, first) for logits in later)
-    whole = model(tokens, logits_to_keep=1).logits
-    assert (first - whole).norm() < 0.1 * whole.norm()
 
 
 def test_only_a_gross_difference_is_an_error():

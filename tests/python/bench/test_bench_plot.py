@@ -26,7 +26,7 @@ RECORDS = [
     record("linear, portable path on the GPU, µs", "large", {"spotweld": 2, "eager": 1}),
     record("Peak memory of a model, MB", "Wan", {"spotweld": 1, "eager": 2}, shares_of=["eager"]),
     record(
-        "Decoding in a CUDA graph, ms a token",
+        "Forward pass of a model, ms",
         "Qwen, FP8",
         {"spotweld": 2, "read only": 1, "eager": 6, "spotweld BF16": 3},
         speedups_over=["eager", "spotweld BF16"],

@@ -105,9 +105,9 @@ def _no_gpu(monkeypatch):
 @pytest.mark.parametrize(
     ("peers", "timed", "line"),
     [
-        ([], ["eager"], "torch.compile, flashinfer, deep_gemm and flash_attn_3, as the only peer"),
+        ([], ["eager"], "torch.compile, flashinfer, deep_gemm, flash_attn_3 and vllm, as the only"),
         (["--peers", "flashinfer"], [], "flashinfer, as the only peer on the CPU is eager"),
-        (["--peers"], [], "eager, torch.compile, flashinfer, deep_gemm and flash_attn_3, which"),
+        (["--peers"], [], "eager, torch.compile, flashinfer, deep_gemm, flash_attn_3 and vllm,"),
     ],
 )
 def test_bench_without_a_gpu_measures_the_cpu_and_lists_the_rest(
@@ -148,12 +148,15 @@ def test_bench_beside_a_gpu_names_what_is_not_installed(cuda_version, monkeypatc
         assert skipped[0] == "the GPU cases, as this build is CPU-only"
 
 
+@pytest.mark.parametrize(
+    ("kind", "reason"), [(AssertionError, "it is off"), (KeyError, "KeyError('it is off')")]
+)
 def test_bench_reports_each_case_at_once_and_fails_for_a_wrong_one_at_the_end(
-    monkeypatch, tmp_path, capsys
+    kind, reason, monkeypatch, tmp_path, capsys
 ):
     def wrong():
         assert "spotweld: 2.00, eager: 3.00, Speed-up: 1.50x\n    a note" in capsys.readouterr().err
-        raise AssertionError("it is off")
+        raise kind("it is off")
 
     def right():
         return Result({OURS: 2, "eager": 3}, notes=["a note"])
@@ -163,7 +166,7 @@ def test_bench_reports_each_case_at_once_and_fails_for_a_wrong_one_at_the_end(
     monkeypatch.setitem(cli.FAMILIES, "norm", lambda options: cases)
     path = tmp_path / "run.json"
     assert main(["bench", "norm", "--filter", "ir", "--filter", "second", "--json", str(path)]) == 2
-    assert capsys.readouterr().err.endswith("were not timed:\nNorms, µs: second: it is off\n")
+    assert capsys.readouterr().err.endswith(f"were not timed:\nNorms, µs: second: {reason}\n")
     assert [row["case"] for row in json.loads(path.read_text())["results"]] == ["first", "third"]
 
 

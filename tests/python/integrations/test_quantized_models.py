@@ -30,7 +30,7 @@ from models import (
     run_and_count,
 )
 from spotweld import FP8_BLOCK, FP8_GROUP, FP8_ROW, accelerate
-from spotweld.bench.families.models.decoding import weight_bytes
+from spotweld.bench.families.generate.models import weight_bytes
 from spotweld.nn import QuantizedLinear, QuantizedWeight, _checkpoints
 
 pytestmark = [pytest.mark.usefixtures("_no_grad"), pytest.mark.models]

@@ -7,6 +7,7 @@ from spotweld.bench.families import activation, dit, norm, rope, softmax
 from spotweld.bench.families.attention import cache_and_merge
 from spotweld.bench.families.attention import suite as attention
 from spotweld.bench.families.dsa import block, latent_cache
+from spotweld.bench.families.generate import suite as generate
 from spotweld.bench.families.matmul import linear, scaled_mm
 from spotweld.bench.families.models import suite
 from spotweld.bench.families.quant import formats, fp8
@@ -24,6 +25,7 @@ FAMILIES: dict[str, Callable[[Options], Iterable[Case]]] = {
     "linear": linear.cases,
     "scaled_mm": scaled_mm.cases,
     "dsa": lambda options: chain(latent_cache.cases(options), block.cases(options)),
+    "generate": generate.cases,
     # These two come last, because they would disturb the others. The final model stays in memory,
     # and FlashAttention-3 is imported from vLLM, which changes torch.compile's settings.
     "models": suite.cases,

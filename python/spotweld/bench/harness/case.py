@@ -1,6 +1,6 @@
 """A benchmark case, its result, and the names that results use."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +11,8 @@ Function = Callable[..., Any]
 OURS = "spotweld"
 OURS_IN_BF16 = f"{OURS} BF16"
 """What an FP8 case is compared with, besides its peers."""
-PEERS = ("eager", "torch.compile", "flashinfer", "deep_gemm", "flash_attn_3")
+VLLM = "vllm"
+PEERS = ("eager", "torch.compile", "flashinfer", "deep_gemm", "flash_attn_3", VLLM)
 """What a user would run in place of Spotweld. A speed-up is over the fastest of these."""
 COPY = "copy"
 READ = "read only"
@@ -50,3 +51,9 @@ class Options:
     peers: tuple[str, ...]
     """The peers that were asked for and are installed."""
     gpu: torch.device | None
+    filters: tuple[str, ...] = ()
+    """What `--filter` gave. The command applies it, so only work that cases share needs it."""
+
+
+def is_picked(filters: Sequence[str], table: str, case: str) -> bool:
+    return not filters or any(text in f"{table}: {case}" for text in filters)

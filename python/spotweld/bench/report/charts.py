@@ -107,8 +107,8 @@ def draw_copy_rates(records: list[Record], title: str, peers: tuple[str, ...], p
     with _figure(path, 10, 1.8 + 0.28 * len(rows), title) as figure:
         axes = figure.subplots()
         axes.barh(places, shares(OURS), color="#9ecae1", label=OURS)
-        colors = "#636363", "#e6550d", "#31a354", "#756bb1", "#8c564b"
-        for peer, marker, color in zip(PEERS, "oDs^v", colors, strict=True):
+        colors = "#636363", "#e6550d", "#31a354", "#756bb1", "#8c564b", "#e377c2"
+        for peer, marker, color in zip(PEERS, "oDs^vP", colors, strict=True):
             if peer in peers and any(peer in row["values"] for row in rows):
                 axes.plot(shares(peer), places, marker, color=color, markersize=5, label=peer)
         axes.axvline(100, color="black", linewidth=0.8)

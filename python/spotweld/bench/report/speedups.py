@@ -5,12 +5,13 @@ import json
 import re
 from dataclasses import dataclass
 
-from spotweld.bench.harness.case import OURS, PEERS
+from spotweld.bench.harness.case import OURS, PEERS, VLLM
 from spotweld.bench.report.tables import Record, listed
 
 _ROWS = {
-    r"(Forward pass|Decoding).*, BF16$": "Whole models, random weights",
-    r"(Forward pass|Decoding).*, FP8( with FP8 attention)?$": "FP8 models, over stock BF16",
+    r"(Decoding|Prefill) through generate": "Language models through generate",
+    r"Forward pass.*, BF16$": "Whole models, random weights",
+    r"Forward pass.*, FP8( with FP8 attention)?$": "FP8 models, over stock BF16",
     r"Attention, BF16 prefill": "Attention, prefill",
     r"Attention, FP8 prefill": "Attention, FP8 prefill",
     r"Attention, paged decode": "Attention, paged decode",
@@ -39,6 +40,7 @@ PEER_NAMES = {
     "flashinfer": "FlashInfer",
     "deep_gemm": "DeepGEMM",
     "flash_attn_3": "FlashAttention-3",
+    VLLM: "vLLM",
 }
 _TIME = re.compile(r", (µs|ms)\b[^,]*$")
 _PLACE = re.compile(r" on the [CG]PU$")

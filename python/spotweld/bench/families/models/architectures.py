@@ -101,11 +101,11 @@ class Qwen3:
     def __str__(self) -> str:
         return f"{self.name}, prefill of {self.prefill_tokens} tokens"
 
-    def build(self, device: torch.device) -> Any:
+    def config(self) -> Any:
         """The model has no end-of-text token, so `generate` never stops early."""
-        from transformers import AutoModelForCausalLM, Qwen3Config
+        from transformers import Qwen3Config
 
-        config = Qwen3Config(
+        return Qwen3Config(
             num_hidden_layers=self.layers,
             hidden_size=self.width,
             num_attention_heads=self.heads,
@@ -117,7 +117,12 @@ class Qwen3:
             rope_parameters={"rope_type": "default", "rope_theta": 1e6},
             initializer_range=self.width**-0.5,
         )
+
+    def build(self, device: torch.device) -> Any:
+        from transformers import AutoModelForCausalLM
+
         auto: Any = AutoModelForCausalLM
+        config = self.config()
         with device:
             model = auto.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa")
         # Embeddings far smaller than the layers' outputs would magnify every rounding error.

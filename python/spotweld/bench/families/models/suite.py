@@ -1,4 +1,4 @@
-"""The cases for whole models: forward passes, memory and decoding."""
+"""The cases for whole models: forward passes and memory."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
@@ -7,7 +7,6 @@ from importlib.util import find_spec
 import torch
 
 from spotweld.bench.families.models.architectures import Architecture, Qwen3, Wan
-from spotweld.bench.families.models.decoding import Decoding
 from spotweld.bench.families.models.variants import PRECISIONS, WITH_FP8_ATTENTION, Variants
 from spotweld.bench.harness.case import OURS, Case, Options, Result
 from spotweld.bench.harness.peers import left_out
@@ -53,9 +52,7 @@ def _fp8_size(variants: Variants) -> Result:
     return Result({OURS: size / 1e6, "BF16": in_bf16 / 1e6}, shares_of=["BF16"])
 
 
-def _rows(
-    architecture: Architecture, decodings: Sequence[Decoding], options: Options
-) -> Iterator[_Row]:
+def _rows(architecture: Architecture, options: Options) -> Iterator[_Row]:
     # FP8 attention is meant for the long sequences of video models.
     precisions = (*PRECISIONS, WITH_FP8_ATTENTION) if isinstance(architecture, Wan) else PRECISIONS
     for precision in precisions:
@@ -68,21 +65,9 @@ def _rows(
     # Wan has the same linears whether it starts from text or from an image.
     if not (isinstance(architecture, Wan) and architecture.from_image):
         yield "Size of a model's FP8 linears, MB", architecture.name, _fp8_size
-    if isinstance(architecture, Qwen3):
-        for way, method in (
-            ("in a CUDA graph", Decoding.in_a_graph),
-            ("through generate", Decoding.through_generate),
-        ):
-            for decoding in decodings:
-                for precision in PRECISIONS:
-                    name = f"{architecture.name}, batch {decoding.batch}, {precision}"
-                    timed = partial(method, decoding, precision=precision, peers=options.peers)
-                    yield f"Decoding {way}, ms a token", name, timed
 
 
-def cases_of(
-    architectures: Sequence[Architecture], decodings: Sequence[Decoding], options: Options
-) -> Iterator[Case]:
+def cases_of(architectures: Sequence[Architecture], options: Options) -> Iterator[Case]:
     """The cases run on the GPU if there is one. Those of a model share its weights."""
     # A cache of one entry frees each model before the next is built.
     variants_of = lru_cache(maxsize=1)(partial(Variants, device=options.gpu or torch.device("cpu")))
@@ -92,12 +77,10 @@ def cases_of(
 
     for architecture in architectures:
         if find_spec(architecture.package) is not None:
-            for table, name, measure in _rows(architecture, decodings, options):
+            for table, name, measure in _rows(architecture, options):
                 yield Case(table, name, partial(run, architecture, measure))
 
 
 def cases(options: Options) -> Iterator[Case]:
     if options.gpu is not None:
-        yield from cases_of(
-            [Wan(), Wan(from_image=True), Qwen3()], [Decoding(1), Decoding(16)], options
-        )
+        yield from cases_of([Wan(), Wan(from_image=True), Qwen3()], options)

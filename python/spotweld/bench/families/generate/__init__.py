@@ -1,0 +1,1 @@
+"""Language models through `generate`, beside stock transformers and vLLM."""
