@@ -60,7 +60,8 @@ ifeq ($(wildcard $(BUILD)/.installed)$(shell nvidia-smi -L 2>/dev/null | grep ^G
 else
 	@$(MAKE) --no-print-directory build
 endif
-	$(BIN)/python examples/wan_block.py
+	$(BIN)/spotweld generate HuggingFaceTB/SmolLM2-135M-Instruct "Explain how spot welding works." \
+		--max-new-tokens 128 --compare
 
 test: test-cpp test-python
 
@@ -162,8 +163,8 @@ tools:
 	$(PIP) --constraint requirements-dev.txt apache-tvm-ffi scikit-build-core
 	touch $@
 
-.venv/.demo: .venv/.build-backend
-	$(PIP) --constraint requirements-dev.txt diffusers torch
+.venv/.demo: .venv/.build-backend Makefile
+	$(PIP) --constraint requirements-dev.txt torch transformers
 	touch $@
 
 .venv/.installed: .venv/.build-backend

@@ -1,0 +1,1 @@
+"""`spotweld generate`, which streams a language model's reply to a prompt."""
