@@ -1,5 +1,6 @@
 """Merges runs of `spotweld bench --json` into docs/benchmarks.json, and then regenerates
-docs/speedups.svg and the tables in docs/performance.md. With no runs it only regenerates them.
+docs/speedups.svg, the tables in docs/performance.md and the README's first table. With no runs it
+only regenerates them.
 
 The data file has the format of `--json`, with one row to a line. It holds rows from many runs, so
 each row's "machine" names an entry of "machines", which has the versions that it was measured with.
@@ -16,7 +17,8 @@ from statistics import geometric_mean
 from typing import Any
 
 from spotweld.bench.families.attention.suite import UNPAGED
-from spotweld.bench.harness.case import OURS, OURS_IN_BF16, PEERS, READ
+from spotweld.bench.families.generate import suite as generate
+from spotweld.bench.harness.case import OURS, OURS_IN_BF16, PEERS, READ, VLLM
 from spotweld.bench.report import saved
 from spotweld.bench.report.charts import draw_speedups
 from spotweld.bench.report.speedups import PEER_NAMES, is_on_cpu, processor, speedups
@@ -32,6 +34,10 @@ PAGE_ROWS = {
         "Wan 2.2 5B, 27280 tokens from text, BF16": "Wan 2.2 5B, one step",
         "Qwen3-8B, prefill of 8192 tokens, BF16": "Qwen3-8B, 8192-token prefill",
         "Qwen3-8B, prefill of 8192 tokens, FP8": "Qwen3-8B, 8192-token prefill, FP8",
+    },
+    generate.DECODING: {
+        "Qwen3-8B, batch 1, context 1024, BF16": "Qwen3-8B, one token",
+        "Qwen3-8B, batch 1, context 1024, FP8": "Qwen3-8B, one token, FP8",
     },
     "Attention, BF16 prefill on the GPU, µs": {
         "1 x 27280, 24/24 x 128": "Wan's attention, 27280 tokens",
@@ -107,6 +113,29 @@ SUMMARIES = [
 ]
 
 
+README_ROWS = {
+    (generate.DECODING, VLLM): {
+        "Qwen3-8B, batch 1, context 1024, BF16": "A step at batch 1",
+        "Qwen3-8B, batch 1, context 1024, FP8": "The same in FP8",
+        "Qwen3-8B, batch 16, context 1024, BF16": "A step at batch 16",
+        "Qwen3-8B, batch 16, context 8192, BF16": "The same after 8192 tokens",
+    },
+    (generate.PREFILL, VLLM): {"Qwen3-8B, batch 1, context 4096, BF16": "A 4096-token prompt"},
+    (generate.SAMPLED, generate.GREEDY): {
+        "Qwen3-8B, batch 1, context 1024, BF16": "A step with top-p and a penalty",
+    },
+    (generate.FIRST_CALL, generate.LATER): {
+        "Qwen3-8B, a loaded model": "The first call",
+        "Qwen3-8B, a new batch size": "A new batch size",
+    },
+    (generate.ON_CPU, "eager"): {
+        "SmolLM2-135M, batch 1, context 64, BF16": "A step of SmolLM2-135M on the CPU",
+        "SmolLM2-135M, batch 16, context 64, BF16": "The same at batch 16",
+    },
+}
+"""The labels of the README's rows, by table and what they are compared with, and then by case."""
+
+
 def by_name(records: list[Record]) -> dict[tuple[str, str], Record]:
     return {(record["table"], record["case"]): record for record in records}
 
@@ -118,11 +147,12 @@ def objection(data: Data, machine: dict[str, str], new: Record) -> str | None:
         return f"it was measured on {measured}, and the data on {published}"
     # Without its strongest peer, a row's speed-up would grow for no reason. So a row must have the
     # peers of the row it replaces, or else the peers that the whole of its table has. It must also
-    # have whatever the page says it is compared with.
+    # have whatever the pages say it is compared with.
     table = [old for old in data["results"] if old["table"] == new["table"]]
     alike = [old for old in table if old["case"] == new["case"]] or table
     expected = [peer for peer in PEERS if alike and all(peer in old["values"] for old in alike)]
     expected += [name for summary in SUMMARIES if summary.covers(new) for name in summary.baselines]
+    expected += [baseline for title, baseline in README_ROWS if title == new["table"]]
     missing = [name for name in dict.fromkeys(expected) if name not in new["values"]]
     return f"it has no time for {listed(missing)}" if missing else None
 
@@ -206,15 +236,57 @@ def page_text(page: str, data: Data) -> str:
     return GENERATED.sub(lambda _: "\n".join(next(parts)) + "\n", page)
 
 
+def readme_row(label: str, baseline: str, record: Record) -> str:
+    ours, other = record["values"][OURS], record["values"][baseline]
+    if baseline == generate.LATER:
+        result = f"{(ours - other) / 1e3:+.2f} s"
+    else:
+        result = f"{other / ours:.2f}x"
+    name = (PEER_NAMES | {"eager": "transformers"}).get(baseline, baseline)
+    return f"| {label} | {rounded(ours)} ms | {name}, {rounded(other)} ms | {result} |"
+
+
+def readme_text(readme: str, data: Data) -> str:
+    """Returns the README with a row for each case that has been measured, or with no table."""
+    records = by_name(data["results"])
+    rows = [
+        (label, baseline, record)
+        for (table, baseline), labels in README_ROWS.items()
+        for case, label in labels.items()
+        if (record := records.get((table, case))) and baseline in record["values"]
+    ]
+    if not rows:
+        return GENERATED.sub("", readme)
+    shown = [record for _, _, record in rows]
+    processors = dict.fromkeys(processor(data["machines"][r["machine"]], [r]) for r in shown)
+    lines = [
+        "| Qwen3-8B through `generate` | Spotweld | Compared with | Speed-up |",
+        "|---|--:|---|--:|",
+        *(readme_row(*row) for row in rows),
+        "",
+        f"[Measured](docs/performance.md#method) on {listed(list(processors))}.",
+    ]
+    if rates := [
+        f"{r['values'][READ] / r['values'][OURS]:.0%} in {r['case'].split()[-1]}"
+        for r in shown
+        if READ in r["values"]
+    ]:
+        lines.append(f"Of the GPU's top read rate, a step at batch 1 reaches {listed(rates)}.")
+    return GENERATED.sub(lambda _: "\n".join(lines) + "\n", readme)
+
+
 def update(docs: Path, runs: list[Path], force: bool = False) -> None:
     data_file, page_file = docs / "benchmarks.json", docs / "performance.md"
+    readme_file = docs.parent / "README.md"
     data = json.loads(data_file.read_text(encoding="utf-8"))
     for run in runs:
         data = merged(data, run, force)
     page = page_text(page_file.read_text(encoding="utf-8"), data)
+    readme = readme_text(readme_file.read_text(encoding="utf-8"), data)
     draw_speedups(speedups(data["machine"], data["results"]), docs / "speedups.svg")
     data_file.write_text(data_text(data), encoding="utf-8")
     page_file.write_text(page, encoding="utf-8")
+    readme_file.write_text(readme, encoding="utf-8")
 
 
 def main() -> None:

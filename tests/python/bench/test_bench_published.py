@@ -1,6 +1,7 @@
 """docs/benchmarks.json, the page and chart made from it, and the script that updates them."""
 
 import json
+import re
 import runpy
 import shutil
 from dataclasses import asdict
@@ -11,7 +12,8 @@ import pytest
 import torch
 
 from spotweld.bench.families import FAMILIES
-from spotweld.bench.harness.case import PEERS, Options, Result
+from spotweld.bench.families.generate import suite as generate
+from spotweld.bench.harness.case import PEERS, READ, Options, Result
 from spotweld.bench.report import saved
 from spotweld.bench.report.speedups import speedups
 
@@ -32,11 +34,14 @@ def data_of(docs):
 
 def stale_files(docs):
     data, page = data_of(docs), text_of(docs, "performance.md")
+    readme = text_of(docs.parent, "README.md")
     digest = speedups(*saved.read(docs / "benchmarks.json")).digest()
     is_current = {
         "benchmarks.json": text_of(docs, "benchmarks.json") == script.data_text(data),
         "performance.md": bool(script.GENERATED.search(page))
         and page == script.page_text(page, data),
+        "README.md": bool(script.GENERATED.search(readme))
+        and readme == script.readme_text(readme, data),
         "speedups.svg": digest in text_of(docs, "speedups.svg"),
     }
     return [name for name, current in is_current.items() if not current]
@@ -44,9 +49,11 @@ def stale_files(docs):
 
 @pytest.fixture
 def docs(tmp_path):
-    for name in ("benchmarks.json", "performance.md", "speedups.svg"):
-        shutil.copy(script.DOCS / name, tmp_path)
-    return tmp_path
+    docs = tmp_path / "docs"
+    docs.mkdir()
+    for name in ("benchmarks.json", "performance.md", "speedups.svg", "../README.md"):
+        shutil.copy(script.DOCS / name, docs / name)
+    return docs
 
 
 def write_run(folder, rows, **machine):
@@ -73,6 +80,7 @@ def test_every_published_row_is_a_case_of_the_benchmark(monkeypatch):
     options = Options(PEERS, torch.device("cuda:0"))
     cases = {(case.table, case.name) for family in FAMILIES.values() for case in family(options)}
     on_page = {(table, case) for table, labels in script.PAGE_ROWS.items() for case in labels}
+    on_page |= {(table, case) for (table, _), rows in script.README_ROWS.items() for case in rows}
     assert {*on_page, *script.by_name(data_of(script.DOCS)["results"])} - cases == set()
     for summary in script.SUMMARIES:
         assert any(table.startswith(summary.tables) for table, _ in cases), summary.label
@@ -124,6 +132,39 @@ def test_attention_is_summed_up_over_the_faster_peer_and_needs_both(docs, capsys
     prefill, *others = (script.summary_row(summary, records) for summary in script.SUMMARIES)
     assert prefill.endswith("| 2.00x | 0.50x |")
     assert all("not measured" in row for row in others)
+
+
+def test_a_run_of_generate_becomes_the_readmes_first_table(docs):
+    def values(row):
+        other = {generate.FIRST_CALL: generate.LATER, generate.SAMPLED: generate.GREEDY}
+        if row.table in other:
+            return {"spotweld": 500, other[row.table]: 200}
+        read = {READ: 4} if (row.table, row.work.batch) == (generate.DECODING, 1) else {}
+        vllm = {} if row.table == generate.ON_CPU else {"vllm": 6}
+        return {"spotweld": 5, "eager": 20, **vllm, **read}
+
+    rows = [(row.table, row.name, values(row)) for row in generate.ROWS]
+    script.update(docs, [write_run(docs, rows, cpu="Some CPU, 16 threads")])
+    readme = text_of(docs.parent, "README.md")
+    _, _, *table = re.search(r"(^\|.*\n)+", readme, re.MULTILINE)[0].splitlines()
+    assert len(table) == len(generate.ROWS)
+    assert table[0] == "| A step at batch 1 | 5.00 ms | vLLM, 6.00 ms | 1.20x |"
+    assert "| The first call | 500.0 ms | later call, 200.0 ms | +0.30 s |" in table
+    assert table[-1].endswith("| transformers, 20.0 ms | 4.00x |")
+    assert "H100 80GB HBM3 and Some CPU.\n" in readme
+    assert "80% in BF16 and 80% in FP8.\n" in readme
+    assert "one token | 5.00 ms | 6.00 ms | vLLM | 1.20x |" in text_of(docs, "performance.md")
+    assert stale_files(docs) == []
+
+
+def test_the_readme_has_no_row_that_was_not_measured_beside_vllm(docs, capsys):
+    row = next(row for row in generate.ROWS if row.table == generate.DECODING)
+    empty = data_of(docs) | {"results": []}
+    run = write_run(docs, [(row.table, row.name, {"spotweld": 5, "eager": 20})])
+    assert script.merged(empty, run, force=False)["results"] == []
+    assert "it has no time for vllm." in capsys.readouterr().out
+    readme = script.readme_text(text_of(docs.parent, "README.md"), script.merged(empty, run, True))
+    assert script.GENERATED.search(readme)[0] == ""
 
 
 def test_printed_tables_are_not_merged(docs):
