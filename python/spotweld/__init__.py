@@ -57,7 +57,7 @@ from spotweld._core.native import BUILD as _BUILD
 from spotweld.activation import geglu, gelu, softmax, swiglu
 from spotweld.fmha import attention, merge_attention, paged_attention, write_kv_cache
 from spotweld.gemm import grouped_scaled_mm, linear, scaled_mm
-from spotweld.integrations import Report, accelerate, report
+from spotweld.integrations import Report, accelerate, register_family, report
 from spotweld.norm import (
     add_layernorm,
     add_rmsnorm,
@@ -137,6 +137,7 @@ __all__ = [
     "quant",
     "quantize",
     "reference",
+    "register_family",
     "report",
     "rmsnorm",
     "rope",

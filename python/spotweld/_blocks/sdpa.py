@@ -14,10 +14,17 @@ from spotweld._core.dispatch import constant_when_compiled
 _other_flash_attention = getattr(torch.nn.attention, "current_flash_attention_impl", lambda: None)
 
 
-def replaces_sdpa(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """Whether ours does what SDPA would, and is at least as fast. `q` is `[B, S, heads, D]`."""
+def replaces_sdpa(q: Tensor, k: Tensor, v: Tensor, at_any_speed: bool = False) -> bool:
+    """Whether ours does what SDPA would, and is at least as fast. `q` is `[B, S, heads, D]`.
+
+    `at_any_speed` is for a call that SDPA cannot do, whose other choice stores all the scores.
+    """
     dtype, (_, queries, _, head_dim) = q.dtype, q.shape
-    if not speed.is_attention_faster(speed.kernels_of(q), dtype, head_dim, queries == 1):
+    kernels = speed.kernels_of(q)
+    if at_any_speed:
+        if kernels == "none" or dtype not in (torch.float32, *speed.HALF_DTYPES):
+            return False
+    elif not speed.is_attention_faster(kernels, dtype, head_dim, queries == 1):
         return False
     if k.dtype != dtype or v.dtype != dtype:
         return False
@@ -26,13 +33,18 @@ def replaces_sdpa(q: Tensor, k: Tensor, v: Tensor) -> bool:
     device = "cuda" if q.is_cuda else "cpu"
     if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != dtype:
         return False
-    return _is_pytorchs_default() and not _may_be_intercepted()
+    return not is_sdpa_chosen()
+
+
+def is_sdpa_chosen() -> bool:
+    """Whether the program has picked, replaced or intercepted SDPA, and so expects it to run."""
+    return not _is_pytorchs_default() or _may_be_intercepted()
 
 
 def describe_attention(projection: nn.Module, head_dim: int, precision: str | None) -> str:
     """Says which attention a usual call takes, given the layer that projects its queries."""
     weight = _weight_of(projection)
-    if not _is_pytorchs_default() or _may_be_intercepted():
+    if is_sdpa_chosen():
         return "PyTorch's attention, as sdpa_kernel, a patch or a function mode chose it"
     if weight.is_meta:
         return "It is offloaded, and takes the faster attention of the device that runs it"

@@ -1,6 +1,6 @@
 """Llama, whose layout is the default of every field."""
 
-from spotweld._blocks.specs import AttentionSpec, DecoderSpec, MLPSpec
+from spotweld._blocks.specs import AttentionSpec, DecoderSpec, MLPSpec, RotarySpec
 
 SPEC = DecoderSpec(
     name="Llama",
@@ -9,4 +9,5 @@ SPEC = DecoderSpec(
     norm="LlamaRMSNorm",
     attention=AttentionSpec("LlamaAttention"),
     mlp=MLPSpec("LlamaMLP"),
+    rotary=RotarySpec("LlamaRotaryEmbedding"),
 )

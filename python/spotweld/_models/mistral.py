@@ -1,6 +1,6 @@
 """Mistral: Llama with one sliding window for all layers."""
 
-from spotweld._blocks.specs import AttentionSpec, DecoderSpec, MLPSpec
+from spotweld._blocks.specs import AttentionSpec, DecoderSpec, MLPSpec, RotarySpec
 
 SPEC = DecoderSpec(
     name="Mistral",
@@ -12,4 +12,5 @@ SPEC = DecoderSpec(
         window=lambda attention: getattr(attention.config, "sliding_window", None),
     ),
     mlp=MLPSpec("MistralMLP"),
+    rotary=RotarySpec("MistralRotaryEmbedding"),
 )

@@ -1,6 +1,6 @@
 """Qwen2: Llama with a sliding window in some layers."""
 
-from spotweld._blocks.specs import AttentionSpec, DecoderSpec, MLPSpec
+from spotweld._blocks.specs import AttentionSpec, DecoderSpec, MLPSpec, RotarySpec
 
 SPEC = DecoderSpec(
     name="Qwen2",
@@ -9,4 +9,5 @@ SPEC = DecoderSpec(
     norm="Qwen2RMSNorm",
     attention=AttentionSpec("Qwen2Attention", window=lambda attention: attention.sliding_window),
     mlp=MLPSpec("Qwen2MLP"),
+    rotary=RotarySpec("Qwen2RotaryEmbedding"),
 )

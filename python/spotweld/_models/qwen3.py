@@ -1,6 +1,6 @@
 """Qwen3: Qwen2 with an RMSNorm on each query head and key head."""
 
-from spotweld._blocks.specs import AttentionSpec, DecoderSpec, MLPSpec
+from spotweld._blocks.specs import AttentionSpec, DecoderSpec, MLPSpec, RotarySpec
 
 SPEC = DecoderSpec(
     name="Qwen3",
@@ -13,4 +13,5 @@ SPEC = DecoderSpec(
         window=lambda attention: attention.sliding_window,
     ),
     mlp=MLPSpec("Qwen3MLP"),
+    rotary=RotarySpec("Qwen3RotaryEmbedding"),
 )

@@ -7,6 +7,7 @@ reads source only when one of them has changed. A compiled model keeps the resul
 
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from inspect import getclosurevars
 from types import FunctionType, ModuleType
@@ -22,16 +23,20 @@ _TRANSPARENT = (
     "kernels.",
     "torch.utils._contextlib",
     "transformers.modeling_layers",
+    "transformers.modeling_rope_utils",
     "transformers.utils.deprecation",
 )
-"""The modules whose decorators do not change a function's result."""
+"""The modules whose decorators do not change a function's result, or whose work ours does too."""
+
+_Attribute = tuple[Any, str, object]
+"""A class or a Python module, the name of an attribute, and its value."""
 
 
 @dataclass
 class _Check:
     """The result of checking one method. It is valid while each attribute in `seen` is the same."""
 
-    seen: list[tuple[object, str, object]] = field(default_factory=list)
+    seen: list[_Attribute] = field(default_factory=list)
     reason: str | None = None
 
     def examine(self, owner: Any, name: str) -> None:
@@ -42,6 +47,9 @@ class _Check:
         if is_method and defining_module(function).startswith(TRUSTED):
             return
         label = f"{owner.__name__}.{name}" if is_method else name
+        if name == "forward" and owner in _accepted:
+            self.compare(_accepted[owner])
+            return
         module = owner.__module__ if is_method else owner.__name__
         if (reason := _why_unknown(function, label, module)) is not None:
             self.reason = self.reason or reason
@@ -52,8 +60,32 @@ class _Check:
             elif helper != name and f"{owner.__name__}.{helper}" in FINGERPRINTS[module]:
                 self.examine(owner, helper)
 
+    def compare(self, accepted: list[_Attribute]) -> None:
+        for owner, name, value in accepted:
+            self.seen.append((owner, name, now := getattr(owner, name, None)))
+            if now is not value:
+                patch = f"{owner.__name__}.{name} has changed since register_family checked it"
+                self.reason = self.reason or patch
+
 
 _checks: dict[object, _Check] = {}
+_accepted: dict[type, list[_Attribute]] = {}
+"""For each class of a user's family: its `forward` and helpers, as they were when registered."""
+
+
+@contextmanager
+def accepting(code: dict[type, list[_Attribute]]) -> Iterator[None]:
+    """Takes these classes' code as known from now on, unless the body raises an error."""
+    earlier = dict(_accepted)
+    _accepted.update(code)
+    _checks.clear()
+    try:
+        yield
+    except BaseException:
+        _accepted.clear()
+        _accepted.update(earlier)
+        _checks.clear()
+        raise
 
 
 @constant_when_compiled

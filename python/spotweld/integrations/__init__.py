@@ -6,17 +6,29 @@ from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from spotweld import _models
-from spotweld._blocks.specs import DiTSpec
+from spotweld._blocks.specs import AttentionSpec, DecoderSpec, DiTSpec, MLPSpec, RotarySpec
 from spotweld._core.scheme import Scheme
 from spotweld.integrations._conversion import weight_scheme
 from spotweld.integrations._entries import Entry, Report
+from spotweld.integrations._families import register_family
 from spotweld.integrations._pickles import new_fused as new_fused  # Private, but pickles name it.
 from spotweld.integrations._pipelines import denoisers_of, roots_of
 from spotweld.integrations._plan import Plan, matches
 from spotweld.integrations._report import UNSUPPORTED, report
 from spotweld.integrations._sampler import Sampler
 
-__all__ = ["Entry", "Report", "Sampler", "accelerate", "report"]
+__all__ = [
+    "AttentionSpec",
+    "DecoderSpec",
+    "Entry",
+    "MLPSpec",
+    "Report",
+    "RotarySpec",
+    "Sampler",
+    "accelerate",
+    "register_family",
+    "report",
+]
 
 _Model = TypeVar("_Model")
 _MAX_LOGGED_NAMES = 6
@@ -82,8 +94,8 @@ def accelerate(
     embeds them all.
 
     Args:
-        model: transformers' Llama, Mistral, Qwen2, Qwen3 or GPT-2, or diffusers' Wan. It may also
-            be one of their blocks, or a module or pipeline that holds such models.
+        model: A transformers model of a [supported family](../model-families.md), or diffusers'
+            Wan. It may also be one of their blocks, or a module or pipeline that holds such models.
         quant: Replaces the blocks' linear layers with `QuantizedLinear`s, and frees their plain
             weights. `FP8_GROUP` quantizes weights in blocks of 128 x 128 and inputs in groups of
             128 values. `FP8_ROW` quantizes weights by channel and inputs by token, except that the

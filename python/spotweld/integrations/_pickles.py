@@ -14,6 +14,7 @@ from torch import nn
 
 from spotweld._blocks.linears import Linear
 from spotweld._blocks.norms import TORCH_NORMS
+from spotweld._blocks.specs import DiTSpec
 from spotweld._models import SPECS, families, family_of
 from spotweld.nn._libraries import require_fusable
 
@@ -28,7 +29,8 @@ def new_fused(stock: type) -> Any:
     """
     library = stock.__module__.partition(".")[0]
     # A class such as Conv1D is defined outside its family's module, which may not be imported yet.
-    others = (family_of(spec) for spec in SPECS if spec.library == library)
+    borrowers = (spec for spec in SPECS if isinstance(spec, DiTSpec) or spec.conv1d)
+    others = (family_of(spec) for spec in borrowers if spec.library == library)
     found = (f.replacements[stock] for f in chain(families(), others) if stock in f.replacements)
     kind: Any = _TORCH_LAYERS.get(stock) or next(found, stock)
     return kind.__new__(kind)

@@ -24,17 +24,17 @@ def as_operand(tensor: Any, x: Tensor) -> Any:
 class RowNorm(torch.nn.Module):
     """The base of the fused norm modules.
 
-    A subclass sets `_norm` and `_add_norm` to its operators, and defines `_arguments`.
+    A subclass sets `_operator` and `_add_operator` to its operators, and defines `_arguments`.
     """
 
-    _norm: Any
-    _add_norm: Any
+    _operator: Any
+    _add_operator: Any
 
     def forward(self, x: Tensor, *, quant: Scheme | None = None) -> Any:
         """Returns the norm of `x` in the dtype of `x`, or as a `Quantized` if `quant` is given."""
         if is_distributed(x):
             return map_rows(type(self).__name__, partial(RowNorm.forward, self), x, quant=quant)
-        return self._norm(x, *self._arguments(x), quant=quant)
+        return self._operator(x, *self._arguments(x), quant=quant)
 
     def add_and_normalize(
         self, x: Tensor, residual: Tensor, *, quant: Scheme | None = None
@@ -57,7 +57,7 @@ class RowNorm(torch.nn.Module):
         if is_distributed(x) or is_distributed(residual):
             total, y = map_rows(type(self).__name__, self._fused_add_norm, x, residual, quant=quant)
         else:
-            total, y = self._add_norm(x, residual, *self._arguments(x), quant=quant)
+            total, y = self._add_operator(x, residual, *self._arguments(x), quant=quant)
         return total, y
 
     def _arguments(self, x: Tensor) -> tuple[Any, ...]:
@@ -90,7 +90,7 @@ class RMSNorm(_TorchNorm, torch.nn.RMSNorm):
     """
 
     __module__ = "spotweld.nn"
-    _norm, _add_norm = staticmethod(rmsnorm), staticmethod(add_rmsnorm)
+    _operator, _add_operator = staticmethod(rmsnorm), staticmethod(add_rmsnorm)
 
     def _arguments(self, x: Tensor) -> tuple[Any, ...]:
         return self._weight(x), torch.finfo(torch.float32).eps if self.eps is None else self.eps
@@ -103,7 +103,7 @@ class LayerNorm(_TorchNorm, torch.nn.LayerNorm):
     """
 
     __module__ = "spotweld.nn"
-    _norm, _add_norm = staticmethod(layernorm), staticmethod(add_layernorm)
+    _operator, _add_operator = staticmethod(layernorm), staticmethod(add_layernorm)
 
     def _arguments(self, x: Tensor) -> tuple[Any, ...]:
         return self._weight(x), as_operand(self.bias, x), self.eps

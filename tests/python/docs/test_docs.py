@@ -18,7 +18,7 @@ from spotweld.__main__ import main as spotweld_command
 ROOT = Path(__file__).resolve().parents[3]
 MANUAL = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 REFERENCE = sorted(f"docs/reference/{path.name}" for path in ROOT.glob("docs/reference/*.md"))
-WORD_BUDGET = 8000
+WORD_BUDGET = 8600
 SMALL_LLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SUFFIXES = {"c": ".c", "cpp": ".cpp", "rust": ".rs"}
 

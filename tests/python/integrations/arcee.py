@@ -1,6 +1,6 @@
 """Arcee's AFM: Llama with no gate in its MLP. Spotweld does not ship this family."""
 
-from spotweld._blocks.specs import AttentionSpec, DecoderSpec, MLPSpec
+from spotweld.integrations import AttentionSpec, DecoderSpec, MLPSpec, RotarySpec
 
 SPEC = DecoderSpec(
     name="Arcee",
@@ -9,4 +9,5 @@ SPEC = DecoderSpec(
     norm="ArceeRMSNorm",
     attention=AttentionSpec("ArceeAttention"),
     mlp=MLPSpec("ArceeMLP", gate=None),
+    rotary=RotarySpec("ArceeRotaryEmbedding"),
 )

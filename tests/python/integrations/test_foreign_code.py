@@ -14,24 +14,27 @@ import transformers
 from diffusers.models import activations, attention, normalization
 from diffusers.models.transformers import transformer_wan as wan
 from torch import nn
+from transformers.models.gemma3 import modeling_gemma3 as gemma3
 from transformers.models.gpt2 import modeling_gpt2 as gpt2
 from transformers.models.llama import modeling_llama as llama
+from transformers.models.ministral3 import modeling_ministral3 as ministral3
 from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
 import spotweld
 from models import (
-    LAYERS,
-    LLAMAS,
     LLMS,
     blocks_of,
     calls_by_block,
     error,
     fp8_layers,
+    launches,
     make_llm,
     make_tokens,
     make_wan,
     make_wan_inputs,
+    row_operators,
     run_and_count,
+    with_softcap,
 )
 
 pytestmark = [pytest.mark.models, pytest.mark.usefixtures("_no_grad")]
@@ -60,22 +63,17 @@ def patched(function):
     return patch
 
 
-def fused_norms(calls):
-    return [block["add_rmsnorm"] + block["add_layernorm"] for block in calls]
-
-
 @pytest.mark.parametrize("name", LLMS)
 def test_generate_is_fused_and_gives_the_stock_tokens(name):
     model, tokens = make_llm(name), make_tokens()
     options = {"max_new_tokens": 6, "return_dict_in_generate": True, "output_logits": True}
-    expected = model.generate(tokens, **options)
+    expected = with_softcap(copy.deepcopy(model)).generate(tokens, **options)
     with calls_by_block(spotweld.accelerate(model)) as calls:
         actual = model.generate(tokens, **options)
     assert torch.equal(actual.sequences, expected.sequences)
     assert error(torch.stack(actual.logits), torch.stack(expected.logits)) < 1e-5
-    assert fused_norms(calls) == [6] * LAYERS
-    if name in LLAMAS:
-        assert [c["apply_rotary_pos_emb"] + c["qk_norm_rope"] for c in calls] == [6] * LAYERS
+    for block, step in zip(row_operators(calls), row_operators(launches(name)), strict=True):
+        assert block == {operator: 6 * count for operator, count in step.items()}
 
 
 PATCHES = [
@@ -85,8 +83,11 @@ PATCHES = [
     ("Qwen3", qwen3.Qwen3RMSNorm, "forward"),
     ("Qwen3", qwen3, "apply_rotary_pos_emb"),
     ("Llama", llama, "rotate_half"),
+    ("Llama", llama.LlamaRotaryEmbedding, "forward"),
     ("Llama", transformers.activations.SiLUActivation, "forward"),
     ("Llama", nn.Linear, "forward"),
+    ("Gemma3", gemma3.Gemma3RMSNorm, "_norm"),
+    ("Ministral3", ministral3, "get_llama_4_attn_scale"),
     ("GPT2", gpt2.GPT2Block, "forward"),
     ("GPT2", gpt2.GPT2Attention, "forward"),
     ("GPT2", gpt2.GPT2MLP, "forward"),
@@ -298,6 +299,8 @@ def test_attention_gets_the_keywords_that_it_gets_from_stock(name, monkeypatch):
     monkeypatch.setitem(llama.ALL_ATTENTION_FUNCTIONS._local_mapping, "sdpa", spy)
     model(**inputs, novelty=3)
     spotweld.accelerate(model)(**inputs, novelty=3)
+    if name == "Ministral3":  # Before 5.23, transformers forgot to pass these on.
+        seen[0].setdefault("position_ids", seen[1]["position_ids"])
     assert seen[0] == seen[1]
     assert seen[1]["novelty"] == "3"
 

@@ -12,7 +12,6 @@ from transformers.models.gpt2 import modeling_gpt2
 
 import spotweld
 from models import (
-    DECODERS,
     LAYERS,
     LLAMAS,
     LLMS,
@@ -21,39 +20,39 @@ from models import (
     error,
     fake_quantized,
     fp8_layers,
+    launches,
     make_llm,
     make_tokens,
     make_wan,
     make_wan_inputs,
+    row_operators,
     run_and_count,
+    with_softcap,
 )
 from spotweld.integrations import Sampler
 
 pytestmark = pytest.mark.usefixtures("_no_grad", "_our_matmuls", "_our_attention")
 FP8 = pytest.mark.parametrize("quant", [QUANTS["group"], QUANTS["row"]], ids=["group", "row"])
-
-
-def launches(name, fp8=False):
-    """Of one block, for a few tokens."""
-    shared = {"attention": 1} | ({"scaled_mm": 4, "quantize": 1} if fp8 else {"linear": 4})
-    if name == "GPT2":
-        return {"layernorm": 1, "add_layernorm": 1, **shared}
-    rope = "qk_norm_rope" if DECODERS[name].attention.qk_norm else "apply_rotary_pos_emb"
-    return {"rmsnorm": 1, rope: 1, "add_rmsnorm": 1, "swiglu": 1, **shared}
+LONGROPE = {
+    "max_position_embeddings": 64,
+    "original_max_position_embeddings": 9,
+    "rope_parameters": {"rope_type": "longrope", "short_factor": [1] * 24, "long_factor": [4] * 24},
+}
 
 
 @pytest.mark.models
 @pytest.mark.parametrize("name", LLMS)
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
-@pytest.mark.parametrize("length", [1, 7, 40])
-def test_fp32_matches_stock(name, attention, length, default_device):
-    model, tokens = make_llm(name, default_device), make_tokens(2, length, default_device)
+def test_fp32_matches_stock(name, attention, default_device):
+    model = make_llm(name, default_device)
     model.set_attn_implementation(attention)
-    expected = model(tokens).logits
+    stock = with_softcap(copy.deepcopy(model))
     assert spotweld.accelerate(model) is model
-    actual, calls = run_and_count(model, tokens)
-    assert all(block["add_rmsnorm"] + block["add_layernorm"] == 1 for block in calls)
-    assert error(actual, expected) < 1e-5
+    for length in (1, 7, 40):
+        tokens = make_tokens(2, length, default_device)
+        actual, calls = run_and_count(model, tokens)
+        assert row_operators(calls) == row_operators(launches(name))
+        assert error(actual, stock(tokens).logits) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -63,9 +62,9 @@ def test_fp32_matches_stock(name, attention, length, default_device):
 )
 def test_half_runs_every_fusion_and_is_as_accurate_as_stock(name, dtype, device):
     stock, tokens = make_llm(name, device, dtype), make_tokens(device=device)
-    exact = copy.deepcopy(stock).float()(tokens).logits
     actual, calls = run_and_count(spotweld.accelerate(copy.deepcopy(stock)), tokens)
-    assert calls == [launches(name)] * LAYERS
+    exact = copy.deepcopy(with_softcap(stock)).float()(tokens).logits
+    assert calls == launches(name)
     assert actual.dtype == dtype
     assert error(actual, exact) <= 1.1 * error(stock(tokens).logits, exact)
 
@@ -84,6 +83,13 @@ def test_half_runs_every_fusion_and_is_as_accurate_as_stock(name, dtype, device)
         ("Qwen3", {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}),
         ("GPT2", {"activation_function": "relu", "scale_attn_by_inverse_layer_idx": True}),
         ("GPT2", {"activation_function": "silu"}),
+        ("Phi3", {"hidden_act": "relu", "sliding_window": 3}),
+        ("Phi3", LONGROPE),
+        ("Gemma2", {"attn_logit_softcapping": None}),
+        ("Gemma3", {"use_bidirectional_attention": True}),
+        ("Granite", {"residual_multiplier": 1.0}),
+        ("Olmo2", {"num_key_value_heads": 1}),
+        ("SmolLM3", {"use_sliding_window": True, "sliding_window": 3}),
     ],
     ids=str,
 )
@@ -122,7 +128,10 @@ def test_gpt2_decodes_with_an_encoders_cache():
 
 
 @pytest.mark.models
-@pytest.mark.parametrize(("name", "options"), [("Llama", {"attention_dropout": 0.1}), ("GPT2", {})])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("Llama", {"attention_dropout": 0.1}), ("GPT2", {}), ("Phi3", {"resid_pdrop": 0.1})],
+)
 def test_training_mode_drops_what_stock_drops(name, options):
     stock, tokens = make_llm(name, **options), make_tokens()
     without = stock(tokens).logits
@@ -149,9 +158,9 @@ def test_fp8_is_the_stock_model_on_rounded_operands(name, quant):
 def test_fp8_is_fed_by_the_norms_and_activations(name, quant, length, default_device):
     stock = make_llm(name, default_device, torch.bfloat16)
     tokens = make_tokens(2, length, default_device)
-    exact = copy.deepcopy(stock).float()(tokens).logits
     actual, calls = run_and_count(spotweld.accelerate(copy.deepcopy(stock), quant=quant), tokens)
-    assert calls == [launches(name, fp8=True)] * LAYERS
+    exact = copy.deepcopy(with_softcap(stock)).float()(tokens).logits
+    assert calls == launches(name, fp8=True)
     assert actual.dtype == torch.bfloat16
     assert error(actual, exact) <= 1.2 * error(fake_quantized(stock, quant)(tokens).logits, exact)
 
@@ -211,7 +220,7 @@ def test_an_fp8_checkpoint_loads_runs_and_saves(tmp_path):
     for _ in range(2):
         model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, device_map="cuda")
         actual, calls = run_and_count(spotweld.accelerate(model), tokens.cuda())
-        assert calls == [launches("Qwen3", fp8=True)] * LAYERS
+        assert calls == launches("Qwen3", fp8=True)
         assert error(actual, stock(tokens).logits) < 0.12
         model.save_pretrained(tmp_path)
 
@@ -253,7 +262,7 @@ def test_a_second_call_can_quantize(name):
     once = spotweld.accelerate(copy.deepcopy(model), quant=spotweld.FP8_GROUP)
     spotweld.accelerate(spotweld.accelerate(model), quant=spotweld.FP8_GROUP)
     actual, calls = run_and_count(model, tokens)
-    assert calls == [launches(name, fp8=True)] * LAYERS
+    assert calls == launches(name, fp8=True)
     assert torch.equal(actual, once(tokens).logits)
 
 
@@ -279,7 +288,7 @@ def test_a_second_call_may_repeat_the_first():
 def test_fp8_stays_fused_after_hidden_states_were_recorded(name):
     model, tokens = spotweld.accelerate(make_llm(name), quant=spotweld.FP8_GROUP), make_tokens()
     model(tokens, output_hidden_states=True)
-    assert run_and_count(model, tokens)[1] == [launches(name, fp8=True)] * LAYERS
+    assert run_and_count(model, tokens)[1] == launches(name, fp8=True)
 
 
 @pytest.mark.parametrize("name", ["Qwen3", "GPT2", "Wan"])
@@ -322,9 +331,9 @@ def test_a_model_with_no_head_and_a_lone_block(name):
     expected = model(tokens).last_hidden_state
     spotweld.accelerate(model.layers[1])
     actual, calls = run_and_count(model, tokens)
-    assert calls == [{}, launches(name), {}]
+    assert calls == [{}, launches(name)[1], {}]
     assert error(actual, expected) < 1e-5
-    assert run_and_count(spotweld.accelerate(model), tokens)[1] == [launches(name)] * LAYERS
+    assert run_and_count(spotweld.accelerate(model), tokens)[1] == launches(name)
 
 
 @pytest.mark.parametrize("do_sample", [False, True])

@@ -13,7 +13,18 @@ import torch
 import transformers
 
 import spotweld
-from models import LAYERS, LLMS, QUANTS, error, fake_quantized, make_llm, make_tokens, run_and_count
+from models import (
+    LAYERS,
+    LLAMAS,
+    LLMS,
+    QUANTS,
+    error,
+    fake_quantized,
+    make_llm,
+    make_tokens,
+    run_and_count,
+    with_softcap,
+)
 from spotweld._blocks.merged import _BUFFERS
 
 pytestmark = pytest.mark.usefixtures("_no_grad", "_our_matmuls")
@@ -135,7 +146,7 @@ def test_a_parametrized_norm_weight_is_used():
 
 
 @pytest.mark.models
-@pytest.mark.parametrize("name", LLMS)
+@pytest.mark.parametrize("name", [*LLAMAS, "GPT2", "Gemma3", "Phi3"])
 def test_a_checkpoint_is_a_stock_one(name, tmp_path):
     model, tokens = make_llm(name), make_tokens()
     expected, parameters = model(tokens).logits, dict(model.named_parameters())
@@ -171,7 +182,7 @@ def test_a_padded_batch_generates_the_stock_logits(name, cache, default_device):
     tokens[0, :3] = tokens[2, :1] = 0
     options = {"attention_mask": tokens != 0, "max_new_tokens": 5, "cache_implementation": cache}
     options |= {"return_dict_in_generate": True, "output_logits": True, "disable_compile": True}
-    expected = model.generate(tokens, **options)
+    expected = with_softcap(copy.deepcopy(model)).generate(tokens, **options)
     actual = spotweld.accelerate(model).generate(tokens, **options)
     assert torch.equal(actual.sequences, expected.sequences)
     assert error(torch.stack(actual.logits), torch.stack(expected.logits)) < 1e-5
@@ -201,6 +212,8 @@ def test_a_decode_step_replays_in_a_cuda_graph(name, quant):
     [
         ("Qwen3", "group", True),
         ("Mistral", "plain", None),
+        ("Gemma2", "plain", None),
+        ("Ministral3", "plain", None),
         ("GPT2", "plain", None),
         ("GPT2", "group", None),
     ],
@@ -209,7 +222,7 @@ def test_it_compiles_whole_for_any_length(name, mode, dynamic, default_device):
     """With `dynamic=True` every size and float is a symbol, which is slower to trace."""
     quant, stock = QUANTS[mode], make_llm(name, default_device, num_hidden_layers=1)
     model = spotweld.accelerate(copy.deepcopy(stock), quant=quant)
-    graphs = []
+    stock, graphs = with_softcap(stock), []
 
     def backend(graph, inputs):
         graphs.append(graph)

@@ -80,13 +80,14 @@ def test_a_family_without_fingerprints_keeps_its_code():
 def test_the_command_adds_helpers_and_shows_the_code_that_is_new(add_fingerprints, capsys):
     added = json.loads(add_fingerprints("Arcee"))[arcee.SPEC.modeling]
     classes = ("ArceeAttention", "ArceeDecoderLayer", "ArceeMLP", "ArceeRMSNorm")
+    classes += ("ArceeRotaryEmbedding",)
     assert list(added) == [
         *(f"{c}.forward" for c in classes),
         "apply_rotary_pos_emb",
         "rotate_half",
     ]
     printed = capsys.readouterr().out
-    assert "ArceeAttention.forward has the code of transformers.models.llama." in printed
+    assert "ArceeAttention.forward has the code of transformers.models." in printed
     assert printed.count("is new") == 1
     assert "self.down_proj(self.act_fn(self.up_proj(x)))" in printed
 
@@ -104,6 +105,6 @@ def test_errors_list_the_registered_families(monkeypatch):
             spotweld.accelerate(torch.nn.Identity())
         return str(raised.value)
 
-    assert supported().endswith("Qwen2 or Qwen3, or diffusers' WanTransformer3DModel, got Identity")
+    assert supported().endswith("SmolLM3, or diffusers' WanTransformer3DModel, got Identity")
     monkeypatch.setattr(_models, "SPECS", [arcee.SPEC])
     assert supported().endswith("must be or hold transformers' Arcee, got Identity")

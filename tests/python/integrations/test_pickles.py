@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import spotweld
-from models import LLMS, make_llm, make_wan
+from models import LLAMAS, LLMS, make_llm, make_wan
 
 V1 = Path(__file__).parents[1] / "data/models_v1.pt"
 V1_CLASSES = {
@@ -74,7 +74,7 @@ def test_a_subclass_of_a_fused_class_is_copied_as_itself():
 
 @pytest.mark.models
 def test_each_class_of_the_first_release_is_the_one_that_accelerate_uses_now():
-    models = [make_wan(), *(make_llm(name, num_hidden_layers=1) for name in LLMS)]
+    models = [make_wan(), *(make_llm(name, num_hidden_layers=1) for name in [*LLAMAS, "GPT2"])]
     used = {kind for m in models for pair in classes(spotweld.accelerate(m)) for kind in pair}
     for module, names in V1_CLASSES.items():
         found = [find(module, name) for name in names]

@@ -1,6 +1,7 @@
 """Small models with random weights, and a count of the operators that a model calls."""
 
 import copy
+import re
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 
@@ -17,13 +18,54 @@ from spotweld._blocks.specs import DecoderSpec
 
 LAYERS = 3
 DECODERS = {
-    spec.name.replace("-", ""): spec for spec in _models.SPECS if isinstance(spec, DecoderSpec)
+    re.sub("(Text)?(DecoderLayer|Block)", "", spec.block): spec
+    for spec in _models.SPECS
+    if isinstance(spec, DecoderSpec)
 }
 """Each language model of the registry, by the prefix of its config class."""
 LLMS = list(DECODERS)
-LLAMAS = [name for name, spec in DECODERS.items() if spec.attention.rope]
+LLAMAS = ["Llama", "Mistral", "Qwen2", "Qwen3"]
 QUANTS = {"plain": None, "group": spotweld.FP8_GROUP, "row": spotweld.FP8_ROW}
 VOCABULARY = 200
+IMAGE_TOKEN = VOCABULARY
+"""The models that see images have this one token more."""
+
+_WINDOWS = {"sliding_window": 4}
+_MROPE = {"rope_parameters": {"rope_type": "default", "mrope_section": [12, 10, 10]}}
+_GEMMA = _WINDOWS | {"query_pre_attn_scalar": 32}
+_FEATURES = {
+    "Gemma2": _GEMMA | {"attn_logit_softcapping": 2.0},
+    "Gemma3": _GEMMA | {"sliding_window_pattern": 2},
+    "Granite": {"residual_multiplier": 0.3, "attention_multiplier": 0.2, "logits_scaling": 2.0},
+    "Ministral3": {
+        "max_position_embeddings": 64,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "factor": 16.0,
+            "original_max_position_embeddings": 4,
+            "llama_4_scaling_beta": 0.5,
+        },
+    },
+    "Ministral": _WINDOWS,
+    "Olmo3": _WINDOWS,
+    "Phi3": {"partial_rotary_factor": 0.75},
+    "Qwen2VL": _MROPE,
+    "Qwen2_5_VL": _MROPE,
+    "Qwen3VL": _MROPE,
+    "SmolLM3": {"no_rope_layer_interval": 2},
+}
+"""Options that make a family's own features matter in a few layers and tokens."""
+
+_QWEN_TOWER = {"depth": 1, "num_heads": 2, "patch_size": 2, "temporal_patch_size": 1}
+_MERGED_TOWER = _QWEN_TOWER | {"hidden_size": 32, "intermediate_size": 32, "out_hidden_size": 256}
+_VISION_TOWERS = {
+    "Gemma3": {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32}
+    | {"num_attention_heads": 2, "image_size": 8, "patch_size": 2},
+    "Qwen2VL": _QWEN_TOWER | {"embed_dim": 32, "hidden_size": 256},
+    "Qwen2_5_VL": _MERGED_TOWER | {"window_size": 8},
+    "Qwen3VL": _MERGED_TOWER | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]},
+}
+VLMS = list(_VISION_TOWERS)
 
 
 def _stir(model):
@@ -35,17 +77,55 @@ def _stir(model):
     return model.eval()
 
 
-def make_llm(name, device="cpu", dtype=torch.float32, **options):
+def _text_config(name, options):
     sizes = {"hidden_size": 256, "num_hidden_layers": LAYERS, "num_attention_heads": 4}
     if name == "GPT2":
         sizes["max_position_embeddings"] = 64
     else:
         sizes |= {"num_key_value_heads": 2, "head_dim": 64, "intermediate_size": 384}
     tokens = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
-    config = getattr(transformers, f"{name}Config")(**sizes | tokens | options)
+    kind = getattr(transformers, f"{name}TextConfig" if name in VLMS else f"{name}Config")
+    config = kind(**sizes | tokens | copy.deepcopy(_FEATURES.get(name, {})) | options)
     config.initializer_range = 0.8 / config.hidden_size**0.5
+    return config
+
+
+def make_llm(name, device="cpu", dtype=torch.float32, **options):
+    """A Qwen-VL comes with its vision tower, as it has no class for text alone."""
+    if name.endswith("VL"):
+        return make_vlm(name, device, dtype, **options)
+    config = _text_config(name, options)
     with torch.device(device):
         return _stir(transformers.AutoModelForCausalLM.from_config(config, dtype=dtype))
+
+
+def make_vlm(name, device="cpu", dtype=torch.float32, **options):
+    text = _text_config(name, {"vocab_size": VOCABULARY + 1} | options)
+    images = {"image_token_id": IMAGE_TOKEN}
+    if name == "Gemma3":
+        images = {"image_token_index": IMAGE_TOKEN, "mm_tokens_per_image": 4}
+    config = getattr(transformers, f"{name}Config")(
+        text_config=text, vision_config=dict(_VISION_TOWERS[name]), **images
+    )
+    with torch.device(device):
+        model = transformers.AutoModelForImageTextToText.from_config(config, dtype=dtype)
+    if name == "Gemma3":  # It starts as zeros, which would make all images alike.
+        torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.2)
+    return _stir(model)
+
+
+def make_image_prompt(name, device="cpu"):
+    """Two rows of nine tokens, of which four stand for an image. The first row is padded."""
+    tokens = make_tokens(2, 9, device)
+    tokens[0, :2], tokens[:, 3:7] = 0, IMAGE_TOKEN
+    inputs = {"input_ids": tokens, "attention_mask": (tokens != 0).long()}
+    kinds = (tokens == IMAGE_TOKEN).long()
+    if name == "Gemma3":
+        pixels = torch.randn(2, 3, 8, 8, device=device)
+        return inputs | {"pixel_values": pixels, "token_type_ids": kinds}
+    grids = torch.tensor([[1, 4, 4]] * 2, device=device)
+    pixels = torch.randn(32, 12, device=device)
+    return inputs | {"pixel_values": pixels, "image_grid_thw": grids, "mm_token_type_ids": kinds}
 
 
 def make_tokens(batch=2, length=7, device="cpu"):
@@ -99,6 +179,13 @@ def error(actual, expected):
     return float((actual.float().to(expected.device) - expected).norm() / expected.norm())
 
 
+def with_softcap(stock):
+    """transformers' SDPA ignores Gemma 2's soft cap, so its eager attention is the reference."""
+    if stock.config.model_type == "gemma2":
+        stock.set_attn_implementation("eager")
+    return stock
+
+
 def blocks_of(model):
     names = tuple(spec.block for spec in _models.SPECS)
     return [module for module in model.modules() if type(module).__name__.endswith(names)]
@@ -147,6 +234,27 @@ def run_and_count(model, inputs):
     return output[0], calls
 
 
+def launches(name, fp8=False):
+    """Our operators' calls in each block of a language model, for a few tokens."""
+    shared = {"attention": 1} | ({"scaled_mm": 4, "quantize": 1} if fp8 else {"linear": 4})
+    if name == "GPT2":
+        return [{"layernorm": 1, "add_layernorm": 1, **shared}] * LAYERS
+    norms = {"rmsnorm": 3 if name in ("Gemma2", "Gemma3", "Glm4") else 1, "add_rmsnorm": 1}
+    if name in ("Granite", "Olmo2", "Olmo3"):
+        norms = {"rmsnorm": 2}
+    if fp8 and name.startswith("Olmo"):  # It has no norm before a sublayer to do the quantizing.
+        shared["quantize"] = 3
+    calls = norms | shared | {"geglu" if name.startswith("Gemma") else "swiglu": 1}
+    rope = {"qk_norm_rope" if DECODERS[name].attention.qk_norm else "apply_rotary_pos_emb": 1}
+    return [calls if (name, layer) == ("SmolLM3", 1) else calls | rope for layer in range(LAYERS)]
+
+
+def row_operators(calls):
+    """Each block's calls, without those that depend on the sizes: matmuls and attention."""
+    chosen = ("linear", "gelu", "attention", "paged_attention")
+    return [{name: n for name, n in block.items() if name not in chosen} for block in calls]
+
+
 def fp8_layers(model):
     kind = spotweld.nn.QuantizedLinear
     return {name: module for name, module in model.named_modules() if isinstance(module, kind)}
@@ -160,7 +268,7 @@ def fake_quantized(model, quant):
 
     scheme = spotweld.FP8_BLOCK if quant == spotweld.FP8_GROUP else quant
     for name, layer in model.named_modules():
-        if name.endswith(("_proj", "c_attn", "c_fc")):
+        if name.endswith(("_proj", "c_attn", "c_fc")) and "visual" not in name:
             weight = layer.weight if isinstance(layer, torch.nn.Linear) else layer.weight.t()
             weight.copy_(rounded(weight, scheme))
             of_x = spotweld.FP8_GROUP if name.endswith(("c_attn", "c_fc")) else quant

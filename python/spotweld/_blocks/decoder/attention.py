@@ -9,19 +9,22 @@ from transformers.integrations import sdpa_attention
 from spotweld import _backends
 from spotweld._backends.keys import KeyRange, Keys
 from spotweld._backends.operands import PRECISION
-from spotweld._blocks.decoder.layers import DecoderRMSNorm
-from spotweld._blocks.decoder.masks import keys_of
-from spotweld._blocks.decoder.paged import PagedLayers, Rotation
+from spotweld._blocks.decoder.masks import as_eager_mask, keys_of
+from spotweld._blocks.decoder.paged import PagedLayers
+from spotweld._blocks.decoder.rotation import prepare_rotation
 from spotweld._blocks.linears import Activations, project, project_merged, shared_input
-from spotweld._blocks.sdpa import describe_attention, describe_precision, replaces_sdpa
+from spotweld._blocks.sdpa import (
+    describe_attention,
+    describe_precision,
+    is_sdpa_chosen,
+    replaces_sdpa,
+)
 from spotweld._blocks.specs import AttentionSpec
 from spotweld._blocks.sublayer import Sublayer
 from spotweld._core.dispatch import is_distributed
 from spotweld._patching.known import known_function
-from spotweld._patching.modules import is_fusable
 from spotweld._patching.replacing import as_keywords, stock_parameters
-from spotweld.nn._distributed import from_local_columns, local, local_columns
-from spotweld.nn._norms import as_operand
+from spotweld.nn._distributed import from_local_columns, local_columns
 
 _SDPA = known_function(sdpa_attention, "sdpa_attention_forward")
 _UNUSED_BY_SDPA = ("position_ids", "use_cache", "output_hidden_states")
@@ -37,7 +40,6 @@ class DecoderAttention(Sublayer):
     layer_idx: int
     num_key_value_groups: int
     scaling: float
-    split_size: int
 
     def forward(self, hidden_states: Activations, *arguments: Any, **options: Any) -> Any:
         spec, modules = self._spec, self._modules
@@ -55,12 +57,16 @@ class DecoderAttention(Sublayer):
             options.pop(name, None)
 
         (q, k, v), sharded_like = self._project_heads(hidden_states)
-        tokens, rotation = q.shape[:2], None
-        if spec.rope:
-            q, k, rotation = self._prepare_rotation(q, k, *options.pop("position_embeddings", None))
+        q, k, rotation = prepare_rotation(self, q, k, options)
+        tokens = q.shape[:2]
         window = None if spec.window is None else spec.window(self)
+        softcap = None if spec.softcap is None else spec.softcap(self)
         if isinstance(cache, PagedLayers):
-            scores: Any = {"scale": self.scaling, "window": window, "softcap": None}
+            if not self.is_causal:
+                raise ValueError(
+                    "accelerate: a paged cache needs causal attention, got bidirectional"
+                )
+            scores: Any = {"scale": self.scaling, "window": window, "softcap": softcap}
             attended, weights = cache.attend(self.layer_idx, q, k, v, rotation, **scores), None
         else:
             if rotation is not None:
@@ -69,7 +75,7 @@ class DecoderAttention(Sublayer):
             if cache is not None:
                 extra = {"kwargs": options} if is_renamed else {}
                 k, v = cache.update(k, v, self.layer_idx, **extra)
-            attended, weights = self._attend(q, k, v, mask, window, options)
+            attended, weights = self._attend(q, k, v, mask, window, softcap, options)
         attended = from_local_columns(attended.reshape(*tokens, -1), sharded_like)
         y = project(modules[spec.out], attended)
         return y if spec.out_dropout is None else modules[spec.out_dropout](y), weights
@@ -86,15 +92,18 @@ class DecoderAttention(Sublayer):
             return "partly fused", "Its sdpa function is not one that Spotweld knows, so that runs"
         if self.training:
             return "fused", "PyTorch's attention, as the model is in training mode"
+        if self._spec.softcap and self._spec.softcap(self) is not None and not is_sdpa_chosen():
+            return "fused", f"{describe_precision(projection, precision)}, with the soft cap"
         return "fused", describe_attention(projection, self.head_dim, precision)
 
     def _project_heads(self, x: Activations) -> tuple[Sequence[Tensor], Tensor | None]:
         """This rank's Q, K and V as `[B, S, heads, D]`, and a tensor that shows their sharding."""
         layers, head_dim = self.input_projections(), self.head_dim
         if len(layers) == 1:
-            q, k, v = project(layers[0], x).split(self.split_size, -1)
-            shape = (*q.shape[:-1], -1, head_dim)
-            return (q.view(shape), k.view(shape), v.view(shape)), None
+            qkv = project(layers[0], x).unflatten(-1, (-1, head_dim))
+            key_heads = qkv.shape[-2] // (self._group_size() + 2)
+            heads = [qkv.shape[-2] - 2 * key_heads, key_heads, key_heads]
+            return qkv.split_with_sizes(heads, -2), None
         if (qkv := project_merged(layers, x)) is not None:
             heads = [layer._parameters["weight"].shape[0] // head_dim for layer in layers]
             return qkv.view(*qkv.shape[:-1], -1, head_dim).split_with_sizes(heads, -2), None
@@ -104,10 +113,12 @@ class DecoderAttention(Sublayer):
         self._require_equal_sharding(q.shape[-2], k.shape[-2])
         return (q, k, v), outputs[2]
 
+    def _group_size(self) -> int:
+        return self.num_key_value_groups if self._spec.grouped_query else 1
+
     def _require_equal_sharding(self, query_heads: int, key_heads: int) -> None:
         """If only Q is sharded, attention would pair this rank's queries with the wrong keys."""
-        group = self.num_key_value_groups if self._spec.grouped_query else 1
-        if key_heads in (1, query_heads // group):
+        if key_heads in (1, query_heads // self._group_size()):
             return
         q, k, v = self._input_projections
         if is_distributed(getattr(self._modules[q], "weight", None)):
@@ -116,21 +127,6 @@ class DecoderAttention(Sublayer):
                 f"{query_heads} query heads and {key_heads} key heads on this rank"
             )
 
-    def _prepare_rotation(
-        self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor
-    ) -> tuple[Tensor, Tensor, Rotation]:
-        """Runs the norms of Q and K if they cannot be fused, and describes what is left to do."""
-        half = self.head_dim // 2  # transformers' tables repeat each angle in their second half.
-        cos, sin = as_operand(cos[..., :half], q), as_operand(sin[..., :half], q)
-        if (names := self._spec.qk_norm) is not None:
-            q_norm, k_norm = self._modules[names[0]], self._modules[names[1]]
-            if is_fusable(q_norm, DecoderRMSNorm) and is_fusable(k_norm, DecoderRMSNorm):
-                (q_weight, eps), (k_weight, k_eps) = q_norm._arguments(q), k_norm._arguments(k)
-                if eps == k_eps:
-                    return q, k, Rotation(q_weight, k_weight, cos, sin, eps)
-            q, k = local(q_norm(q)), local(k_norm(k))
-        return q, k, Rotation(None, None, cos, sin)
-
     def _attend(
         self,
         q: Tensor,
@@ -138,6 +134,7 @@ class DecoderAttention(Sublayer):
         v: Tensor,
         mask: Any,
         window: int | None,
+        softcap: float | None,
         options: dict[str, Any],
     ) -> Any:
         """`q` and the result are `[B, S, heads, D]`. `k` and `v` are `[B, heads, keys, D]`."""
@@ -145,13 +142,14 @@ class DecoderAttention(Sublayer):
         attend = modeling.ALL_ATTENTION_FUNCTIONS.get_interface(
             self.config._attn_implementation, modeling.eager_attention_forward
         )
+        batch, queries, keys = *q.shape[:2], k.shape[2]
+        is_causal = queries > 1 and self.is_causal and options.get("is_causal") is not False
         is_usual = attend is _SDPA and not self.training and _sdpa_ignores(options)
-        if is_usual and replaces_sdpa(q, k, v):
-            batch, queries, keys = *q.shape[:2], k.shape[2]
+        if is_usual and replaces_sdpa(q, k, v, at_any_speed=softcap is not None):
             visible: Keys | None
             if mask is not None:
                 visible = keys_of(mask, (batch, queries, keys), window, self.layer_idx)
-            elif queries > 1 and self.is_causal and options.get("is_causal") is not False:
+            elif is_causal:
                 visible = _CAUSAL
                 if keys > queries:  # The rest of a static cache is still empty.
                     k, v = k[:, :, :queries], v[:, :, :queries]
@@ -159,11 +157,17 @@ class DecoderAttention(Sublayer):
                 visible = _ALL
             if visible is not None:
                 precision = self.__dict__.get(PRECISION)
-                return visible.attend(q, k, v, scale=self.scaling, precision=precision), None
+                scores = {"scale": self.scaling, "softcap": softcap, "precision": precision}
+                return visible.attend(q, k, v, **scores), None
+        q = q.transpose(1, 2)
         if spec.window is not None:
             options = {"sliding_window": window} | options
+        if spec.softcap is not None:
+            options = {"softcap": softcap} | options
+        if softcap is not None and attend is _SDPA and not is_sdpa_chosen():
+            attend = modeling.eager_attention_forward  # SDPA would ignore the cap.
+            mask = as_eager_mask(mask, q, keys, is_causal, options.get("position_bias"))
         dropout = spec.dropout(self) if self.training else 0.0
-        q = q.transpose(1, 2)
         return attend(self, q, k, v, mask, dropout=dropout, scaling=self.scaling, **options)
 
 

@@ -11,6 +11,7 @@ from spotweld._blocks.decoder.attention import DecoderAttention
 from spotweld._blocks.decoder.block import DecoderBlock
 from spotweld._blocks.decoder.layers import Conv1D, DecoderRMSNorm
 from spotweld._blocks.decoder.mlp import ACTIVATIONS, DecoderMLP
+from spotweld._blocks.decoder.tables import RotaryEmbedding
 from spotweld._blocks.family import Family, find_linears
 from spotweld._blocks.linears import GELU_FORMS
 from spotweld._blocks.norms import TORCH_NORMS
@@ -25,12 +26,13 @@ def build(spec: DecoderSpec) -> Family:
     modeling, attention, mlp = import_module(spec.modeling), spec.attention, spec.mlp
 
     def fused(name: str, mixin: type, **members: Any) -> dict[type, type]:
-        stock = getattr(modeling, name)
-        if not isinstance(stock, type):  # A patch may have put a factory in the class's place.
+        stock = getattr(modeling, name, None)
+        if not isinstance(stock, type):  # A release renamed it, or a patch made it a factory.
             return {}
         return {stock: derive(name, mixin, stock, **members)}
 
-    gate_up = (mlp.up,) if mlp.gate is None else (mlp.gate, mlp.up)
+    gate_up = (mlp.gate_up,) if mlp.gate_up else tuple(filter(None, (mlp.gate, mlp.up)))
+    is_gated = mlp.gate_up is not None or mlp.gate is not None
     parts = fused(mlp.class_name, DecoderMLP, _spec=mlp, _input_projections=gate_up)
     parts |= fused(
         attention.class_name,
@@ -40,14 +42,18 @@ def build(spec: DecoderSpec) -> Family:
         _modeling=modeling,
     )
     if isinstance(spec.norm, str):
-        parts |= fused(spec.norm, DecoderRMSNorm)
+        parts |= fused(spec.norm, DecoderRMSNorm, _spec=spec)
     else:
         parts[spec.norm] = TORCH_NORMS[spec.norm]
+    outside_blocks = [spec.final_norm, "lm_head"]
+    if spec.rotary is not None:
+        parts |= fused(spec.rotary.class_name, RotaryEmbedding, _spec=spec.rotary)
+        outside_blocks.append(spec.rotary.name)
     if spec.conv1d:
         parts[pytorch_utils.Conv1D] = Conv1D
     linears = (
         *(f"{attention.name}.{name}" for name in (*attention.qkv, attention.out)),
-        *(f"mlp.{name}" for name in (*gate_up, mlp.down)),
+        *(f"{mlp.name}.{name}" for name in (*gate_up, mlp.down)),
         *spec.cross_attention,
     )
     return Family(
@@ -57,9 +63,9 @@ def build(spec: DecoderSpec) -> Family:
         self_attention=attention.name,
         linears=linears,
         absorbed=tuple(
-            kind for kind, name in ACTIVATIONS.items() if mlp.gate or name in GELU_FORMS
+            kind for kind, name in ACTIVATIONS.items() if is_gated or name in GELU_FORMS
         ),
-        outside_blocks=(spec.final_norm, "lm_head"),
+        outside_blocks=tuple(outside_blocks),
         finish=partial(_prepare_linears, spec, linears),
     )
 

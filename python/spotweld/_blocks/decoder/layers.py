@@ -6,6 +6,7 @@ from torch import Tensor
 from transformers import pytorch_utils
 
 from spotweld._blocks.linears import PlainLinear
+from spotweld._blocks.specs import DecoderSpec
 from spotweld._patching.replacing import replaces
 from spotweld.nn._norms import RowNorm, as_operand
 from spotweld.norm import add_rmsnorm, rmsnorm
@@ -15,12 +16,18 @@ class DecoderRMSNorm(RowNorm):
     """The RMSNorm of which each family has its own copy."""
 
     weight: Tensor
-    variance_epsilon: float
-    _norm, _add_norm = staticmethod(rmsnorm), staticmethod(add_rmsnorm)
+    _spec: DecoderSpec
+
+    def _operator(self, *operands: Any, quant: Any) -> Any:
+        return rmsnorm(*operands, weight_offset=self._spec.weight_offset, quant=quant)
+
+    def _add_operator(self, *operands: Any, quant: Any) -> Any:
+        return add_rmsnorm(*operands, weight_offset=self._spec.weight_offset, quant=quant)
 
     def _arguments(self, x: Tensor) -> tuple[Any, ...]:
         weight = self._parameters.get("weight")  # A parametrized weight is not there.
-        return as_operand(self.weight if weight is None else weight, x), self.variance_epsilon
+        eps = getattr(self, self._spec.norm_eps)
+        return as_operand(self.weight if weight is None else weight, x), eps
 
 
 @replaces(pytorch_utils.Conv1D)

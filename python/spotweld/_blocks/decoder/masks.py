@@ -8,32 +8,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
-from torch.utils.weak import WeakIdKeyDictionary
 
 from spotweld._backends.keys import KeyRange, Keys, ListedKeys, can_read, first_run
-
-_read_masks = WeakIdKeyDictionary()
-"""For each mask: the last layer that used it, its version and the batch size then, and its keys."""
+from spotweld._backends.transformers_masks import additive
+from spotweld._blocks.decoder.passes import once_per_pass
 
 
 def keys_of(mask: Any, shape: tuple[int, int, int], window: int | None, layer: int) -> Keys | None:
-    """The keys for a call of `(B, queries, keys)`, or None if our operators cannot express them.
-
-    The layers of a forward pass share the result. A user may change the mask between two passes.
-    """
+    """The keys for a call of `(B, queries, keys)`, or None if our operators cannot express them."""
     if not isinstance(mask, Tensor) or mask.dtype != torch.bool or mask.numel() == 0:
         return None
     if mask.shape != (shape[0], 1, *shape[1:]) and mask.shape != (1, 1, *shape[1:]):
         return None
-    if is_compiling():
-        return _read(mask, shape[0], window)
-    state = None if mask.is_inference() else mask._version, shape[0]
-    last_layer, last_state, keys = _read_masks.get(mask, (layer, None, None))
-    if layer <= last_layer or state != last_state:
-        keys = _read(mask, shape[0], window)
-    _read_masks[mask] = layer, state, keys
-    return keys  # type: ignore[no-any-return]
+    return once_per_pass(mask, layer, shape[0], lambda: _read(mask, shape[0], window))
 
 
 def _read(mask: Tensor, batch: int, window: int | None) -> Keys | None:
@@ -54,3 +41,12 @@ def _read(mask: Tensor, batch: int, window: int | None) -> Keys | None:
         return None
     limits = None if window is None else (window - 1, 0)
     return KeyRange(True, limits, starts.expand(batch), ends.expand(batch))
+
+
+def as_eager_mask(mask: Any, q: Tensor, keys: int, is_causal: bool, bias: Tensor | None) -> Any:
+    """What SDPA would add to the scores of `q`, which is `[B, heads, S, D]`, or None."""
+    if mask is None and is_causal:
+        mask = q.new_ones(1, 1, q.shape[2], keys, dtype=torch.bool).tril()
+    if mask is not None and mask.dtype == torch.bool:
+        mask = additive(mask, q.dtype)
+    return mask if bias is None else bias if mask is None else mask + bias

@@ -15,6 +15,7 @@ from spotweld._blocks.linears import (
 )
 from spotweld._blocks.specs import MLPSpec
 from spotweld._blocks.sublayer import Sublayer
+from spotweld._core.dispatch import is_distributed
 from spotweld._patching.modules import is_fusable, is_noop_dropout
 from spotweld.activation import geglu, swiglu
 
@@ -43,6 +44,12 @@ class DecoderMLP(Sublayer):
         name = ACTIVATIONS.get(type(activation))
         if name is not None and not is_fusable(activation, nn.Module):
             name = None
+        if spec.gate_up is not None:
+            y = project(modules[spec.gate_up], x)
+            if name is not None and not is_distributed(y):
+                return y, name
+            gate, up = y.chunk(2, -1)
+            return activation(gate) * up, None
         if spec.gate is None:
             if name not in GELU_FORMS:
                 return activation(modules[spec.up](x)), None

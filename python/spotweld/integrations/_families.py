@@ -1,0 +1,79 @@
+"""Lets a user add a family of language models."""
+
+from collections.abc import Iterator
+from importlib import import_module
+from typing import Any, NoReturn
+
+from torch import nn
+
+from spotweld import _models
+from spotweld._blocks.specs import DecoderSpec
+from spotweld._patching.helpers import with_helpers
+from spotweld._patching.known import accepting, unknown_code
+
+
+def register_family(spec: DecoderSpec, example: nn.Module) -> None:
+    """Makes `accelerate` fuse a family of language models that Spotweld does not ship.
+
+    Spotweld has not read the family's code, so it tests the declaration. It builds a model from the
+    class and the config of `example`, on the CPU with random float32 weights and a short sliding
+    window, and compares its output before and after fusing. From then on it accepts that code, and
+    leaves alone any function that is patched later.
+
+    A registration lasts as long as the process. A second one for the same block replaces the first.
+
+    Args:
+        spec: Names the family's classes, and says how they differ from Llama's.
+        example: A small transformers model of the family. It is not changed, and may be on the meta
+            device. Only what its config turns on is tested, so give it every option and every kind
+            of layer that your real models have.
+
+    Raises:
+        ValueError: The declaration does not describe the example, or Spotweld ships the family.
+            Nothing is then registered.
+    """
+    if not isinstance(spec, DecoderSpec):
+        _refuse("spec", "be a DecoderSpec", type(spec).__name__)
+    if not isinstance(example, nn.Module) or not hasattr(example, "base_model"):
+        _refuse("example", "be a transformers model", type(example).__name__)
+    for shipped in _models.SHIPPED:
+        if (shipped.modeling, shipped.block) == (spec.modeling, spec.block):
+            _refuse("spec.block", "be new to Spotweld", f"{shipped.name}'s {spec.block}")
+    from spotweld.integrations._trial import require_same_output  # It imports transformers.
+
+    code = {
+        base: [(owner, name, getattr(owner, name)) for owner, name in with_helpers(base)]
+        for kind in _declared_classes(spec, example)
+        for base in kind.__mro__[: kind.__mro__.index(nn.Module)]
+        if "forward" in vars(base) and unknown_code(base) is not None
+    }
+    with accepting(code), _models.registering(spec):
+        require_same_output(spec, example)
+
+
+def _declared_classes(spec: DecoderSpec, example: nn.Module) -> Iterator[type]:
+    try:
+        modeling = import_module(spec.modeling)
+    except ModuleNotFoundError:
+        _refuse("spec.modeling", "name a Python module", repr(spec.modeling))
+    for name in ("ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"):
+        if not hasattr(modeling, name):
+            _refuse("spec.modeling", f"have {name}", f"{spec.modeling!r}, which does not")
+    names: dict[str, Any] = {
+        "block": spec.block,
+        "norm": spec.norm,
+        "attention": spec.attention.class_name,
+        "mlp": spec.mlp.class_name,
+        "rotary": spec.rotary and spec.rotary.class_name,
+    }
+    used = {vars(type(part)).get("_stock_class", type(part)) for part in example.modules()}
+    for field, name in names.items():
+        if isinstance(name, str):
+            if getattr(modeling, name, None) not in used:
+                wanted = f"name a class of {spec.modeling} that the example uses"
+                _refuse(f"spec.{field}", wanted, repr(name))
+            yield getattr(modeling, name)
+
+
+def _refuse(argument: str, wanted: str, got: str) -> NoReturn:
+    raise ValueError(f"register_family: {argument} must {wanted}, got {got}")
