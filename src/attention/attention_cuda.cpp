@@ -1,7 +1,8 @@
 // Plans an attention call's scratch on a GPU, and picks its kernels:
 //
 //   sm80/decode.cu    sequences of up to 16 queries, on every GPU
-//   sm90/prefill.cu   longer sequences on Hopper, or fp8/prefill.cu if the caller allows it
+//   sm90/prefill.cu   longer sequences on Hopper, after sm90/widen_cache.cu for an FP8 cache
+//   fp8/prefill.cu    the same in 8 bits, if the caller allows it
 //   sm80/prefill.cu   longer sequences on other GPUs
 //   simt.cu           float32, and whatever else the tensor-core kernels do not take
 //
@@ -82,6 +83,25 @@ Fp8Operands plan_fp8(const Params& p, Scratch& scratch) {
   return plan;
 }
 
+/// A block table usually has room for far more keys than its sequences have. So the scratch is
+/// capped, at a fixed size or at two keys for each query, whichever is more.
+WidenedCache plan_widened_cache(const Params& p, Scratch& scratch) {
+  constexpr std::int64_t kFixedBytes = 128 << 20;
+  WidenedCache plan;
+  with_head_dims(p, [&]<int kQkDim, int kVDim> {
+    constexpr std::int64_t kKeys = sm90_tile_keys(kQkDim),
+                           kPairBytes = kKeys * (kQkDim + kVDim) * 2;
+    const std::int64_t in_table = (p.num_sequences - 1) * std::int64_t{ceil_div(p.max_keys, kKeys)};
+    const std::int64_t cap =
+        std::max(kFixedBytes / kPairBytes / p.kv_heads, p.max_queries / (kKeys / 2));
+    plan.capacity = static_cast<int>(std::min(in_table, cap));
+    plan.origins = static_cast<int*>(scratch.take(DType::kInt32, {p.num_sequences}).data);
+    plan.tiles = static_cast<std::byte*>(
+        scratch.take(DType::kUInt8, {p.kv_heads, plan.capacity, kPairBytes}).data);
+  });
+  return plan;
+}
+
 }  // namespace
 
 Workspace plan_workspace(const Params& p, AttentionPrecision precision, Scratch& scratch) {
@@ -90,6 +110,8 @@ Workspace plan_workspace(const Params& p, AttentionPrecision precision, Scratch&
   if (may_prefill(p)) {
     if (precision == AttentionPrecision::kFp8 && p.max_keys > 0)
       workspace.fp8 = plan_fp8(p, scratch);
+    if (p.kv.k.first.dtype == DType::kFloat8E4M3)
+      workspace.widened = plan_widened_cache(p, scratch);
     workspace.work_counter = static_cast<unsigned*>(scratch.take(DType::kInt32, {1}).data);
   }
   if (may_decode(p)) workspace.split_kv = plan_split_kv(p, scratch);
@@ -101,7 +123,8 @@ void attention_cuda(const Params& p, const Workspace& workspace, const gpu::Queu
   if (may_decode(p)) decode_sm80(p, workspace.split_kv, queue);
   if (!may_prefill(p)) return;
   if (!queue.has_wgmma()) return prefill_sm80(p, queue);
-  if (!workspace.fp8.q) return prefill_sm90(p, workspace.work_counter, queue);
+  if (workspace.widened.capacity > 0) widen_cache(p, workspace.widened, queue);
+  if (!workspace.fp8.q) return prefill_sm90(p, workspace.widened, workspace.work_counter, queue);
   quantize_operands(p, workspace.fp8, queue);
   prefill_fp8(p, workspace.fp8, workspace.work_counter, queue);
 }

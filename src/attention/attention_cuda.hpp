@@ -31,9 +31,18 @@ struct Fp8Operands {
   int tiles_per_head = 0;
 };
 
+/// The scratch into which sm90/widen_cache.cu converts the keys and values of an E4M3 cache. The
+/// tiles of the sequences are numbered end to end, and only those below `capacity` are converted.
+struct WidenedCache {
+  std::byte* tiles = nullptr;  ///< [KV heads, capacity] pairs of a K tile and a V tile.
+  int* origins = nullptr;      ///< [sequences]: the number that the tile of key 0 would have.
+  int capacity = 0;
+};
+
 struct Workspace {
   SplitKv split_kv;
   Fp8Operands fp8;
+  WidenedCache widened;
   unsigned* work_counter = nullptr;
 };
 

@@ -24,9 +24,17 @@ constexpr int decode_run_keys(int key_bytes) {
   return key_bytes <= 128 ? 256 : key_bytes <= 256 ? 128 : 64;
 }
 
+/// The keys in a tile of Hopper's prefill kernel. A wider head leaves fewer registers for S and P.
+constexpr int sm90_tile_keys(int qk_dim) {
+  return qk_dim == 64 ? 192 : qk_dim == 128 ? 128 : qk_dim == 192 ? 96 : 80;
+}
+
 /// These take the sequences for which is_prefill() is true.
 void prefill_sm80(const Params& p, const gpu::Queue& queue);
-void prefill_sm90(const Params& p, unsigned* work_counter, const gpu::Queue& queue);
+/// For an E4M3 cache, widen_cache() must come first.
+void prefill_sm90(const Params& p, const WidenedCache& widened, unsigned* work_counter,
+                  const gpu::Queue& queue);
+void widen_cache(const Params& p, const WidenedCache& widened, const gpu::Queue& queue);
 /// quantize_operands() must come first.
 void prefill_fp8(const Params& p, const Fp8Operands& operands, unsigned* work_counter,
                  const gpu::Queue& queue);

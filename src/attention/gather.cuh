@@ -64,15 +64,18 @@ __device__ __forceinline__ void gather_rows(unsigned rows, const std::byte* lane
   }
 }
 
+/// Converts eight E4M3 codes to a pack of T, which is exact.
+template <class T>
+__device__ __forceinline__ uint4 widen_pack(uint2 codes) {
+  const uint2 first = gpu::e4m3_as_halves(codes.x), second = gpu::e4m3_as_halves(codes.y);
+  const gpu::Pack<__half> halves{{first.x, first.y, second.x, second.y}};
+  return std::is_same_v<T, __half> ? halves.bits : gpu::Pack<T>::narrow(halves.widen()).bits;
+}
+
 /// Converts the E4M3 codes that gather_rows() left in every other pack of a tile to T, in place.
 /// Each lane converts the packs that it copied, so it need only have waited for its own copies.
 template <class T, class Tile>
 __device__ __forceinline__ void widen_codes(unsigned tile) {
-  const auto widen = [](unsigned low, unsigned high) {
-    const uint2 first = gpu::e4m3_as_halves(low), second = gpu::e4m3_as_halves(high);
-    const gpu::Pack<__half> halves{{first.x, first.y, second.x, second.y}};
-    return std::is_same_v<T, __half> ? halves.bits : gpu::Pack<T>::narrow(halves.widen()).bits;
-  };
   constexpr int kStepBytes = 8 * Tile::kBoxRowBytes;
   unsigned address = tile + Tile::offset(gpu::lane_id() / 4, gpu::lane_id() % 4 * 2);
 #pragma unroll 1
@@ -81,9 +84,9 @@ __device__ __forceinline__ void widen_codes(unsigned tile) {
                            gpu::load_shared_pack(address + kStepBytes)};
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      gpu::store_shared_pack(address + i * kStepBytes, widen(codes[i].x, codes[i].y));
+      gpu::store_shared_pack(address + i * kStepBytes, widen_pack<T>({codes[i].x, codes[i].y}));
       gpu::store_shared_pack((address ^ gpu::kPackBytes) + i * kStepBytes,
-                             widen(codes[i].z, codes[i].w));
+                             widen_pack<T>({codes[i].z, codes[i].w}));
     }
   }
 }

@@ -225,6 +225,9 @@ def paged_attention(
 
     The cache must already hold the new tokens. The keywords not listed are those of `attention`.
 
+    On Hopper, a call that may have prompts over an FP8 cache takes temporary memory for 16-bit
+    copies of their keys and values: up to 128 MiB, or two keys for each query if that is more.
+
     Args:
         q: `[T, heads, D]`. The result has its dtype and shape, but the head size `Dv`.
         k_cache, v_cache: `[pages, page_size, kv_heads, D]` and the same with `Dv`, in the dtype of

@@ -6,7 +6,8 @@
 // last P @ V of a work tile shares its turn with the first Q @ K^T of the next.
 //
 // A loader uses TMA where it can. It gathers small pages, and tiles that reach past the visible
-// keys. It also widens an E4M3 cache, so the consumers always see 16-bit tiles.
+// keys. The consumers always see 16-bit tiles: those of an E4M3 cache come from widen_cache.cu, or
+// the loader widens them itself if that scratch had no room.
 //
 // P is rounded to the dtype of Q. S, O and the row sums stay in FP32 until the output is rounded.
 //
@@ -17,18 +18,19 @@
 
 #include "attention/online_softmax.cuh"
 #include "attention/sm90/pipelines.cuh"
+#include "attention/sm90/widen_cache.cuh"
 
 namespace spotweld::fmha {
 
 using namespace gpu;
 
-/// A wider head leaves fewer registers for S and P, and at 256 none for Q.
+/// A head of 256 leaves no registers for Q.
 template <class T_, int kQkDim, int kVDim_>
 struct Sm90Config {
   using T = T_;
-  static constexpr int kVDim = kVDim_;
-  static constexpr int kKeys = kQkDim == 64 ? 192 : kQkDim == 128 ? 128 : kQkDim == 192 ? 96 : 80;
-  using KvTile = SwizzledTile<kKeys, 2 * kQkDim>;  ///< A narrower V uses the first boxes.
+  using Pair = TilePair<kQkDim, kVDim_>;
+  using KvTile = typename Pair::KTile;  ///< A narrower V uses the first boxes.
+  static constexpr int kVDim = kVDim_, kKeys = Pair::kKeys;
   using Smem = Sm90Smem<2 * kQkDim, KvTile::kBytes>;
   static constexpr bool kQInRegisters = kQkDim < 256;
   static constexpr int kBoxColumns = 64, kKBoxes = kQkDim / kBoxColumns,
@@ -63,6 +65,7 @@ namespace {
 struct Sm90Params : Params {
   TensorMap k_map, v_map;
   int box_keys;  ///< The keys that one TMA instruction copies, or 0 if there are no maps.
+  WidenedCache widened;
   unsigned* work_counter;
 };
 
@@ -109,6 +112,27 @@ __device__ __forceinline__ void gather_tile(const Params& p,
   pipelines.commit_writes();
 }
 
+/// Fills a stage from the widened cache and returns true, unless the tile is not there.
+template <class Config>
+__device__ __forceinline__ bool load_widened_tile(const WidenedCache& widened,
+                                                  Sm90Pipelines<typename Config::Smem>& pipelines,
+                                                  const WorkTile& work, int key, bool is_v) {
+  using Pair = typename Config::Pair;
+  if (widened.capacity == 0) return false;
+  const int tile = warp_uniform(widened.origins[work.sequence.index]) + key / Pair::kKeys;
+  if (tile >= widened.capacity) return false;
+  const std::byte* pair = Pair::address(widened, work.kv_head, tile);
+  const unsigned stage = pipelines.acquire_stage(),
+                 bytes = is_v ? Pair::VTile::kBytes : Pair::KTile::kBytes;
+  if (elect_one()) {
+    pipelines.stage_barrier().arrive_expect_tx(bytes);
+    tma_load_bytes(stage, pair + (is_v ? Pair::KTile::kBytes : 0), bytes,
+                   pipelines.stage_barrier());
+  }
+  __syncwarp();
+  return true;
+}
+
 /// Fills a stage with the keys or the values from `key` on. Lane i looks up the i-th box of keys.
 template <class Config>
 __device__ __forceinline__ void load_tile(const Sm90Params& p,
@@ -116,6 +140,7 @@ __device__ __forceinline__ void load_tile(const Sm90Params& p,
                                           const WorkTile& work, int key, bool is_v) {
   using Tile = typename Config::KvTile;
   if (p.box_keys == 0 || !p.visible(work.sequence).covers(key, Config::kKeys)) {
+    if (load_widened_tile<Config>(p.widened, pipelines, work, key, is_v)) return;
     return gather_tile<Config>(p, pipelines, work, key, is_v);
   }
   const KeyLocation location(p, work.sequence, {key, key + Config::kKeys},
@@ -308,7 +333,8 @@ __global__ void __launch_bounds__(kSm90Threads, 1)
 
 }  // namespace
 
-void prefill_sm90(const Params& params, unsigned* work_counter, const Queue& queue) {
+void prefill_sm90(const Params& params, const WidenedCache& widened, unsigned* work_counter,
+                  const Queue& queue) {
   const KvPages& kv = params.kv;
   const RowIndex extents = params.block_table
                                ? RowIndex{params.kv_heads, kv.page_size.divisor(), kv.num_pages}
@@ -320,7 +346,7 @@ void prefill_sm90(const Params& params, unsigned* work_counter, const Queue& que
   with_half_dtype(params.q.first.dtype, [&]<class T> {
     with_head_dims(params, [&]<int kQkDim, int kVDim> {
       using Config = Sm90Config<T, kQkDim, kVDim>;
-      Sm90Params p{params, {}, {}, 0, grid.work_counter};
+      Sm90Params p{params, {}, {}, 0, widened, grid.work_counter};
       // A box lies within one page, and holds whole groups of the swizzle's 8 rows.
       const int box_keys =
           p.block_table ? std::gcd(Config::kKeys, kv.page_size.divisor()) : Config::kKeys;

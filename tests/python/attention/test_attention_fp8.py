@@ -12,6 +12,7 @@ from attention_calls import (
     each_form,
     every_kernel,
     exact,
+    has_hopper_kernels,
     left_padded,
     packed,
     random_sequences,
@@ -19,7 +20,6 @@ from attention_calls import (
     run,
 )
 from helpers import DTYPES, assert_equal, assert_same_bits, short_name
-from spotweld._core import native
 
 pytestmark = pytest.mark.one_cpu_backend
 unpaged_forms = each_form(batched, left_padded, packed)
@@ -37,13 +37,9 @@ OPTIONS = {
 }
 
 
-def has_fp8_kernel(device):
-    return device.type == "cuda" and native.export("cuda_backend")(0) == "tuned"
-
-
 @pytest.fixture
 def hopper(gpu):
-    if not has_fp8_kernel(gpu):
+    if not has_hopper_kernels(gpu):
         pytest.skip("only Hopper's tuned kernel uses 8 bits")
     return gpu
 
@@ -69,7 +65,7 @@ def assert_close_in_8_bits(call, value_sizes=1):
 def test_only_hoppers_prefill_uses_8_bits(kernel, device):
     call = batched(kernel.sequences(device), causal=True)
     is_same = torch.equal(run(call | FP8)[0], run(call)[0])
-    assert is_same == (kernel in (DECODE, PLAIN) or not has_fp8_kernel(device))
+    assert is_same == (kernel in (DECODE, PLAIN) or not has_hopper_kernels(device))
 
 
 @each_form(batched, packed)

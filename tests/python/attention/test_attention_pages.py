@@ -13,6 +13,7 @@ from attention_calls import (
     each_form,
     each_kernel,
     every_kernel,
+    has_hopper_kernels,
     paged,
     paged_fp8,
     random_sequences,
@@ -132,6 +133,22 @@ def test_every_fp8_code_is_decoded_exactly(kernel, device):
     k[:] = codes
     out, _ = run_and_check(paged_fp8([Sequence(q, k, k)], k_scale=2**-10, v_scale=0.25))
     torch.testing.assert_close(out, (codes / 4).to(out.dtype).expand_as(out), rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("d", [64, 128, 256])
+@pytest.mark.parametrize("window", [None, (250, -1)])
+def test_prompts_over_an_fp8_cache_larger_than_the_scratch(gpu, d, window):
+    """With this many heads, Hopper widens only the first sequences ahead of the prefill kernel."""
+    if not has_hopper_kernels(gpu):
+        pytest.skip("the portable kernel multiplies an FP8 cache in float16")
+    lengths = [(1 if b % 5 == 0 else 17 + b, 300 + 13 * b) for b in range(45)]
+    sequences = random_sequences(gpu, lengths, heads=48, kv_heads=48, d=d)
+    call = paged(sequences, cache_dtype=E4M3, causal=True, window=window)
+    widened = {name: call[name].to(call["q"].dtype) for name in ("k_cache", "v_cache")}
+    queries = call["cu_seqlens_q"].diff()
+    is_prompt = (queries > 1).repeat_interleave(queries)
+    for ours, expected in zip(run(call), run(call | widened), strict=True):
+        assert_same_bits(ours[is_prompt], expected[is_prompt])
 
 
 @every_kernel

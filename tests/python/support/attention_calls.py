@@ -17,9 +17,14 @@ from checks import FP32_TINY, fp32_summation_error
 from helpers import FP32_ROUNDOFF, assert_equal, assert_rounded_once, raw
 from spotweld import reference
 from spotweld._blocks.speed import has_amx, kernels_of
+from spotweld._core import native
 
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
 NO_PAGE = -1
+
+
+def has_hopper_kernels(device):
+    return device.type == "cuda" and native.export("cuda_backend")(0) == "tuned"
 
 
 class Sequence(NamedTuple):
