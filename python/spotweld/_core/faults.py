@@ -4,7 +4,7 @@ import torch
 
 from spotweld._core import native
 
-_raise_device_fault = native.export("raise_device_fault")
+raise_device_fault = native.export("raise_device_fault")
 
 
 def check() -> None:
@@ -28,4 +28,4 @@ def check() -> None:
         # Waiting for an unused GPU would start it up.
         if torch._C._cuda_hasPrimaryContext(gpu):  # type: ignore[attr-defined]
             torch.cuda.synchronize(gpu)
-    _raise_device_fault()
+    raise_device_fault()

@@ -1,7 +1,9 @@
 """A layer's settings as a tensor, for state dicts and safetensors: the bytes of a JSON object."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -11,6 +13,8 @@ from spotweld._core.dispatch import is_capturing
 
 _LENGTH = 512
 """Spaces pad the text to this, for the loaders that read into the tensors of a state dict."""
+
+_is_checked = ContextVar("is_checked", default=False)
 
 
 def to_tensor(settings: Mapping[str, Any]) -> Tensor:
@@ -46,8 +50,18 @@ class BakedSettings(torch.nn.Module):
         return state
 
 
+@contextmanager
+def checked_graph() -> Iterator[None]:
+    """Around the capture of a graph whose owner compares the settings before it replays."""
+    token = _is_checked.set(True)
+    try:
+        yield
+    finally:
+        _is_checked.reset(token)
+
+
 def note_capture(x: Tensor, *layers: BakedSettings) -> None:
     """Call it with a tensor on the device where the layers are about to run."""
-    if is_capturing(x):
+    if is_capturing(x) and not _is_checked.get():
         for layer in layers:
             layer._is_captured = True

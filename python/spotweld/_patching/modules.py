@@ -32,18 +32,24 @@ def is_fusable(module: Any, kind: Any) -> bool:
     return unknown_code(type(module)) is None
 
 
-def takes_quantized(module: nn.Module) -> bool:
-    """Whether the module's input may be quantized, because only code that we know would see it.
+def has_foreign_hooks(module: nn.Module) -> bool:
+    """Whether a hook or a wrapper that we do not know sees the module's calls.
 
     One call with `output_hidden_states` installs transformers' recording hooks permanently. They
-    read only the output of an attention module, so they do not count.
+    read only a module's output, and only in such a call, so they do not count.
     """
-    if is_observed(module):
-        if module._forward_pre_hooks or _global_forward_hooks or _global_forward_pre_hooks:
-            return False
-        owners = [getattr(hook, "__module__", None) for hook in module._forward_hooks.values()]
-        if is_wrapped(module) or any(owner != _OUTPUT_RECORDER for owner in owners):
-            return False
+    if not is_observed(module):
+        return False
+    if module._forward_pre_hooks or _global_forward_hooks or _global_forward_pre_hooks:
+        return True
+    owners = [getattr(hook, "__module__", None) for hook in module._forward_hooks.values()]
+    return is_wrapped(module) or any(owner != _OUTPUT_RECORDER for owner in owners)
+
+
+def takes_quantized(module: nn.Module) -> bool:
+    """Whether the module's input may be quantized, because only code that we know would see it."""
+    if has_foreign_hooks(module):
+        return False
     return unknown_code(type(module)) is None and not has_hub_kernels(module)
 
 

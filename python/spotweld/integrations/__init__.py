@@ -11,6 +11,7 @@ from spotweld._core.scheme import Scheme
 from spotweld.integrations._conversion import weight_scheme
 from spotweld.integrations._entries import Entry, Report
 from spotweld.integrations._families import register_family
+from spotweld.integrations._generate import install_loop
 from spotweld.integrations._pickles import new_fused as new_fused  # Private, but pickles name it.
 from spotweld.integrations._pipelines import denoisers_of, roots_of
 from spotweld.integrations._plan import Plan, matches
@@ -122,6 +123,7 @@ def accelerate(
         if not any(matches(name, pattern) for name in plan.names):
             raise ValueError(f"accelerate: skip must name modules of the model, got {pattern!r}")
     plan.run()
+    install_loop()
     _log(plan.summary(), report(model))
     return model
 

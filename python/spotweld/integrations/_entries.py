@@ -38,12 +38,20 @@ class Report(Mapping[str, Entry]):
     """Maps each module's dotted name to its `Entry`, and prints as a table.
 
     A module that contains nothing that Spotweld can fuse, such as a VAE, has a single entry.
+
+    Attributes:
+        generate: Which loop a language model's `generate` runs, or None if no such model is fused.
+            Its state is "fused" for Spotweld's loop, and "left alone" if the model needs
+            transformers'. It is "partly fused" if only the latest call did, or had no CUDA graph.
     """
 
     __module__ = "spotweld.integrations"
 
-    def __init__(self, entries: Mapping[str, Entry]) -> None:
+    generate: Entry | None = None
+
+    def __init__(self, entries: Mapping[str, Entry], generate: Entry | None = None) -> None:
         self._entries = dict(entries)
+        self.generate = generate
 
     def __getitem__(self, name: str) -> Entry:
         return self._entries[name]
@@ -67,7 +75,8 @@ class Report(Mapping[str, Entry]):
 
     def __repr__(self) -> str:
         rows = [("Modules", "State", "Why, or how")]
-        for entry, run in groupby(self._grouped(), key=lambda row: row[1]):
+        loop = [] if self.generate is None else [("generate()", self.generate)]
+        for entry, run in groupby([*self._grouped(), *loop], key=lambda row: row[1]):
             lines = textwrap.wrap(entry.reason, _REASON_WIDTH)
             names = _with_siblings_joined([name or "(the model)" for name, _ in run])
             states = [entry.state] * (1 if lines else len(names))  # A reason spans its rows.

@@ -16,6 +16,7 @@ from spotweld._blocks.linears import Linear
 from spotweld._blocks.norms import TORCH_NORMS
 from spotweld._blocks.specs import DiTSpec
 from spotweld._models import SPECS, families, family_of
+from spotweld.integrations._generate import install_loop
 from spotweld.nn._libraries import require_fusable
 
 _PACKAGE = "spotweld.integrations"
@@ -27,6 +28,7 @@ def new_fused(stock: type) -> Any:
 
     Stored pickles call this function, so its name and its parameter must never change.
     """
+    install_loop()
     library = stock.__module__.partition(".")[0]
     # A class such as Conv1D is defined outside its family's module, which may not be imported yet.
     borrowers = (spec for spec in SPECS if isinstance(spec, DiTSpec) or spec.conv1d)
@@ -72,6 +74,7 @@ def _find_old_name(module: str, name: str) -> object:
         return _OLD_MEMBERS[module, name]
     for spec in SPECS:
         if spec.name == _OLD_CLASSES.get(module, {}).get(name):
+            install_loop()
             return next(k for k in family_of(spec).replacements.values() if k.__name__ == name)
     raise AttributeError(f"module '{_PACKAGE}.{module}' has no attribute {name!r}")
 

@@ -21,6 +21,7 @@ from spotweld._patching.modules import (
     takes_quantized,
 )
 from spotweld.integrations._entries import Entry, Report
+from spotweld.integrations._generate import describe_loop
 from spotweld.integrations._pipelines import roots_of
 from spotweld.integrations._plan import SKIPPED_BY
 from spotweld.nn import QuantizedLinear
@@ -47,7 +48,9 @@ def report(model: object) -> Report:
         raise ValueError(
             f"report: model must be a module or a pipeline, got {type(model).__name__}"
         )
-    return Report(dict(row for name, root in roots.items() for row in _survey(name, root, known)))
+    entries = dict(row for name, root in roots.items() for row in _survey(name, root, known))
+    loops = filter(None, map(describe_loop, roots.values()))
+    return Report(entries, next(loops, None))
 
 
 def _children(name: str, module: nn.Module) -> Iterator[tuple[str, str, nn.Module]]:

@@ -12,7 +12,13 @@ from spotweld._backends.operands import PRECISION
 from spotweld._blocks.decoder.masks import as_eager_mask, keys_of
 from spotweld._blocks.decoder.paged import PagedLayers
 from spotweld._blocks.decoder.rotation import prepare_rotation
-from spotweld._blocks.linears import Activations, project, project_merged, shared_input
+from spotweld._blocks.linears import (
+    Activations,
+    input_scheme,
+    project,
+    project_merged,
+    shared_input,
+)
 from spotweld._blocks.sdpa import (
     describe_attention,
     describe_precision,
@@ -67,6 +73,8 @@ class DecoderAttention(Sublayer):
                     "accelerate: a paged cache needs causal attention, got bidirectional"
                 )
             scores: Any = {"scale": self.scaling, "window": window, "softcap": softcap}
+            scores["precision"] = self.__dict__.get(PRECISION)
+            scores["quant"] = input_scheme(modules[spec.out])
             attended, weights = cache.attend(self.layer_idx, q, k, v, rotation, **scores), None
         else:
             if rotation is not None:
@@ -76,8 +84,11 @@ class DecoderAttention(Sublayer):
                 extra = {"kwargs": options} if is_renamed else {}
                 k, v = cache.update(k, v, self.layer_idx, **extra)
             attended, weights = self._attend(q, k, v, mask, window, softcap, options)
-        attended = from_local_columns(attended.reshape(*tokens, -1), sharded_like)
-        y = project(modules[spec.out], attended)
+        if isinstance(attended, Tensor):
+            attended = from_local_columns(attended.reshape(*tokens, -1), sharded_like)
+            y = project(modules[spec.out], attended)
+        else:
+            y = project(modules[spec.out], attended).view(*tokens, -1)
         return y if spec.out_dropout is None else modules[spec.out_dropout](y), weights
 
     def fusion_status(self) -> tuple[str, str]:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from spotweld._core.quantized import Quantized
+from spotweld._core.scheme import Scheme
 from spotweld.rope import apply_rotary_pos_emb, qk_norm_rope
 
 
@@ -45,9 +47,12 @@ class PagedLayers(ABC):
         scale: float,
         window: int | None,
         softcap: float | None,
-    ) -> Tensor:
+        precision: str | None,
+        quant: Scheme | None,
+    ) -> Tensor | Quantized:
         """Applies `rotation`, stores the new keys and values, and attends causally.
 
-        `q`, `k`, `v` and the result are `[B, S, heads, D]`. `window` is transformers'
-        `sliding_window`, which counts the query's own key.
+        `q`, `k` and `v` are `[B, S, heads, D]`, and may be overwritten. The result may have `B` and
+        `S` joined. `window` is transformers' `sliding_window`, which counts the query's own key.
+        The other keywords are those of `attention`.
         """

@@ -1,0 +1,147 @@
+"""The reasons for which a model, or one call, must run on transformers' loop."""
+
+import inspect
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import cache_utils
+
+from spotweld import _backends
+from spotweld._blocks import speed
+from spotweld._blocks.decoder.tables import RotaryEmbedding
+from spotweld._blocks.sdpa import is_sdpa_chosen
+from spotweld._core.dispatch import is_capturing, is_distributed
+from spotweld._generation.parts import Parts
+from spotweld._generation.prompt import Prompt
+from spotweld._patching.known import defining_module, unknown_code
+from spotweld._patching.modules import has_foreign_hooks, has_hub_kernels
+
+_STATELESS = ("spotweld.", "torch.", "transformers.", "peft.tuners.lora.")
+"""The packages whose modules do the same in every step, so that a graph may replay them."""
+_LOOP_METHODS = (
+    "_prefill",
+    "_update_model_kwargs_for_generation",
+    "prepare_inputs_for_generation",
+)
+_SHORT_CONTEXT = "original_max_position_embeddings"
+_CACHE_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
+
+
+def model_obstacles(parts: Parts) -> Iterator[str]:
+    model, weight = parts.model, parts.embeddings
+    own_code = (*_STATELESS, parts.attentions[0]._modeling.__name__)
+    modules = *parts.path, *parts.modules
+    for module in modules:
+        if has_foreign_hooks(module) or module._compiled_call_impl is not None:
+            yield f"{_name(model, module)} has a hook or a wrapper, which must see every step"
+        if module.training and (module is model or (type(module) is nn.Dropout and module.p > 0)):
+            yield f"{_name(model, module)} is in training mode"
+    for kind in dict.fromkeys(map(type, modules)):
+        if not all(_is_from(vars(base).get("forward"), own_code) for base in kind.__mro__):
+            yield f"{kind.__name__} has code that Spotweld does not know"
+    for name in _LOOP_METHODS:
+        if not _is_from(getattr(getattr(model, name), "__func__", len), own_code):
+            yield f"the model has its own {name}"
+    if not {"position_ids", "logits_to_keep"} <= _parameters(type(model).forward):
+        yield "the model does not take position_ids and logits_to_keep"
+    yield from _attention_obstacles(parts)
+    for rope in parts.ropes:
+        is_fused = any(isinstance(module, RotaryEmbedding) for module in parts.decoder.children())
+        if "dynamic" in (kind := rope["rope_type"]) or (kind == "longrope" and not is_fused):
+            yield f"its {kind} rotary embedding waits for the GPU in each step"
+    head_dim, kernels = parts.attentions[0].head_dim, speed.kernels_of(weight)
+    if not speed.is_attention_faster(kernels, weight.dtype, head_dim, is_decoding=True):
+        heads = f"{str(weight.dtype).removeprefix('torch.')} heads of {head_dim}"
+        yield f"Spotweld's attention is not tuned for {heads} on {weight.device}"
+    elif torch.is_autocast_enabled(weight.device.type):
+        yield "autocast is on"
+
+
+def _attention_obstacles(parts: Parts) -> Iterator[str]:
+    config, attentions = parts.decoder.config, parts.attentions
+    if [attention.layer_idx for attention in attentions] != list(range(config.num_hidden_layers)):
+        yield "some layers have no fused attention of their own"
+    if (name := config._attn_implementation) not in ("sdpa", _backends.NAME):
+        yield f"you chose the {name} attention"
+    if name == "sdpa" and is_sdpa_chosen():
+        yield "sdpa_kernel, a patch or a function mode chose PyTorch's attention"
+    if not getattr(config, "is_causal", True) or not all(a.is_causal for a in attentions):
+        yield "the attention is not causal"
+    if getattr(config, "add_cross_attention", False):
+        yield "the model has cross-attention"
+    yield from filter(None, map(unknown_code, set(map(type, attentions))))
+    for attention in attentions:
+        needs_stock = attention._spec.needs_stock
+        if has_hub_kernels(attention) or (needs_stock and needs_stock(attention, None, {})):
+            yield f"{_name(parts.model, attention)} runs its original code"
+        if attention.training and attention._spec.dropout(attention) > 0:
+            yield f"{_name(parts.model, attention)} is in training mode"
+    if is_distributed(parts.embeddings):
+        yield "the model is sharded"
+
+
+def call_obstacles(parts: Parts, prompt: Prompt, new_tokens: int) -> Iterator[str]:
+    if prompt.config.is_assistant:
+        yield "it drafted for a model on transformers' loop"
+    if torch._C._len_torch_dispatch_stack() or is_capturing(parts.embeddings):
+        yield "a dispatch mode or a CUDA graph was recording it"
+    # The language model never sees the inputs that only the model around it names, such as images.
+    media = _parameters(type(parts.model).forward) - _parameters(type(parts.decoder).forward)
+    for name in prompt.others:
+        if name not in media:
+            yield f"it passed {name}"
+    yield from _cache_obstacles(parts, prompt)
+    if prompt.keywords.get("position_ids") is None or len(prompt.ids) == 0:
+        yield "it had no positions"
+    if prompt.mask.dim() != 2 or len(prompt.mask) != len(prompt.ids):
+        yield "its attention_mask did not have a row for each sequence"
+    if prompt.mask.shape[1] - prompt.length not in (0, prompt.cache.get_seq_length()):
+        yield "its attention_mask did not cover the cache and the prompt"
+    yield from _length_obstacles(parts, prompt, new_tokens)
+
+
+def _cache_obstacles(parts: Parts, prompt: Prompt) -> Iterator[str]:
+    cache = prompt.cache
+    if cache is None or not prompt.config.use_cache:
+        yield "it had use_cache=False"
+    if type(cache) is not cache_utils.DynamicCache or cache.offloading:
+        yield f"it used {'an offloaded ' if cache.offloading else 'a '}{type(cache).__name__}"
+    for index, layer in enumerate(cache.layers):
+        if type(layer) not in _CACHE_LAYERS:
+            yield f"its cache had a {type(layer).__name__}"
+        if getattr(layer, "sliding_window", None) not in (None, parts.windows.get(index)):
+            yield "its cache had another window than the attention"
+
+
+def _length_obstacles(parts: Parts, prompt: Prompt, new_tokens: int) -> Iterator[str]:
+    windows = [window for window in parts.windows.values() if window is not None]
+    if windows and prompt.mask.shape[1] + new_tokens > min(windows) and prompt.has_gaps:
+        yield "it had padding between tokens, which a sliding window counts"
+    first = int(prompt.last_positions.max()) + 1
+    last = first + new_tokens - 1
+    for rope in parts.ropes:  # Phi-3 drops its cache there.
+        if rope["rope_type"] == "longrope" and first <= (end := rope[_SHORT_CONTEXT]) < last:
+            yield f"it could pass {end} tokens, where LongRoPE changes its frequencies"
+    if not parts.ropes and last > getattr(parts.decoder.config, "max_position_embeddings", last):
+        yield "it could pass the model's last position"
+
+
+def _name(model: nn.Module, module: nn.Module) -> str:
+    return next(name for name, other in model.named_modules() if other is module) or "the model"
+
+
+@cache
+def _is_from(function: Any, packages: tuple[str, ...]) -> bool:
+    if function is None:
+        return True
+    return all(
+        defining_module(f).startswith(packages) for f in (function, inspect.unwrap(function))
+    )
+
+
+@cache
+def _parameters(function: Any) -> frozenset[str]:
+    return frozenset(inspect.signature(function).parameters)

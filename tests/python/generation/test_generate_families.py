@@ -1,0 +1,69 @@
+"""Every family decodes on our loop as it does on transformers'."""
+
+import copy
+
+import pytest
+import torch
+
+import spotweld
+from generation import CACHE, WITH_DETAILS, assert_same, assert_same_cache, fast
+from models import (
+    LLMS,
+    PADDINGS,
+    QUANTS,
+    VLMS,
+    error,
+    make_image_prompt,
+    make_llm,
+    make_padded,
+    make_vlm,
+)
+
+pytestmark = pytest.mark.models
+
+
+@pytest.mark.parametrize("name", LLMS)
+def test_a_family_gives_the_stock_tokens_logits_and_cache(graph_loop, name):
+    stock, ours = graph_loop.pair(name)
+    inputs = make_padded("left", graph_loop.device)
+    expected, actual = assert_same(stock, ours, **inputs, **WITH_DETAILS)
+    assert_same_cache(actual[CACHE], expected[CACHE], inputs["attention_mask"])
+    assert torch.equal(fast(ours, **inputs), expected.sequences)
+    assert len(graph_loop.recorders) == 2
+
+
+@pytest.mark.parametrize("name", VLMS)
+def test_a_prompt_may_have_images(graph_loop, name):
+    stock, ours = graph_loop.pair(name, make_vlm)
+    for _ in range(2):
+        assert_same(stock, ours, **make_image_prompt(name, graph_loop.device), **WITH_DETAILS)
+    assert len(graph_loop.recorders) == 1
+
+
+@pytest.mark.parametrize("padding", PADDINGS)
+def test_padding_may_be_anywhere(loop, padding):
+    stock, ours = loop.pair()
+    inputs = make_padded(padding, loop.device)
+    expected, actual = assert_same(stock, ours, **inputs, **WITH_DETAILS)
+    assert_same_cache(actual[CACHE], expected[CACHE], inputs["attention_mask"])
+
+
+@pytest.mark.parametrize(("first", "count"), [(7, 9), (17, 9)], ids=["short", "long"])
+def test_longrope_decodes_on_either_side_of_its_change(graph_loop, first, count):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 24, "long_factor": [3.0] * 24}
+    sizes = {"original_max_position_embeddings": 16, "max_position_embeddings": 64}
+    stock, ours = graph_loop.pair("Phi3", rope_parameters=rope, **sizes)
+    assert_same(stock, ours, graph_loop.tokens(2, first), max_new_tokens=count, **WITH_DETAILS)
+
+
+@pytest.mark.parametrize("quant", QUANTS)
+def test_bfloat16_and_fp8_give_the_logits_of_one_forward_pass(graph_loop, quant):
+    model = make_llm("Qwen3", graph_loop.device, torch.bfloat16)
+    exact = copy.deepcopy(model).float()
+    spotweld.accelerate(model, quant=QUANTS[quant])
+    prompt = graph_loop.tokens(3, 40)
+    output = fast(model, prompt, **WITH_DETAILS)
+    assert torch.equal(fast(model, prompt), output.sequences)
+    with torch.no_grad():
+        expected, in_one_pass = (m(output.sequences).logits[:, 39:-1] for m in (exact, model))
+    assert error(torch.stack(output.logits, 1), expected) < 1.2 * error(in_one_pass, expected)
