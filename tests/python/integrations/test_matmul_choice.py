@@ -60,10 +60,10 @@ def test_the_rule_on_hopper(rows, n, k, plain, with_epilogue):
     [
         ("avx2", FP32, 576, range(2, 5)),
         ("avx512", FP32, 4096, range(2, 17)),
-        ("avx2", BF16, 576, range(2, 17)),
+        ("avx2", BF16, 576, range(1, 17)),
         ("avx2", BF16, 4096, range(1, 17)),
         ("avx2", FP16, 4096, range(2, 17)),
-        ("avx512", BF16, 576, range(2, 5)),
+        ("avx512", BF16, 576, range(1, 5)),
         ("avx512", BF16, 4096, range(1, 9)),
         ("avx512", torch.float64, 4096, []),
         ("baseline", BF16, 4096, []),
