@@ -19,6 +19,9 @@ from spotweld._core.schema import Argument, Schema
 _LIBRARY = torch.library.Library("spotweld", "DEF")
 _share_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 
+KERNELS: dict[object, Callable[..., None]] = {}
+"""The function behind each operator's `default` overload."""
+
 
 def register(declared: Schema, kernel: Callable[..., None]) -> Any:
     """Defines an operator's overloads, and returns them."""
@@ -66,6 +69,7 @@ def register(declared: Schema, kernel: Callable[..., None]) -> Any:
     _LIBRARY.impl(f"{name}.traced", expand, "CompositeImplicitAutograd")
     _LIBRARY.impl(f"{name}.traced", torch.library.fallthrough_kernel, "Negative")
     overloads = getattr(torch.ops.spotweld, name)
+    KERNELS[overloads.default] = kernel
     return overloads
 
 

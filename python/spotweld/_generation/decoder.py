@@ -96,7 +96,7 @@ class Decoder:
 
     def _prepare(self, width: int) -> None:
         """Does the host's part of a step, which is nothing for most."""
-        if self._weights is None and self.workspace.has_graphs:  # The GPU is busy with the prompt.
+        if self._weights is None:  # A GPU is busy with the prompt.
             snapshot, self._weights = take_snapshot(self._parts)
             self.workspace.expect(snapshot)
         if self.fed + width > self._cache.room:

@@ -14,11 +14,13 @@ from torch import Tensor, UntypedStorage, nn
 from spotweld._generation import graphs
 from spotweld._generation.graphs import Step
 from spotweld._generation.parts import Parts
+from spotweld._generation.recordings import Recording
 from spotweld._generation.transfers import finish
 
 _MAX_TENSORS = 128
 _MAX_MEMORY_SHARE = 1 / 16
 """A larger cache is freed after the call. Its long prefill hides the next call's capture."""
+_MAX_CPU_BYTES = 256 << 20
 
 
 class Workspace:
@@ -32,6 +34,7 @@ class Workspace:
         self._recorder = graphs.recorder_for(device)
         self._tensors: dict[Hashable, Tensor] = {}
         self._graphs: dict[Hashable, Step] = {}
+        self._recordings: dict[Hashable, Recording] = {}
         self._has_run: set[Hashable] = set()
         self._snapshot: object = None
 
@@ -54,6 +57,7 @@ class Workspace:
 
     def drop_graphs(self) -> None:
         self._graphs.clear()
+        self._recordings.clear()
         self._has_run.clear()
 
     def expect(self, snapshot: object) -> None:
@@ -67,10 +71,21 @@ class Workspace:
 
         The first run is never captured, as it makes tensors that last and libraries set up.
         """
-        if key not in self._graphs and key in self._has_run and may_capture:
-            self._capture(key, step)
+        is_due = may_capture and key in self._has_run
         self._has_run.add(key)
+        if not self.has_graphs:
+            return self._run_on_cpu(key, step, is_due)
+        if is_due and key not in self._graphs:
+            self._capture(key, step)
         return self._graphs.get(key, step)()
+
+    def _run_on_cpu(self, key: Hashable, step: Step, is_due: bool) -> Tensor:
+        if (recording := self._recordings.get(key)) is not None:
+            return recording.result if recording.replay() else step()
+        if not is_due:
+            return step()
+        recording = self._recordings[key] = Recording(step)
+        return recording.result
 
     def _capture(self, key: Hashable, step: Step) -> None:
         if self._recorder is None or self.capture_error is not None:
@@ -84,7 +99,7 @@ class Workspace:
             )
 
     def is_worth_keeping(self) -> bool:
-        if not self.has_graphs or self.capture_error is not None:
+        if self.capture_error is not None:
             return False
         pages = [tensor for layer in self.layers.values() for tensor in layer]
         size = sum(tensor.nbytes for tensor in (*pages, *self._tensors.values()))
@@ -118,4 +133,6 @@ def _current_stream(device: torch.device) -> int | None:
 
 
 def _max_bytes(device: torch.device) -> float:
+    if device.type == "cpu":
+        return _MAX_CPU_BYTES
     return _MAX_MEMORY_SHARE * torch.cuda.get_device_properties(device).total_memory

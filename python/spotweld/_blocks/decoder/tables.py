@@ -78,7 +78,7 @@ class RotaryEmbedding(nn.Module):
             return self.recomposition_frequencies(numbers)[0, 0, :pairs]
 
         chosen = self._constant(tuple(self.mrope_section), positions.device, axes)
-        return positions.expand(3, -1, -1).permute(1, 2, 0)[..., chosen]
+        return positions.expand(3, -1, -1).permute(1, 2, 0).index_select(-1, chosen)
 
     def _constant(self, key: object, device: torch.device, make: Callable[[], Tensor]) -> Tensor:
         known = _constants.setdefault(self, {})
