@@ -88,7 +88,18 @@ from spotweld.rope import (
     qk_norm_rope,
     qk_norm_rope_and_cache,
 )
-from spotweld.sampling import SampleInfo, sample, sample_with_info, top_k_sampling, top_p_sampling
+from spotweld.sampling import (
+    SampleInfo,
+    SampleInfoWithTop,
+    pack_token_mask,
+    process_logits,
+    sample,
+    sample_with_info,
+    sampling_distribution,
+    top_k_sampling,
+    top_p_sampling,
+    verify_draft,
+)
 
 _backends.register()
 
@@ -104,6 +115,7 @@ __all__ = [
     "Quantized",
     "Report",
     "SampleInfo",
+    "SampleInfoWithTop",
     "Scheme",
     "accelerate",
     "activation",
@@ -130,8 +142,10 @@ __all__ = [
     "modulated_layernorm",
     "nn",
     "norm",
+    "pack_token_mask",
     "paged_attention",
     "precompute_rope_embeddings",
+    "process_logits",
     "qk_norm_rope",
     "qk_norm_rope_and_cache",
     "quant",
@@ -144,11 +158,13 @@ __all__ = [
     "sample",
     "sample_with_info",
     "sampling",
+    "sampling_distribution",
     "scaled_mm",
     "softmax",
     "swiglu",
     "to_e4m3fnuz",
     "top_k_sampling",
     "top_p_sampling",
+    "verify_draft",
     "write_kv_cache",
 ]

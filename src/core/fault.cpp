@@ -41,6 +41,7 @@ FaultText describe(const Fault& fault) {
     case Fault::kPage: return {"block_table", in_range, value};
     case Fault::kSourceRow: return {"indices", in_range, value};
     case Fault::kExpert: return {"expert_ids", "at least -1 and " + below, value};
+    case Fault::kDraftId: return {"draft_ids", "at least -1 and " + below, value};
     case Fault::kOffset: return {"offsets", up_to, value};
     case Fault::kFallingOffset: return {"offsets", "in order", value + " after " + bound};
     case Fault::kNanLogits: return {"logits", "free of NaN", "one" + in_row};
@@ -50,6 +51,16 @@ FaultText describe(const Fault& fault) {
     case Fault::kTemperature: return {"temperature", "at least 0", "one that is not" + in_row};
     case Fault::kTopP: return {"top_p", "from 0 to 1", "one that is not" + in_row};
     case Fault::kMinP: return {"min_p", "from 0 to 1", "one that is not" + in_row};
+    case Fault::kRepetitionPenalty:
+      return {"repetition_penalty", "finite and above 0", "one that is not" + in_row};
+    case Fault::kPresencePenalty: return {"presence_penalty", "finite", "one that is not" + in_row};
+    case Fault::kFrequencyPenalty:
+      return {"frequency_penalty", "finite", "one that is not" + in_row};
+    case Fault::kNanBiasedLogits: return {"logits + logit_bias", "free of NaN", "one" + in_row};
+    case Fault::kNoAllowedLogit:
+      return {"logits", "above -inf for some token that token_mask and logit_bias allow",
+              "none" + in_row};
+    case Fault::kNanDraftProbs: return {"draft_probs", "free of NaN", "one" + in_row};
     case Fault::kQueryOffset: return {"cu_seqlens_q", rising, value};
     case Fault::kKeyOffset: return {"cu_seqlens_k", rising, value};
     case Fault::kKeyLength: return {"key_lengths", up_to, value};

@@ -32,6 +32,7 @@ struct alignas(16) Fault {
     kPage,
     kSourceRow,
     kExpert,
+    kDraftId,
     kOffset,
     kFallingOffset,  ///< Here `bound` is the previous offset, which is larger.
     // For the sampler's kinds, `value` is the number of the bad row.
@@ -42,6 +43,12 @@ struct alignas(16) Fault {
     kTemperature,
     kTopP,
     kMinP,
+    kRepetitionPenalty,
+    kPresencePenalty,
+    kFrequencyPenalty,
+    kNanBiasedLogits,
+    kNoAllowedLogit,
+    kNanDraftProbs,
     // For attention's kinds, `value` is the bad offset or length, and `bound` is the most allowed.
     kQueryOffset,
     kKeyOffset,
@@ -57,10 +64,11 @@ struct alignas(16) Fault {
   std::int64_t value = 0;
 
   /// Tests an index. The result is no fault if the index is from 0 to `count - 1`, or if it marks
-  /// padding, as a negative slot, a negative position and expert -1 do.
+  /// padding, as a negative slot, a negative position, expert -1 and draft -1 do.
   SPOTWELD_INLINE static Fault of_index(Kind kind, std::int64_t index, std::int64_t count) {
-    const bool is_padding =
-        kind == kSlot || kind == kPosition ? index < 0 : kind == kExpert && index == -1;
+    const bool is_padding = kind == kSlot || kind == kPosition
+                                ? index < 0
+                                : (kind == kExpert || kind == kDraftId) && index == -1;
     if (is_padding || (index >= 0 && index < count)) return {};
     return {kind, 0, static_cast<std::uint32_t>(count), index};
   }

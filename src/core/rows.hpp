@@ -76,6 +76,11 @@ struct Row {
                                   : as<std::int32_t>()[column * step];
   }
 
+  SPOTWELD_INLINE void set_index(std::int64_t column, std::int64_t index) const {
+    if (dtype == DType::kInt64) return void(as<std::int64_t>()[column * step] = index);
+    as<std::int32_t>()[column * step] = static_cast<std::int32_t>(index);
+  }
+
   /// True if the row is contiguous and starts at a multiple of `bytes`, or is absent.
   SPOTWELD_INLINE bool aligned_to(unsigned bytes) const {
     return step == 1 && reinterpret_cast<std::uintptr_t>(data) % bytes == 0;
@@ -166,7 +171,7 @@ class RowSpace {
 
   Dims shape_;
   bool keep_matrix_rows_ = false;
-  std::array<Operand, 12> operands_;
+  std::array<Operand, 20> operands_;
   std::size_t operand_count_ = 0;
   std::array<Axis, Dims::kMaxRank> axes_;
   int axis_count_ = 0;

@@ -65,6 +65,11 @@ class TokenWeights {
     return threshold - row_max_ < gap ? next_up(threshold) : threshold;
   }
 
+  /// A value from `low` to `high` whose weight is about the geometric mean of theirs.
+  SPOTWELD_INLINE float midpoint(float low, float high) const {
+    return at_most(at_least(linear_ ? sqrtf(low) * sqrtf(high) : low / 2 + high / 2, low), high);
+  }
+
  private:
   float row_max_;
   float scale_;

@@ -6,12 +6,17 @@
 // Packs start at 16-byte boundaries even if the row does not, and elements outside the row read as
 // -inf. An element's offset counts from the start of pack 0, so it exceeds its column by the row's
 // skew.
+//
+// A slice gets its packs from `Packs`. That is RowPacks, or a class that computes them in load().
 #pragma once
 
+#include <algorithm>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 
 #include "gpu/rows/access.cuh"
+#include "gpu/runtime/launch.cuh"
 #include "gpu/warp.cuh"
 #include "sampling/draw.hpp"
 
@@ -21,6 +26,8 @@ namespace spotweld::gpu {
 template <class T>
 class RowPacks {
  public:
+  using Element = T;
+  static constexpr bool kInMemory = true;
   static constexpr int kSize = kPackSize<T>;
 
   __device__ __forceinline__ RowPacks(const Row& row, int width)
@@ -40,7 +47,7 @@ class RowPacks {
   }
 
   /// Loads any other pack: one at an end of the row, or one of a strided row.
-  __device__ __forceinline__ Pack<T> load_edge(int pack) const {
+  __device__ __forceinline__ Pack<T> load(int pack) const {
     return load_edge(row_, pack * kSize - skew_, width_);
   }
 
@@ -60,22 +67,26 @@ class RowPacks {
 };
 
 /// One thread's view of its warp's range. SmemSlice and GmemSlice build on this.
-template <class T, int kCtaThreads>
+template <class Packs, int kCtaThreads>
 class SliceBase {
  public:
-  using Element = T;
+  using Element = typename Packs::Element;
   static constexpr int kThreads = kCtaThreads;
 
-  __device__ __forceinline__ SliceBase(const Row& row, int width, int chunk_packs)
-      : row_(row, width),
+  __device__ __forceinline__ SliceBase(const Packs& row, int chunk_packs)
+      : row_(row),
         chunk_packs_(chunk_packs),
         begin_((blockIdx.y * kThreads + warp_id() * kWarpSize) * chunk_packs) {}
 
+  __device__ __forceinline__ const Packs& packs() const { return row_; }
+
   /// The offset of the first element of one of the warp's chunks.
   __device__ __forceinline__ int first_offset(int chunk) const {
-    return first_pack(chunk) * kPackSize<T>;
+    return first_pack(chunk) * kPackSize<Element>;
   }
-  __device__ __forceinline__ int chunk_elements() const { return chunk_packs_ * kPackSize<T>; }
+  __device__ __forceinline__ int chunk_elements() const {
+    return chunk_packs_ * kPackSize<Element>;
+  }
   __device__ __forceinline__ std::uint32_t column_at(int offset) const {
     return row_.column_at(offset);
   }
@@ -86,16 +97,17 @@ class SliceBase {
   }
   __device__ __forceinline__ int end() const { return first_pack(kWarpSize); }
 
-  RowPacks<T> row_;
+  Packs row_;
   int chunk_packs_;
   int begin_;
 };
 
 /// Copies the row to smem with cp.async, so that global memory is read once. Lane `i` owns chunk
 /// `i`. A chunk has an odd number of packs, which keeps the lanes' loads free of bank conflicts.
-template <class T>
-class SmemSlice : public SliceBase<T, 512> {
-  using Base = SliceBase<T, 512>;
+template <class Packs>
+class SmemSlice : public SliceBase<Packs, 512> {
+  using T = typename Packs::Element;
+  using Base = SliceBase<Packs, 512>;
   using Base::begin_, Base::end, Base::first_pack, Base::chunk_packs_, Base::row_;
 
  public:
@@ -108,28 +120,29 @@ class SmemSlice : public SliceBase<T, 512> {
     return std::size_t{kPackBytes} * Base::kThreads * chunk_packs;
   }
 
-  __device__ __forceinline__ SmemSlice(const Row& row, int width, int chunk_packs)
-      : Base(row, width, chunk_packs) {
+  __device__ __forceinline__ SmemSlice(const Packs& row, int chunk_packs) : Base(row, chunk_packs) {
     extern __shared__ uint4 smem[];
     pack_0_ =
         warp_uniform(smem_address(smem) - blockIdx.y * Base::kThreads * chunk_packs * kPackBytes);
   }
 
   __device__ __forceinline__ void start_loading() const {
-    const int aligned_end = min(end(), row_.aligned_end());
     int pack = begin_ + lane_id();
-    const auto load_next_edge = [&] {
+    const auto load_next = [&] {
       in_smem<Pack<T>>(pack) =
-          pack < row_.count() ? row_.load_edge(pack) : Pack<T>::narrow(Values<T>::all(-kInfinity));
+          pack < row_.count() ? row_.load(pack) : Pack<T>::narrow(Values<T>::all(-kInfinity));
       pack += kWarpSize;
     };
-    if (pack < row_.aligned_begin()) load_next_edge();
+    if constexpr (Packs::kInMemory) {
+      const int aligned_end = min(end(), row_.aligned_end());
+      if (pack < row_.aligned_begin()) load_next();
 #pragma unroll 1
-    for (; pack < aligned_end; pack += kWarpSize) {
-      cp_async_16(&in_smem<Pack<T>>(pack), row_.address_of(pack));
+      for (; pack < aligned_end; pack += kWarpSize) {
+        cp_async_16(&in_smem<Pack<T>>(pack), row_.address_of(pack));
+      }
     }
 #pragma unroll 1
-    while (pack < end()) load_next_edge();
+    while (pack < end()) load_next();
   }
 
   __device__ __forceinline__ void finish_loading() const {
@@ -184,9 +197,10 @@ class SmemSlice : public SliceBase<T, 512> {
 
 /// Reads the row from global memory in every pass, for rows that do not fit in the cluster's smem.
 /// The lanes take the warp's packs round-robin, so that their loads coalesce.
-template <class T>
-class GmemSlice : public SliceBase<T, 1024> {
-  using Base = SliceBase<T, 1024>;
+template <class Packs>
+class GmemSlice : public SliceBase<Packs, 1024> {
+  using T = typename Packs::Element;
+  using Base = SliceBase<Packs, 1024>;
   using Base::begin_, Base::end, Base::first_pack, Base::row_;
 
  public:
@@ -220,28 +234,60 @@ class GmemSlice : public SliceBase<T, 1024> {
  private:
   template <class Visit>
   __device__ __forceinline__ void visit_packs(int pack, int end, int step, Visit visit) const {
-    constexpr int kInFlight = 4;
-    const int aligned_end = min(end, row_.aligned_end());
-    const auto load_next_edge = [&] {
-      visit(pack, row_.load_edge(pack));
+    const auto load_next = [&] {
+      visit(pack, row_.load(pack));
       pack += step;
     };
-    if (pack < row_.aligned_begin()) load_next_edge();
+    if constexpr (Packs::kInMemory) {
+      constexpr int kInFlight = 4;
+      const int aligned_end = min(end, row_.aligned_end());
+      if (pack < row_.aligned_begin()) load_next();
 #pragma unroll 1
-    while (pack < aligned_end) {
-      Pack<T> packs[kInFlight];
+      while (pack < aligned_end) {
+        Pack<T> packs[kInFlight];
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (pack + i * step < aligned_end) {
-          packs[i].bits = __ldca(&row_.address_of(pack + i * step)->bits);
+        for (int i = 0; i < kInFlight; ++i) {
+          if (pack + i * step < aligned_end) {
+            packs[i].bits = __ldca(&row_.address_of(pack + i * step)->bits);
+          }
         }
-      }
 #pragma unroll
-      for (int i = 0; i < kInFlight && pack < aligned_end; ++i, pack += step) visit(pack, packs[i]);
+        for (int i = 0; i < kInFlight && pack < aligned_end; ++i, pack += step)
+          visit(pack, packs[i]);
+      }
     }
 #pragma unroll 1
-    while (pack < min(end, row_.count())) load_next_edge();
+    while (pack < min(end, row_.count())) load_next();
   }
 };
+
+/// The most threads that share a row.
+inline constexpr int kMaxSliceThreads = 8192;
+
+/// Chooses a slice and a cluster size for `rows` rows of `packs` packs each, and calls
+/// `launch_with.operator()<Slice>(shape, chunk_packs)`.
+template <class Packs, class Launch>
+void with_slice(std::int64_t rows, std::int64_t packs, const Queue& queue, Launch launch_with) {
+  using Smem = SmemSlice<Packs>;
+  using Gmem = GmemSlice<Packs>;
+  const auto fits = [&](int ctas) {
+    return Smem::smem_bytes(Smem::chunk_packs(packs, ctas)) <= kMaxDynamicSmemBytes;
+  };
+  const auto gains_from_more_ctas = [&](int ctas) {
+    return Smem::chunk_packs(packs, ctas) > 1 && 2 * ctas * rows <= queue.sm_count();
+  };
+  const auto run = [&]<class Slice>(int ctas) {
+    const int chunk_packs = Slice::chunk_packs(packs, ctas);
+    const LaunchShape shape{dim3(rows, ctas), dim3(Slice::kThreads),
+                            Slice::smem_bytes(chunk_packs)};
+    launch_with.template operator()<Slice>(shape, chunk_packs);
+  };
+  // The cluster grows until the row fits in smem, and then further while SMs would be left idle.
+  const int max_ctas = std::bit_floor<unsigned>(queue.max_cluster_size());
+  int ctas = 1;
+  while (ctas < max_ctas && (!fits(ctas) || gains_from_more_ctas(ctas))) ctas *= 2;
+  if (fits(ctas)) return run.template operator()<Smem>(ctas);
+  run.template operator()<Gmem>(std::min(ctas, kMaxSliceThreads / Gmem::kThreads));
+}
 
 }  // namespace spotweld::gpu

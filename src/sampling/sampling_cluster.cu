@@ -34,8 +34,6 @@
 // the logits, because it exponentiates all of them and makes another pass for each pick. Top-k
 // takes twice as long when the large logits crowd into a few groups, as in a vocabulary ordered by
 // frequency, because the candidate list then overflows.
-#include <algorithm>
-#include <bit>
 #include <cstdint>
 
 #include "gpu/radix_select.cuh"
@@ -48,6 +46,8 @@ namespace spotweld {
 namespace {
 
 using namespace gpu;
+
+static_assert(kMaxSliceThreads <= GroupMaxima::kMaxThreads);
 
 struct KernelParams {
   int chunk_packs;
@@ -70,7 +70,7 @@ __global__ __maxnreg__(64) void sampling_kernel(const __grid_constant__ KernelPa
   // address arithmetic overlaps the previous kernel.
   if (p.sources) pdl_wait();
   const Request request = p.request(blockIdx.x);
-  const Slice slice(p.logits[request.source], p.grid.width, params.chunk_packs);
+  const Slice slice({p.logits[request.source], static_cast<int>(p.grid.width)}, params.chunk_packs);
   pdl_wait();
   slice.start_loading();
 
@@ -135,36 +135,17 @@ __global__ __maxnreg__(64) void sampling_kernel(const __grid_constant__ KernelPa
   draw_from(row);
 }
 
-template <class Slice>
-void launch_with_slice(const SamplingParams& p, int ctas, std::int64_t packs, const Queue& queue) {
-  const int chunk_packs = Slice::chunk_packs(packs, ctas);
-  const LaunchShape shape{dim3(p.grid.rows, ctas), dim3(Slice::kThreads),
-                          Slice::smem_bytes(chunk_packs)};
-  launch(sampling_kernel<Slice>, shape, queue, {chunk_packs, p});
-}
-
 }  // namespace
 
 void sample_cuda(const SamplingParams& p, const Queue& queue) {
   const DType dtype = p.logits.first.dtype;
   // A misaligned row may span one more pack.
   const std::int64_t packs = packs_in(p.grid.width, dtype) + !p.logits.aligned_to(kPackBytes);
-  const int max_ctas = std::bit_floor<unsigned>(queue.max_cluster_size());
   with_dtype(dtype, [&]<class T> {
-    using Smem = SmemSlice<T>;
-    using Gmem = GmemSlice<T>;
-    const auto fits = [&](int ctas) {
-      return Smem::smem_bytes(Smem::chunk_packs(packs, ctas)) <= kMaxDynamicSmemBytes;
-    };
-    const auto gains_from_more_ctas = [&](int ctas) {
-      return Smem::chunk_packs(packs, ctas) > 1 && 2 * ctas * p.grid.rows <= queue.sm_count();
-    };
-    // The cluster grows until the row fits in smem, and then further while SMs would be left idle.
-    int ctas = 1;
-    while (ctas < max_ctas && (!fits(ctas) || gains_from_more_ctas(ctas))) ctas *= 2;
-    if (fits(ctas)) return launch_with_slice<Smem>(p, ctas, packs, queue);
-    launch_with_slice<Gmem>(p, std::min(ctas, GroupMaxima::kMaxThreads / Gmem::kThreads), packs,
-                            queue);
+    with_slice<RowPacks<T>>(p.grid.rows, packs, queue,
+                            [&]<class Slice>(const LaunchShape& shape, int chunk_packs) {
+                              launch(sampling_kernel<Slice>, shape, queue, {chunk_packs, p});
+                            });
   });
 }
 

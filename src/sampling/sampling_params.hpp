@@ -148,6 +148,16 @@ struct SamplingParams {
     return resolved.valid && row_max >= lowest();
   }
 
+  SPOTWELD_INLINE Fault::Kind why_undrawable(const OptionValue* values, float row_max) const {
+    const Fault::Kind no_token = probabilities ? Fault::kNoProbability : Fault::kNoLogit;
+    const Fault::Kind nan = probabilities ? Fault::kNanProbabilities : Fault::kNanLogits;
+    return !(values[Option::kTemperature].real >= 0)       ? Fault::kTemperature
+           : !in_unit_interval(values[Option::kTopP].real) ? Fault::kTopP
+           : !in_unit_interval(values[Option::kMinP].real) ? Fault::kMinP
+           : is_nan(row_max)                               ? nan
+                                                           : no_token;
+  }
+
   /// Reports the fault of a request that cannot be drawn. A caller that takes `valid` sees a bad
   /// row there instead, and gets no fault for it.
   SPOTWELD_INLINE void report(const Request& request, const OptionValue* values,
@@ -157,13 +167,7 @@ struct SamplingParams {
       return faults.report(Fault::of_index(Fault::kSourceRow, source, source_rows));
     }
     if (valid) return;
-    const Fault::Kind no_token = probabilities ? Fault::kNoProbability : Fault::kNoLogit;
-    const Fault::Kind nan = probabilities ? Fault::kNanProbabilities : Fault::kNanLogits;
-    const Fault::Kind kind = !(values[Option::kTemperature].real >= 0)       ? Fault::kTemperature
-                             : !in_unit_interval(values[Option::kTopP].real) ? Fault::kTopP
-                             : !in_unit_interval(values[Option::kMinP].real) ? Fault::kMinP
-                             : is_nan(row_max)                               ? nan
-                                                                             : no_token;
+    const Fault::Kind kind = why_undrawable(values, row_max);
     faults.report(
         {.kind = kind, .value = sources ? request.source.along[0] : first_row + request.number});
   }

@@ -66,13 +66,14 @@ class ClusterTokens {
 
   __device__ __forceinline__ ClusterTokens(const Slice& slice, const FixedPointScale& scale,
                                            ClusterScan& scan)
-      : slice_(slice), scale_(scale), scan_(scan) {
+      : slice_(slice), scan_(scan), scale_(scale) {
     if (threadIdx.x == 0) pick_mailbox().init();
   }
 
-  /// Returns the maximum of this thread's values, or NaN if one is NaN. It must be the first call,
+  /// Returns the maximum of this thread's values, or NaN if one is NaN. It must follow each load,
   /// because the others use the result to skip threads that have nothing above the threshold.
   __device__ __forceinline__ float find_thread_max() {
+    thread_max_ = -kInfinity;
     slice_.for_each_pack(
         [&](int, const Pack<T>& pack) { thread_max_ = max_or_nan(thread_max_, pack.largest()); });
     return thread_max_;
@@ -129,6 +130,11 @@ class ClusterTokens {
     return result;
   }
 
+ protected:
+  const Slice& slice_;
+  ClusterScan& scan_;
+  float thread_max_ = -kInfinity;
+
  private:
   /// Finds the chunk that contains `point`, and then the token within that chunk.
   __device__ __forceinline__ Token pick_in_warp(const TokenWeights& weights, float threshold,
@@ -158,10 +164,7 @@ class ClusterTokens {
     return mailbox;
   }
 
-  const Slice& slice_;
   FixedPointScale scale_;
-  ClusterScan& scan_;
-  float thread_max_ = -kInfinity;
   unsigned picks_ = 0;
   // From the last sum_mass(). Summed over the lanes, `prefix_` is the mass of all earlier warps.
   std::uint64_t thread_mass_ = 0, warp_mass_ = 0, prefix_ = 0;

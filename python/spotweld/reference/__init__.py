@@ -27,15 +27,23 @@ from spotweld.reference._norm import (
 )
 from spotweld.reference._quant import dequantize, quantize, swizzle_scales, unswizzle_scales
 from spotweld.reference._rope import apply_rotary_pos_emb, precompute_rope_embeddings, qk_norm_rope
-from spotweld.reference._sampling import sampling_distribution
+from spotweld.reference._sampling import (
+    adjust_logits,
+    draft_targets,
+    process_logits,
+    sampling_distribution,
+    top_logprobs,
+)
 from spotweld.reference._softmax import softmax
 
 __all__ = [
     "add_layernorm",
     "add_rmsnorm",
+    "adjust_logits",
     "apply_rotary_pos_emb",
     "attention",
     "dequantize",
+    "draft_targets",
     "gated_residual",
     "geglu",
     "gelu",
@@ -52,6 +60,7 @@ __all__ = [
     "paged_attention",
     "pool_keys",
     "precompute_rope_embeddings",
+    "process_logits",
     "qk_norm_rope",
     "qk_norm_rope_and_cache",
     "quantize",
@@ -63,6 +72,7 @@ __all__ = [
     "sparse_attention",
     "swiglu",
     "swizzle_scales",
+    "top_logprobs",
     "unswizzle_scales",
     "write_kv_cache",
 ]

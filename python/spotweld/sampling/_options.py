@@ -5,7 +5,7 @@ Each option becomes two arguments: a tensor or None, and the number to use if th
 
 import ctypes
 from numbers import Integral
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from torch import Generator, SymInt, Tensor
@@ -13,6 +13,8 @@ from torch.compiler import is_compiling
 
 from spotweld._core.compiled import define_opaque
 from spotweld._core.dispatch import (
+    Scalars,
+    Tensors,
     constant_when_compiled,
     from_numpy,
     is_capturing,
@@ -21,6 +23,25 @@ from spotweld._core.dispatch import (
 )
 
 _INT64_MAX = 2**63 - 1
+
+
+class DrawOptions(TypedDict, total=False):
+    """The keywords that the overloads of `sample_with_info` share."""
+
+    temperature: float | Tensor
+    top_k: int | Tensor
+    top_p: float | Tensor
+    min_p: float | Tensor
+    logit_bias: Tensor | None
+    token_mask: Tensor | None
+    token_counts: Tensor | None
+    prompt_mask: Tensor | None
+    repetition_penalty: float | Tensor
+    presence_penalty: float | Tensor
+    frequency_penalty: float | Tensor
+    seed: int | Tensor | None
+    offset: int | Tensor | None
+    generator: Generator | None
 
 
 def real(operator: str, name: str, value: object) -> tuple[Tensor | None, float]:
@@ -46,6 +67,26 @@ def integer(operator: str, name: str, value: object) -> tuple[Tensor | None, int
     if not -(2**63) <= number < 2**64:
         raise ValueError(f"{operator}: {name} must be within 64 bits, got {number}")
     return None, number - 2**64 if number > _INT64_MAX else number
+
+
+def option_arguments(
+    operator: str,
+    filters: tuple[object, object, object, object],
+    operands: Tensors,
+    penalties: tuple[object, object, object],
+) -> tuple[Tensors, Scalars]:
+    """Returns the tensors and the numbers of all the options, which come in `sample`'s order."""
+    temperatures, temperature = real(operator, "temperature", filters[0])
+    top_ks, top_k = integer(operator, "top_k", filters[1])
+    top_ps, top_p = real(operator, "top_p", filters[2])
+    min_ps, min_p = real(operator, "min_p", filters[3])
+    repetitions, repetition = real(operator, "repetition_penalty", penalties[0])
+    presences, presence = real(operator, "presence_penalty", penalties[1])
+    frequencies, frequency = real(operator, "frequency_penalty", penalties[2])
+    return (
+        (temperatures, top_ks, top_ps, min_ps, *operands, repetitions, presences, frequencies),
+        (temperature, top_k, top_p, min_p, repetition, presence, frequency),
+    )
 
 
 def fresh_seed(operator: str, logits: Tensor, generator: Generator | None) -> Tensor:
@@ -94,14 +135,14 @@ define_opaque(
 )
 
 
-def key(
+def key_arguments(
     operator: str, logits: Tensor, seed: object, offset: object, generator: Generator | None
-) -> tuple[tuple[Tensor | None, int], tuple[Tensor | None, int]]:
-    """Returns the seed and the offset, each as a tensor or None and a number."""
+) -> tuple[Tensors, Scalars]:
+    """Returns the tensors and the numbers of the seed and the offset."""
     if seed is None:
         if offset is not None:
             raise ValueError(f"{operator}: seed must be given with an offset, got None")
-        return (fresh_seed(operator, logits, generator), 0), (None, 0)
+        return (fresh_seed(operator, logits, generator), None), (0, 0)
     if generator is not None:
         raise ValueError(f"{operator}: generator must be None with a seed, got {generator}")
     seeds = integer(operator, "seed", seed)
@@ -118,7 +159,7 @@ def key(
             f"{operator}: offset must be a tensor in a CUDA graph, or every replay would repeat "
             "the draw, got a number"
         )
-    return seeds, offsets
+    return (seeds[0], offsets[0]), (seeds[1], offsets[1])
 
 
 def one_per_row(operator: str, logits: Tensor, dtype: torch.dtype) -> Tensor:

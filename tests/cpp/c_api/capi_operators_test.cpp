@@ -233,6 +233,59 @@ TEST_F(CTwin, Samplers) {
   expect_ok(spotweld_top_p_sampling(c(logits), &p, &temperature, &c_key, c(by_p.c), nullptr));
 }
 
+TEST_F(CTwin, AdjustedSamplers) {
+  const auto logits = input({2, 3, 40}), bias = input({40});
+  const auto draft_probs = reals({2, 2, 40}, std::vector(160, 0.025F));
+  const auto integers = [](const Dims& shape, const std::vector<int>& values) {
+    return HostTensor::of(DType::kInt32, shape, values);
+  };
+  std::vector<int> seen(40, 3);
+  std::fill_n(seen.begin(), 20, 0);
+  const HostTensor allowed = integers({2}, {0x5555FFFF, -1}), prompt = integers({2}, {0xFF, 0}),
+                   counts = integers({40}, seen), drafts = integers({2, 2}, {1, 2, 3, -1});
+  const LogitAdjustments adjustments{
+      allowed.view(), bias, counts.view(), prompt.view(), 1.5, 0.1, 0.3};
+  const SpotweldLogitAdjustments c_adjustments{c(allowed),
+                                               c(bias),
+                                               c(counts),
+                                               c(prompt),
+                                               SPOTWELD_NUMBER(1.5),
+                                               SPOTWELD_NUMBER(0.1),
+                                               SPOTWELD_NUMBER(0.3)};
+  const SamplingOptions options{.top_p = 0.9};
+  const SpotweldSamplingOptions c_options{{}, {}, SPOTWELD_NUMBER(0.9), {}};
+  const RandomKey key{7, 3};
+  const SpotweldRandomKey c_key{SPOTWELD_NUMBER(7), SPOTWELD_NUMBER(3)};
+
+  const Twins& drawn = output({2, 3}, DType::kInt64);
+  sample(logits, adjustments, options, key, drawn.cpp.view());
+  expect_ok(
+      spotweld_sample_adjusted(c(logits), &c_adjustments, &c_options, &c_key, c(drawn.c), nullptr));
+
+  const auto &ids = output({2, 3}, DType::kInt64), &logprob = output({2, 3}, kF32),
+             &valid = output({2, 3}, DType::kBool), &top_ids = output({2, 3, 4}, DType::kInt64),
+             &top = output({2, 3, 4}, kF32);
+  sample_with_info(logits, adjustments, options, key,
+                   {ids.cpp.view(), logprob.cpp.view(), valid.cpp.view()},
+                   TopLogprobs{top_ids.cpp.view(), top.cpp.view()});
+  expect_ok(spotweld_sample_adjusted_with_info(c(logits), &c_adjustments, &c_options, &c_key,
+                                               c(ids.c), c(logprob.c), c(valid.c), c(top_ids.c),
+                                               c(top.c), nullptr));
+
+  const auto &probs = output({2, 3, 40}, kF32), &scores = output({2, 3, 40}, kF32);
+  sampling_distribution(logits, adjustments, options, probs.cpp.view());
+  expect_ok(
+      spotweld_sampling_distribution(c(logits), &c_adjustments, &c_options, c(probs.c), nullptr));
+  process_logits(logits, adjustments, {}, scores.cpp.view());
+  expect_ok(spotweld_process_logits(c(logits), &c_adjustments, nullptr, c(scores.c), nullptr));
+
+  const auto &verified = output({2, 3}, DType::kInt64), &accepted = output({2}, DType::kInt64);
+  verify_draft(logits, {drafts.view(), draft_probs}, adjustments, options, key,
+               {verified.cpp.view(), accepted.cpp.view()});
+  expect_ok(spotweld_verify_draft(c(logits), c(drafts), c(draft_probs), &c_adjustments, &c_options,
+                                  &c_key, c(verified.c), c(accepted.c), nullptr));
+}
+
 TEST_F(CTwin, Quantizers) {
   const auto x = input(rows);
   // The floors show only in a block of zeros, which the last row is.

@@ -21,6 +21,8 @@ endif()
 
 # C has no overloads, so each one after the first needs a name here.
 set(overloads_of_scaled_mm scaled_mm_quantized)
+set(overloads_of_sample sample_adjusted)
+set(overloads_of_sample_with_info sample_adjusted_with_info)
 
 foreach(name IN LISTS functions)
   set(twin ${name})

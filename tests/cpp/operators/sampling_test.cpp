@@ -5,6 +5,7 @@
 #include <set>
 #include <vector>
 
+#include "operators/adjusted_problem.hpp"
 #include "sampling/draw.hpp"
 #include "sampling/philox.hpp"
 #include "support/support.hpp"
@@ -91,6 +92,27 @@ TEST_P(Sampling, EveryRouteStaysInsideItsBuffers) {
       EXPECT_NEAR(logprob[0], -std::log(ceil_div(width, 2)), 1e-5);
       for (int row = 1; row < 5; ++row) EXPECT_EQ(ids_in(ids)[row], width - 1);
       EXPECT_EQ(valid.bytes(), std::vector<std::uint8_t>(5, 1));
+    }
+  }
+}
+
+TEST_P(Sampling, EveryAdjustedRouteStaysInsideItsBuffers) {
+  using Problem = AdjustedProblem<HostTensor>;
+  for (const DType dtype : kActivationDTypes) {
+    for (const std::int64_t width : {1, 33, 1025, 9001}) {
+      const Problem problem = adjusted_on_cpu(dtype, width);
+      EXPECT_EQ(problem.run()[Problem::kValid], Bytes(Problem::kRows, 1));
+      const HostTensor& probs = problem.outputs[Problem::kProbs];
+      const auto drawn = ids_in(problem.outputs[Problem::kIds]);
+      const auto verified = ids_in(problem.outputs[Problem::kVerified]);
+      for (std::int64_t row = 0; row < Problem::kRows; ++row) {
+        double total = 0;
+        for (std::int64_t column = 0; column < width; ++column)
+          total += probs[row * width + column];
+        EXPECT_NEAR(total, 1, 1e-6);
+        EXPECT_GT(probs[row * width + drawn[row]], 0);
+        EXPECT_GT(probs[row * width + verified[row * (Problem::kDrafts + 1)]], 0);
+      }
     }
   }
 }

@@ -42,6 +42,15 @@ SIGNATURES = {
     "sampling.sampling_from_probs": f"probs, indices=None, {DRAW}, {VALID}",
     "sampling.top_k_top_p_sampling_from_logits": f"logits, {BOTH}, top_k_max=None",
     "sampling.top_k_top_p_sampling_from_probs": f"probs, {BOTH}, {VALID}, top_k_max=None",
+    "sampling.softmax": "logits, temperature=None, enable_pdl=None",
+    "sampling.top_k_mask_logits": "logits, top_k",
+    "sampling.top_k_renorm_probs": "probs, top_k, is_deterministic=False",
+    "sampling.top_p_renorm_probs": "probs, top_p, is_deterministic=False",
+    "sampling.chain_speculative_sampling": (
+        "draft_probs, draft_token_ids, target_probs, maybe_output_accepted_token_num=None, "
+        "maybe_output_emitted_draft_token_num=None, deterministic=True, generator=None, "
+        "seed=None, offset=None"
+    ),
     **{
         f"sampling.{name}_sampling_from_probs": f"probs, {name}, indices=None, {DRAW}, {VALID}"
         for name in ("top_k", "top_p", "min_p")

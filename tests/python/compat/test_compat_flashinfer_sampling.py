@@ -7,7 +7,14 @@ import torch
 
 import spotweld
 from draws import fits
-from helpers import raises_fault
+from helpers import (
+    DTYPES,
+    FP32_ROUNDOFF,
+    assert_rounded_once,
+    assert_same_bits,
+    raises_fault,
+    short_name,
+)
 from spotweld import reference
 from spotweld.compat import flashinfer
 
@@ -149,3 +156,56 @@ def test_a_filter_s_tensor_may_have_any_real_dtype(name, dtype, default_device):
     values = torch.arange(9, dtype=torch.int32, device=default_device) % 2
     expected = sampler(probs, values if name == "top_k" else values.float(), **key)
     assert torch.equal(sampler(probs, values.to(dtype), **key), expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=short_name)
+def test_the_filters_and_softmax(dtype, device):
+    logits = (3 * torch.randn(4, 3001)).to(device, dtype)
+    k = torch.tensor([1, 20, 700, 5000], device=device)
+    p = torch.tensor([0.1, 0.5, 0.9, 1], dtype=torch.float64, device=device)
+    masked = reference.process_logits(logits, top_k=k).to(dtype)
+    assert_same_bits(flashinfer.top_k_mask_logits(logits, k), masked)
+    assert_same_bits(flashinfer.softmax(logits), spotweld.sampling_distribution(logits))
+    expected = spotweld.sampling_distribution(logits, temperature=p.float())
+    assert_same_bits(flashinfer.softmax(logits, p), expected)
+
+    probs = logits.softmax(-1)
+    for result, result_dtype, filters in [
+        (flashinfer.top_k_renorm_probs(probs, k), dtype, {"top_k": k}),
+        (flashinfer.top_p_renorm_probs(probs, p), torch.float32, {"top_p": p}),
+    ]:
+        exact = reference.sampling_distribution(probs.double().log(), **filters)
+        assert result.dtype == result_dtype
+        assert_rounded_once(result, exact, 4 * FP32_ROUNDOFF * exact)
+
+
+@pytest.mark.parametrize("scale", [1.0, 2.0**-130, 2.0**40])
+def test_renormalizing_is_exact_at_an_edge(scale, device):
+    probs = scale * torch.tensor([[0.125, 0.5, 0.25, 0.125, 0, -1]], device=device)
+    for top_p, kept in [(0.5, [1]), (0.75, [1, 2]), (0.7501, [0, 1, 2, 3])]:
+        assert flashinfer.top_p_renorm_probs(probs, top_p).nonzero()[:, 1].tolist() == kept
+
+
+def test_chain_speculative_sampling_has_the_distribution_of_the_target(device):
+    target, draft = torch.randn(2, 2, 50).softmax(-1).to(device)
+    drafts = flashinfer.sampling_from_probs(draft[0].expand(20_000, -1))[:, None]
+    ids, passed, kept = flashinfer.chain_speculative_sampling(
+        draft[:1].expand(20_000, 1, -1), drafts, target.expand(20_000, 2, -1)
+    )
+    assert ids.dtype == passed.dtype == kept.dtype == torch.int32
+    assert fits(ids[:, 0], target[0])
+    assert fits(ids[kept == 1, 1], target[1])
+    overlap = torch.minimum(target[0], draft[0]).sum()
+    assert fits(kept, torch.stack([1 - overlap, overlap]))
+
+
+def test_chain_speculative_sampling_adds_to_its_two_counts(device):
+    one_hot = torch.eye(9, device=device)
+    drafts = torch.tensor([[1, 2, 3], [1, 8, 3]], dtype=torch.int32, device=device)
+    passed, kept = torch.full((2, 2), 10, dtype=torch.int32, device=device)
+    result = flashinfer.chain_speculative_sampling(
+        one_hot[drafts], drafts, one_hot[1:5].expand(2, -1, -1), passed, kept
+    )
+    assert result[0].tolist() == [[1, 2, 3, 4], [1, 2, -1, -1]]
+    assert (result[1] is passed, result[2] is kept) == (True, True)
+    assert (passed.tolist(), kept.tolist()) == ([13, 12], [13, 11])

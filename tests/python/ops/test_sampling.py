@@ -7,9 +7,9 @@ import torch
 import transformers
 
 import spotweld
-from checks import check_sample_info
 from draws import assert_exact_draws, fits, philox
 from helpers import DTYPES, assert_same_bits, offset, short_name, spread
+from sampler_calls import check_info, mixed_options
 from spotweld import reference
 from spotweld._core import native
 
@@ -34,22 +34,6 @@ def draw_many(row, count, **filters):
 
 def support(row, count=2000, **filters):
     return draw_many(row, count, **filters).unique().tolist()
-
-
-def mixed_options(rows, width, device):
-    """A mix of every route: greedy, unfiltered, and k on both sides of each limit."""
-
-    def choose(*values):
-        return torch.tensor(values)[torch.randint(len(values), (rows,))].to(device)
-
-    return {
-        "temperature": choose(0.0, 0.3, 0.7, 1.0, 1.0, 1.0, 1.3, 5.0),
-        "top_k": choose(-1, 0, 0, 1, 2, 20, 50, 128, 129, 256, 257, 2000, width // 2, width - 1),
-        "top_p": choose(0.0, 0.01, 0.5, 0.9, 0.9, 0.95, 1.0, 1.0, 1.0),
-        "min_p": choose(0.0, 0.0, 0.0, 0.0, 0.001, 0.1, 1.0),
-        "seed": torch.randint(-(2**63), 2**63 - 1, (rows,)).to(device),
-        "offset": torch.randint(2**40, (rows,)).to(device),
-    }
 
 
 def test_philox_gives_the_published_vectors():
@@ -258,7 +242,7 @@ def test_logprob_is_of_the_raw_logits(device):
     logits[0, 0] = 60
     options = mixed_options(64, 9000, device)
     info = spotweld.sample_with_info(logits, **options)
-    check_sample_info(info, logits, **options)
+    check_info(info, logits, **options)
     assert torch.equal(info.ids, spotweld.sample(logits, **options))
 
 

@@ -4,7 +4,6 @@ from itertools import pairwise
 
 import torch
 
-from draws import assert_exact_draws
 from helpers import FP32_ROUNDOFF, assert_rounded_once, assert_same_bits
 from spotweld import reference
 from spotweld._core import native
@@ -133,14 +132,6 @@ def check_rope(result, q, k, cos, sin, computed_angles=False, **options):
         assert ours.dtype == q.dtype
         roundings = 18 if normed else 2
         assert_rounded_once(ours, y, roundings * FP32_ROUNDOFF * (first.abs() + second.abs()))
-
-
-def check_sample_info(result, logits, **options):
-    """The log's argument has the few roundings of the weights, and the sum has two more."""
-    assert_exact_draws(result.ids, logits, **options)
-    assert result.valid.all()
-    exact = logits.double().log_softmax(-1).gather(-1, result.ids[..., None])[..., 0]
-    assert_rounded_once(result.logprob, exact, FP32_ROUNDOFF * (16 + 2 * exact.abs()))
 
 
 def fp32_summation_error(k):

@@ -23,18 +23,23 @@ def philox(seed, offset, subsequence, index):
     return b.double() / 2**32 + a.double() / 2.0**64
 
 
-def replay(logits, seed, offset, nudge, *, top_p=1.0, **filters):
+def nudged(top_p, nudge, device):
+    """Moves the edge of the nucleus. A `top_p` of 0 or 1 has none."""
+    top_p = torch.as_tensor(top_p, device=device).double()
+    return torch.where((top_p > 0) & (top_p < 1), (top_p + nudge).clamp(0, 1), top_p)
+
+
+def replay(logits, seed, offset, nudge, *, first_pick=0, top_p=1.0, **filters):
     """The draw by the rules of `spotweld.sample`, with every edge moved by `nudge`."""
     rows = logits.shape[:-1]
     seed, offset = (torch.as_tensor(value, device=logits.device) for value in (seed, offset))
     subsequence = torch.arange(rows.numel(), device=logits.device).view(rows) * (seed.ndim == 0)
-    top_p = torch.as_tensor(top_p, device=logits.device).double()
-    top_p = torch.where((top_p > 0) & (top_p < 1), (top_p + nudge).clamp(0, 1), top_p)
+    top_p = nudged(top_p, nudge, logits.device)
     kept = reference.sampling_distribution(logits, top_p=top_p, **filters) > 0
     left = reference.sampling_distribution(logits, top_p=(top_p != 0).double(), **filters)
 
     ids = torch.zeros(rows, dtype=torch.int64, device=logits.device)
-    waiting, index = kept.any(-1), 0
+    waiting, index = kept.any(-1), first_pick
     while waiting.any():
         ends = left.cumsum(-1)
         share = (philox(seed, offset, subsequence, index) + nudge).clamp(0, 1 - 1e-12)
@@ -53,8 +58,7 @@ def assert_exact_draws(ids, logits, seed, offset=0, **filters):
     certain = low == high
     assert ids.dtype == torch.int64
     torch.testing.assert_close(ids[certain], low[certain])
-    top_p = torch.as_tensor(filters.pop("top_p", 1.0), device=ids.device).double()
-    top_p = torch.where((top_p > 0) & (top_p < 1), (top_p + MARGIN).clamp(max=1), top_p)
+    top_p = nudged(filters.pop("top_p", 1.0), MARGIN, ids.device)
     chance = reference.sampling_distribution(logits, top_p=top_p, **filters)
     assert torch.where(
         chance.any(-1), chance.gather(-1, ids[..., None])[..., 0] > 0, ids == 0

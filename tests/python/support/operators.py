@@ -17,6 +17,7 @@ import checks
 import dsa_calls
 import kv_writes
 import merges
+import sampler_calls
 import spotweld
 from arguments import clone
 from draws import assert_exact_draws
@@ -412,7 +413,7 @@ ROW_OPERATORS = [
     dequantizer("fp8_group", FP8_GROUP),
     dequantizer("fp8_block", replace(FP8_BLOCK, scale_dtype=torch.bfloat16)),
     sampler(spotweld.sample, assert_exact_draws),
-    sampler(spotweld.sample_with_info, checks.check_sample_info),
+    sampler(spotweld.sample_with_info, sampler_calls.check_info),
     matmul(spotweld.linear, linear_arguments, checks.check_linear),
 ]
 
@@ -500,7 +501,42 @@ def kv_cache_operators(name, fp8, norm):
     ]
 
 
+def adjusted_sampler(name, function, make, check, numbers=SAMPLING_NUMBERS, **traits):
+    return Operator(
+        name, function, make, check, numbers=f"{numbers} {sampler_calls.PENALTIES}", **traits
+    )
+
+
 OTHER_OPERATORS = [
+    adjusted_sampler(
+        "sample_adjusted", spotweld.sample, sampler_calls.draw_call, sampler_calls.check_draws
+    ),
+    adjusted_sampler(
+        "sample_with_top_logprobs",
+        spotweld.sample_with_info,
+        partial(sampler_calls.draw_call, top_logprobs=4),
+        sampler_calls.check_info,
+    ),
+    *(
+        adjusted_sampler(
+            function.__name__,
+            function,
+            sampler_calls.distribution_call,
+            check,
+            " ".join(sampler_calls.FILTERS),
+        )
+        for function, check in [
+            (spotweld.sampling_distribution, sampler_calls.check_distribution),
+            (spotweld.process_logits, sampler_calls.check_processed),
+        ]
+    ),
+    adjusted_sampler(
+        "verify_draft",
+        spotweld.verify_draft,
+        sampler_calls.verify_call,
+        sampler_calls.check_verification,
+        launches=lambda sequences: 2,
+    ),
     *kv_cache_operators("plain", fp8=False, norm=None),
     *kv_cache_operators("fp8", fp8=True, norm="per head"),
     Operator(

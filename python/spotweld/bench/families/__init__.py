@@ -11,7 +11,7 @@ from spotweld.bench.families.generate import suite as generate
 from spotweld.bench.families.matmul import linear, scaled_mm
 from spotweld.bench.families.models import suite
 from spotweld.bench.families.quant import formats, fp8
-from spotweld.bench.families.sampling import sampler
+from spotweld.bench.families.sampling import sampler, serving
 from spotweld.bench.harness.case import Case, Options
 
 FAMILIES: dict[str, Callable[[Options], Iterable[Case]]] = {
@@ -19,7 +19,7 @@ FAMILIES: dict[str, Callable[[Options], Iterable[Case]]] = {
     "softmax": softmax.cases,
     "activation": activation.cases,
     "rope": rope.cases,
-    "sampling": sampler.cases,
+    "sampling": lambda options: chain(sampler.cases(options), serving.cases(options)),
     "dit": dit.cases,
     "quant": lambda options: chain(fp8.cases(options), formats.cases(options)),
     "linear": linear.cases,

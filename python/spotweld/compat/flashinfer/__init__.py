@@ -25,12 +25,17 @@ from spotweld.compat.flashinfer.rope import (
     apply_rope_with_cos_sin_cache_inplace,
 )
 from spotweld.compat.flashinfer.sampling import (
+    chain_speculative_sampling,
     min_p_sampling_from_probs,
     sampling_from_logits,
     sampling_from_probs,
+    softmax,
+    top_k_mask_logits,
+    top_k_renorm_probs,
     top_k_sampling_from_probs,
     top_k_top_p_sampling_from_logits,
     top_k_top_p_sampling_from_probs,
+    top_p_renorm_probs,
     top_p_sampling_from_probs,
 )
 
@@ -38,6 +43,7 @@ __all__ = [
     "activation",
     "apply_rope_with_cos_sin_cache",
     "apply_rope_with_cos_sin_cache_inplace",
+    "chain_speculative_sampling",
     "diffusion_ops",
     "fused_add_rmsnorm",
     "fused_add_rmsnorm_quant",
@@ -59,8 +65,12 @@ __all__ = [
     "sampling_from_logits",
     "sampling_from_probs",
     "silu_and_mul",
+    "softmax",
+    "top_k_mask_logits",
+    "top_k_renorm_probs",
     "top_k_sampling_from_probs",
     "top_k_top_p_sampling_from_logits",
     "top_k_top_p_sampling_from_probs",
+    "top_p_renorm_probs",
     "top_p_sampling_from_probs",
 ]

@@ -1,8 +1,8 @@
-"""The seven samplers, which follow the rules of `spotweld.sample`.
+"""The samplers, filters and speculative sampling, which follow the rules of `spotweld.sample`.
 
-They return int32 ids, or ids in the dtype of `indices`. With `indices`, output `j` is drawn from
-row `indices[j]` with that row's filters, while seeds and offsets belong to the outputs. An index
-outside the rows is an error. They differ from FlashInfer's in these ways:
+The samplers return int32 ids, or ids in the dtype of `indices`. With `indices`, output `j` is drawn
+from row `indices[j]` with that row's filters, while seeds and offsets belong to the outputs. An
+index outside the rows is an error. The functions differ from FlashInfer's in these ways:
 
 - The same seed draws different tokens, and `offset` need only advance by 1 for each call.
 - A `seed` without an `offset`, or the reverse, raises `ValueError`.
@@ -11,7 +11,8 @@ outside the rows is an error. They differ from FlashInfer's in these ways:
 - A `top_k` of 0 or less keeps every token, and probabilities need not sum to 1.
 - A row with a NaN or with no token to draw raises `ValueError` (on a GPU, see `spotweld.check`).
   With `return_valid=True` it gets id 0 and `valid=False` instead.
-- `deterministic` and `top_k_max` have no effect. Results are always deterministic.
+- `deterministic`, `is_deterministic` and `top_k_max` have no effect. Results are always
+  deterministic.
 """
 
 from dataclasses import dataclass
@@ -20,15 +21,22 @@ import torch
 from torch import Generator, Tensor
 
 from spotweld._core import dispatch
-from spotweld.sampling._options import integer, key, real
+from spotweld.sampling._options import integer, key_arguments, real
 
 __all__ = [
+    "chain_speculative_sampling",
     "min_p_sampling_from_probs",
     "sampling_from_logits",
     "sampling_from_probs",
+    "softmax",
+    "top_k_mask_logits",
+    "top_k_renorm_prob",
+    "top_k_renorm_probs",
     "top_k_sampling_from_probs",
     "top_k_top_p_sampling_from_logits",
     "top_k_top_p_sampling_from_probs",
+    "top_p_renorm_prob",
+    "top_p_renorm_probs",
     "top_p_sampling_from_probs",
 ]
 
@@ -40,11 +48,25 @@ _INTEGERS = (torch.int64, torch.int32)
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 _native = dispatch.define("flashinfer_sampling")
+_native_filter = dispatch.define("flashinfer_filter")
+_native_chain = dispatch.define("chain_speculative_sampling")
 
 
 def _shared(value: _Integer | None) -> _Integer | None:
     """Makes a seed or offset of length one a scalar, as FlashInfer applies it to every row."""
     return value.view(()) if isinstance(value, Tensor) and value.shape == (1,) else value
+
+
+def _key(
+    operator: str,
+    x: Tensor,
+    seed: _Integer | None,
+    offset: _Integer | None,
+    generator: Generator | None,
+) -> tuple[dispatch.Tensors, dispatch.Scalars]:
+    """As in FlashInfer, a seed and an offset replace the generator."""
+    generator = generator if seed is None else None
+    return key_arguments(operator, x, _shared(seed), _shared(offset), generator)
 
 
 def _cast(option: _Real, taken: tuple[torch.dtype, ...]) -> _Real:
@@ -88,16 +110,15 @@ class _Call:
         else:
             ids = torch.empty_like(dispatch.require_tensor(operator, "indices", indices))
         valid = torch.empty_like(ids, dtype=torch.bool) if return_valid else None
-        # As in FlashInfer, a seed and an offset replace the generator.
-        generator = self.generator if self.seed is None else None
         options = (
             integer(operator, "top_k", _cast(top_k, _INTEGERS)),
             real(operator, "top_p", _cast(top_p, _FLOATS)),
             real(operator, "min_p", _cast(min_p, _FLOATS)),
-            *key(operator, x, _shared(self.seed), _shared(self.offset), generator),
         )
         tensors, numbers = [tensor for tensor, _ in options], [number for _, number in options]
-        _native((x, indices, *tensors, ids, valid), (operator, *numbers, order == "joint"), False)
+        key_tensors, key_numbers = _key(operator, x, self.seed, self.offset, self.generator)
+        scalars = (operator, *numbers, *key_numbers, order == "joint")
+        _native((x, indices, *tensors, *key_tensors, ids, valid), scalars, False)
         return ids if valid is None else (ids, valid)
 
 
@@ -219,3 +240,79 @@ def top_k_top_p_sampling_from_probs(
     operator = "top_k_top_p_sampling_from_probs"
     call = _Call(operator, probs, indices, generator, check_nan, seed, offset)
     return call.draw(return_valid, top_k, top_p, order=filter_apply_order)
+
+
+def _filter(
+    operator: str,
+    x: Tensor,
+    dtype: torch.dtype | None,
+    temperature: _Real = 1.0,
+    top_k: _Integer = 0,
+    top_p: _Real = 1.0,
+) -> Tensor:
+    """The result has `dtype`, or else the dtype of `x`."""
+    name = "probs" if operator.endswith("probs") else "logits"
+    out = dispatch.require_tensor(operator, name, x).new_empty(x.shape, dtype=dtype)
+    temperatures, temperature = real(operator, "temperature", _cast(temperature, _FLOATS))
+    top_ks, top_k = integer(operator, "top_k", _cast(top_k, _INTEGERS))
+    top_ps, top_p = real(operator, "top_p", _cast(top_p, _FLOATS))
+    scalars = (operator, temperature, top_k, top_p, 0.0)
+    _native_filter((x, temperatures, top_ks, top_ps, None, out), scalars, False)
+    return out
+
+
+def softmax(
+    logits: Tensor, temperature: _Real | None = None, enable_pdl: bool | None = None
+) -> Tensor:
+    """Returns the float32 softmax of `logits / temperature`. Below 1e-5, a row is one-hot."""
+    return _filter("softmax", logits, torch.float32, 1.0 if temperature is None else temperature)
+
+
+def top_k_mask_logits(logits: Tensor, top_k: _Integer) -> Tensor:
+    """Returns the logits with -inf for each token that top-k drops. Ties are kept."""
+    return _filter("top_k_mask_logits", logits, None, top_k=top_k)
+
+
+def top_k_renorm_probs(probs: Tensor, top_k: _Integer, is_deterministic: bool = False) -> Tensor:
+    """Zeroes the probabilities that top-k drops, and scales the others to sum to 1."""
+    return _filter("top_k_renorm_probs", probs, None, top_k=top_k)
+
+
+def top_p_renorm_probs(probs: Tensor, top_p: _Real, is_deterministic: bool = False) -> Tensor:
+    """Zeroes the probabilities that top-p drops, and scales the others to a float32 sum of 1."""
+    return _filter("top_p_renorm_probs", probs, torch.float32, top_p=top_p)
+
+
+top_k_renorm_prob = top_k_renorm_probs
+top_p_renorm_prob = top_p_renorm_probs
+
+
+def chain_speculative_sampling(
+    draft_probs: Tensor,
+    draft_token_ids: Tensor,
+    target_probs: Tensor,
+    maybe_output_accepted_token_num: Tensor | None = None,
+    maybe_output_emitted_draft_token_num: Tensor | None = None,
+    deterministic: bool = True,
+    generator: Generator | None = None,
+    seed: _Integer | None = None,
+    offset: _Integer | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Runs `spotweld.verify_draft` on probabilities, and returns three int32 tensors.
+
+    They are the ids, the number of drafts that pass their own test even after a rejection, and the
+    number of drafts kept. If a tensor is given for either count, the count is added to it in place.
+    """
+    operator = "chain_speculative_sampling"
+    rows = dispatch.require_tensor(operator, "target_probs", target_probs).shape[:-1]
+    ids, passed, kept = (
+        target_probs.new_empty(shape, dtype=torch.int32) for shape in (rows, rows[:1], rows[:1])
+    )
+    key_tensors, key_numbers = _key(operator, target_probs, seed, offset, generator)
+    tensors = (target_probs, *key_tensors, draft_token_ids, draft_probs, ids, kept, passed)
+    _native_chain(tensors, key_numbers, False)
+    if maybe_output_accepted_token_num is not None:
+        passed = maybe_output_accepted_token_num.add_(passed)
+    if maybe_output_emitted_draft_token_num is not None:
+        kept = maybe_output_emitted_draft_token_num.add_(kept)
+    return ids, passed, kept
