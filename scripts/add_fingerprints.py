@@ -35,6 +35,8 @@ def replaced_functions(spec: DecoderSpec | DiTSpec) -> Iterator[FunctionType]:
             yield from (function for function in functions if defining_module(function) == module)
     if isinstance(spec, DecoderSpec):
         yield import_module("transformers.integrations.sdpa_attention").sdpa_attention_forward
+        if spec.attention.softcap is not None:  # Such a model may have only this attention.
+            yield import_module(spec.modeling).eager_attention_forward
 
 
 def add(function: FunctionType) -> None:

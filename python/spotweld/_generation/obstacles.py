@@ -64,7 +64,8 @@ def _attention_obstacles(parts: Parts) -> Iterator[str]:
     config, attentions = parts.decoder.config, parts.attentions
     if [attention.layer_idx for attention in attentions] != list(range(config.num_hidden_layers)):
         yield "some layers have no fused attention of their own"
-    if (name := config._attn_implementation) not in ("sdpa", _backends.NAME):
+    name = config._attn_implementation
+    if name not in ("sdpa", _backends.NAME) and not attentions[0].is_eager_by_default():
         yield f"you chose the {name} attention"
     if name == "sdpa" and is_sdpa_chosen():
         yield "sdpa_kernel, a patch or a function mode chose PyTorch's attention"

@@ -296,7 +296,8 @@ def test_attention_gets_the_keywords_that_it_gets_from_stock(name, monkeypatch):
         return q.transpose(1, 2), None
 
     model, inputs = make(name)
-    monkeypatch.setitem(llama.ALL_ATTENTION_FUNCTIONS._local_mapping, "sdpa", spy)
+    monkeypatch.setitem(llama.ALL_ATTENTION_FUNCTIONS._local_mapping, "spy", spy)
+    model.config._attn_implementation = "spy"
     model(**inputs, novelty=3)
     spotweld.accelerate(model)(**inputs, novelty=3)
     if name == "Ministral3":  # Before 5.23, transformers forgot to pass these on.

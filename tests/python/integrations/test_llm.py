@@ -42,10 +42,11 @@ LONGROPE = {
 
 @pytest.mark.models
 @pytest.mark.parametrize("name", LLMS)
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("attention", ["default", "eager"])
 def test_fp32_matches_stock(name, attention, default_device):
     model = make_llm(name, default_device)
-    model.set_attn_implementation(attention)
+    if attention == "eager":
+        model.set_attn_implementation(attention)
     stock = with_softcap(copy.deepcopy(model))
     assert spotweld.accelerate(model) is model
     for length in (1, 7, 40):

@@ -60,10 +60,22 @@ def test_gemma2_keeps_its_soft_cap_whichever_attention_runs(call):
     model, real = spotweld.accelerate(copy.deepcopy(stock)), torch.ones_like(tokens)
     if call == "padded on the right":
         real[0, -2:] = 0
-    uncapped = stock(tokens, attention_mask=real).logits
     expected = with_softcap(stock)(tokens, attention_mask=real).logits
-    assert error(uncapped, expected) > 1e-2
     assert error(model(tokens, attention_mask=real).logits, expected) < 1e-5
+    for block in blocks_of(stock):
+        block.self_attn.attn_logit_softcapping = None
+    assert error(stock(tokens, attention_mask=real).logits, expected) > 1e-2
+
+
+def test_gemma2s_eager_attention_still_takes_a_bias_and_gives_its_weights():
+    stock, tokens = with_softcap(make_llm("Gemma2")), make_tokens()
+    model = spotweld.accelerate(copy.deepcopy(stock))
+    bias = {"attention_mask": torch.randn(2, 1, 7, 7).tril()}
+    assert error(model(tokens, **bias).logits, stock(tokens, **bias).logits) < 1e-5
+    expected = stock(tokens, output_attentions=True).attentions
+    torch.testing.assert_close(model(tokens, output_attentions=True).attentions, expected)
+    model.config.output_attentions = True
+    torch.testing.assert_close(model(tokens).attentions, expected)
 
 
 ROPES = {

@@ -9,7 +9,7 @@ from transformers.integrations import sdpa_attention
 from spotweld import _backends
 from spotweld._backends.keys import KeyRange, Keys
 from spotweld._backends.operands import PRECISION
-from spotweld._blocks.decoder.masks import as_eager_mask, keys_of
+from spotweld._blocks.decoder.masks import as_eager_mask, as_sdpa_mask, keys_of
 from spotweld._blocks.decoder.paged import PagedLayers
 from spotweld._blocks.decoder.rotation import prepare_rotation
 from spotweld._blocks.linears import (
@@ -29,6 +29,7 @@ from spotweld._blocks.specs import AttentionSpec
 from spotweld._blocks.sublayer import Sublayer
 from spotweld._core.dispatch import is_distributed
 from spotweld._patching.known import known_function
+from spotweld._patching.modules import has_foreign_hooks
 from spotweld._patching.replacing import as_keywords, stock_parameters
 from spotweld.nn._distributed import from_local_columns, local_columns
 
@@ -40,6 +41,7 @@ _CAUSAL, _ALL = KeyRange(causal=True), KeyRange()
 class DecoderAttention(Sublayer):
     _spec: AttentionSpec
     _modeling: Any
+    _default_eager: Any
     config: Any
     head_dim: int
     is_causal: bool
@@ -91,13 +93,20 @@ class DecoderAttention(Sublayer):
             y = project(modules[spec.out], attended).view(*tokens, -1)
         return y if spec.out_dropout is None else modules[spec.out_dropout](y), weights
 
+    def is_eager_by_default(self) -> bool:
+        """Whether the model has eager attention only because SDPA lacks its soft cap."""
+        config, eager = self.config, self._modeling.eager_attention_forward
+        if eager is not self._default_eager or config._attn_implementation != "eager":
+            return False
+        return not (config.output_attentions or has_foreign_hooks(self))  # They read the weights.
+
     def fusion_status(self) -> tuple[str, str]:
         """The state and the reason that `report` shows."""
         name, precision = self.config._attn_implementation, vars(self).get(PRECISION)
         projection = self.input_projections()[0]
         if name == _backends.NAME:
             return "fused", describe_precision(projection, precision)
-        if name != "sdpa":
+        if name != "sdpa" and not self.is_eager_by_default():
             return "fused", f"The model's {name} attention"
         if self._modeling.ALL_ATTENTION_FUNCTIONS["sdpa"] is not _SDPA:
             return "partly fused", "Its sdpa function is not one that Spotweld knows, so that runs"
@@ -155,10 +164,14 @@ class DecoderAttention(Sublayer):
         )
         batch, queries, keys = *q.shape[:2], k.shape[2]
         is_causal = queries > 1 and self.is_causal and options.get("is_causal") is not False
-        is_usual = attend is _SDPA and not self.training and _sdpa_ignores(options)
-        if is_usual and replaces_sdpa(q, k, v, at_any_speed=softcap is not None):
+        is_eager = attend is self._default_eager and self.is_eager_by_default()
+        is_usual = (attend is _SDPA or is_eager) and not self.training and _sdpa_ignores(options)
+        if is_usual and replaces_sdpa(q, k, v, at_any_speed=is_eager or softcap is not None):
             visible: Keys | None
-            if mask is not None:
+            if is_eager:
+                seen = as_sdpa_mask(mask, self.layer_idx)
+                visible = keys_of(seen, (batch, queries, keys), window, self.layer_idx)
+            elif mask is not None:
                 visible = keys_of(mask, (batch, queries, keys), window, self.layer_idx)
             elif is_causal:
                 visible = _CAUSAL

@@ -2,6 +2,7 @@
 
 from functools import partial
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 from torch import nn
@@ -18,6 +19,7 @@ from spotweld._blocks.norms import TORCH_NORMS
 from spotweld._blocks.specs import DecoderSpec
 from spotweld._blocks.sublayer import Sublayer
 from spotweld._core.scheme import FP8_GROUP
+from spotweld._patching.known import known_function
 from spotweld._patching.replacing import derive
 from spotweld.nn import QuantizedLinear
 
@@ -40,6 +42,7 @@ def build(spec: DecoderSpec) -> Family:
         _spec=attention,
         _input_projections=attention.qkv,
         _modeling=modeling,
+        _default_eager=staticmethod(_default_eager(modeling)),
     )
     if isinstance(spec.norm, str):
         parts |= fused(spec.norm, DecoderRMSNorm, _spec=spec)
@@ -68,6 +71,14 @@ def build(spec: DecoderSpec) -> Family:
         outside_blocks=tuple(outside_blocks),
         finish=partial(_prepare_linears, spec, linears),
     )
+
+
+def _default_eager(modeling: ModuleType) -> Any:
+    """The family's eager attention, if we know its code and its models have no SDPA to choose."""
+    own = (x for x in vars(modeling).values() if getattr(x, "__module__", "") == modeling.__name__)
+    if all(getattr(x, "_supports_sdpa", True) for x in own):
+        return None
+    return known_function(modeling, "eager_attention_forward")
 
 
 def _prepare_linears(spec: DecoderSpec, linears: tuple[str, ...], block: nn.Module) -> None:

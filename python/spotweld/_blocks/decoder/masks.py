@@ -43,6 +43,18 @@ def _read(mask: Tensor, batch: int, window: int | None) -> Keys | None:
     return KeyRange(True, limits, starts.expand(batch), ends.expand(batch))
 
 
+def as_sdpa_mask(mask: Any, layer: int) -> Tensor | None:
+    """Eager attention's mask as a boolean one, or None if it may do more than hide keys."""
+    if not isinstance(mask, Tensor) or not mask.is_floating_point() or not can_read(mask):
+        return None
+
+    def read() -> Tensor | None:
+        seen = mask == 0
+        return seen if torch.equal(mask, additive(seen, mask.dtype)) else None
+
+    return once_per_pass(mask, layer, None, read)
+
+
 def as_eager_mask(mask: Any, q: Tensor, keys: int, is_causal: bool, bias: Tensor | None) -> Any:
     """What SDPA would add to the scores of `q`, which is `[B, heads, S, D]`, or None."""
     if mask is None and is_causal:
