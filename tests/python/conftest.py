@@ -93,12 +93,12 @@ def _no_grad():
 @pytest.fixture
 def _our_matmuls(monkeypatch):
     """Gives a model's matmuls of up to 16 rows to our kernels on every back end, fast or not."""
-    is_faster = speed.is_faster
+    # The compiler would look for this file's globals in whichever conftest.py was imported last.
+    is_faster, halves, cpus = speed.is_faster, speed.HALF_DTYPES, CPU_BACKENDS
+    float32 = torch.float32
 
     def is_taken(kernels, dtype, rows, *rest):
-        takes_dtype = dtype in speed.HALF_DTYPES or (
-            dtype == torch.float32 and kernels in CPU_BACKENDS
-        )
+        takes_dtype = dtype in halves or (dtype == float32 and kernels in cpus)
         is_skinny = takes_dtype and kernels != "none" and rows is not None and rows <= 16
         return is_skinny or is_faster(kernels, dtype, rows, *rest)
 
