@@ -1,7 +1,7 @@
 // The CPU matmul for up to 16 rows: product = x @ weight^T, in one pass over the weight.
 //
 // A task takes kLanes rows of the weight and walks along K in slices. It converts the weight to
-// FP32 in registers, while it prefetches the next slice. Only x is converted ahead of time, into
+// FP32 in registers, while it prefetches what comes next. Only x is converted ahead of time, into
 // L1.
 //
 // The SIMD lanes run along K. Each element of the product has kPairs partial sums, each of which
@@ -30,8 +30,7 @@ class SkinnyTile {
     __builtin_memset(partials_, 0, round_up(rows_, kMicroRows) * sizeof partials_[0]);
 
     const std::int64_t in_place = weight.first.step == 1 ? shape.k / kLanes * kLanes : 0;
-    // One row is bound by memory alone, and is fastest with long slices and a short prefetch
-    // distance.
+    // One row is bound by memory alone, and is fastest with long slices.
     const int width = rows_ == 1 ? kSlice * kMicroRows : kSlice;
     for (std::int64_t first = 0; first < in_place; first += width) {
       const Span slice = span_at(first, width, in_place);
@@ -39,7 +38,7 @@ class SkinnyTile {
       const std::int64_t next =
           slice.end() < in_place ? kSlice * kSize : kLanes * weight.stride_bytes - first * kSize;
       add_slice(slice, {weight[columns.first].data + first * kSize, weight.stride_bytes,
-                        rows_ == 1 ? kShortPrefetchBytes : next});
+                        rows_ <= kFewRows ? kPrefetchRows * weight.stride_bytes : next});
     }
     // What is left is a partial chunk, or all of a weight whose rows are not contiguous.
     for (std::int64_t first = in_place; first < shape.k; first += kLanes) {
@@ -68,9 +67,12 @@ class SkinnyTile {
 
   static constexpr std::int64_t kSize = sizeof(Element);
   static constexpr int kSlice = 512;
-  static constexpr std::int64_t kShortPrefetchBytes = 1024;
   /// The most rows of x whose accumulators, for two rows of the weight, fit in registers.
   static constexpr int kMicroRows = kRegisterLanes == 16 ? 8 : 4;
+  /// Up to this many rows of x are bound by memory. They prefetch kPrefetchRows rows of the weight
+  /// ahead, into L2, which has room for more outstanding misses than L1.
+  static constexpr int kFewRows = kMicroRows / 2;
+  static constexpr int kPrefetchRows = 8;
 
   /// The task's weight rows within one slice. Each is contiguous and a whole number of chunks.
   struct Weights {
@@ -86,7 +88,7 @@ class SkinnyTile {
     if constexpr (constexpr int kLower = kRows > 2 ? kRows - 2 : 1; kRows > 1) {
       if (passes * kLower >= rows_) return add_slice<kLower>(slice, weights);
     }
-    constexpr int kColumns = kRows <= kMicroRows / 2 ? 4 : 2;
+    constexpr int kColumns = kRows <= kFewRows ? 4 : 2;
     const int chunks = ceil_div(slice.count, kLanes);
     const int prefetch_stride = kLanes * kSize / passes;  // The passes share the prefetching.
     for (int row = 0; row < rows_; row += kRows) {
@@ -136,8 +138,8 @@ class SkinnyTile {
 #pragma GCC unroll 4
       for (int n = 0; n < kColumns; ++n) {
         w[n] = widen_pairs<T>(sources[n] + i * kLanes * kSize, part);
-        prefetch_lines<kLanes * kSize, /*kToL1=*/true>(sources[n],
-                                                       weights.ahead_bytes + i * prefetch_stride);
+        prefetch_lines<kLanes * kSize, /*kToL1=*/(kRows > kFewRows)>(
+            sources[n], weights.ahead_bytes + i * prefetch_stride);
       }
 #pragma GCC unroll 8
       for (int m = 0; m < kRows; ++m) {
