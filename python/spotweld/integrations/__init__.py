@@ -53,7 +53,9 @@ def accelerate(
     always called, with plain tensors, so the fusions that would skip it are dropped. A global
     module hook does this to every module. A module whose source code Spotweld does not recognize,
     or cannot find, keeps that code. Spotweld looks for hooks and patches on every call, but a patch
-    that comes after `torch.compile` has traced the model needs `torch.compiler.reset()`.
+    that comes after `torch.compile` has traced the model needs `torch.compiler.reset()`. The Hub
+    kernels that transformers loads by default, for norms, activations and RoPE, give way to
+    Spotweld's. Any other Hub kernel counts as a wrapper.
 
     **Matmuls.** An unquantized linear uses Spotweld's matmul or PyTorch's, depending on the number
     of rows in its input. Under autocast, all use PyTorch's. On a CPU, `report` gives the numbers.

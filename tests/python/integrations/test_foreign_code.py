@@ -181,6 +181,30 @@ def test_a_hub_kernel_for_rope_runs():
     assert error(model(**inputs).logits, stock(**inputs).logits) < 1e-5
 
 
+@pytest.mark.parametrize("owner", ["kernels-community", "someone"])
+def test_only_transformers_default_kernels_are_replaced(owner, monkeypatch):
+    """Recent releases put them into every model that `from_pretrained` loads onto a GPU."""
+    kernels, package = pytest.importorskip("kernels"), owner.replace("-", "_")
+    origin = types.SimpleNamespace(repo_id=f"{owner}/rotary")
+    loaded = types.SimpleNamespace(module=types.ModuleType(package), repo_info=origin)
+    monkeypatch.setattr(kernels, "get_loaded_kernels", lambda: [loaded])
+    forward = eval("lambda self, *_: 1 / 0", {"__name__": f"{package}.layers"})
+    model, inputs = make("Llama")
+    expected, block = model(**inputs).logits, model.model.layers[0]
+    parts = block.input_layernorm, block.mlp.act_fn, *block.self_attn._kernel_funcs.values()
+    for part in (*parts, model.model.norm):
+        part.forward = types.MethodType(forward, part)
+    spotweld.accelerate(model)
+    if owner == "someone":
+        with pytest.raises(ZeroDivisionError):
+            model(**inputs)
+        return
+    assert spotweld.report(model).generate.state == "fused"
+    torch.compiler.reset()
+    for each in (model, torch.compile(model, fullgraph=True, backend="eager")):
+        assert error(each(**inputs).logits, expected) < 1e-5
+
+
 @pytest.fixture
 def release(tmp_path, monkeypatch):
     """Gives LlamaMLP another `forward`, which belongs to transformers as a new release's would."""
