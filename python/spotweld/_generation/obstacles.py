@@ -19,7 +19,7 @@ from spotweld._generation.prompt import Prompt
 from spotweld._patching.known import defining_module, unknown_code
 from spotweld._patching.modules import has_foreign_hooks, has_hub_kernels
 
-_STATELESS = ("spotweld.", "torch.", "transformers.", "peft.tuners.lora.")
+_STATELESS = ("spotweld.", "torch.", "transformers.", "kernels.", "peft.tuners.lora.")
 """The packages whose modules do the same in every step, so that a graph may replay them."""
 _LOOP_METHODS = (
     "_prefill",
