@@ -2,6 +2,7 @@
 
 import sys
 from functools import cache
+from types import MethodType
 from typing import Any
 
 from torch import nn
@@ -23,8 +24,9 @@ def is_wrapped(module: nn.Module) -> bool:
     """
     if (forward := module.__dict__.get("forward")) is None:
         return False
-    if (function := getattr(forward, "__func__", None)) is None:
+    if not isinstance(forward, MethodType):
         return True
+    function = forward.__func__
     return function is not type(module).forward and not _is_default_kernel(function)
 
 

@@ -200,9 +200,11 @@ def test_only_transformers_default_kernels_are_replaced(owner, monkeypatch):
             model(**inputs)
         return
     assert spotweld.report(model).generate.state == "fused"
+    assert error(model(**inputs).logits, expected) < 1e-5
+    del block.mlp.act_fn.forward  # A compiled MLP calls its activation.
     torch.compiler.reset()
-    for each in (model, torch.compile(model, fullgraph=True, backend="eager")):
-        assert error(each(**inputs).logits, expected) < 1e-5
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    assert error(compiled(**inputs).logits, expected) < 1e-5
 
 
 @pytest.fixture
