@@ -1,5 +1,7 @@
 // The general sampler on the CPU, with one thread per row. adjusted_task.hpp has the algorithm.
-// Each pass adjusts the logits again, so a row of any length needs no buffer.
+//
+// The thread's workspace keeps the adjusted values of the first 131072 tokens. The others are
+// adjusted again in each pass, so a row of any length needs no scratch.
 #include "sampling/adjusted_task.hpp"
 #include "sampling/row_tokens_cpu.hpp"
 #include "simd/parallel.hpp"
@@ -23,19 +25,38 @@ struct LaneChunk : Columns {
   SPOTWELD_INLINE static Floats widen(const Floats& fetched, DType) { return fetched; }
 
   template <class Make>
-  SPOTWELD_INLINE static Floats from(Make make) {
-    return lane_by_lane(make);
+  SPOTWELD_INLINE static Floats map(const Floats& x, Make make) {
+    float lanes[kLanes];  // g++ vectorizes a loop over these, but not one over x[i].
+    __builtin_memcpy(lanes, &x, sizeof lanes);
+    return lane_by_lane([&](int i) { return make(i, lanes[i]); });
   }
 };
 
-struct AdjustedValues {
-  AdjustedRow row;
-
-  static bool dense() { return false; }
-  void prefetch(Columns) const {}
-  __attribute__((flatten, noinline)) Floats operator()(Columns columns) const {
-    return row.read(LaneChunk{columns});
+class AdjustedValues {
+ public:
+  template <class Edit>
+  void load(Edit edit, std::int64_t width) {
+    edit(row_);
+    for_each_chunk(width < kKeptColumns ? width : kKeptColumns,
+                   [&](Columns columns) { kept_[columns.first / kLanes] = read(columns); });
   }
+
+  static bool dense() { return true; }
+  void prefetch(Columns) const {}
+  SPOTWELD_INLINE Floats operator()(Columns columns) const {
+    if (columns.first < kKeptColumns) return kept_[columns.first / kLanes];
+    return read({columns.first, columns.count});  // The operands may have any strides.
+  }
+
+ private:
+  static constexpr std::int64_t kKeptColumns = kWorkspaceBytes / sizeof(float);
+
+  __attribute__((flatten, noinline)) Floats read(Columns columns) const {
+    return row_.read(LaneChunk{columns});
+  }
+
+  AdjustedRow row_;
+  Floats* kept_ = static_cast<Floats*>(thread_workspace());
 };
 
 /// The Tokens of AdjustedTask.
@@ -49,7 +70,7 @@ class AdjustedTokens : public RowTokens<AdjustedValues> {
 
   template <class Edit>
   float load(Edit edit) {
-    edit(values_.row);
+    values_.load(edit, width_);
     return row_max_ = find_maxima(maxima_);
   }
 

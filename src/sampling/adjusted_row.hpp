@@ -17,9 +17,9 @@ struct Penalties {
   float presence = 0;
 
   SPOTWELD_INLINE float apply(float logit, std::uint32_t count, bool in_prompt) const {
-    if (count == 0 && !in_prompt) return logit;
-    logit = logit > 0 ? logit / repetition : logit * repetition;
-    return count == 0 ? logit : logit - frequency * static_cast<float>(count) - presence;
+    const float repeated = logit > 0 ? logit / repetition : logit * repetition;
+    const float generated = repeated - frequency * static_cast<float>(count) - presence;
+    return count != 0 ? generated : in_prompt ? repeated : logit;
   }
 };
 
@@ -53,8 +53,8 @@ struct AdjustedRow {
   ///
   /// A Chunk is `count` columns, at most Chunk::kSize, from `first`, which is a multiple of that
   /// size. `chunk.fetch(row)` starts to load them, and `Chunk::widen(fetched, dtype)` converts them
-  /// to floats. A fetched int32 is the bits of a float. `Chunk::from(make)` calls `make(i)` for
-  /// each element.
+  /// to floats. A fetched int32 is the bits of a float. `Chunk::map(x, make)` replaces each element
+  /// with `make(i, x[i])`.
   template <class Chunk>
   SPOTWELD_INLINE auto read(const Chunk& chunk) const {
     constexpr std::uint32_t kAll = ~0U >> (kTokensPerMaskWord - Chunk::kSize);
@@ -76,7 +76,7 @@ struct AdjustedRow {
     if (logit_bias) x = x + Chunk::widen(bias, logit_bias.dtype);
     if (token_counts || prompt_mask) x = penalize(chunk, x, counts, prompt_word >> shift & kAll);
     if (allowed != kAll) {
-      x = Chunk::from([&](int i) { return allowed >> i & 1 ? x[i] : -kInfinity; });
+      x = Chunk::map(x, [&](int i, float value) { return allowed >> i & 1 ? value : -kInfinity; });
     }
     if (!draft_probs) return x;
     const auto drafted = Chunk::widen(chunk.fetch(draft_probs), draft_probs.dtype);
@@ -88,11 +88,9 @@ struct AdjustedRow {
   SPOTWELD_INLINE Values penalize(const Chunk& chunk, const Values& x, const Values& fetched_counts,
                                   std::uint32_t in_prompt) const {
     std::uint32_t counts[Chunk::kSize];
+    __builtin_memcpy(counts, &fetched_counts, sizeof counts);
     std::uint32_t any = in_prompt;
-    for (int i = 0; i < Chunk::kSize; ++i) {
-      const auto count = static_cast<std::int32_t>(bits_of(fetched_counts[i]));
-      any |= counts[i] = count > 0 ? count : 0;
-    }
+    for (std::uint32_t& count : counts) any |= count = count >> 31 ? 0 : count;
     for (int draft = 0; draft < earlier_drafts; ++draft) {
       const auto place = static_cast<std::uint64_t>(draft_ids.index_at(draft)) - chunk.first;
       if (place >= Chunk::kSize) continue;
@@ -100,7 +98,9 @@ struct AdjustedRow {
       for (int i = 0; i < Chunk::kSize; ++i) counts[i] += i == static_cast<int>(place);
     }
     if (any == 0) return x;
-    return Chunk::from([&](int i) { return penalties.apply(x[i], counts[i], in_prompt >> i & 1); });
+    return Chunk::map(x, [&](int i, float logit) {
+      return penalties.apply(logit, counts[i], in_prompt >> i & 1);
+    });
   }
 };
 

@@ -155,11 +155,15 @@ class AdjustedTask {
   /// Writes the row's probabilities or logits. Unless `only` is -1, no other column is kept.
   SPOTWELD_INLINE void store(const Distribution& target, int only) {
     tokens_.store(p_.processed[request_.own_row], [&](int first, auto x) {
-      if (only >= 0) x = Chunk::from([&](int i) { return first + i == only ? x[i] : -kInfinity; });
+      if (only >= 0) {
+        x = Chunk::map(x,
+                       [&](int i, float value) { return first + i == only ? value : -kInfinity; });
+      }
       if (p_.task == SamplingTask::kProbabilities) return target.of(x);
-      return Chunk::from([&](int i) {
-        return x[i] >= target.threshold ? x[i] / options_.temperature : -kInfinity;
-      });
+      return Chunk::map(
+          x, [threshold = target.threshold, temperature = options_.temperature](int, float logit) {
+            return logit >= threshold ? logit / temperature : -kInfinity;
+          });
     });
   }
 

@@ -36,8 +36,8 @@ struct PackChunk {
   }
 
   template <class Make>
-  __device__ __forceinline__ static Values from(Make make) {
-    return Values::from(make);
+  __device__ __forceinline__ static Values map(const Values& x, Make make) {
+    return Values::from([&](int i) { return make(i, x[i]); });
   }
 
  private:
