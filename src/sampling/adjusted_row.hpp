@@ -56,7 +56,7 @@ struct AdjustedRow {
   /// to floats. A fetched int32 is the bits of a float. `Chunk::map(x, make)` replaces each element
   /// with `make(i, x[i])`.
   template <class Chunk>
-  SPOTWELD_INLINE auto read(const Chunk& chunk) const {
+  SPOTWELD_INLINE typename Chunk::Values read(const Chunk& chunk) const {
     constexpr std::uint32_t kAll = ~0U >> (kTokensPerMaskWord - Chunk::kSize);
     const auto fetch = [&](const Row& row) {
       return row ? chunk.fetch(row) : Chunk::Values::all(0);
@@ -91,6 +91,9 @@ struct AdjustedRow {
     __builtin_memcpy(counts, &fetched_counts, sizeof counts);
     std::uint32_t any = in_prompt;
     for (std::uint32_t& count : counts) any |= count = count >> 31 ? 0 : count;
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
     for (int draft = 0; draft < earlier_drafts; ++draft) {
       const auto place = static_cast<std::uint64_t>(draft_ids.index_at(draft)) - chunk.first;
       if (place >= Chunk::kSize) continue;

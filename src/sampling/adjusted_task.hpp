@@ -39,20 +39,19 @@ template <class Tokens>
 SPOTWELD_INLINE float nucleus_threshold(Tokens& tokens, const RowOptions& options,
                                         const TokenWeights& weights, float low, float row_max) {
   constexpr float kMassless = 0x1p-52F;  // A smaller weight rounds to 0 in fixed point.
-  std::uint64_t low_mass = tokens.sum_mass(weights, low);
-  const double needed = options.top_p * static_cast<double>(low_mass);
+  const double needed = options.top_p * static_cast<double>(tokens.sum_mass(weights, low));
   low = at_least(weights.min_p_threshold(kMassless, options.temperature), low);
   for (float high = row_max;; high = tokens.largest_below(high)) {
-    std::uint64_t high_mass = tokens.sum_mass(weights, high);
-    if (static_cast<double>(high_mass) >= needed) return high;
-    for (bool passed_a_token = true; passed_a_token;) {
+    std::uint64_t mass = tokens.sum_mass(weights, high), previous_mass = 0;
+    if (static_cast<double>(mass) >= needed) return high;
+    while (mass != previous_mass) {
       const float middle = weights.midpoint(low, high);
-      const std::uint64_t mass = tokens.sum_mass(weights, middle);
-      passed_a_token = mass != low_mass && mass != high_mass;
+      previous_mass = mass;
+      mass = tokens.sum_mass(weights, middle);
       if (static_cast<double>(mass) >= needed) {
-        low = middle, low_mass = mass;
+        low = middle;
       } else {
-        high = middle, high_mass = mass;
+        high = middle;
       }
     }
   }
@@ -154,7 +153,7 @@ class AdjustedTask {
 
   /// Writes the row's probabilities or logits. Unless `only` is -1, no other column is kept.
   SPOTWELD_INLINE void store(const Distribution& target, int only) {
-    tokens_.store(p_.processed[request_.own_row], [&](int first, auto x) {
+    tokens_.store(p_.processed[request_.own_row], [&](int first, typename Chunk::Values x) {
       if (only >= 0) {
         x = Chunk::map(x,
                        [&](int i, float value) { return first + i == only ? value : -kInfinity; });

@@ -3,7 +3,8 @@
 execute_process(COMMAND ${NM} --defined-only --demangle ${OBJECTS}
   OUTPUT_VARIABLE symbols COMMAND_ERROR_IS_FATAL ANY)
 string(REGEX MATCHALL " W [^\n]+" weak "${symbols}")
-list(FILTER weak EXCLUDE REGEX "k${ISA}::|__clang_call_terminate")
+# nm leaves a name mangled if its lambdas nest too deeply.
+list(FILTER weak EXCLUDE REGEX "k${ISA}::|4simd[0-9]k${ISA}|__clang_call_terminate")
 if(weak)
   list(JOIN weak "\n" weak)
   message(FATAL_ERROR "Mark these SPOTWELD_INLINE, or keep them out of the CPU kernels:\n${weak}")
