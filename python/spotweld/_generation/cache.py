@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spotweld._generation.transfers import upload, upload_to
+from spotweld._generation.transfers import HOST, upload, upload_to
 from spotweld._generation.workspace import Workspace
 from spotweld.fmha import write_kv_cache
 
@@ -23,6 +23,7 @@ class PagedCache:
     def __init__(self, workspace: Workspace, mask: Tensor, limit: int) -> None:
         """`mask` is the prompt's, on the host. A row will get at most `limit` more tokens."""
         self._workspace, self._mask, self._limit = workspace, mask, limit
+        self._used_layers: set[int] = set()
         self.prompt_lengths = mask.sum(1)
         pages = self._pages_for(0)
         if pages.sum() > workspace.page_count:
@@ -41,6 +42,7 @@ class PagedCache:
 
     def pages(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """The layer's pages, which are made on first use for heads like those of `k` and `v`."""
+        self._used_layers.add(layer)
         layers = self._workspace.layers
         pages = layers.get(layer)
         if pages is None or pages[0].dtype != k.dtype or pages[0].shape[2:] != k.shape[2:]:
@@ -53,7 +55,7 @@ class PagedCache:
         old_pages, old_counts = self._first_pages, self._page_counts
         self._lay_out(self._pages_for(count))
         moves = (self._first_pages - old_pages).repeat_interleave(old_counts)
-        targets = upload(torch.arange(len(moves)) + moves, self._workspace.device)
+        targets = upload(torch.arange(len(moves), device=HOST) + moves, self._workspace.device)
 
         def moved(old: Tensor) -> Tensor:
             return self._new_pages(old).index_copy_(0, targets, old[: len(targets)])
@@ -72,11 +74,12 @@ class PagedCache:
 
     def store(self, cache: Any, count: int) -> None:
         """Appends what transformers' cache lacks of the prompt and of the next `count` tokens."""
-        later = self.next_slots.unsqueeze(1) + torch.arange(count)
+        later = self.next_slots.unsqueeze(1) + torch.arange(count, device=HOST)
         slots = torch.cat([self.prompt_slots(), later], 1)[:, cache.get_seq_length() :]
         slots = upload(slots, self._workspace.device)
         is_padding, slots = (slots < 0)[..., None, None], slots.clamp(min=0)
-        for index, pages in sorted(self._workspace.layers.items()):
+        for index in sorted(self._used_layers):
+            pages = self._workspace.layers[index]
             k, v = (part.flatten(0, 1)[slots].masked_fill_(is_padding, 0) for part in pages)
             cache.update(k.transpose(1, 2), v.transpose(1, 2), index)
 
@@ -95,7 +98,9 @@ class PagedCache:
         self._first_pages = pages.cumsum(0) - pages
         self.room = int((pages * PAGE_SIZE - self.prompt_lengths).min())
         """The number of tokens that fit after every prompt."""
-        table = (self._first_pages.unsqueeze(1) + torch.arange(total)).clamp(max=total - 1)
+        table = (self._first_pages.unsqueeze(1) + torch.arange(total, device=HOST)).clamp(
+            max=total - 1
+        )
         self.block_table = workspace.tensor("block table", table.shape, torch.int32)
         upload_to(self.block_table, table.int())
 

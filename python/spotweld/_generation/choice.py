@@ -8,22 +8,34 @@ from torch import Tensor
 from transformers import LogitsProcessorList
 
 from spotweld._generation.graphs import generator_lock
-from spotweld._generation.processors import take_filters
+from spotweld._generation.processors import Ban, take_bans, take_filters, take_penalty
 from spotweld._generation.prompt import Prompt
 from spotweld._generation.text import Text
+from spotweld._generation.transfers import HOST, upload_to
 from spotweld._generation.workspace import Workspace
-from spotweld.sampling import sample
+from spotweld.sampling import pack_token_mask, sample
 
 
 class Choice:
-    def __init__(self, prompt: Prompt, processors: Any, text: Text, workspace: Workspace) -> None:
-        self._text, self._workspace = text, workspace
-        self._device = prompt.ids.device
-        self._is_greedy = not prompt.config.do_sample
+    def __init__(
+        self, prompt: Prompt, processors: Any, text: Text, workspace: Workspace, has_drafts: bool
+    ) -> None:
+        self._ids, self._text, self._workspace = prompt.ids, text, workspace
+        self.is_greedy = not prompt.config.do_sample
         self._processors = LogitsProcessorList(processors)
-        self._filters = take_filters(self._processors) if text.scores is None else {}
+        self._numbers: dict[str, float] = {}
+        self._bans: list[Ban] = []
+        self._active_bans: list[Ban] | None = None
+        if text.scores is None:  # Otherwise transformers' own processors must make the scores.
+            self._numbers = take_filters(self._processors)
+            rest = list(self._processors)
+            bans, penalty = take_bans(rest), take_penalty(rest)
+            if not rest and not has_drafts:
+                self._processors.clear()
+                self._bans, self._numbers = bans, self._numbers | penalty
         self.options: dict[str, Any] = {}
-        """The keywords of `sample`, but for the offset."""
+        """The keywords of `sample`, without the seed and the offset."""
+        self.seed: int | Tensor = 0
 
     @property
     def needs_host(self) -> bool:
@@ -34,35 +46,54 @@ class Choice:
     @property
     def key(self) -> Hashable:
         """All that a graph of `draw` bakes in. It reads the options' values from tensors."""
-        return self._is_greedy, tuple(self.options)
+        return self.is_greedy, tuple(self.options)
 
-    def start(self) -> None:
-        """Puts the options on the device."""
-        if self._is_greedy:
-            self.options = {"temperature": 0.0, "seed": 0}
-            return
-        for name, value in self._filters.items():
+    def start(self, logits: Tensor) -> None:
+        """Puts the options on the device, given the prompt's logits."""
+        options, tensor = self.options, self._workspace.tensor
+        self._vocabulary = logits.shape[-1]
+        for name, value in self._numbers.items():
             dtype = torch.int64 if name == "top_k" else torch.float32
-            self.options[name] = self._workspace.tensor(name, (), dtype).fill_(value)
-        with generator_lock:
-            self.options["seed"] = self._workspace.tensor("seed", ()).random_()
+            options[name] = tensor(name, (), dtype).fill_(value)
+        if "repetition_penalty" in options:
+            counts = options["token_counts"] = tensor("token_counts", logits.shape, torch.int32)
+            counts.zero_().scatter_(1, self._ids.to(counts.device, torch.int64), 1)
+        if self._bans:
+            options["token_mask"] = tensor("token_mask", [-(-self._vocabulary // 32)], torch.int32)
+        if self.is_greedy:
+            options["temperature"] = 0.0
+        else:
+            with generator_lock:
+                self.seed = tensor("seed", ()).random_()
+
+    def update_bans(self, new_tokens: int) -> None:
+        """Call it before queuing the draw that follows this many new tokens."""
+        active = [ban for ban in self._bans if self._ids.shape[1] + new_tokens < ban.until]
+        if self._bans and active != self._active_bans:
+            self._active_bans = active
+            allowed = torch.ones(self._vocabulary, dtype=torch.bool, device=HOST)
+            allowed[[t for ban in active for t in ban.tokens if 0 <= t < len(allowed)]] = False
+            upload_to(self.options["token_mask"], pack_token_mask(allowed))
 
     def process(self, ids: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
         """Runs the processors that are left. Returns the logits before and after, as float32."""
-        logits = logits.to(self._device, torch.float32, copy=True)
+        logits = logits.to(ids.device, torch.float32, copy=True)
         return logits, self._processors(ids, logits)
 
     def draw(self, logits: Tensor, offset: int | Tensor, out: Tensor) -> None:
         """Writes a token for each row of `[B, V]` to `out`, which is `[B, 1]`."""
-        sample(logits, **self.options, offset=offset, out=out[:, 0])
+        sample(logits, **self.options, seed=self.seed, offset=offset, out=out[:, 0])
+        if "token_counts" in self.options:
+            self.options["token_counts"].scatter_(1, out, 1)
 
     def choose(self, logits: Tensor, out: Tensor) -> None:
         """As `draw`, for the text's next token, with the processors and outside a graph."""
         if self.needs_host:
             logits, scores = self.process(self._text.ids(), logits)
             self._text.record(logits, scores)
-            if self._is_greedy and self._processors:  # They may leave an ended row no token.
+            if self.is_greedy and self._processors:  # They may leave an ended row no token.
                 out.copy_(scores.argmax(-1, keepdim=True))
                 return
             logits = scores.to(out.device)
+        self.update_bans(self._text.new_tokens)
         self.draw(logits, self._text.new_tokens, out)

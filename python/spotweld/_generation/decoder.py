@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from spotweld._blocks import speed
 from spotweld._blocks.decoder.paged import PagedLayers
 from spotweld._generation.attention import PromptAttention, StepAttention
 from spotweld._generation.cache import PagedCache
 from spotweld._generation.parts import Parts
 from spotweld._generation.prompt import CACHE, Prompt
 from spotweld._generation.snapshot import take_snapshot
-from spotweld._generation.transfers import upload, upload_to
+from spotweld._generation.transfers import HOST, upload, upload_to
 from spotweld._generation.workspace import Workspace
 
 _MIN_REPLAYS = 4
@@ -50,10 +49,14 @@ class Decoder:
         """The number of tokens in the cache after the prompt. Lower it to take some back."""
 
     def prefill(self) -> Tensor:
-        """Runs the prompt, and returns the logits `[B, V]` that follow it."""
-        prompt, weight = self._prompt, self._parts.embeddings
-        kind = speed.kernels_of(weight), weight.dtype, self._parts.attentions[0].head_dim
-        if prompt.is_plain and speed.is_attention_faster(*kind, is_decoding=False):
+        """Runs the prompt, and returns the logits `[B, V]` that follow it.
+
+        An unusual prompt runs as on transformers' loop, and is then copied into the pages.
+        """
+        parts, prompt = self._parts, self._prompt
+        # A model from outside the decoder's family may have its own idea of a prompt's mask.
+        is_causal = prompt.is_plain and type(parts.model).__module__ == parts.modeling
+        if is_causal and parts.is_attention_faster(is_decoding=False):
             return self._prefill_pages()[:, -1]
         logits: Tensor = self._model._prefill(prompt.ids, prompt.config, prompt.keywords).logits
         if self.limit > 0:
@@ -78,6 +81,18 @@ class Decoder:
         self.fed += width
         self._counted = self.fed, width
         return result
+
+    def feed(self, tokens: list[int]) -> Tensor:
+        """Feeds a batch of one these tokens, and returns their logits `[1, len(tokens), V]`."""
+        width = count = len(tokens)
+        if self.workspace.has_graphs:  # Each width needs a graph, and a few more rows are free.
+            width = min(1 << (count - 1).bit_length(), self.limit - self.fed)
+        upload_to(
+            self.tokens(width), torch.tensor([tokens + tokens[-1:] * (width - count)], device=HOST)
+        )
+        logits = self.step(width)
+        self.fed -= width - count
+        return logits[:, :count]
 
     def store(self, count: int) -> None:
         """Leaves the prompt and the next `count` tokens in transformers' cache."""
@@ -106,9 +121,9 @@ class Decoder:
             self._set_counters(width)
 
     def _set_counters(self, width: int) -> None:
-        places, end = torch.arange(self.fed, self.fed + width), self.fed + width
+        places, end = torch.arange(self.fed, self.fed + width, device=HOST), self.fed + width
         values = Counters(
-            fed=torch.tensor([end]),
+            fed=torch.tensor([end], device=HOST),
             slots=self._cache.next_slots.unsqueeze(1) + places,
             seq_lens=self._cache.prompt_lengths + end,
             position_ids=self._last_positions + 1 + places,

@@ -11,7 +11,7 @@ from spotweld._generation.cache import PAGE_SIZE
 from spotweld._generation.choice import Choice
 from spotweld._generation.decoder import Decoder
 from spotweld._generation.text import Text
-from spotweld._generation.transfers import Download, upload
+from spotweld._generation.transfers import HOST, Download, upload
 
 
 def decode(decoder: Decoder, choice: Choice, text: Text) -> None:
@@ -27,10 +27,12 @@ def decode(decoder: Decoder, choice: Choice, text: Text) -> None:
     def step() -> Tensor | Download:
         if choice.needs_host:
             return decoder.step()[:, -1]
+        choice.update_bans(decoder.fed + 1)
         return Download(decoder.step(1, draw, choice.key)[decoder.fed])
 
-    result: Tensor | Download = decoder.prefill()
-    choice.start()
+    logits = decoder.prefill()
+    choice.start(logits)
+    result: Tensor | Download = logits
     while True:
         if isinstance(result, Tensor):
             choice.choose(result, tokens)
@@ -56,6 +58,8 @@ class _Padding:
             return
         if self._rows != self._text.has_ended:
             self._rows = self._text.has_ended
-            self._mask = upload(torch.tensor(self._rows).unsqueeze(1), self._tokens.device)
+            self._mask = upload(
+                torch.tensor(self._rows, device=HOST).unsqueeze(1), self._tokens.device
+            )
         if self._mask is not None:
             self._tokens.masked_fill_(self._mask, self._text.pad)

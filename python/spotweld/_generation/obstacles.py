@@ -10,7 +10,6 @@ from torch import nn
 from transformers import cache_utils
 
 from spotweld import _backends
-from spotweld._blocks import speed
 from spotweld._blocks.decoder.tables import RotaryEmbedding
 from spotweld._blocks.sdpa import is_sdpa_chosen
 from spotweld._core.dispatch import is_capturing, is_distributed
@@ -26,13 +25,15 @@ _LOOP_METHODS = (
     "_update_model_kwargs_for_generation",
     "prepare_inputs_for_generation",
 )
+_USUAL_LOOP = ("transformers.generation.", "transformers.utils.")
+_OTHER_DRAFTS = ("assistant_early_exit", "assistant_ensemble_weight", "speculation_type", "use_mtp")
 _SHORT_CONTEXT = "original_max_position_embeddings"
 _CACHE_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
 
 
 def model_obstacles(parts: Parts) -> Iterator[str]:
     model, weight = parts.model, parts.embeddings
-    own_code = (*_STATELESS, parts.attentions[0]._modeling.__name__)
+    own_code = (*_STATELESS, parts.modeling)
     modules = *parts.path, *parts.modules
     for module in modules:
         if has_foreign_hooks(module) or module._compiled_call_impl is not None:
@@ -42,8 +43,11 @@ def model_obstacles(parts: Parts) -> Iterator[str]:
     for kind in dict.fromkeys(map(type, modules)):
         if not all(_is_from(vars(base).get("forward"), own_code) for base in kind.__mro__):
             yield f"{kind.__name__} has code that Spotweld does not know"
-    for name in _LOOP_METHODS:
-        if not _is_from(getattr(getattr(model, name), "__func__", len), own_code):
+    if model.config.is_encoder_decoder or model.get_decoder() is not parts.decoder:
+        yield "the fused blocks are not those of a decoder-only model"
+    for name in _LOOP_METHODS:  # PaliGemma's, for one, shift the positions.
+        method = getattr(model, name)
+        if not _is_from(getattr(method, "__func__", method), (*_USUAL_LOOP, parts.modeling)):
             yield f"the model has its own {name}"
     if not {"position_ids", "logits_to_keep"} <= _parameters(type(model).forward):
         yield "the model does not take position_ids and logits_to_keep"
@@ -52,9 +56,10 @@ def model_obstacles(parts: Parts) -> Iterator[str]:
         is_fused = any(isinstance(module, RotaryEmbedding) for module in parts.decoder.children())
         if "dynamic" in (kind := rope["rope_type"]) or (kind == "longrope" and not is_fused):
             yield f"its {kind} rotary embedding waits for the GPU in each step"
-    head_dim, kernels = parts.attentions[0].head_dim, speed.kernels_of(weight)
-    if not speed.is_attention_faster(kernels, weight.dtype, head_dim, is_decoding=True):
-        heads = f"{str(weight.dtype).removeprefix('torch.')} heads of {head_dim}"
+    if not parts.is_attention_faster(is_decoding=True):
+        heads = (
+            f"{str(weight.dtype).removeprefix('torch.')} heads of {parts.attentions[0].head_dim}"
+        )
         yield f"Spotweld's attention is not tuned for {heads} on {weight.device}"
     elif torch.is_autocast_enabled(weight.device.type):
         yield "autocast is on"
@@ -104,6 +109,24 @@ def call_obstacles(parts: Parts, prompt: Prompt, new_tokens: int) -> Iterator[st
     yield from _length_obstacles(parts, prompt, new_tokens)
 
 
+def draft_obstacles(parts: Parts, prompt: Prompt, assistant: Any) -> Iterator[str]:
+    if len(prompt.ids) != 1:
+        yield "it had drafts for a batch"
+    for name in _OTHER_DRAFTS:
+        if getattr(prompt.config, name, None) not in (None, False):
+            yield f"it had {name}"
+    if prompt.config.prompt_lookup_num_tokens is not None:
+        return
+    if prompt.others or prompt.embeddings is not None:
+        yield "its assistant needed more than tokens"
+    if assistant.device != parts.device:
+        yield "its assistant was on another device"
+    layers = cache_utils.DynamicCache(config=assistant.config).layers
+    is_decoder = not assistant.config.is_encoder_decoder and "Assistant" not in str(type(assistant))
+    if not is_decoder or not set(map(type, layers)) <= set(_CACHE_LAYERS):
+        yield "its assistant was not a plain decoder"
+
+
 def _cache_obstacles(parts: Parts, prompt: Prompt) -> Iterator[str]:
     cache = prompt.cache
     if cache is None or not prompt.config.use_cache:
@@ -134,7 +157,6 @@ def _name(model: nn.Module, module: nn.Module) -> str:
     return next(name for name, other in model.named_modules() if other is module) or "the model"
 
 
-@cache
 def _is_from(function: Any, packages: tuple[str, ...]) -> bool:
     if function is None:
         return True

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from spotweld._blocks import speed
 from spotweld._blocks.decoder.attention import DecoderAttention
 
 
@@ -44,6 +45,11 @@ class Parts:
     def attentions(self) -> list[Any]:
         return [module for module in self.modules if isinstance(module, DecoderAttention)]
 
+    @property
+    def modeling(self) -> str:
+        """The Python module of the decoder's family."""
+        return str(self.attentions[0]._modeling.__name__)
+
     @cached_property
     def windows(self) -> dict[int, int | None]:
         return {a.layer_idx: a._spec.window and a._spec.window(a) for a in self.attentions}
@@ -54,6 +60,12 @@ class Parts:
         ropes = getattr(self.decoder.config, "rope_parameters", None) or {}
         return [ropes] if "rope_type" in ropes else list(filter(None, ropes.values()))
 
+    def is_attention_faster(self, *, is_decoding: bool) -> bool:
+        weight, head_dim = self.embeddings, self.attentions[0].head_dim
+        return speed.is_attention_faster(
+            speed.kernels_of(weight), weight.dtype, head_dim, is_decoding
+        )
+
 
 def find_parts(model: nn.Module) -> Parts | None:
     """None if the model has no list of blocks with a fused attention."""
@@ -62,6 +74,6 @@ def find_parts(model: nn.Module) -> Parts | None:
         for child in path[-1].children():
             if not isinstance(child, nn.ModuleList):
                 paths.append([*path, child])
-            elif any(isinstance(m, DecoderAttention) for b in child for m in b._modules.values()):
+            elif any(isinstance(module, DecoderAttention) for module in child.modules()):
                 return Parts(path)
     return None

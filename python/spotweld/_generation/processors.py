@@ -1,24 +1,61 @@
-"""Finds the logits processors whose work `sample` can do."""
+"""Finds the logits processors whose work `sample` can do.
 
-from typing import Any
+Each function takes its processors off the end of a list. They are in the reverse of the order in
+which `sample` works.
+"""
+
+from math import inf
+from typing import Any, NamedTuple
 
 from transformers import generation
 
 _FILTERS = {
-    generation.TemperatureLogitsWarper: "temperature",
-    generation.TopKLogitsWarper: "top_k",
-    generation.TopPLogitsWarper: "top_p",
     generation.MinPLogitsWarper: "min_p",
+    generation.TopPLogitsWarper: "top_p",
+    generation.TopKLogitsWarper: "top_k",
+    generation.TemperatureLogitsWarper: "temperature",
 }
-"""In the order in which `sample` applies them. Each has its value under the option's name."""
+"""Each has its value under the name of the option."""
+
+
+class Ban(NamedTuple):
+    """Tokens that cannot be drawn while the text is shorter than `until`."""
+
+    tokens: list[int]
+    until: float
 
 
 def take_filters(processors: list[Any]) -> dict[str, float]:
-    """Removes the temperature and filters that end the list, and returns them as options."""
+    """The temperature and the filters, as options of `sample`."""
     options = {}
-    for kind, name in reversed(_FILTERS.items()):
+    for kind, name in _FILTERS.items():
         if processors and type(last := processors[-1]) is kind:
-            removes = getattr(last, "filter_value", -float("inf")) == -float("inf")
+            removes = getattr(last, "filter_value", -inf) == -inf
             if removes and getattr(last, "min_tokens_to_keep", 1) == 1:
                 options[name] = getattr(processors.pop(), name)
     return options
+
+
+def take_bans(processors: list[Any]) -> list[Ban]:
+    bans = []
+    while processors:
+        last = processors[-1]
+        if type(last) is generation.MinLengthLogitsProcessor:
+            tokens, until = last.eos_token_id, last.min_length
+        elif type(last) is generation.MinNewTokensLengthLogitsProcessor:
+            tokens, until = last.eos_token_id, last.prompt_length_to_skip + last.min_new_tokens
+        elif type(last) is generation.SuppressTokensLogitsProcessor:
+            tokens, until = last.suppress_tokens, inf
+        else:
+            break
+        bans.append(Ban(tokens.flatten().tolist(), until))
+        processors.pop()
+    return bans
+
+
+def take_penalty(processors: list[Any]) -> dict[str, float]:
+    """The repetition penalty, as an option of `sample`."""
+    last: Any = processors[-1] if processors else None
+    if type(last) is not generation.RepetitionPenaltyLogitsProcessor or last.prompt_ignore_length:
+        return {}
+    return {"repetition_penalty": processors.pop().penalty}

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from transformers import GenerationMixin
 
+from spotweld._generation.transfers import HOST
+
 _IS_RENAMED = "cache" in inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
 CACHE = "cache" if _IS_RENAMED else "past_key_values"
 """The cache's keyword, which transformers 5.24 renamed."""
@@ -31,10 +33,9 @@ class Prompt:
         mask: Tensor | None = self.keywords.get("attention_mask")
         if mask is not None:
             return mask.cpu().bool()
-        shape = len(self.ids), self.keywords["position_ids"].shape[-1]
-        return torch.ones(
-            shape[0], getattr(self.config, "_mask_length", shape[1]), dtype=torch.bool
-        )
+        # Recent releases drop a mask of all ones, and note its length.
+        length = getattr(self.config, "_mask_length", self.keywords["position_ids"].shape[-1])
+        return torch.ones(len(self.ids), length, dtype=torch.bool, device=HOST)
 
     @cached_property
     def last_positions(self) -> Tensor:

@@ -22,27 +22,27 @@ _BOOKKEEPING = frozenset(vars(nn.Module())) - {"_parameters", "_buffers"}
 def take_snapshot(parts: Parts) -> tuple[object, list[UntypedStorage]]:
     """Also returns the memory that it describes, which must live while a graph runs."""
     memory: list[UntypedStorage] = []
-
-    def describe(value: Any) -> object:
-        if type(value) in _VALUES:
-            return value
-        if isinstance(value, dict):
-            return [(key, describe(item)) for key, item in value.items()]
-        if isinstance(value, (list, tuple, set)):
-            return [describe(item) for item in value]
-        if not isinstance(value, Tensor):
-            return id(value)
-        if hasattr(value, "__tensor_flatten__"):
-            names, context = value.__tensor_flatten__()
-            return context, [describe(getattr(value, name)) for name in names]
-        memory.append(value.untyped_storage())
-        return value.data_ptr(), value.dtype, value.shape, value.stride()
-
     snapshot: list[object] = [kernels_of(parts.embeddings), torch.backends.cuda.matmul.allow_tf32]
     for module in parts.path:  # Qwen-VL's holds a tensor that each prompt replaces.
         own = {name: value for name, value in vars(module).items() if type(value) in _VALUES}
-        snapshot += type(module).forward, own, describe(vars(module.config))
+        snapshot += type(module).forward, own, _describe(vars(module.config), memory)
     for module in parts.modules:
         own = {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
-        snapshot += type(module).forward, list(module._modules), describe(own)
+        snapshot += type(module).forward, list(module._modules), _describe(own, memory)
     return snapshot, memory
+
+
+def _describe(value: Any, memory: list[UntypedStorage]) -> object:
+    if type(value) in _VALUES:
+        return value
+    if isinstance(value, dict):
+        return [(key, _describe(item, memory)) for key, item in value.items()]
+    if isinstance(value, (list, tuple, set)):
+        return [_describe(item, memory) for item in value]
+    if not isinstance(value, Tensor):
+        return id(value)
+    if hasattr(value, "__tensor_flatten__"):
+        names, context = value.__tensor_flatten__()
+        return context, [_describe(getattr(value, name), memory) for name in names]
+    memory.append(value.untyped_storage())
+    return value.data_ptr(), value.dtype, value.shape, value.stride()

@@ -9,6 +9,9 @@ from torch import Tensor
 
 from spotweld._core.faults import raise_device_fault
 
+HOST = torch.device("cpu")
+"""Name it for every tensor on the host, as a program may have set another default device."""
+
 
 def upload(values: Tensor, device: torch.device) -> Tensor:
     """A contiguous copy of a host tensor on `device`."""
@@ -17,7 +20,9 @@ def upload(values: Tensor, device: torch.device) -> Tensor:
 
 def upload_to(out: Tensor, values: Tensor) -> Tensor:
     if out.is_cuda:
-        values = torch.empty(values.shape, dtype=values.dtype, pin_memory=True).copy_(values)
+        values = torch.empty(values.shape, dtype=values.dtype, device=HOST, pin_memory=True).copy_(
+            values
+        )
     return out.copy_(values, non_blocking=True)
 
 

@@ -28,6 +28,10 @@ class Loop:
         return make_tokens(batch, length, self.device)
 
 
+def _poisoned(tensor):
+    return tensor.fill_(torch.nan if tensor.is_floating_point() else -(2**30))
+
+
 def _loop(kind, monkeypatch):
     loop = Loop(torch.device("cuda:0" if kind == "cuda" else "cpu"))
     recorder = graphs.Recorder if kind == "cuda" else CpuRecorder
@@ -39,6 +43,8 @@ def _loop(kind, monkeypatch):
         return replay
 
     monkeypatch.setattr(recorder, "capture", counted)
+    empty = workspace.Workspace.empty
+    monkeypatch.setattr(workspace.Workspace, "empty", lambda *given: _poisoned(empty(*given)))
     if kind == "cpu graphs":
         monkeypatch.setattr(graphs, "recorder_for", lambda _: CpuRecorder())
         monkeypatch.setattr(workspace, "_max_bytes", lambda _: 2**30)

@@ -4,10 +4,12 @@ import copy
 
 import pytest
 import torch
+from transformers import CLIPVisionConfig, LlavaConfig, LlavaForConditionalGeneration
 
 import spotweld
 from generation import CACHE, WITH_DETAILS, assert_same, assert_same_cache, fast
 from models import (
+    IMAGE_TOKEN,
     LLMS,
     PADDINGS,
     QUANTS,
@@ -38,6 +40,22 @@ def test_a_prompt_may_have_images(graph_loop, name):
     for _ in range(2):
         assert_same(stock, ours, **make_image_prompt(name, graph_loop.device), **WITH_DETAILS)
     assert len(graph_loop.recorders) == 1
+
+
+def test_a_model_of_another_family_may_hold_the_decoder(graph_loop):
+    def make_llava(name, device):
+        tower = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32}
+        tower |= {"num_attention_heads": 2, "image_size": 4, "patch_size": 2}
+        text = make_llm(name, "meta", vocab_size=IMAGE_TOKEN + 1).config
+        config = LlavaConfig(
+            vision_config=CLIPVisionConfig(**tower), text_config=text, image_token_index=IMAGE_TOKEN
+        )
+        return LlavaForConditionalGeneration(config).to(device).eval()
+
+    (stock, ours), prompt = graph_loop.pair("Llama", make_llava), graph_loop.tokens()
+    assert_same(stock, ours, prompt, **WITH_DETAILS)
+    prompt[:, 1:5], pixels = IMAGE_TOKEN, torch.randn(2, 3, 4, 4, device=graph_loop.device)
+    assert_same(stock, ours, prompt, pixel_values=pixels, **WITH_DETAILS)
 
 
 @pytest.mark.parametrize("padding", PADDINGS)

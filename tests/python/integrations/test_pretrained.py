@@ -9,15 +9,13 @@ from pydoc_data.topics import topics
 
 import pytest
 import torch
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import LocalEntryNotFoundError
 from torch.nn.functional import cross_entropy
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import spotweld
 from helpers import HAS_GPU
-from models import OurCalls
+from models import OurCalls, require_pretrained
 
 DEVICE = "cuda" if HAS_GPU else "cpu"
 WINDOW = 512
@@ -30,11 +28,7 @@ PERPLEXITY_BOUNDS = {
 
 @pytest.fixture(params=["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def name(request):
-    try:
-        hf_hub_download(request.param, "model.safetensors")
-    except LocalEntryNotFoundError:
-        pytest.skip(f"{request.param} is not cached, and the Hugging Face Hub cannot be reached")
-    return request.param
+    return require_pretrained(request.param)
 
 
 def load(name, dtype):

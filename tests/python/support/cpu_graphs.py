@@ -15,7 +15,13 @@ _FORBIDDEN_TAGS = {
     torch.Tag.nondeterministic_seeded,
 }
 _FORBIDDEN = (aten.lift_fresh.default, aten.nonzero.default, aten.masked_select.default)
-_ALLOCATIONS = (aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided)
+_ALLOCATIONS = (
+    aten.empty,
+    aten.empty_like,
+    aten.new_empty,
+    aten.empty_strided,
+    aten.new_empty_strided,
+)
 
 
 class _Recording(TorchDispatchMode):

@@ -1,13 +1,17 @@
 """Small models with random weights, and a count of the operators that a model calls."""
 
 import copy
+import inspect
 import re
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 
+import pytest
 import torch
 import transformers
 from diffusers import WanTransformer3DModel
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import LocalEntryNotFoundError
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.integrations.finegrained_fp8 import FP8Linear
@@ -128,6 +132,14 @@ def make_image_prompt(name, device="cpu"):
     return inputs | {"pixel_values": pixels, "image_grid_thw": grids, "mm_token_type_ids": kinds}
 
 
+def require_pretrained(name):
+    try:
+        hf_hub_download(name, "model.safetensors")
+    except LocalEntryNotFoundError:
+        pytest.skip(f"{name} is not cached, and the Hugging Face Hub cannot be reached")
+    return name
+
+
 def make_tokens(batch=2, length=7, device="cpu"):
     return torch.randint(1, VOCABULARY, (batch, length), device=device)
 
@@ -147,7 +159,8 @@ def make_padded(padding, device="cpu"):
 
 
 def generated(model, inputs, steps=4, **options):
-    """The logits of each step of greedy decoding."""
+    """The logits of each step of greedy decoding, on transformers' own loop."""
+    options["custom_generate"] = inspect.unwrap(transformers.GenerationMixin._sample)
     options |= {"return_dict_in_generate": True, "output_logits": True, "do_sample": False}
     output = model.generate(**inputs, max_new_tokens=steps, disable_compile=True, **options)
     return torch.stack(output.logits)
