@@ -134,7 +134,11 @@ class AdjustedTokens : public ClusterTokens<Slice> {
   }
 
   __device__ __forceinline__ float largest_below(float limit) {
-    return token_of(cluster_max(thread_best_below(std::uint64_t{ordered_key(limit)} << 32))).value;
+    float largest = -kInfinity;
+    this->for_each(kLowestFinite, [&](const Token& token) {
+      if (token.value < limit) largest = fmaxf(largest, token.value);
+    });
+    return from_ordered_key(cluster_max(ordered_key(largest)));
   }
 
   /// Each thread offers its best token, and only the winner looks for another.
