@@ -36,6 +36,7 @@ class StepAttention(PagedLayers):
 
     cache: PagedCache
     slots: Tensor
+    block_table: Tensor
     seq_lens: Tensor
     cu_seqlens_q: Tensor | None
 
@@ -45,7 +46,7 @@ class StepAttention(PagedLayers):
         pages = self.cache.pages(layer, k, v)
         _rotate_and_store(q, k, v, rotation, pages, self.slots)
         del options["precision"]  # It applies only to prompts.
-        sequences = self.cache.block_table, self.seq_lens
+        sequences = self.block_table, self.seq_lens
         result: Activations = paged_attention(
             q.flatten(0, 1),
             *pages,

@@ -40,6 +40,13 @@ class PagedCache:
         slots = self._mask.cumsum(1) + (self._first_pages * PAGE_SIZE - 1).unsqueeze(1)
         return slots.where(self._mask, -1)
 
+    def upload_block_table(self) -> Tensor:
+        """Every row is as wide as there are pages, so that one graph serves any lengths."""
+        total = self._workspace.page_count
+        table = self._first_pages.unsqueeze(1) + torch.arange(total, device=HOST)
+        out = self._workspace.tensor("block table", table.shape, torch.int32)
+        return upload_to(out, table.clamp(max=total - 1).int())
+
     def pages(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """The layer's pages, which are made on first use for heads like those of `k` and `v`."""
         self._used_layers.add(layer)
@@ -98,11 +105,6 @@ class PagedCache:
         self._first_pages = pages.cumsum(0) - pages
         self.room = int((pages * PAGE_SIZE - self.prompt_lengths).min())
         """The number of tokens that fit after every prompt."""
-        table = (self._first_pages.unsqueeze(1) + torch.arange(total, device=HOST)).clamp(
-            max=total - 1
-        )
-        self.block_table = workspace.tensor("block table", table.shape, torch.int32)
-        upload_to(self.block_table, table.int())
 
     def _new_pages(self, like: Tensor) -> Tensor:
         shape = self._workspace.page_count, PAGE_SIZE, *like.shape[2:]

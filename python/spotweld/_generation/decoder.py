@@ -45,6 +45,7 @@ class Decoder:
         self._counted: tuple[int, int] | None = None
         """The `fed` and the width for which the counters are right."""
         self._weights: object = None
+        """Keeps alive the memory that a graph reads, even if the model lets go of it meanwhile."""
         self.fed = 0
         """The number of tokens in the cache after the prompt. Lower it to take some back."""
 
@@ -114,9 +115,10 @@ class Decoder:
         if self._weights is None:  # A GPU is busy with the prompt.
             snapshot, self._weights = take_snapshot(self._parts)
             self.workspace.expect(snapshot)
+            self._block_table = self._cache.upload_block_table()
         if self.fed + width > self._cache.room:
             self._cache.grow(self.fed + width)
-            self._counted = None
+            self._block_table, self._counted = self._cache.upload_block_table(), None
         if self._counted != (self.fed, width):
             self._set_counters(width)
 
@@ -138,7 +140,9 @@ class Decoder:
         counters, tokens, offsets = self._counters, self.tokens(width), None
         if width > 1:
             offsets = torch.arange(0, tokens.numel() + 1, width, device=tokens.device)
-        cache = StepAttention(self._cache, counters.slots, counters.seq_lens, offsets)
+        cache = StepAttention(
+            self._cache, counters.slots, self._block_table, counters.seq_lens, offsets
+        )
         result = self._forward(cache, counters.position_ids, width, input_ids=tokens)
         if ending is not None:
             result = ending(result, counters.fed)

@@ -3,11 +3,14 @@
 import inspect
 from collections.abc import Iterator
 from functools import cache
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import cache_utils
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
 from spotweld import _backends
 from spotweld._blocks.decoder.tables import RotaryEmbedding
@@ -26,29 +29,18 @@ _LOOP_METHODS = (
     "prepare_inputs_for_generation",
 )
 _USUAL_LOOP = ("transformers.generation.", "transformers.utils.")
+_MASK_FUNCTIONS = ("create_causal_mask", "create_sliding_window_causal_mask")
+_COMPILED_CALL = attrgetter("_compiled_call_impl")
 _OTHER_DRAFTS = ("assistant_early_exit", "assistant_ensemble_weight", "speculation_type", "use_mtp")
 _SHORT_CONTEXT = "original_max_position_embeddings"
 _CACHE_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
 
 
 def model_obstacles(parts: Parts) -> Iterator[str]:
+    yield from _code_obstacles(parts)
     model, weight = parts.model, parts.embeddings
-    own_code = (*_STATELESS, parts.modeling)
-    modules = *parts.path, *parts.modules
-    for module in modules:
-        if has_foreign_hooks(module) or module._compiled_call_impl is not None:
-            yield f"{_name(model, module)} has a hook or a wrapper, which must see every step"
-        if module.training and (module is model or (type(module) is nn.Dropout and module.p > 0)):
-            yield f"{_name(model, module)} is in training mode"
-    for kind in dict.fromkeys(map(type, modules)):
-        if not all(_is_from(vars(base).get("forward"), own_code) for base in kind.__mro__):
-            yield f"{kind.__name__} has code that Spotweld does not know"
     if model.config.is_encoder_decoder or model.get_decoder() is not parts.decoder:
         yield "the fused blocks are not those of a decoder-only model"
-    for name in _LOOP_METHODS:  # PaliGemma's, for one, shift the positions.
-        method = getattr(model, name)
-        if not _is_from(getattr(method, "__func__", method), (*_USUAL_LOOP, parts.modeling)):
-            yield f"the model has its own {name}"
     if not {"position_ids", "logits_to_keep"} <= _parameters(type(model).forward):
         yield "the model does not take position_ids and logits_to_keep"
     yield from _attention_obstacles(parts)
@@ -57,12 +49,29 @@ def model_obstacles(parts: Parts) -> Iterator[str]:
         if "dynamic" in (kind := rope["rope_type"]) or (kind == "longrope" and not is_fused):
             yield f"its {kind} rotary embedding waits for the GPU in each step"
     if not parts.is_attention_faster(is_decoding=True):
-        heads = (
-            f"{str(weight.dtype).removeprefix('torch.')} heads of {parts.attentions[0].head_dim}"
-        )
-        yield f"Spotweld's attention is not tuned for {heads} on {weight.device}"
+        dtype, size = str(weight.dtype).removeprefix("torch."), parts.attentions[0].head_dim
+        yield f"Spotweld's attention is not tuned for {dtype} heads of {size} on {weight.device}"
     elif torch.is_autocast_enabled(weight.device.type):
         yield "autocast is on"
+
+
+def _code_obstacles(parts: Parts) -> Iterator[str]:
+    """Code that a replay would skip."""
+    model, modules = parts.model, (*parts.path, *parts.modules)
+    for module in chain(filter(has_foreign_hooks, modules), filter(_COMPILED_CALL, modules)):
+        yield f"{_name(model, module)} has a hook or a wrapper, which must see every step"
+    for module in filter(attrgetter("training"), modules):
+        if module is model or (type(module) is nn.Dropout and module.p > 0):
+            yield f"{_name(model, module)} is in training mode"
+    stateless = (*_STATELESS, parts.modeling)
+    for kind in dict.fromkeys(map(type, modules)):
+        forwards = filter(None, (vars(base).get("forward") for base in kind.__mro__))
+        if not all(_is_from(forward, stateless) for forward in forwards):
+            yield f"{kind.__name__} has code that Spotweld does not know"
+    for name in _LOOP_METHODS:  # PaliGemma's, for one, shift the positions.
+        method = getattr(model, name)
+        if not _is_from(getattr(method, "__func__", method), (*_USUAL_LOOP, parts.modeling)):
+            yield f"the model has its own {name}"
 
 
 def _attention_obstacles(parts: Parts) -> Iterator[str]:
@@ -72,6 +81,8 @@ def _attention_obstacles(parts: Parts) -> Iterator[str]:
     name = config._attn_implementation
     if name not in ("sdpa", _backends.NAME) and not attentions[0].is_eager_by_default():
         yield f"you chose the {name} attention"
+    if attentions[0].fusion_status()[0] != "fused" or _has_other_masks(parts):
+        yield "other code has replaced its attention function or its masks"
     if name == "sdpa" and is_sdpa_chosen():
         yield "sdpa_kernel, a patch or a function mode chose PyTorch's attention"
     if not getattr(config, "is_causal", True) or not all(a.is_causal for a in attentions):
@@ -87,6 +98,13 @@ def _attention_obstacles(parts: Parts) -> Iterator[str]:
             yield f"{_name(parts.model, attention)} is in training mode"
     if is_distributed(parts.embeddings):
         yield "the model is sharded"
+
+
+def _has_other_masks(parts: Parts) -> bool:
+    modeling = vars(parts.attentions[0]._modeling)
+    functions = [modeling[name] for name in _MASK_FUNCTIONS if name in modeling]
+    functions.append(ALL_MASK_ATTENTION_FUNCTIONS[parts.decoder.config._attn_implementation])
+    return not all(_is_from(function, ("transformers.", "spotweld.")) for function in functions)
 
 
 def call_obstacles(parts: Parts, prompt: Prompt, new_tokens: int) -> Iterator[str]:
@@ -158,8 +176,6 @@ def _name(model: nn.Module, module: nn.Module) -> str:
 
 
 def _is_from(function: Any, packages: tuple[str, ...]) -> bool:
-    if function is None:
-        return True
     return all(
         defining_module(f).startswith(packages) for f in (function, inspect.unwrap(function))
     )

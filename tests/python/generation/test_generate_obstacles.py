@@ -4,7 +4,9 @@ import copy
 
 import pytest
 import torch
-from transformers import GenerationMixin, LlamaForCausalLM
+from transformers import AttentionInterface, GenerationMixin, LlamaForCausalLM
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import create_causal_mask
 
 import spotweld
 from generation import assert_same_result, fast
@@ -90,6 +92,20 @@ MODELS = {
 @pytest.mark.parametrize("reason", MODELS)
 def test_an_unusual_model(reason):
     check(make_llm("Llama"), "left alone", reason, {"inputs": make_tokens()}, MODELS[reason])
+
+
+def test_a_patched_mask_or_attention_function_still_runs(monkeypatch):
+    def narrow_mask(**keywords):
+        return create_causal_mask(**keywords, and_mask_function=lambda b, h, q, k: k > q - 3)
+
+    def negated(*arguments, **keywords):
+        return -sdpa_attention_forward(*arguments, **keywords)[0], None
+
+    with monkeypatch.context() as patch:
+        patch.setattr("transformers.models.llama.modeling_llama.create_causal_mask", narrow_mask)
+        check(make_llm("Llama"), "left alone", "masks", {"inputs": make_tokens()})
+    monkeypatch.setitem(AttentionInterface._global_mapping, "sdpa", negated)
+    check(make_llm("Llama"), "left alone", "attention function", {"inputs": make_tokens()})
 
 
 def test_a_patched_loop_still_runs(monkeypatch):
