@@ -92,6 +92,34 @@ def accelerate(
     with `activate_flash_attention_impl`, or by patching `F.scaled_dot_product_attention` or
     `dispatch_attention_fn`. Context parallelism and any other `TorchFunctionMode` count too.
 
+    **Generation.** `generate` runs Spotweld's loop for greedy, sampled and speculative decoding. To
+    install it, `accelerate` wraps the decoding methods of transformers' `GenerationMixin`. Models
+    that are not accelerated pass through. The CUDA graph does the temperature, top-k, top-p, min-p,
+    repetition penalty, minimum length and suppressed tokens as `sample` does, so top-p keeps tied
+    logits together. With other logits processors, returned scores or logits, or drafts, the token
+    is chosen after the graph. A row of logits that has a NaN raises `ValueError`.
+
+    Each call compares the model with the one that its graph was captured from, and captures again
+    if a weight has moved or a setting has changed. Threads may share a model. Do not change it
+    while a call runs.
+
+    The paged cache grows with the text, and keeps every token even under a sliding window. After a
+    call it stays allocated if it is within 1/16 of the GPU's memory, or 256 MB on a CPU, until the
+    model is moved or deleted. A cache that you pass or get back is transformers' `DynamicCache`,
+    which receives a copy when the call ends.
+
+    transformers' own loop runs for these, and `report` gives the reason:
+
+    - Beam search, `synced_gpus`, `use_cache=False`, and caches other than a plain `DynamicCache`.
+    - `output_attentions`, `output_hidden_states`, and other inputs that every step must get.
+    - Hooks, wrappers, offloading, sharding, `torch.compile`, autocast and training mode.
+    - Modules from outside PyTorch, transformers, Spotweld and PEFT's LoRA, and patched code.
+    - An attention that you chose, or a model that Spotweld's does not suit, such as a float32 one
+      on a GPU.
+    - Dynamic RoPE, and a call that could pass the length at which LongRoPE changes.
+    - Padding between tokens, in a text that could outgrow a sliding window.
+    - An assistant with another tokenizer or device, or with images, and other kinds of drafts.
+
     **Timesteps.** Wan 2.2 5B has a timestep for each token. Spotweld embeds each distinct timestep
     once, which waits for the GPU once in a forward pass. Under `torch.compile` or graph capture, it
     embeds them all.
