@@ -5,7 +5,7 @@ It is kept outside the model, so copies and pickles never see it. One call at a 
 
 import logging
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from weakref import WeakKeyDictionary
 
 import torch
@@ -121,8 +121,12 @@ def borrow(parts: Parts) -> Iterator[Workspace]:
     try:
         yield workspace
         finish(parts.device)
-    except BaseException:
+    except BaseException as error:
         workspace.layers.clear()  # The traceback would keep the pages.
+        if isinstance(error, ValueError):
+            # The step that is queued after a fault repeats it, and the next call would raise that.
+            with suppress(ValueError):
+                finish(parts.device)
         raise
     if workspace.is_worth_keeping():
         _idle[parts.model] = WeakKeyDictionary({memory: workspace})
