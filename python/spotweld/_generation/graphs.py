@@ -35,7 +35,8 @@ class Recorder:
         try:
             graph, result = self._record(step)
         except torch.OutOfMemoryError:  # The allocator cannot free its cache during a capture.
-            torch.cuda.empty_cache()
+            with generator_lock:  # Nor during another thread's.
+                torch.cuda.empty_cache()
             graph, result = self._record(step)
         self._latest = graph
 

@@ -5,6 +5,7 @@ tensor's contents are left out, because a replay reads them again. A snapshot ke
 tensor alive.
 """
 
+import weakref
 from types import NoneType
 from typing import Any
 
@@ -21,15 +22,19 @@ _BOOKKEEPING = frozenset(vars(nn.Module())) - {"_parameters", "_buffers"}
 
 def take_snapshot(parts: Parts) -> tuple[object, list[UntypedStorage]]:
     """Also returns the memory that it describes, which must live while a graph runs."""
-    memory: list[UntypedStorage] = []
-    snapshot: list[object] = [kernels_of(parts.embeddings), torch.backends.cuda.matmul.allow_tf32]
-    for module in parts.path:  # Qwen-VL's holds a tensor that each prompt replaces.
-        own = {name: value for name, value in vars(module).items() if type(value) in _VALUES}
-        snapshot += type(module).forward, own, _describe(vars(module.config), memory)
+    state: list[object] = [kernels_of(parts.embeddings), torch.backends.cuda.matmul.fp32_precision]
+    for module in parts.path:
+        # A plain tensor here is a prompt's, as Qwen-VL's `rope_deltas` is, and no step reads it.
+        own = {name: v for name, v in _attributes(module).items() if not isinstance(v, Tensor)}
+        state += type(module).forward, own, vars(module.config)
     for module in parts.modules:
-        own = {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
-        snapshot += type(module).forward, list(module._modules), _describe(own, memory)
-    return snapshot, memory
+        state += type(module).forward, list(module._modules), _attributes(module)
+    memory: list[UntypedStorage] = []
+    return _describe(state, memory), memory
+
+
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
 
 
 def _describe(value: Any, memory: list[UntypedStorage]) -> object:
@@ -39,10 +44,19 @@ def _describe(value: Any, memory: list[UntypedStorage]) -> object:
         return [(key, _describe(item, memory)) for key, item in value.items()]
     if isinstance(value, (list, tuple, set)):
         return [_describe(item, memory) for item in value]
-    if not isinstance(value, Tensor):
-        return id(value)
-    if hasattr(value, "__tensor_flatten__"):
-        names, context = value.__tensor_flatten__()
-        return context, [_describe(getattr(value, name), memory) for name in names]
-    memory.append(value.untyped_storage())
-    return value.data_ptr(), value.dtype, value.shape, value.stride()
+    if isinstance(value, Tensor):
+        return _describe_tensor(value, memory)
+    try:
+        return id(value), weakref.ref(value)  # A new object may get the id of a dead one.
+    except TypeError:  # It is a small value, such as a NumPy number.
+        return value
+
+
+def _describe_tensor(tensor: Tensor, memory: list[UntypedStorage]) -> object:
+    if hasattr(tensor, "__tensor_flatten__"):
+        names, context = tensor.__tensor_flatten__()
+        return context, [_describe(getattr(tensor, name), memory) for name in names]
+    memory.append(tensor.untyped_storage())
+    # PyTorch passes a scalar on the host to a GPU's kernel by value.
+    scalar = tensor.item() if tensor.is_cpu and tensor.dim() == 0 else None
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), scalar

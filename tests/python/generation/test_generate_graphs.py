@@ -6,6 +6,7 @@ import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -80,6 +81,33 @@ def test_a_changed_model_never_meets_a_stale_graph(loop, change):
         after.append(output.logits[-1])
     torch.testing.assert_close(*after, atol=1e-4, rtol=1e-4)
     assert not torch.equal(before, after[1])
+
+
+@pytest.mark.parametrize("number", [np.float64, torch.tensor])
+def test_a_sweep_of_an_adapters_scale_never_meets_a_stale_graph(loop, number):
+    """Each scale is a new object, often at the address of the one before."""
+    models, prompt, scalings = loop.pair(), loop.tokens(), []
+    for model in models:
+        torch.manual_seed(1)
+        model.add_adapter(peft.LoraConfig(r=4, layers_to_transform=0, init_lora_weights=False))
+        scalings.append(model.eval().model.layers[0].self_attn.v_proj.scaling)
+    for scale in (0.5, 1.0, 2.0, 3.0):
+        for scaling in scalings:
+            scaling.clear()
+            scaling["default"] = number(scale)
+        assert_same(*models, prompt, **WITH_DETAILS)
+
+
+def test_a_change_of_the_matmul_precision_captures_again(graph_loop):
+    model, prompt = graph_loop.pair()[1], graph_loop.tokens()
+    fast(model, prompt)
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        fast(model, prompt)
+    finally:
+        matmul.fp32_precision = before
+    assert len(graph_loop.recorders) == 2
 
 
 @pytest.mark.filterwarnings("ignore:Already found a `peft_config`")
