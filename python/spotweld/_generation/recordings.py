@@ -35,6 +35,8 @@ class Recording:
             self.result = step()
         self._calls = tape.calls if tape.can_replay else None
         self._borrowed = [weakref.ref(memory) for memory in tape.borrowed]
+        self.nbytes = tape.nbytes if tape.can_replay else self.result.nbytes
+        """The memory that it owns."""
 
     def replay(self) -> bool:
         """Does the step's work again, into `result`. Returns False instead if that could be wrong.
@@ -56,15 +58,25 @@ class _Tape(TorchDispatchMode):
         self.calls: list[Callable[[], object]] = []
         self.borrowed: set[UntypedStorage] = set()
         self.can_replay = True
+        self.nbytes = 0
         self._owned: set[UntypedStorage] = set()
-        self._bytes = 0
+
+    def __enter__(self) -> None:
+        """The base class also saves and restores flags that all threads share.
+
+        Two threads that record at once would leave those set, which turns `torch.compile` off.
+        """
+        _C._push_on_torch_dispatch_stack(self)
+
+    def __exit__(self, *error: object) -> None:
+        _C._pop_torch_dispatch_stack(None)
 
     def __torch_dispatch__(
         self, operator: Any, types: Sequence[type], args: Any = (), kwargs: Any = None
     ) -> Any:
         result = operator(*args, **(kwargs := kwargs or {}))
         if (
-            self._bytes > _MAX_BYTES
+            self.nbytes > _MAX_BYTES
             or operator is _aten.lift_fresh.default
             or _DATA_DEPENDENT.intersection(operator.tags)
             or any(kind not in (Tensor, Parameter) for kind in types)
@@ -83,7 +95,7 @@ class _Tape(TorchDispatchMode):
         if not outputs or (is_view and _C._is_alias_of(outputs[0], args[0])):  # `reshape` may copy.
             return
         self._owned.update(output.untyped_storage() for output in outputs)
-        self._bytes += sum(output.nbytes for output in outputs)
+        self.nbytes += sum(output.nbytes for output in outputs)
         if "empty" not in operator.__name__:
             call = self._bind(operator, args, kwargs)
             self.calls.append(partial(_call_into, self._keep(outputs), call))

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import threading
 import weakref
 
 import pytest
@@ -10,7 +11,7 @@ import torch
 import spotweld
 from generation import WITH_DETAILS, assert_same, fast
 from models import LLMS, QUANTS, make_llm, make_padded, make_tokens, with_softcap
-from spotweld._generation import recordings
+from spotweld._generation import recordings, workspace
 from spotweld._generation.recordings import Recording
 
 pytestmark = [pytest.mark.models, pytest.mark.usefixtures("_our_attention")]
@@ -120,3 +121,34 @@ def test_freed_memory_is_not_read():
     recording = Recording(lambda: inputs[0] * 2)
     inputs.clear()
     assert not recording.replay()
+
+
+def test_recordings_count_towards_the_memory_that_a_model_keeps(monkeypatch):
+    model, tokens = pair()[1], make_tokens()
+    fast(model, tokens)
+    (idle,) = workspace._idle[model].values()
+    tensors = [*idle._tensors.values(), *(x for layer in idle.layers.values() for x in layer)]
+    monkeypatch.setattr(workspace, "_MAX_CPU_BYTES", sum(x.nbytes for x in tensors))
+    fast(model, tokens)
+    assert model not in workspace._idle
+
+
+def test_threads_that_record_at_once_leave_torch_compile_working():
+    has_started, may_end = threading.Event(), threading.Event()
+
+    def later_step():
+        has_started.set()
+        may_end.wait()
+        return torch.ones(1)
+
+    def earlier_step():
+        thread.start()
+        has_started.wait()
+        return torch.ones(1)
+
+    thread = threading.Thread(target=Recording, args=[later_step])
+    Recording(earlier_step)
+    may_end.set()
+    thread.join()
+    compiled = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")
+    assert compiled(torch.zeros(1)) == 1
