@@ -14,6 +14,9 @@ from spotweld._generation.text import Text
 from spotweld._generation.transfers import HOST, Download, upload
 from spotweld.sampling import verify_draft
 
+_BANNED = -1e30
+"""Processors ban a token with -inf, or with the lowest finite number."""
+
 
 def speculate(decoder: Decoder, choice: Choice, text: Text, drafter: Drafter) -> None:
     logits = decoder.prefill()
@@ -44,6 +47,16 @@ def speculate(decoder: Decoder, choice: Choice, text: Text, drafter: Drafter) ->
 def _process(
     choice: Choice, text: Text, drafts: list[int], logits: Tensor
 ) -> list[tuple[Tensor, Tensor]]:
-    """Each position's processors see the drafts before it."""
+    """The raw and the processed logits of each position, whose processors see the drafts before it.
+
+    A processor such as a grammar fails on a text that it has ruled out. So none runs after a draft
+    that is banned or ends the text. No later token is kept, and those positions repeat the last.
+    """
     ids = text.ids(drafts)
-    return [choice.process(ids[:, : text.length + i], logits[:, i]) for i in range(len(drafts) + 1)]
+    processed = [choice.process(ids[:, : text.length], logits[:, 0])]
+    for count, draft in enumerate(drafts, 1):
+        _, scores = processed[-1]
+        if draft in text.eos or scores[0, draft] < _BANNED:
+            return processed + processed[-1:] * (len(drafts) + 1 - count)
+        processed.append(choice.process(ids[:, : text.length + count], logits[:, count]))
+    return processed

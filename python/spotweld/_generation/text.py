@@ -31,7 +31,7 @@ class Text:
         self.max_new_tokens = max_new_tokens(prompt, criteria)
         self._criteria = [c for c in criteria if type(c) is not generation.EosTokenCriteria]
         ends = [c.eos_token_id for c in criteria if type(c) is generation.EosTokenCriteria]
-        self._eos = {token for tokens in ends for token in tokens.flatten().tolist()}
+        self.eos = {token for tokens in ends for token in tokens.flatten().tolist()}
         pads = any(hasattr(c, "eos_token_id") for c in criteria)
         self.pad = int(config._pad_token_tensor) if pads else None
         """What follows the end of a row. With None, the row goes on until all have ended."""
@@ -104,7 +104,7 @@ class Text:
         self._ids[:, self.length] = torch.tensor(tokens, device=HOST)
         self.length += 1
         stops = zip(self.has_ended, tokens, self._meets_criteria(), strict=True)
-        self.has_ended = [ended or token in self._eos or meets for ended, token, meets in stops]
+        self.has_ended = [ended or token in self.eos or meets for ended, token, meets in stops]
 
     def _meets_criteria(self) -> list[bool]:
         meets = torch.zeros(len(self._ids), dtype=torch.bool, device=HOST)

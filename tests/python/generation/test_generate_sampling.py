@@ -147,3 +147,23 @@ def test_a_perfect_assistant_is_always_kept_and_drafts_more(loop, source, verdic
     ours.generate(loop.tokens(1), max_new_tokens=1 + 5 + 7 + 9, do_sample=True, **options)
     assert verdicts == [(4, 4), (6, 6), (8, 8)]
     assert config.num_assistant_tokens == 10
+
+
+@pytest.mark.parametrize("source", ["lookup", "accelerated"])
+@pytest.mark.parametrize("options", [{}, {"do_sample": True, "remove_invalid_values": True}])
+def test_a_constraint_never_sees_a_text_that_it_has_ruled_out(loop, source, options):
+    (stock, ours), answer = loop.pair(), [6, 20, 21, 2]
+    prompt = torch.tensor([[6, 20, 7, 20, 21, 2, 9, 5]], device=loop.device)
+    allowed = {tuple(answer[:count]): [token] for count, token in enumerate(answer)}
+    options = options | drafts(source, stock, noise=1) | {"eos_token_id": 2}
+    options["prefix_allowed_tokens_fn"] = lambda _, ids: allowed[tuple(ids[8:].tolist())]
+    assert fast(ours, prompt, **options)[0, 8:].tolist() == answer
+
+
+@pytest.mark.parametrize("source", ["lookup", "accelerated"])
+def test_speculation_continues_a_cache(loop, source):
+    stock, ours = loop.pair()
+    first = fast(ours, loop.tokens(1), return_dict_in_generate=True)
+    prompt = torch.cat([first.sequences, first.sequences[:, -6:]], 1)
+    actual = fast(ours, prompt, **drafts(source, stock, noise=0.1), **{CACHE: first[CACHE]})
+    assert torch.equal(actual, stock.generate(prompt, max_new_tokens=10))
