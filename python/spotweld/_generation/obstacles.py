@@ -122,8 +122,7 @@ def call_obstacles(parts: Parts, prompt: Prompt, new_tokens: int) -> Iterator[st
         yield "it had no positions"
     if prompt.mask.dim() != 2 or len(prompt.mask) != len(prompt.ids):
         yield "its attention_mask did not have a row for each sequence"
-    if prompt.mask.shape[1] - prompt.length not in (0, prompt.cache.get_seq_length()):
-        yield "its attention_mask did not cover the cache and the prompt"
+    yield from _continuation_obstacles(prompt)
     yield from _length_obstacles(parts, prompt, new_tokens)
 
 
@@ -135,6 +134,8 @@ def draft_obstacles(parts: Parts, prompt: Prompt, assistant: Any) -> Iterator[st
             yield f"it had {name}"
     if prompt.config.prompt_lookup_num_tokens is not None:
         return
+    if assistant is None:
+        yield "it had a kind of drafts that Spotweld does not know"
     if prompt.others or prompt.embeddings is not None:
         yield "its assistant needed more than tokens"
     if assistant.device != parts.device:
@@ -156,6 +157,19 @@ def _cache_obstacles(parts: Parts, prompt: Prompt) -> Iterator[str]:
             yield f"its cache had a {type(layer).__name__}"
         if getattr(layer, "sliding_window", None) not in (None, parts.windows.get(index)):
             yield "its cache had another window than the attention"
+
+
+def _continuation_obstacles(prompt: Prompt) -> Iterator[str]:
+    """The calls after whose prefill transformers' cache would not hold each token exactly once."""
+    cached, total = prompt.cache.get_seq_length(), prompt.mask.shape[1]
+    is_whole_text = total == prompt.length
+    is_new_tokens = total == cached + prompt.length and prompt.embeddings is None
+    if not (is_whole_text or is_new_tokens):
+        yield "its attention_mask did not cover the cache and the prompt"
+    if cached >= total:
+        yield "its cache already held the whole prompt"
+    if cached and prompt.config.prefill_chunk_size is not None:
+        yield "it continued a cache in chunks"
 
 
 def _length_obstacles(parts: Parts, prompt: Prompt, new_tokens: int) -> Iterator[str]:

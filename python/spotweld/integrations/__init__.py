@@ -117,6 +117,7 @@ def accelerate(
     - An attention that you chose, or a model that Spotweld's does not suit, such as a float32 one
       on a GPU.
     - Dynamic RoPE, and a call that could pass the length at which LongRoPE changes.
+    - A cache that already holds the whole prompt, or is continued with `prefill_chunk_size`.
     - Padding between tokens, in a text that could outgrow a sliding window.
     - An assistant with another tokenizer or device, or with images, and other kinds of drafts.
 

@@ -4,12 +4,12 @@ import copy
 
 import pytest
 import torch
-from transformers import AttentionInterface, GenerationMixin, LlamaForCausalLM
+from transformers import AttentionInterface, DynamicCache, GenerationMixin, LlamaForCausalLM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import create_causal_mask
 
 import spotweld
-from generation import assert_same_result, fast
+from generation import CACHE, assert_same_result, fast
 from models import make_llm, make_padded, make_tokens
 
 pytestmark = [pytest.mark.models, pytest.mark.usefixtures("_our_attention")]
@@ -49,6 +49,26 @@ def test_an_unusual_call(reason):
 def test_an_input_that_each_step_needs():
     inputs = {"inputs": make_tokens(), "token_type_ids": make_tokens()}
     check(make_llm("GPT2"), "partly fused", "token_type_ids", inputs)
+
+
+@pytest.mark.parametrize(
+    ("cached", "reason", "options"),
+    [
+        (7, "whole prompt", {}),
+        (9, "whole prompt", {}),
+        (4, "in chunks", {"prefill_chunk_size": 2}),
+    ],
+)
+def test_a_cache_that_the_prompt_does_not_simply_continue(cached, reason, options):
+    stock, tokens, results = make_llm("Llama"), make_tokens(1, 9), []
+    ours = spotweld.accelerate(copy.deepcopy(stock))
+    for model in (ours, stock):
+        cache = {CACHE: DynamicCache()}
+        with torch.no_grad():
+            model(tokens[:, :cached], **cache)
+        results.append(model.generate(tokens[:, :7], **options, **cache, max_new_tokens=6))
+    assert_same_result(*results)
+    assert reason in spotweld.report(ours).generate.reason
 
 
 def test_a_window_over_padding_between_tokens():
