@@ -80,6 +80,7 @@ def _generate(arguments: argparse.Namespace) -> None:
     options = sampling(arguments) | {
         "attention_mask": torch.ones_like(ids),
         "max_new_tokens": count,
+        "use_cache": True,  # Many fine-tuned checkpoints still have it off from their training.
     }
     model.to(device)
 

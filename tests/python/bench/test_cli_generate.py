@@ -139,6 +139,14 @@ def test_quant_and_dtype_reach_the_model(save, run, monkeypatch):
     assert models[0].model.layers[0].mlp.down_proj.scheme == spotweld.FP8_ROW
 
 
+def test_a_checkpoint_with_its_cache_off_still_gets_the_fast_loop(save, run, monkeypatch):
+    save(use_cache=False)
+    models, accelerate = [], spotweld.accelerate
+    monkeypatch.setattr(spotweld, "accelerate", lambda m, **kw: models.append(accelerate(m, **kw)))
+    run()
+    assert "use_cache" not in spotweld.report(models[0]).generate.reason
+
+
 def test_the_reply_stops_at_the_last_position(save, run):
     expected = stock_reply(save("gpt2"), count=POSITIONS - len(PROMPT))
     out, err = run("--max-new-tokens", "1000")
