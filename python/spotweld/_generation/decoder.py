@@ -59,7 +59,9 @@ class Decoder:
         is_causal = prompt.is_plain and type(parts.model).__module__ == parts.modeling
         if is_causal and parts.is_attention_faster(is_decoding=False):
             return self._prefill_pages()[:, -1]
-        logits: Tensor = self._model._prefill(prompt.ids, prompt.config, prompt.keywords).logits
+        output = self._model._prefill(prompt.ids, prompt.config, prompt.keywords)
+        logits: Tensor = output.logits
+        prompt.cache.layers = output[CACHE].layers  # Phi-3 starts another cache for a long prompt.
         if self.limit > 0:
             self._cache.load(prompt.cache)
         if not prompt.returns_cache:

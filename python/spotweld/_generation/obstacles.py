@@ -181,6 +181,9 @@ def _length_obstacles(parts: Parts, prompt: Prompt, new_tokens: int) -> Iterator
     for rope in parts.ropes:  # Phi-3 drops its cache there.
         if rope["rope_type"] == "longrope" and first <= (end := rope[_SHORT_CONTEXT]) < last:
             yield f"it could pass {end} tokens, where LongRoPE changes its frequencies"
+    short = getattr(parts.decoder.config, _SHORT_CONTEXT, None)
+    if short and 0 < prompt.cache.get_seq_length() <= short < prompt.ids.shape[1]:
+        yield f"its prompt passed {short} tokens, where the model may drop the cache that it got"
     if not parts.ropes and last > getattr(parts.decoder.config, "max_position_embeddings", last):
         yield "it could pass the model's last position"
 

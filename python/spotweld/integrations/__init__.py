@@ -118,6 +118,7 @@ def accelerate(
       on a GPU.
     - Dynamic RoPE, and a call that could pass the length at which LongRoPE changes.
     - A cache that already holds the whole prompt, or is continued with `prefill_chunk_size`.
+    - A cache that Phi-3 would drop, because the prompt takes it past the original context.
     - Padding between tokens, in a text that could outgrow a sliding window.
     - An assistant with another tokenizer or device, or with images, and other kinds of drafts.
 

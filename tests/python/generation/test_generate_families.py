@@ -7,7 +7,7 @@ import torch
 from transformers import CLIPVisionConfig, LlavaConfig, LlavaForConditionalGeneration
 
 import spotweld
-from generation import CACHE, WITH_DETAILS, assert_same, assert_same_cache, fast
+from generation import CACHE, WITH_DETAILS, assert_same, assert_same_cache, assert_same_result, fast
 from models import (
     IMAGE_TOKEN,
     LLMS,
@@ -72,6 +72,24 @@ def test_longrope_decodes_on_either_side_of_its_change(graph_loop, first, count)
     sizes = {"original_max_position_embeddings": 16, "max_position_embeddings": 64}
     stock, ours = graph_loop.pair("Phi3", rope_parameters=rope, **sizes)
     assert_same(stock, ours, graph_loop.tokens(2, first), max_new_tokens=count, **WITH_DETAILS)
+
+
+def test_phi3_may_replace_the_cache_of_a_prompt_beyond_its_first_context(loop):
+    stock, ours = loop.pair("Phi3", original_max_position_embeddings=8)
+    inputs = make_padded("middle", loop.device)  # So the prompt runs on transformers' cache.
+    expected, actual = assert_same(stock, ours, **inputs, **WITH_DETAILS)
+    assert_same_cache(actual[CACHE], expected[CACHE], inputs["attention_mask"])
+
+
+def test_phi3_may_drop_the_cache_of_an_earlier_turn(loop):
+    (stock, ours), tokens = loop.pair("Phi3", original_max_position_embeddings=8), loop.tokens(2, 9)
+
+    def next_turn(model):
+        cache = model.generate(tokens[:, :5], max_new_tokens=1, **WITH_DETAILS)[CACHE]
+        return model.generate(tokens, max_new_tokens=4, **{CACHE: cache}, **WITH_DETAILS)
+
+    assert_same_result(next_turn(ours), next_turn(stock))
+    assert "may drop the cache" in spotweld.report(ours).generate.reason
 
 
 @pytest.mark.parametrize("quant", QUANTS)
