@@ -56,10 +56,13 @@ def registering(spec: DecoderSpec) -> Iterator[None]:
     """Adds a family in place of any with the same block, unless the body raises an error."""
     earlier = list(SPECS)
     SPECS[:] = [s for s in earlier if (s.modeling, s.block) != (spec.modeling, spec.block)] + [spec]
+    built = _families.pop(spec, None)  # A notebook may have defined its classes again since.
     try:
         yield
     except BaseException:
         SPECS[:] = earlier
+        if built is not None:
+            _families[spec] = built
         raise
 
 

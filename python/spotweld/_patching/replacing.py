@@ -46,6 +46,11 @@ def derive(
     return replaces(stock, method)(kind)
 
 
+def stock_class(module: object) -> type:
+    """The module's class, or the one that it replaces if it is ours."""
+    return vars(type(module)).get("_stock_class", type(module))  # type: ignore[no-any-return]
+
+
 @constant_when_compiled
 def stock_parameters(kind: Any) -> tuple[str, ...]:
     """The names of the positional parameters of the stock `forward` that `kind` replaces."""

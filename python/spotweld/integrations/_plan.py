@@ -14,6 +14,7 @@ from spotweld._core.scheme import PRESETS, Scheme
 from spotweld._models import families
 from spotweld._patching.known import defining_module, unknown_code
 from spotweld._patching.modules import keeps_stock_forward, swap_class
+from spotweld._patching.replacing import stock_class
 from spotweld.integrations import _conversion
 from spotweld.nn import QuantizedLinear
 from spotweld.nn._norms import RowNorm
@@ -39,10 +40,10 @@ class Plan:
         modules, has_blocks = dict(root.named_modules(prefix=prefix)), False
         self.names += modules
         for family in families():
-            kinds = {*family.blocks, *family.blocks.values()}
             for name, block in modules.items():
-                has_blocks |= type(block) in kinds
-                if type(block) in kinds and block not in self._seen:
+                is_block = stock_class(block) in family.blocks
+                has_blocks |= is_block
+                if is_block and block not in self._seen:
                     ancestors = [m for key, m in modules.items() if _is_ancestor(key, name)]
                     self._add_block(family, name, block, ancestors)
         return has_blocks
@@ -103,8 +104,8 @@ class Plan:
         if module in self._seen:
             return
         self._seen.add(module)
-        replacement = family.replacements.get(type(module))
-        if replacement is None:
+        replacement = family.replacements.get(stock_class(module))
+        if replacement is None or replacement is type(module):
             return
         self._steps.append(partial(_align, module))
         if not _is_replaceable(module):

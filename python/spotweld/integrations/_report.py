@@ -104,8 +104,9 @@ def _is_absorbed(module: nn.Module, family: Family) -> bool:
 
 
 def _is_ours(module: nn.Module, family: Family | None) -> bool:
-    replacements = () if family is None else family.replacements.values()
-    return isinstance(module, (QuantizedLinear, PlainLinear, RowNorm, *replacements))
+    if isinstance(module, (QuantizedLinear, PlainLinear, RowNorm)):
+        return True
+    return family is not None and getattr(type(module), "_stock_class", None) in family.replacements
 
 
 def _unfused_children(name: str, module: nn.Module, family: Family) -> Iterator[str]:

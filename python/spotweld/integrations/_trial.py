@@ -21,9 +21,12 @@ _TOLERANCE = 3e-5
 class _MaskBlindCache(DynamicCache, PagedLayers):  # type: ignore[misc]
     """Attends as a paged cache does: by what the spec declares, and not by the model's mask."""
 
+    calls = 0
+
     def attend(
         self, layer: int, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation | None, **scores: Any
     ) -> Tensor:
+        self.calls += 1
         if rotation is not None:
             q, k = rotation.apply(q, k)
         if scores["window"] is not None:
@@ -36,21 +39,32 @@ def require_same_output(spec: DecoderSpec, example: Any) -> None:
     with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.no_grad():
         torch.default_generator.manual_seed(0)
         model = _random_model(example)
-        tokens = torch.randint(model.config.get_text_config().vocab_size, (2, _TOKENS))
-        expected = model(input_ids=tokens, use_cache=False)[0]
+        inputs = _random_inputs(model.config.get_text_config())
+        expected = model(**inputs, use_cache=False)[0]
         is_renamed = "cache" in inspect.signature(model.forward).parameters
-        cache = {"cache" if is_renamed else "past_key_values": _MaskBlindCache()}
+        inputs["cache" if is_renamed else "past_key_values"] = cache = _MaskBlindCache()
         prefix = f"register_family: spec must describe {spec.block}, got"
         try:
             plan = Plan(None, None, ())
             plan.add("", model)
             plan.run()
-            actual = model(input_ids=tokens, **cache)[0]
+            actual = model(**inputs)[0]
         except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
             raise ValueError(f"{prefix} one with which it raises {error!r}") from error
+    if cache.calls < sum(type(part).__name__ == spec.block for part in model.modules()):
+        raise ValueError(f"{prefix} one with which the cache does not reach a fused attention")
     difference = float((actual - expected).norm() / expected.norm())
     if not difference <= _TOLERANCE:
         raise ValueError(f"{prefix} one that changes the example's output by {difference:.1e}")
+
+
+def _random_inputs(config: Any) -> dict[str, Any]:
+    """The second row ends the context, because some families treat far positions differently."""
+    last_start = max(getattr(config, "max_position_embeddings", 0) - _TOKENS, 0)
+    return {
+        "input_ids": torch.randint(config.vocab_size, (2, _TOKENS)),
+        "position_ids": torch.tensor([[0], [last_start]]) + torch.arange(_TOKENS),
+    }
 
 
 def _random_model(example: Any) -> Any:

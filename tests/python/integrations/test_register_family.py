@@ -23,11 +23,13 @@ pytestmark = [
     pytest.mark.usefixtures("_no_grad", "_our_matmuls", "_our_attention"),
 ]
 SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
+FIRST_TRAINED_ON_16K = {"rope_parameters": None, "max_position_embeddings": 262144}
 
 
 @pytest.fixture(autouse=True)
 def _registrations_end_with_the_test(monkeypatch):
     specs = list(_models.SPECS)
+    monkeypatch.setattr(_models, "_families", dict(_models._families))
     monkeypatch.setattr(known, "_accepted", {})
     monkeypatch.setattr(known, "_checks", {})
     yield
@@ -83,17 +85,76 @@ class Model(LlamaForCausalLM):
 """
 
 
-def test_a_notebooks_class_has_no_source_and_may_borrow_llamas(monkeypatch):
+OWN_SPEC = replace(
+    DECODERS["Llama"],
+    name="Mine",
+    modeling="notebook",
+    block="HalfStep",
+    rotary=None,
+    residual_multiplier=lambda _: 0.5,
+)
+
+
+@pytest.fixture
+def run_cell(monkeypatch):
+    """Runs code in a notebook, and returns an instance of its model."""
     monkeypatch.setitem(sys.modules, "notebook", notebook := types.ModuleType("notebook"))
     notebook.__file__ = llama.__file__  # transformers reads this file to choose the attention.
-    exec(OWN_CODE, vars(notebook))
-    stock, tokens = notebook.Model(make_llm("Llama", "meta").config).eval(), make_tokens()
-    spec = replace(DECODERS["Llama"], name="Mine", modeling="notebook", block="HalfStep")
-    spotweld.register_family(replace(spec, rotary=None, residual_multiplier=lambda _: 0.5), stock)
+
+    def run(code):
+        exec(code, vars(notebook))
+        return notebook.Model(make_llm("Llama", "meta", **SMALL).config).eval()
+
+    return run
+
+
+def test_a_notebooks_class_has_no_source_and_may_borrow_llamas(run_cell):
+    stock, tokens = run_cell(OWN_CODE), make_tokens()
+    spotweld.register_family(OWN_SPEC, stock)
     model = spotweld.accelerate(copy.deepcopy(stock))
     for each in (model, copy.deepcopy(model)):
         assert spotweld.report(each)["model.layers.0"].state == "fused"
         assert error(each(tokens).logits, stock(tokens).logits) < 1e-5
+
+
+def test_a_class_that_is_defined_again_is_tested_again(run_cell):
+    wrong = OWN_CODE.replace("0.5", "0.4")
+    for _ in range(2):
+        with pytest.raises(ValueError, match="changes the example's output"):
+            spotweld.register_family(OWN_SPEC, run_cell(wrong))
+        spotweld.register_family(OWN_SPEC, model := run_cell(OWN_CODE))
+        assert spotweld.report(spotweld.accelerate(model))["model.layers.0"].state == "fused"
+
+
+def test_a_parameter_that_fused_code_would_ignore_is_refused(run_cell):
+    steered = OWN_CODE.replace("hidden_states, **options):", "hidden_states, steer=0, **options):")
+    with pytest.raises(ValueError, match=r"spec\.block must take .* HalfStep, which takes steer"):
+        spotweld.register_family(OWN_SPEC, run_cell(steered.replace("h + 0.5", "h + steer + 0.5")))
+
+
+def test_an_attention_that_would_not_be_fused_or_get_the_cache_is_refused(run_cell):
+    subclass = """
+class Other(LlamaAttention):
+    pass
+
+class Model(Model):
+    def __init__(self, config):
+        super().__init__(config)
+        self.model.layers[1].self_attn = Other(config, 1)
+"""
+    with pytest.raises(ValueError, match="the cache does not reach a fused attention"):
+        spotweld.register_family(OWN_SPEC, run_cell(OWN_CODE + subclass))
+
+
+def test_a_fused_model_outlives_its_registration():
+    stock, tokens = make_llm("Arcee", **SMALL), make_tokens()
+    spotweld.register_family(arcee.SPEC, stock)
+    model = spotweld.accelerate(copy.deepcopy(stock))
+    before = dict(spotweld.report(model))
+    spotweld.register_family(spec := replace(arcee.SPEC), stock)
+    assert dict(spotweld.report(model)) == before
+    assert spotweld.accelerate(model).model.layers[0]._spec is spec
+    assert error(model(tokens).logits, stock(tokens).logits) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -125,6 +186,7 @@ def test_every_shipped_declaration_passes_the_trial_and_so_suits_a_paged_cache(n
     [
         ("Mistral", {"sliding_window": 4096}, "window", None),
         ("Gemma2", {"attn_logit_softcapping": 50.0}, "softcap", None),
+        ("Ministral3", FIRST_TRAINED_ON_16K, "query_scale", None),
         ("Qwen3", {}, "qk_norm", None),
         ("Qwen3", {}, "qk_norm", ("k_norm", "q_norm")),
         ("Glm", {}, "interleaved", False),
