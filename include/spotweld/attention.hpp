@@ -58,8 +58,8 @@ struct AttentionOptions {
 /// query sees no key and has no sink.
 struct AttentionResult {
   /// A plain output has the dtype and the shape of q, but the width of v. A quantized one has the
-  /// heads joined into rows of heads * width, as the next matmul reads them. It is written by a
-  /// second kernel, and does not use its own `scratch`.
+  /// heads joined into rows of heads * width, as the next matmul reads them. It does not use its
+  /// own `scratch`.
   Output out;
   /// float32, in the shape of q without its last dimension.
   std::optional<TensorView> lse = {};

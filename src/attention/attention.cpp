@@ -147,6 +147,22 @@ Rows head_rows(const TensorView& tensor, bool is_packed) {
   return rows;
 }
 
+/// Describes `out` as QuantizedHeads, or leaves those absent if it has another form.
+[[maybe_unused]] fmha::QuantizedHeads as_quantized_heads(const QuantizedOutput& out,
+                                                         bool is_packed) {
+  constexpr int kWidth = fmha::QuantizedHeads::kWidth;
+  const QuantizedView& tensor = out.tensor;
+  const Scheme& scheme = tensor.scheme;
+  if (scheme.dtype != DType::kFloat8E4M3 || scheme.block_rows != 1 ||
+      scheme.block_columns != kWidth || out.static_scale) {
+    return {};
+  }
+  const Rows codes = head_rows(with_split_rows(tensor.data, kWidth), is_packed);
+  if (!codes.aligned_to(4)) return {};
+  const Fp8Blocks blocks(scheme, tensor.data.shape);
+  return {codes, head_rows(as_rows(tensor.scale), is_packed), blocks.rule, blocks.reciprocal};
+}
+
 /// A call's scratch.
 struct Buffers {
   TensorView out;  ///< The caller's, or room for the result before it is quantized.
@@ -214,7 +230,11 @@ void attend(Check& check, Params& p, const TensorView& q, AttentionPrecision pre
     const gpu::Queue queue(q.device, stream);
     if constexpr (gpu::kBuilt) {
       p.faults = {check, queue.fault_record()};
-      fmha::attention_cuda(p, buffers.workspace, queue);
+      fmha::QuantizedHeads heads;
+      if (quantized != nullptr && fmha::can_quantize_heads(p))
+        heads = as_quantized_heads(*quantized, is_packed);
+      fmha::attention_cuda(p, buffers.workspace, heads, queue);
+      if (heads.codes) return;
     }
   }
   if (quantized != nullptr) quantize(with_joined_rows(buffers.out), *quantized, stream);

@@ -118,9 +118,14 @@ Workspace plan_workspace(const Params& p, AttentionPrecision precision, Scratch&
   return workspace;
 }
 
-void attention_cuda(const Params& p, const Workspace& workspace, const gpu::Queue& queue) {
+bool can_quantize_heads(const Params& p) {
+  return suits_tensor_cores(p) && !may_prefill(p) && p.v_dim == QuantizedHeads::kWidth;
+}
+
+void attention_cuda(const Params& p, const Workspace& workspace, const QuantizedHeads& quantized,
+                    const gpu::Queue& queue) {
   if (!suits_tensor_cores(p)) return attention_simt(p, queue);
-  if (may_decode(p)) decode_sm80(p, workspace.split_kv, queue);
+  if (may_decode(p)) decode_sm80(p, workspace.split_kv, quantized, queue);
   if (!may_prefill(p)) return;
   if (!queue.has_wgmma()) return prefill_sm80(p, queue);
   if (workspace.widened.capacity > 0) widen_cache(p, workspace.widened, queue);

@@ -4,6 +4,7 @@
 #include "attention/attention_params.hpp"
 #include "core/scratch.hpp"
 #include "gpu/runtime/queue.hpp"
+#include "quant/formats/fp8.hpp"
 #include "spotweld/attention.hpp"
 
 namespace spotweld::fmha {
@@ -39,6 +40,16 @@ struct WidenedCache {
   int capacity = 0;
 };
 
+/// An output of E4M3 codes with a dynamic scale for each head of 128, which the decode kernels can
+/// write themselves. Both tensors are indexed like Params::out, and a row of `scales` is one scale.
+struct QuantizedHeads {
+  static constexpr int kWidth = 128;
+
+  Rows codes, scales;  ///< Absent for any other output.
+  ScaleRule rule;
+  bool reciprocal = false;
+};
+
 struct Workspace {
   SplitKv split_kv;
   Fp8Operands fp8;
@@ -49,6 +60,10 @@ struct Workspace {
 /// Lays out a call's scratch. It needs only the sizes and dtypes in `p`.
 Workspace plan_workspace(const Params& p, AttentionPrecision precision, Scratch& scratch);
 
-void attention_cuda(const Params& p, const Workspace& workspace, const gpu::Queue& queue);
+/// True if the kernels of this call can write QuantizedHeads in place of `p.out`.
+bool can_quantize_heads(const Params& p);
+
+void attention_cuda(const Params& p, const Workspace& workspace, const QuantizedHeads& quantized,
+                    const gpu::Queue& queue);
 
 }  // namespace spotweld::fmha

@@ -41,7 +41,8 @@ void prefill_fp8(const Params& p, const Fp8Operands& operands, unsigned* work_co
 void quantize_operands(const Params& p, const Fp8Operands& operands, const gpu::Queue& queue);
 
 /// Takes the other sequences.
-void decode_sm80(const Params& p, const SplitKv& split_kv, const gpu::Queue& queue);
+void decode_sm80(const Params& p, const SplitKv& split_kv, const QuantizedHeads& quantized,
+                 const gpu::Queue& queue);
 
 /// The fallback, which takes every sequence of any call.
 void attention_simt(const Params& p, const gpu::Queue& queue);

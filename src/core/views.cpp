@@ -71,4 +71,12 @@ TensorView with_joined_rows(const TensorView& tensor) {
   return result;
 }
 
+TensorView with_split_rows(const TensorView& tensor, std::int64_t width) {
+  TensorView result = tensor;
+  result.shape[-1] /= width, result.strides[-1] *= width;
+  result.shape.push_back(width);
+  result.strides.push_back(tensor.strides[-1]);
+  return result;
+}
+
 }  // namespace spotweld

@@ -29,4 +29,7 @@ bool rows_adjoin(const TensorView& tensor);
 /// Flattens the last two dimensions into one. rows_adjoin() must be true.
 TensorView with_joined_rows(const TensorView& tensor);
 
+/// Splits the last dimension into rows of `width`, which must divide it.
+TensorView with_split_rows(const TensorView& tensor, std::int64_t width);
+
 }  // namespace spotweld

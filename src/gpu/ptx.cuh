@@ -79,6 +79,23 @@ __device__ __forceinline__ void prefetch_l2([[maybe_unused]] const void* address
 #endif
 }
 
+/// The cache policy for data that is read only once. L2 evicts it first, and so keeps the code and
+/// the activations of the kernels that follow.
+__device__ __forceinline__ unsigned long long evict_first() {
+  unsigned long long policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+/// Prefetches a range that will be read only once, with the same limits as prefetch_l2().
+__device__ __forceinline__ void prefetch_streamed([[maybe_unused]] const void* address,
+                                                  [[maybe_unused]] unsigned bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(address),
+               "r"(bytes), "l"(evict_first()));
+#endif
+}
+
 /// Lets L2 drop an aligned 128-byte line without writing it back. Its contents become undefined.
 __device__ __forceinline__ void discard_l2(const void* line) {
   asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
@@ -88,9 +105,10 @@ __device__ __forceinline__ void discard_l2(const void* line) {
 /// 128-byte line without holding on to it.
 __device__ __forceinline__ uint4 load_streamed(const void* address) {
   uint4 pack;
-  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(pack.x), "=r"(pack.y), "=r"(pack.z), "=r"(pack.w)
-               : "l"(address));
+  asm volatile(
+      "ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+      : "=r"(pack.x), "=r"(pack.y), "=r"(pack.z), "=r"(pack.w)
+      : "l"(address), "l"(evict_first()));
   return pack;
 }
 
@@ -129,11 +147,9 @@ __device__ __forceinline__ void cp_async_16_or_zeros(unsigned shared, const void
                                                      bool present) {
   const unsigned bytes = present ? 16 : 0;
   if constexpr (kStreamed) {
-    unsigned long long policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     asm volatile(
         "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(shared),
-        "l"(global), "r"(bytes), "l"(policy)
+        "l"(global), "r"(bytes), "l"(evict_first())
         : "memory");
   } else {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared),

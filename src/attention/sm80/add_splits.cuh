@@ -3,6 +3,7 @@
 
 #include "attention/online_softmax.cuh"
 #include "attention/sm80/decode_schedule.cuh"
+#include "quant/cuda/codes.cuh"
 
 namespace spotweld::fmha {
 
@@ -22,8 +23,25 @@ __device__ __forceinline__ LaneColumns<N>& partial_columns(const DecodeParams& p
   return reinterpret_cast<LaneColumns<N>*>(p.partial_out)[index * gpu::kWarpSize + gpu::lane_id()];
 }
 
+/// Writes the bytes that quantize() would make of a row, of which each lane has two pairs.
+__device__ __forceinline__ void write_quantized(const DecodeParams& p, const RowIndex& row,
+                                                uint2 pairs) {
+  const auto& [codes, scales, rule, reciprocal] = p.quantized;
+  const uint4 bits{pairs.x, pairs.y};
+  const Floats<4> y =
+      (p.out.first.dtype == DType::kFloat16 ? gpu::Pack<__half>{bits}.widen()
+                                            : gpu::Pack<__nv_bfloat16>{bits}.widen())
+          .part<4>(0);
+  const Floats<4> scaled =
+      gpu::divide_by_block_scale(y, gpu::kWarpSize, rule, reciprocal, [&](std::uint32_t scale) {
+        if (gpu::lane_id() == 0) rule.type.store(scales[row], 0, scale);
+      });
+  codes[row].as<std::uint32_t>()[gpu::lane_id()] =
+      gpu::fp8_codes<float>(scaled, DType::kFloat8E4M3);
+}
+
 template <int N>
-__device__ __forceinline__ void write_row(const Params& p, const RowIndex& row,
+__device__ __forceinline__ void write_row(const DecodeParams& p, const RowIndex& row,
                                           const PartialRow<N>& total) {
   struct alignas(2 * N) Pairs {
     unsigned words[N / 2];
@@ -32,6 +50,10 @@ __device__ __forceinline__ void write_row(const Params& p, const RowIndex& row,
 #pragma unroll
   for (int i = 0; i < N / 2; ++i)
     pairs.words[i] = to_half_pair(p.out.first.dtype, y[2 * i], y[2 * i + 1]);
+  if constexpr (N * gpu::kWarpSize == QuantizedHeads::kWidth) {
+    if (p.quantized.codes) [[unlikely]]
+      return write_quantized(p, row, {pairs.words[0], pairs.words[1]});
+  }
   if (gpu::lane_id() * N < p.v_dim) p.out[row].as<Pairs>()[gpu::lane_id()] = pairs;
 }
 

@@ -305,7 +305,8 @@ __global__ void __launch_bounds__(kSm80Threads, kDecodeCtasPerSm)
 
 }  // namespace
 
-void decode_sm80(const Params& params, const SplitKv& split_kv, const Queue& queue) {
+void decode_sm80(const Params& params, const SplitKv& split_kv, const QuantizedHeads& quantized,
+                 const Queue& queue) {
   const int ranges =
       std::clamp(kDecodeCtasPerSm * queue.sm_count() / params.kv_heads, 1, split_kv.max_ranges);
   const unsigned ctas = ranges * params.kv_heads;
@@ -314,7 +315,8 @@ void decode_sm80(const Params& params, const SplitKv& split_kv, const Queue& que
                        FastDivmod(params.kv_heads),
                        FastDivmod(ranges),
                        std::countr_zero<unsigned>(split_kv.run_keys),
-                       std::countr_zero<unsigned>(split_kv.period)};
+                       std::countr_zero<unsigned>(split_kv.period),
+                       quantized};
   with_head_format(p, [&]<class Format> {
     constexpr int kSmemBytes = Decoder<Format>::kSmemBytes;
     launch(decode_kernel<Format>, {ctas, kSm80Threads, kSmemBytes, kSmemBytes}, queue, p);

@@ -16,6 +16,7 @@ namespace spotweld::fmha {
 struct DecodeParams : Params, SplitKv {
   FastDivmod ctas_per_range, ranges;
   int log2_run_keys, log2_period;
+  QuantizedHeads quantized;
 };
 
 /// A CTA's place in its range: one run of one split of one work tile. Every thread holds the same.

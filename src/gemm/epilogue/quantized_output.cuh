@@ -51,14 +51,11 @@ struct Fp8GroupOutput {
   template <int N>
   __device__ __forceinline__ Floats<N> scaled(const Floats<N>& y, int lanes, std::int64_t row,
                                               std::int64_t column, bool stores_scale) const {
-    float amax = 0;
-#pragma unroll
-    for (const float value : y.data) amax = fmaxf(amax, fabsf(value));
-    amax = gpu::lane_max(amax, lanes);
     const ScaleRule& rule = quantization.rule;
-    const std::uint32_t scale = rule.code_for(amax);
-    if (stores_scale) rule.type.store(quantization.scales[row], column / kWidth, scale);
-    return gpu::divide(y, Divisor::of(rule.type.decode(scale)), quantization.reciprocal);
+    return gpu::divide_by_block_scale(
+        y, lanes, rule, quantization.reciprocal, [&](std::uint32_t scale) {
+          if (stores_scale) rule.type.store(quantization.scales[row], column / kWidth, scale);
+        });
   }
 };
 

@@ -152,11 +152,12 @@ SkinnyPlan plan_skinny(std::int64_t n, std::int64_t k, int element_bytes, int sm
   // which pays less often for FP8, because each CTA must also convert x.
   const int n_tiles = ctas_per_sm(1) <= element_bytes ? 1 : 2;
   // Take the most warps with which all CTAs run in one wave. If one wave is out of reach, give each
-  // warp about four chunks.
+  // warp at least four chunks. Eight warps pay only for long rows, as 16 rows of x make their
+  // reduction slow.
   const auto warps_in_one_wave = static_cast<int>(kSkinnyWarps / ctas_per_sm(n_tiles));
-  const int warps = warps_in_one_wave >= 2 ? warps_in_one_wave : std::clamp(chunks / 4, 2, 8);
-  return {n_tiles, std::min(warps, chunks),
-          (is_small_weight(n, k * element_bytes) ? 8 : 2) * n_tiles};
+  const int warps =
+      warps_in_one_wave >= 2 ? warps_in_one_wave : std::clamp(chunks / 4, 2, chunks < 64 ? 4 : 8);
+  return {n_tiles, std::min(warps, chunks), is_small_weight(n, k * element_bytes)};
 }
 
 std::optional<Tiling> make_tiling(const Candidate& candidate, const GemmShape& shape,

@@ -26,9 +26,7 @@ inline constexpr int kSkinnyWarps = 16;
 struct SkinnyPlan {
   int n_tiles;  ///< A CTA takes this many MMA tiles of 8 weight rows: 1 or 2.
   int warps;    ///< A CTA's warps split K, so their number decides the bits of the result.
-  /// How many of a CTA's weight rows to prefetch into L2 while the previous kernel ends. Taking a
-  /// few whole rows, and not the start of each, leaves the others to keep DRAM busy throughout.
-  int prefetched_rows;
+  bool has_small_weight;  ///< The matmul is bound by latency, so all of the weight is prefetched.
 };
 
 /// The plan does not depend on M, which is why a row has the same bits in any batch.

@@ -12,7 +12,8 @@ using namespace gpu;
 template <class Batch>
 struct Params {
   Batch batch;
-  StreamingParams streaming;
+  std::int64_t aligned_bytes;
+  SkinnyPrefetch prefetch;
 };
 
 template <class T, int kNTiles>
@@ -35,20 +36,24 @@ template <class T, int kNTiles, class Batch>
 __global__ void __launch_bounds__((kNTiles == 1 ? 24 : kSkinnyWarps) * kWarpSize, 1)
     skinny_kernel(const __grid_constant__ Params<Batch> params) {
   const auto& p = batch_entry(params.batch, blockIdx.z);
-  const StreamingParams& streaming = params.streaming;
+  const SkinnyPrefetch& prefetch = params.prefetch;
   const std::int64_t first_column = std::int64_t{blockIdx.x} * kNTiles * kMmaColumns;
   pdl_launch_dependents();
-  if (!overlaps_predecessor(params.batch)) streaming.prefetch(p.shape, p.x, p.weight, first_column);
+  if (!overlaps_predecessor(params.batch)) prefetch.start(p.shape, p.x, p.weight, first_column);
   const LaneRows<T, kNTiles> rows(p.shape, p.x, p.weight, first_column);
   // Without pdl_wait(), L1 may hold stale inputs, so a fence invalidates it. LinearBatch says when
   // a launch may put off its wait.
-  overlaps_predecessor(params.batch) ? fence_acquire_gpu() : pdl_wait();
+  if (overlaps_predecessor(params.batch)) {
+    fence_acquire_gpu();
+  } else {
+    prefetch.wait(p.shape, p.weight, first_column);
+  }
 
   float acc[kNTiles][4] = {};
   const int stride = warps_in_cta() * kSkinnyChunkBytes;
   std::int64_t chunk = warp_id() * kSkinnyChunkBytes;
 #pragma unroll 1
-  for (; chunk < streaming.aligned_bytes; chunk += stride) {
+  for (; chunk < params.aligned_bytes; chunk += stride) {
     Slice<kNTiles> slices[kSlices];
 #pragma unroll
     for (int i = 0; i < kSlices; ++i) slices[i] = rows.aligned_slice(chunk, i);
@@ -74,12 +79,14 @@ __global__ void __launch_bounds__((kNTiles == 1 ? 24 : kSkinnyWarps) * kWarpSize
 void linear_skinny(const SkinnyParams& p, const Queue& queue) {
   const std::int64_t row_bytes = p.shape.k * size_of(p.dtype());
   const SkinnyPlan plan = plan_skinny(p.shape.n, p.shape.k, size_of(p.dtype()), queue.sm_count());
-  const bool aligned = p.x.rows.aligned_to(kPackBytes) && p.weight.aligned_to(kPackBytes);
+  const std::int64_t aligned =
+      aligned_bytes(row_bytes, p.x.rows.aligned_to(kPackBytes) && p.weight.aligned_to(kPackBytes));
+  const std::int64_t ctas = ceil_div(p.shape.n, plan.n_tiles * kMmaColumns);
+  const auto prefetch = SkinnyPrefetch::paced(plan, aligned, ctas, queue.sm_count());
   with_half_dtype(p.dtype(), [&]<class T> {
     launch(
         plan.n_tiles == 1 ? skinny_kernel<T, 1, SkinnyParams> : skinny_kernel<T, 2, SkinnyParams>,
-        skinny_launch(plan, ceil_div(p.shape.n, plan.n_tiles * kMmaColumns)), queue,
-        {p, {plan, row_bytes, aligned}});
+        skinny_launch(plan, ctas), queue, {p, aligned, prefetch});
   });
 }
 
@@ -87,18 +94,21 @@ void linear_skinny(const LinearBatch& batch, const Queue& queue) {
   constexpr int kNTiles = 2, kRows = kNTiles * kMmaColumns;
   const LinearParams& p = batch.first;
   const std::int64_t row_bytes = p.shape.k * size_of(p.dtype());
-  SkinnyPlan plan =
+  const SkinnyPlan plan =
       plan_skinny(batch.count * p.shape.n, p.shape.k, size_of(p.dtype()), queue.sm_count());
-  const bool aligned = p.x.aligned_to(kPackBytes) && p.weight.aligned_to(kPackBytes) &&
-                       batch.x_bytes % kPackBytes == 0 && batch.weight_bytes % kPackBytes == 0;
-  StreamingParams streaming(plan, row_bytes, aligned);
+  const std::int64_t aligned = aligned_bytes(
+      row_bytes, p.x.aligned_to(kPackBytes) && p.weight.aligned_to(kPackBytes) &&
+                     batch.x_bytes % kPackBytes == 0 && batch.weight_bytes % kPackBytes == 0);
   // This much covers the launch latency. With no prefetch, a DSA decoding step takes 2 us longer.
-  constexpr int kLimitedBytes = 4096;
-  if (batch.limits_prefetch) streaming.prefetched_bytes = kLimitedBytes;
+  constexpr std::int64_t kLimitedBytes = 4096;
+  const SkinnyPrefetch prefetch(plan,
+                                batch.limits_prefetch ? std::min(aligned, kLimitedBytes) : aligned);
+  const dim3 grid(ceil_div(p.shape.n, kRows), 1, batch.count);
+  LaunchShape shape = skinny_launch(plan, grid);
+  // A batch may run beside its predecessor, which it cannot do with another carveout.
+  shape.carveout = cudaSharedmemCarveoutDefault;
   with_half_dtype(p.dtype(), [&]<class T> {
-    launch(skinny_kernel<T, kNTiles, LinearBatch>,
-           skinny_launch(plan, dim3(ceil_div(p.shape.n, kRows), 1, batch.count)), queue,
-           {batch, streaming});
+    launch(skinny_kernel<T, kNTiles, LinearBatch>, shape, queue, {batch, aligned, prefetch});
   });
 }
 

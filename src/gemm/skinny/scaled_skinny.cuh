@@ -21,13 +21,14 @@ template <class Output>
 struct ScaledSkinnyParams {
   GemmShape shape;
   ScaledMatrix a, b;
-  StreamingParams streaming;
+  std::int64_t aligned_bytes;
+  SkinnyPrefetch prefetch;
   Output output;
 };
 
 /// Constructing this runs one warp's mainloop: its chunks of K, for the 8 or 16 weight rows from
-/// `first_column` on.
-template <int kNTiles>
+/// `first_column` on. Without kLower, x has at most 8 rows.
+template <int kNTiles, bool kLower = true>
 class ScaledWarpMainloop {
  public:
   float acc[kNTiles][4] = {};
@@ -42,15 +43,15 @@ class ScaledWarpMainloop {
     const auto scale_column = [&](std::uint32_t chunk) {
       return min(chunk + lane_id() / 16 * kTileKBytes, static_cast<std::uint32_t>(p.shape.k - 1));
     };
-    pdl_wait();
+    p.prefetch.wait(p.shape, p.b.codes, first_column);
 
     const std::uint32_t stride = warps_in_cta() * kSkinnyChunkBytes;
     std::uint32_t chunk = warp_id() * kSkinnyChunkBytes;
 #pragma unroll 1
-    for (; chunk < p.streaming.aligned_bytes; chunk += stride) {
+    for (; chunk < p.aligned_bytes; chunk += stride) {
       Slice<kNTiles> slices[kSlices];
 #pragma unroll
-      for (int i = 0; i < kSlices; ++i) slices[i] = rows.aligned_slice(chunk, i);
+      for (int i = 0; i < kSlices; ++i) slices[i] = rows.template aligned_slice<kLower>(chunk, i);
       const std::uint32_t a_code = p.a.scale_code(a_scales, scale_column(chunk));
       const std::uint32_t b_code = p.b.scale_code(b_scales, scale_column(chunk));
 #pragma unroll
@@ -76,7 +77,7 @@ class ScaledWarpMainloop {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const auto halves = [i](const uint4& pack) { return gpu::e4m3_as_halves((&pack.x)[i]); };
-      const uint2 upper = halves(slice.upper), lower = halves(slice.lower);
+      const uint2 upper = halves(slice.upper), lower = kLower ? halves(slice.lower) : uint2{};
 #pragma unroll
       for (int n_tile = 0; n_tile < kNTiles; ++n_tile) {
         gpu::mma_halves(partial[n_tile], upper, lower, halves(slice.weights[n_tile]));
@@ -96,13 +97,14 @@ class ScaledWarpMainloop {
       return __shfl_sync(gpu::kFullMask, scale, 16 * k_tile + row);
     };
     const float upper = scale_of_row(a_scale, lane / 4),
-                lower = scale_of_row(a_scale, lane / 4 + 8);
+                lower = kLower ? scale_of_row(a_scale, lane / 4 + 8) : 0;
 #pragma unroll
     for (int i = 0; i < 2 * kNTiles; ++i) {
       const float column = scale_of_row(b_scale, i / 2 * 8 + lane % 4 * 2 + i % 2);
       acc[i / 2][i % 2] = fmaf(partial[i / 2][i % 2], upper * column, acc[i / 2][i % 2]);
-      acc[i / 2][i % 2 + 2] =
-          fmaf(partial[i / 2][i % 2 + 2], lower * column, acc[i / 2][i % 2 + 2]);
+      if constexpr (kLower)
+        acc[i / 2][i % 2 + 2] =
+            fmaf(partial[i / 2][i % 2 + 2], lower * column, acc[i / 2][i % 2 + 2]);
     }
   }
 };
@@ -112,11 +114,16 @@ __global__ void __launch_bounds__(kSkinnyWarps* gpu::kWarpSize, 1)
     scaled_skinny_kernel(const __grid_constant__ ScaledSkinnyParams<Output> p) {
   const std::int64_t first_column = std::int64_t{blockIdx.x} * kNTiles * gpu::kMmaColumns;
   gpu::pdl_launch_dependents();
-  p.streaming.prefetch(p.shape, p.a.codes, p.b.codes, first_column);
-  reduce_warps(ScaledWarpMainloop<kNTiles>(p, first_column).acc, p.shape.m,
-               [&](unsigned row, unsigned column, float total) {
-                 p.output({0, p.shape.m, p.shape.n}, row, first_column + column, Floats<1>{total});
-               });
+  p.prefetch.start(p.shape, p.a.codes, p.b.codes, first_column);
+  const auto emit = [&](unsigned row, unsigned column, float total) {
+    p.output({0, p.shape.m, p.shape.n}, row, first_column + column, Floats<1>{total});
+  };
+  // Converting 16 rows of x costs as much as converting the weight.
+  if (p.shape.m <= 8) {
+    reduce_warps(ScaledWarpMainloop<kNTiles, false>(p, first_column).acc, p.shape.m, emit);
+  } else {
+    reduce_warps(ScaledWarpMainloop<kNTiles>(p, first_column).acc, p.shape.m, emit);
+  }
 }
 
 /// The kernel for a quantized output, which needs 128 columns of a row together for their amax. The
@@ -130,7 +137,7 @@ __global__ void __launch_bounds__(kSkinnyWarps* gpu::kWarpSize, 1)
   __shared__ float totals[kMaxSkinnyRows][kWidth];
   const std::int64_t first_column = std::int64_t{blockIdx.x} * kWidth;
   gpu::pdl_launch_dependents();
-  p.streaming.prefetch(p.shape, p.a.codes, p.b.codes, first_column + blockIdx.y * kCtaColumns);
+  p.prefetch.start(p.shape, p.a.codes, p.b.codes, first_column + blockIdx.y * kCtaColumns);
 #pragma unroll 1
   for (unsigned offset = blockIdx.y * kCtaColumns; offset < kWidth;
        offset += gridDim.y * kCtaColumns) {
@@ -156,13 +163,15 @@ __global__ void __launch_bounds__(kSkinnyWarps* gpu::kWarpSize, 1)
 template <class Output>
 void scaled_skinny(const ScaledParams& p, const Output& output, const gpu::Queue& queue) {
   const SkinnyPlan plan = plan_skinny(p.shape.n, p.shape.k, 1, queue.sm_count());
-  const bool aligned =
-      p.a.codes.aligned_to(gpu::kPackBytes) && p.b.codes.aligned_to(gpu::kPackBytes);
-  const ScaledSkinnyParams<Output> params{p.shape, p.a, p.b, {plan, p.shape.k, aligned}, output};
+  const std::int64_t aligned = aligned_bytes(
+      p.shape.k, p.a.codes.aligned_to(gpu::kPackBytes) && p.b.codes.aligned_to(gpu::kPackBytes));
+  ScaledSkinnyParams<Output> params{p.shape, p.a, p.b, aligned, {plan, aligned}, output};
   if constexpr (Output::kPlain) {
+    const std::int64_t ctas = ceil_div(p.shape.n, plan.n_tiles * gpu::kMmaColumns);
+    params.prefetch = SkinnyPrefetch::paced(plan, aligned, ctas, queue.sm_count());
     gpu::launch(
         plan.n_tiles == 1 ? scaled_skinny_kernel<1, Output> : scaled_skinny_kernel<2, Output>,
-        skinny_launch(plan, ceil_div(p.shape.n, plan.n_tiles * gpu::kMmaColumns)), queue, params);
+        skinny_launch(plan, ctas), queue, params);
   } else {
     constexpr int kClusterSize = Output::kWidth / (2 * gpu::kMmaColumns);
     const dim3 grid(ceil_div(p.shape.n, Output::kWidth),

@@ -9,15 +9,11 @@
 // Only the number of warps decides the order of the additions, and it follows from N, K, the size
 // of a batch of matmuls and the GPU. So within one kernel, a row's bits depend neither on the other
 // rows nor on alignment.
-//
-// These kernels need L1 for their loads in flight. A kernel that starts early under PDL inherits
-// its predecessor's split of L1 and smem, so a kernel that takes most of the smem and usually
-// precedes these, as sparse MLA does, should not call pdl_launch_dependents().
 #pragma once
 
 #include <cstdint>
 
-#include "gemm/schedule/tiling.hpp"
+#include "gemm/skinny/prefetch.cuh"
 #include "gpu/mma.cuh"
 #include "gpu/rows/access.cuh"
 #include "gpu/runtime/launch.cuh"
@@ -31,8 +27,13 @@ inline constexpr int kSlices = kSkinnyChunkBytes / kSliceBytes;
 /// One warp's accumulators in smem: two MMA tiles, and padding against bank conflicts.
 using WarpPartials = float[gpu::kMmaRows][3 * gpu::kMmaColumns];
 
+/// These kernels need L1 for their loads in flight. If they inherited the carveout of an attention
+/// kernel, a decoder's matmuls would take 8% longer.
 inline gpu::LaunchShape skinny_launch(const SkinnyPlan& plan, dim3 grid) {
-  return {grid, dim3(plan.warps * gpu::kWarpSize), plan.warps * sizeof(WarpPartials)};
+  return {.grid = grid,
+          .block = dim3(plan.warps * gpu::kWarpSize),
+          .smem_bytes = plan.warps * sizeof(WarpPartials),
+          .carveout = 25};
 }
 
 /// A lane's packs of one slice. `upper` and `lower` are its two rows of x, 8 rows apart.
@@ -42,34 +43,11 @@ struct Slice {
   uint4 upper, lower;
 };
 
-/// How much of each row the fast loop can read, and how much of the weight to prefetch.
-struct StreamingParams {
-  /// The whole chunks of a row, which need no bounds check. It is 0 if any row is misaligned.
-  std::int64_t aligned_bytes;
-  int prefetched_rows;
-  int prefetched_bytes = 32768;  ///< For each row. More would be evicted before it is read.
-
-  StreamingParams(const SkinnyPlan& plan, std::int64_t row_bytes, bool aligned)
-      : aligned_bytes(aligned ? row_bytes / kSkinnyChunkBytes * kSkinnyChunkBytes : 0),
-        prefetched_rows(plan.prefetched_rows) {}
-
-  /// Prefetches into L2 some of the CTA's weight rows. CTA i also prefetches row i of x, if there
-  /// is one.
-  template <class Layout>
-  __device__ __forceinline__ void prefetch(const GemmShape& shape, const Layout& x,
-                                           const Matrix& weight, std::int64_t first_column) const {
-    if (threadIdx.x < prefetched_rows) prefetch_row(weight, first_column + threadIdx.x, shape.n);
-    if (threadIdx.x == gpu::kWarpSize - 1) prefetch_row(x, blockIdx.x, shape.m);
-  }
-
- private:
-  template <class Layout>
-  __device__ __forceinline__ void prefetch_row(const Layout& matrix, std::int64_t row,
-                                               std::int64_t rows) const {
-    if (row >= rows || aligned_bytes == 0) return;
-    gpu::prefetch_l2(matrix[row].data, min(aligned_bytes, std::int64_t{prefetched_bytes}));
-  }
-};
+/// The bytes of a row that the fast loop reads: its whole chunks, which need no bounds check. There
+/// are none if any row is misaligned.
+inline std::int64_t aligned_bytes(std::int64_t row_bytes, bool is_aligned) {
+  return is_aligned ? row_bytes / kSkinnyChunkBytes * kSkinnyChunkBytes : 0;
+}
 
 /// The rows that one lane reads. Past the end of an operand it repeats the last row, and those
 /// results are never stored.
@@ -88,7 +66,9 @@ class LaneRows {
     }
   }
 
-  /// Loads a slice of the chunk at byte offset `chunk`, which is below `aligned_bytes`.
+  /// Loads a slice of the chunk at byte offset `chunk`, which is below aligned_bytes(). Without
+  /// kLower, rows 8 to 15 of x are zeros.
+  template <bool kLower = true>
   __device__ __forceinline__ Slice<kNTiles> aligned_slice(std::int64_t chunk, int index) const {
     const std::int64_t at = offset_of(chunk, index);
     Slice<kNTiles> slice;
@@ -97,7 +77,7 @@ class LaneRows {
       slice.weights[n_tile] = gpu::load_streamed(weights_[n_tile].data + at);
     }
     slice.upper = *reinterpret_cast<const uint4*>(upper_.data + at);
-    slice.lower = *reinterpret_cast<const uint4*>(lower_.data + at);
+    slice.lower = kLower ? *reinterpret_cast<const uint4*>(lower_.data + at) : uint4{};
     return slice;
   }
 

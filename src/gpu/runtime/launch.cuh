@@ -30,6 +30,9 @@ struct LaunchShape {
   /// The kernel's opt-in limit on dynamic smem. It must be the same for every launch of a kernel,
   /// because the limit belongs to the kernel, which other host threads may be launching too.
   int max_smem_bytes = kMaxDynamicSmemBytes;
+  /// The percentage of an SM's on-chip memory that should be smem, with the rest as L1. By default
+  /// a kernel that starts early under PDL inherits its predecessor's.
+  int carveout = cudaSharedmemCarveoutDefault;
 };
 
 /// Throws if a kernel needs more smem than some supported GPUs have. Tests of the portable path
@@ -58,11 +61,18 @@ void launch(void (*kernel)(Params), const LaunchShape& shape, const Queue& queue
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                shape.max_smem_bytes));
   }
-  cudaLaunchAttribute attributes[] = {
-      {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
-       .val = {.programmaticStreamSerializationAllowed = 1}},
-      {.id = cudaLaunchAttributeClusterDimension, .val = {.clusterDim = {1, shape.grid.y, 1}}}};
-  const unsigned attribute_count = shape.grid.y > 1 ? 2 : 1;
+  cudaLaunchAttribute attributes[3] = {{.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+                                        .val = {.programmaticStreamSerializationAllowed = 1}}};
+  unsigned attribute_count = 1;
+  if (shape.grid.y > 1) {
+    attributes[attribute_count++] = {.id = cudaLaunchAttributeClusterDimension,
+                                     .val = {.clusterDim = {1, shape.grid.y, 1}}};
+  }
+  if (shape.carveout != cudaSharedmemCarveoutDefault) {
+    attributes[attribute_count++] = {
+        .id = cudaLaunchAttributePreferredSharedMemoryCarveout,
+        .val = {.sharedMemCarveout = static_cast<unsigned>(shape.carveout)}};
+  }
   const cudaLaunchConfig_t config{.gridDim = shape.grid,
                                   .blockDim = shape.block,
                                   .dynamicSmemBytes = shape.smem_bytes,

@@ -71,6 +71,20 @@ __device__ __forceinline__ Floats<N> divide(const Floats<N>& values, const Divis
   });
 }
 
+/// Divides `values` by the dynamic scale of their block, which `lanes` neighbouring lanes hold
+/// between them. Each of those lanes also calls `store(code)` with the scale.
+template <int N, class Store>
+__device__ __forceinline__ Floats<N> divide_by_block_scale(const Floats<N>& values, int lanes,
+                                                           const ScaleRule& rule, bool reciprocal,
+                                                           Store store) {
+  float amax = 0;
+#pragma unroll
+  for (const float value : values.data) amax = fmaxf(amax, fabsf(value));
+  const std::uint32_t scale = rule.code_for(lane_max(amax, lanes));
+  store(scale);
+  return divide(values, Divisor::of(rule.type.decode(scale)), reciprocal);
+}
+
 /// Converts scaled values to `dtype`. E4M3FNUZ has no cvt instruction, so only the generic path
 /// compiles it in.
 template <class T, bool kWithFnuz = false>

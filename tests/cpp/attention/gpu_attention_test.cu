@@ -83,7 +83,12 @@ TEST_P(Gpu, AttentionTouchesNothingOutsideForABadPageLengthOrOffset) {
 TEST_P(Gpu, AttentionReadsNothingBeforeThePredecessorHasFinished) {
   for (const AttentionCase& c : attention_cases()) {
     SCOPED_TRACE(c.name);
-    expect_late_values_are_used(problem_of(c));
+    const Problem p = problem_of(c);
+    expect_late_values_are_used(p);
+    // The decode kernel reads these early, and must notice a change in any one of them.
+    for (const char* name : {"block_table", "lengths", "cu_seqlens_q"}) {
+      if (p.tensors.contains(name)) expect_late_values_are_used(p, name);
+    }
   }
 }
 

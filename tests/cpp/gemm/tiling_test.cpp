@@ -133,7 +133,6 @@ TEST(SkinnyPlan, FitsAnSmAndLeavesNoWarpIdle) {
       const SkinnyPlan plan = plan_skinny(shape.n, shape.k, element_bytes, 132);
       EXPECT_TRUE(plan.n_tiles == 1 || plan.n_tiles == 2);
       EXPECT_TRUE(1 <= plan.warps && plan.warps <= kSkinnyWarps);
-      EXPECT_LE(plan.prefetched_rows, 8 * plan.n_tiles);
       EXPECT_LT((plan.warps - 1) * kSkinnyChunkBytes, element_bytes * shape.k);
     }
   }

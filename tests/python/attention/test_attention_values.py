@@ -9,6 +9,7 @@ import spotweld
 from arguments import blank_like
 from attention_calls import (
     DECODE,
+    E4M3,
     PREFILL,
     RAGGED_FORMS,
     batched,
@@ -221,6 +222,31 @@ def test_a_quantized_result_has_the_heads_joined(form, kernel, scheme, device):
     global_scale = global_scale_for(scheme, device)
     expected = spotweld.quantize(out.flatten(-2), scheme, global_scale=global_scale)
     call |= quant_options(scheme, device)
+    assert_same_bits(run(call), (expected, lse))
+    assert_same_bits(run(call | {"out": blank_like(expected)}), (expected, lse))
+
+
+@each_form(batched, packed, paged, paged_fp8)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=short_name)
+@pytest.mark.parametrize("queries", [1, 3])
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        spotweld.FP8_GROUP,
+        spotweld.Scheme(E4M3, (1, 128), torch.bfloat16, reciprocal=True),
+        spotweld.Scheme(E4M3, (1, 128), torch.float8_e8m0fnu),
+    ],
+    ids=["fp32", "bf16", "e8m0"],
+)
+def test_decoding_quantizes_each_head_of_128(form, dtype, queries, scheme, device):
+    """On a GPU, the decode kernels do that themselves, for sequences of one split and of many."""
+    lengths = [(queries, keys) for keys in (30, 900, 0, 64, 70)]
+    sequences = random_sequences(device, lengths, dtype, d=128)
+    sequences[3].v[0, 0, 5], sequences[4].q[0, 1, 0] = torch.inf, torch.nan
+    call = form(sequences)
+    out, lse = run(call)
+    expected = spotweld.quantize(out.flatten(-2), scheme)
+    call["quant"] = scheme
     assert_same_bits(run(call), (expected, lse))
     assert_same_bits(run(call | {"out": blank_like(expected)}), (expected, lse))
 

@@ -30,7 +30,11 @@ def nudged(top_p, nudge, device):
 
 
 def replay(logits, seed, offset, nudge, *, first_pick=0, top_p=1.0, **filters):
-    """The draw by the rules of `spotweld.sample`, with every edge moved by `nudge`."""
+    """The draw by the rules of `spotweld.sample`, with every edge moved by `nudge`.
+
+    Also returns the sum of all its picks. Two replays can reject different tokens and still end on
+    the same one, and then a draw that lies between them may end elsewhere.
+    """
     rows = logits.shape[:-1]
     seed, offset = (torch.as_tensor(value, device=logits.device) for value in (seed, offset))
     subsequence = torch.arange(rows.numel(), device=logits.device).view(rows) * (seed.ndim == 0)
@@ -39,15 +43,16 @@ def replay(logits, seed, offset, nudge, *, first_pick=0, top_p=1.0, **filters):
     left = reference.sampling_distribution(logits, top_p=(top_p != 0).double(), **filters)
 
     ids = torch.zeros(rows, dtype=torch.int64, device=logits.device)
-    waiting, index = kept.any(-1), first_pick
+    waiting, index, path = kept.any(-1), first_pick, ids
     while waiting.any():
         ends = left.cumsum(-1)
         share = (philox(seed, offset, subsequence, index) + nudge).clamp(0, 1 - 1e-12)
         picks = (ends <= share[..., None] * ends[..., -1:]).sum(-1, keepdim=True)
         ids = torch.where(waiting, picks[..., 0], ids)
+        path = path + ids * waiting
         waiting &= ~kept.gather(-1, ids[..., None])[..., 0]
         left, index = left * (logits > logits.gather(-1, ids[..., None])), index + 1
-    return ids
+    return ids, path
 
 
 def assert_exact_draws(ids, logits, seed, offset=0, **filters):
@@ -55,9 +60,9 @@ def assert_exact_draws(ids, logits, seed, offset=0, **filters):
     # Equal weights have no error, and a million of them are each narrower than the usual margin.
     margin = MARGIN if logits.unique().numel() > 1 else MARGIN / 100
     low, high = (replay(logits, seed, offset, nudge, **filters) for nudge in (-margin, margin))
-    certain = low == high
+    certain = (low[0] == high[0]) & (low[1] == high[1])
     assert ids.dtype == torch.int64
-    torch.testing.assert_close(ids[certain], low[certain])
+    torch.testing.assert_close(ids[certain], low[0][certain])
     top_p = nudged(filters.pop("top_p", 1.0), MARGIN, ids.device)
     chance = reference.sampling_distribution(logits, top_p=top_p, **filters)
     assert torch.where(

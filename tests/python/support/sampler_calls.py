@@ -140,9 +140,10 @@ def replay_verification(nudge, logits, draft_ids, seed, offset, draft_probs=None
     top_p = nudged(filters.get("top_p", 1.0), nudge, device)
     rows = reference.draft_targets(logits, draft_ids, **adjusted).log()
     reached, ids = torch.ones(len(logits), dtype=torch.bool, device=device), []
+    paths = []
     for position, draft in enumerate(torch.nn.functional.pad(draft_ids, (0, 1), value=-1).T):
         first = position + 1 << 20
-        token = replay(rows[:, position], seed, offset, nudge, first_pick=first, **filters)
+        token, path = replay(rows[:, position], seed, offset, nudge, first_pick=first, **filters)
         if draft_probs is not None and position < draft_ids.shape[1]:
             p = reference.sampling_distribution(rows[:, position], **filters | {"top_p": top_p})
             q, place = draft_probs[:, position].double(), draft.clamp(min=0).long()[:, None]
@@ -155,15 +156,16 @@ def replay_verification(nudge, logits, draft_ids, seed, offset, draft_probs=None
             replacement = (ends <= share[:, None] * ends[:, -1:]).sum(-1)
             token = torch.where(draft < 0, token, torch.where(passes, draft, replacement))
         ids.append(token.where(reached, -1))
+        paths.append(path.where(reached, 0))
         reached = reached & (token == draft)
-    return torch.stack(ids, 1)
+    return torch.stack(ids, 1), torch.stack(paths, 1)
 
 
 def check_verification(result, **call):
     """Returns the share of the sequences whose tokens rounding cannot have changed."""
     ids, accepted = result
     low, high = (replay_verification(nudge, **call) for nudge in (-10 * MARGIN, 10 * MARGIN))
-    certain = (low == high).all(-1)
-    torch.testing.assert_close(ids[certain], low[certain])
+    certain = ((low[0] == high[0]) & (low[1] == high[1])).all(-1)
+    torch.testing.assert_close(ids[certain], low[0][certain])
     torch.testing.assert_close(accepted, (ids >= 0).sum(-1) - 1)
     return certain.double().mean().item()
