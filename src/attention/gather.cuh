@@ -42,25 +42,28 @@ template <class Tile, int kCount, int kSpacing = 1, bool kStreamed = false>
 __device__ __forceinline__ void gather_rows(unsigned rows, const std::byte* lane_row, int bytes) {
   constexpr int kLanes = Tile::kBoxPacks / kSpacing;
   const unsigned my_row = gpu::lane_id() / kLanes, my_pack = gpu::lane_id() % kLanes;
-  const unsigned target = rows + Tile::offset(my_row, my_pack * kSpacing);
+  // With a cache hint, ptxas 13.0 makes an illegal instruction of a cp.async whose target has a
+  // uniform term. So this sum is an XOR, and the loop that is not unrolled has no hint.
+  const unsigned offset = Tile::offset(my_row, my_pack * kSpacing);
+  const unsigned target = kStreamed ? rows ^ offset : rows + offset;
   const int bytes_left = bytes - my_pack * gpu::kPackBytes;
-  const auto copy = [&](int row, bool may_be_absent) {
+  const auto copy = [&]<bool kMayBeAbsent>(int row, std::bool_constant<kMayBeAbsent>) {
     const auto source =
         __shfl_sync(gpu::kFullMask, reinterpret_cast<std::uintptr_t>(lane_row), row + my_row);
 #pragma unroll
     for (int pack = 0; pack < Tile::kPacks / kSpacing; pack += kLanes) {
-      gpu::cp_async_16_or_zeros<kStreamed>(
+      gpu::cp_async_16_or_zeros<kStreamed && !kMayBeAbsent>(
           Tile::moved(target, row, pack * kSpacing),
           reinterpret_cast<const uint4*>(source) + my_pack + pack,
-          !(may_be_absent && source == 0) && pack * gpu::kPackBytes < bytes_left);
+          !(kMayBeAbsent && source == 0) && pack * gpu::kPackBytes < bytes_left);
     }
   };
   if (__all_sync(gpu::kFullMask, lane_row != nullptr)) [[likely]] {
 #pragma unroll
-    for (int row = 0; row < kCount; row += gpu::kWarpSize / kLanes) copy(row, false);
+    for (int row = 0; row < kCount; row += gpu::kWarpSize / kLanes) copy(row, std::false_type{});
   } else {
 #pragma unroll 1
-    for (int row = 0; row < kCount; row += gpu::kWarpSize / kLanes) copy(row, true);
+    for (int row = 0; row < kCount; row += gpu::kWarpSize / kLanes) copy(row, std::true_type{});
   }
 }
 
