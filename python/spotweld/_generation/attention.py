@@ -14,16 +14,27 @@ from spotweld.rope import qk_norm_rope_and_cache
 
 @dataclass
 class PromptAttention(PagedLayers):
-    """For a prompt with nothing before it. `key_starts` counts each row's padding on the left."""
+    """For a prompt with nothing before it, of which only the last logits are wanted."""
 
-    cache: PagedCache
-    slots: Tensor
+    last_layer: int
     key_starts: Tensor | None
+    """The padding on the left of each row."""
+    destination: tuple[PagedCache, Tensor] | None
+    """The cache and the prompt's slots in it, or None if nothing would read the keys again."""
+
+    def skips_to_last_token(self, layer: int) -> bool:
+        return layer == self.last_layer
 
     def attend(
         self, layer: int, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation | None, **options: Any
     ) -> Activations:
-        _rotate_and_store(q, k, v, rotation, self.cache.pages(layer, k, v), self.slots)
+        if self.destination is not None:
+            cache, slots = self.destination
+            _rotate_and_store(q, k, v, rotation, cache.pages(layer, k, v), slots)
+        elif rotation is not None:
+            q, k = rotation.apply(q, k)
+        if self.skips_to_last_token(layer):
+            q = q[:, -1:]
         result: Activations = attention(
             q, k, v, causal=True, key_starts=self.key_starts, **_for_operator(options)
         )

@@ -102,7 +102,8 @@ class Workspace:
         if self.capture_error is not None:
             return False
         pages = [tensor for layer in self.layers.values() for tensor in layer]
-        size = sum(x.nbytes for x in (*pages, *self._tensors.values(), *self._recordings.values()))
+        size = sum(tensor.nbytes for tensor in (*pages, *self._tensors.values()))
+        size += sum(recording.nbytes for recording in self._recordings.values())
         return len(self._tensors) <= _MAX_TENSORS and size <= _max_bytes(self.device)
 
 

@@ -10,6 +10,7 @@ import spotweld
 from generation import CACHE, WITH_DETAILS, assert_same, assert_same_cache, assert_same_result, fast
 from models import (
     IMAGE_TOKEN,
+    LAYERS,
     LLMS,
     PADDINGS,
     QUANTS,
@@ -20,6 +21,8 @@ from models import (
     make_padded,
     make_vlm,
 )
+from spotweld._blocks.decoder.mlp import DecoderMLP
+from spotweld._generation import workspace
 
 pytestmark = pytest.mark.models
 
@@ -34,11 +37,40 @@ def test_a_family_gives_the_stock_tokens_logits_and_cache(graph_loop, name):
     assert len(graph_loop.recorders) == 2
 
 
+@pytest.mark.parametrize("name", LLMS)
+def test_one_token_needs_no_pages(graph_loop, name):
+    stock, ours = graph_loop.pair(name)
+    inputs = make_padded("left", graph_loop.device) | {"max_new_tokens": 1}
+    scores = []
+    for run, model in ((type(stock).generate, stock), (fast, ours)):
+        run(model, **inputs, logits_processor=[lambda _, x: scores.append(x) or x])
+    torch.testing.assert_close(*scores, atol=1e-4, rtol=1e-4)
+    assert not any(idle.layers for idle in workspace._idle[ours].values())
+
+
+def test_the_last_block_finishes_only_the_last_token_of_a_prompt(loop, monkeypatch):
+    shapes, project_up = [], DecoderMLP.project_up
+    monkeypatch.setattr(
+        DecoderMLP, "project_up", lambda mlp, x: shapes.append(x.shape[:2]) or project_up(mlp, x)
+    )
+    assert_same(*loop.pair(), loop.tokens(2, 7), max_new_tokens=1, **WITH_DETAILS)
+    assert shapes == [(2, 7)] * (LAYERS - 1) + [(2, 1)]
+
+
+@pytest.mark.parametrize("name", ["Llama", "Gemma3", "GPT2"])
+def test_the_last_block_may_keep_its_stock_code(loop, name):
+    stock, ours = loop.pair(name)
+    blocks = [m.h if name == "GPT2" else m.layers for m in (stock.base_model, ours.base_model)]
+    blocks[1][-1].__class__ = type(blocks[0][-1])
+    assert_same(stock, ours, **make_padded("left", loop.device), **WITH_DETAILS)
+
+
 @pytest.mark.parametrize("name", VLMS)
 def test_a_prompt_may_have_images(graph_loop, name):
     stock, ours = graph_loop.pair(name, make_vlm)
     for _ in range(2):
         assert_same(stock, ours, **make_image_prompt(name, graph_loop.device), **WITH_DETAILS)
+    assert_same(stock, ours, graph_loop.tokens(), max_new_tokens=2, **WITH_DETAILS)
     assert len(graph_loop.recorders) == 1
 
 

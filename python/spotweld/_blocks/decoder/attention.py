@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.integrations import sdpa_attention
 
@@ -78,6 +79,8 @@ class DecoderAttention(Sublayer):
             scores["precision"] = self.__dict__.get(PRECISION)
             scores["quant"] = input_scheme(modules[spec.out])
             attended, weights = cache.attend(self.layer_idx, q, k, v, rotation, **scores), None
+            if cache.skips_to_last_token(self.layer_idx):
+                tokens = torch.Size((len(q), 1))
         else:
             if rotation is not None:
                 q, k = rotation.apply(q, k)

@@ -27,15 +27,20 @@ class DecoderBlock(nn.Module):
 
     def forward(self, hidden_states: Tensor, *arguments: Any, **options: Any) -> Any:
         """Takes the stock block's parameters, and passes them on to the attention as it does."""
-        spec, modules = self._spec, self._modules
         if arguments:
             options = as_keywords(type(self), arguments, options)
         options = dict(stock_defaults(type(self))) | options
-        if spec.cross_attention:
+        if self._spec.cross_attention:
             if options["encoder_hidden_states"] is not None:
                 return super().forward(hidden_states, **options)
             del options["encoder_hidden_states"], options["encoder_attention_mask"]
+        result = self._attend_and_feed_forward(hidden_states, options)
+        if result.shape[1] < hidden_states.shape[1]:  # The model expects its usual shape.
+            return result.repeat(1, hidden_states.shape[1], 1)
+        return result
 
+    def _attend_and_feed_forward(self, hidden_states: Tensor, options: dict[str, Any]) -> Any:
+        spec, modules = self._spec, self._modules
         # Each step rebinds `h`, which frees its input. The MLP is the block's peak of memory.
         attention, mlp = modules[spec.attention.name], modules[spec.mlp.name]
         multiplier = 1.0 if spec.residual_multiplier is None else spec.residual_multiplier(self)
@@ -44,6 +49,8 @@ class DecoderBlock(nn.Module):
             h = attention(hidden_states=h, **options)[0]
         else:
             h = attention(h, **options)[0]
+        if h.shape[1] < hidden_states.shape[1]:  # See `PagedLayers.skips_to_last_token`.
+            hidden_states = hidden_states[:, -1:]
         for module in self._modules_after(_ATTENTION):
             h = module(h)
         if multiplier == 1 and spec.mlp_norm is not None:

@@ -35,6 +35,10 @@ class Rotation(NamedTuple):
 class PagedLayers(ABC):
     """A cache that also attends. It knows which keys each query sees, so it needs no mask."""
 
+    def skips_to_last_token(self, layer: int) -> bool:
+        """Whether `attend` gives only each row's last token, as nothing would read the others."""
+        return False
+
     @abstractmethod
     def attend(
         self,

@@ -89,6 +89,7 @@ class Models:
             self._accelerated[fp8] = model
         return self._accelerated[fp8]
 
+    @torch.no_grad()
     def check(self, caller: Caller) -> str:
         """Has the stock model score the last row of the last greedy call, and returns a note.
 
