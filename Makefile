@@ -116,10 +116,12 @@ sanitize: tools
 	MAKEFLAGS=--no-print-directory cmake --build build/sanitize
 	ctest --test-dir build/sanitize --parallel $(JOBS) --output-on-failure
 
+# racecheck follows every read of shared memory, and would take minutes over the sampler's wide rows.
 sanitize-gpu: test-cpp
 	for tool in memcheck racecheck initcheck; do \
+		skipped=$$([ $$tool != racecheck ] || echo '*SamplerTakesWideRows*'); \
 		compute-sanitizer --tool $$tool --error-exitcode 1 --report-api-errors no \
-			$(BUILD)/tests/cpp/spotweld_tests --gtest_filter='Cuda/*' || exit; \
+			$(BUILD)/tests/cpp/spotweld_tests --gtest_filter="Cuda/*-$$skipped" || exit; \
 	done
 
 # Compiles every kernel's pre-Hopper branches. ptxas refuses an instruction that SM80 lacks with or
