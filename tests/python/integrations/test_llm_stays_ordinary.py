@@ -326,6 +326,14 @@ def test_each_module_can_be_observed(name, how, when, quant):
             assert error(ours, theirs) < bound(quant), path
 
 
+@pytest.mark.parametrize("shape", [(256,), (1, 1, 256), (2, 1, 256)], ids=str)
+def test_a_hook_may_give_all_tokens_one_attention_output(shape):
+    stock, tokens, mean = make_llm("Qwen3"), make_tokens(), torch.randn(shape)
+    stock.model.layers[-1].self_attn.register_forward_hook(lambda *_: (mean, None))
+    model = spotweld.accelerate(copy.deepcopy(stock))
+    assert error(model(tokens).logits, stock(tokens).logits) < bound(None)
+
+
 def add_lora(model, name):
     torch.manual_seed(1)
     config = peft.LoraConfig(

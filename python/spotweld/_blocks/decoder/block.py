@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from spotweld._blocks.decoder.mlp import DecoderMLP
+from spotweld._blocks.decoder.paged import PagedLayers
 from spotweld._blocks.linears import Activations
 from spotweld._blocks.norms import add_and_normalize, normalize
 from spotweld._blocks.specs import DecoderSpec
@@ -34,12 +35,21 @@ class DecoderBlock(nn.Module):
             if options["encoder_hidden_states"] is not None:
                 return super().forward(hidden_states, **options)
             del options["encoder_hidden_states"], options["encoder_attention_mask"]
-        result = self._attend_and_feed_forward(hidden_states, options)
-        if result.shape[1] < hidden_states.shape[1]:  # The model expects its usual shape.
-            return result.repeat(1, hidden_states.shape[1], 1)
-        return result
+        if not self._skips_to_last_token(options):
+            return self._attend_and_feed_forward(hidden_states, hidden_states, options)
+        last = self._attend_and_feed_forward(hidden_states, hidden_states[:, -1:], options)
+        return last.repeat(1, hidden_states.shape[1], 1)  # The model expects its usual shape.
 
-    def _attend_and_feed_forward(self, hidden_states: Tensor, options: dict[str, Any]) -> Any:
+    def _skips_to_last_token(self, options: dict[str, Any]) -> bool:
+        """The attention's shape cannot tell, as a hook may return one vector for all tokens."""
+        cache = options.get("cache", options.get("past_key_values"))
+        if not isinstance(cache, PagedLayers):
+            return False
+        return cache.skips_to_last_token(self._modules[self._spec.attention.name].layer_idx)
+
+    def _attend_and_feed_forward(
+        self, hidden_states: Tensor, residual: Tensor, options: dict[str, Any]
+    ) -> Any:
         spec, modules = self._spec, self._modules
         # Each step rebinds `h`, which frees its input. The MLP is the block's peak of memory.
         attention, mlp = modules[spec.attention.name], modules[spec.mlp.name]
@@ -49,14 +59,12 @@ class DecoderBlock(nn.Module):
             h = attention(hidden_states=h, **options)[0]
         else:
             h = attention(h, **options)[0]
-        if h.shape[1] < hidden_states.shape[1]:  # See `PagedLayers.skips_to_last_token`.
-            hidden_states = hidden_states[:, -1:]
         for module in self._modules_after(_ATTENTION):
             h = module(h)
         if multiplier == 1 and spec.mlp_norm is not None:
-            residual, h = add_and_normalize(modules[spec.mlp_norm], h, hidden_states, mlp)
+            residual, h = add_and_normalize(modules[spec.mlp_norm], h, residual, mlp)
         else:
-            residual = hidden_states.add(h, alpha=multiplier)
+            residual = residual.add(h, alpha=multiplier)
             h = self._normalize(spec.mlp_norm, residual, mlp)
 
         after_mlp = self._modules_after(_MLP)
