@@ -8,10 +8,10 @@ from torch import Tensor
 from transformers import LogitsProcessorList
 
 from spotweld._generation.graphs import generator_lock
-from spotweld._generation.processors import Ban, take_bans, take_filters, take_penalty
+from spotweld._generation.processors import Ban, Penalty, take_bans, take_filters, take_penalty
 from spotweld._generation.prompt import Prompt
 from spotweld._generation.text import Text
-from spotweld._generation.transfers import HOST, upload_to
+from spotweld._generation.transfers import HOST, upload, upload_to
 from spotweld._generation.workspace import Workspace
 from spotweld.sampling import pack_token_mask, sample
 
@@ -25,14 +25,15 @@ class Choice:
         self._processors = LogitsProcessorList(processors)
         self._numbers: dict[str, float] = {}
         self._bans: list[Ban] = []
+        self._penalty: Penalty | None = None
         self._active_bans: list[Ban] | None = None
         if text.scores is None:  # Otherwise transformers' own processors must make the scores.
             self._numbers = take_filters(self._processors)
             rest = list(self._processors)
-            bans, penalty = take_bans(rest), take_penalty(rest)
+            bans, penalty = take_bans(rest), take_penalty(rest, prompt.ids)
             if not rest and not has_drafts:
                 self._processors.clear()
-                self._bans, self._numbers = bans, self._numbers | penalty
+                self._bans, self._penalty = bans, penalty
         self.options: dict[str, Any] = {}
         """The keywords of `sample`, without the seed and the offset."""
         self.seed: int | Tensor = 0
@@ -55,9 +56,8 @@ class Choice:
         for name, value in self._numbers.items():
             dtype = torch.int64 if name == "top_k" else torch.float32
             options[name] = tensor(name, (), dtype).fill_(value)
-        if "repetition_penalty" in options:
-            counts = options["token_counts"] = tensor("token_counts", logits.shape, torch.int32)
-            counts.zero_().scatter_(1, self._ids.to(counts.device, torch.int64), 1)
+        if self._penalty is not None:
+            self._start_penalty(self._penalty)
         if self._bans:
             options["token_mask"] = tensor("token_mask", [-(-self._vocabulary // 32)], torch.int32)
         if self.is_greedy:
@@ -65,6 +65,15 @@ class Choice:
         else:
             with generator_lock:
                 self.seed = tensor("seed", ()).random_()
+
+    def _start_penalty(self, penalty: Penalty) -> None:
+        """A prompt may have tokens that the head cannot give, such as an image's."""
+        ids, tensor, device = self._text.host_ids, self._workspace.tensor, self._workspace.device
+        counted = upload((penalty.covers & (ids < self._vocabulary)).int(), device)
+        counts = tensor("token_counts", (len(ids), self._vocabulary), torch.int32).zero_()
+        counts.scatter_add_(1, upload(ids.clamp(max=self._vocabulary - 1), device), counted)
+        value = tensor("repetition_penalty", (), torch.float32).fill_(penalty.value)
+        self.options |= {"repetition_penalty": value, "token_counts": counts}
 
     def update_bans(self, new_tokens: int) -> None:
         """Call it before queuing the draw that follows this many new tokens."""

@@ -7,7 +7,11 @@ which `sample` works.
 from math import inf
 from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
 from transformers import generation
+
+from spotweld._generation.transfers import HOST
 
 _FILTERS = {
     generation.MinPLogitsWarper: "min_p",
@@ -23,6 +27,14 @@ class Ban(NamedTuple):
 
     tokens: list[int]
     until: float
+
+
+class Penalty(NamedTuple):
+    """A repetition penalty."""
+
+    value: float
+    covers: Tensor
+    """`[1 or B, S]` booleans on the host: the tokens of the prompt to which it applies."""
 
 
 def take_filters(processors: list[Any]) -> dict[str, float]:
@@ -53,9 +65,14 @@ def take_bans(processors: list[Any]) -> list[Ban]:
     return bans
 
 
-def take_penalty(processors: list[Any]) -> dict[str, float]:
-    """The repetition penalty, as an option of `sample`."""
+def take_penalty(processors: list[Any], prompt_ids: Tensor) -> Penalty | None:
+    """None also if the penalty ignores some new tokens, because a step counts them all."""
     last: Any = processors[-1] if processors else None
-    if type(last) is not generation.RepetitionPenaltyLogitsProcessor or last.prompt_ignore_length:
-        return {}
-    return {"repetition_penalty": processors.pop().penalty}
+    if type(last) is not generation.RepetitionPenaltyLogitsProcessor:
+        return None
+    # Recent releases ignore each row's padding, and so give a tensor.
+    ignored = 0 if last.prompt_ignore_length is None else last.prompt_ignore_length
+    starts, (rows, length) = torch.as_tensor(ignored, device=HOST).view(-1, 1), prompt_ids.shape
+    if len(starts) not in (1, rows) or starts.max() > length:
+        return None
+    return Penalty(processors.pop().penalty, torch.arange(length, device=HOST) >= starts)

@@ -4,7 +4,12 @@ import copy
 
 import pytest
 import torch
-from transformers import DynamicCache, LogitsProcessor, StoppingCriteria
+from transformers import (
+    DynamicCache,
+    LogitsProcessor,
+    RepetitionPenaltyLogitsProcessor,
+    StoppingCriteria,
+)
 
 from generation import CACHE, WITH_DETAILS, Recording, assert_same, assert_same_cache, fast
 from models import VOCABULARY, make_padded
@@ -46,6 +51,31 @@ def test_an_option_gives_the_stock_result(loop, name):
     actual = fast(ours, prompt, **options, return_dict_in_generate=True)
     assert torch.equal(actual.sequences, expected.sequences)
     assert_same_cache(actual[CACHE], expected[CACHE])
+
+
+@pytest.mark.parametrize("padding", ["left", "middle"])
+@pytest.mark.parametrize("ignored", [None, 4, 9, 11])
+def test_a_step_penalizes_the_tokens_that_transformers_does(loop, padding, ignored, monkeypatch):
+    """The reward is so large that it shows whether the padding or an ignored token has it."""
+    (stock, ours), inputs = loop.pair(pad_token_id=None), make_padded(padding, loop.device)
+    if ignored is None:
+        inputs["repetition_penalty"] = 0.01
+    else:
+        inputs["logits_processor"] = [RepetitionPenaltyLogitsProcessor(0.01, ignored)]
+    for model in (stock, ours):  # The padding's token gets a positive logit.
+        model.lm_head.bias = torch.nn.Parameter(2 * torch.eye(VOCABULARY, device=loop.device)[0])
+    expected = stock.generate(**inputs, max_new_tokens=10)
+    if ignored != 11:  # That is more than the prompt.
+        monkeypatch.delattr(RepetitionPenaltyLogitsProcessor, "__call__")
+    assert torch.equal(fast(ours, **inputs), expected)
+
+
+def test_a_penalty_skips_a_token_that_the_head_cannot_give(loop):
+    (_, ours), prompt = loop.pair(), loop.tokens(1)
+    ours.lm_head.weight = torch.nn.Parameter(ours.lm_head.weight[:100].clone())
+    prompt = prompt % 100 + 100
+    first = fast(ours, prompt, max_new_tokens=1, repetition_penalty=0.01)
+    assert torch.equal(first, fast(ours, prompt, max_new_tokens=1))
 
 
 @pytest.mark.filterwarnings("ignore:Passing `repetition_penalty` with `inputs_embeds`")
