@@ -24,7 +24,7 @@ class Prompt:
         self.ids, self.config, self.keywords = ids, config, keywords
         self.cache: Any = keywords.get(CACHE)
         self.embeddings: Tensor | None = keywords.get("inputs_embeds")
-        self.others = [k for k, value in keywords.items() if k not in _USUAL and value is not None]
+        self.others = [k for k, value in keywords.items() if k not in _USUAL and _is_given(value)]
         """The names of the other inputs, such as images."""
 
     @cached_property
@@ -63,3 +63,8 @@ class Prompt:
     @property
     def returns_cache(self) -> bool:
         return bool(self.config.return_dict_in_generate or hasattr(self.cache, "_is_user_defined"))
+
+
+def _is_given(value: object) -> bool:
+    """Recent releases give a model that takes images an empty dict when the prompt has none."""
+    return bool(value) if isinstance(value, dict) else value is not None

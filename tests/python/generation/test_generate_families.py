@@ -22,7 +22,7 @@ from models import (
     make_vlm,
 )
 from spotweld._blocks.decoder.mlp import DecoderMLP
-from spotweld._generation import workspace
+from spotweld._generation import cache, workspace
 
 pytestmark = pytest.mark.models
 
@@ -72,6 +72,15 @@ def test_a_prompt_may_have_images(graph_loop, name):
         assert_same(stock, ours, **make_image_prompt(name, graph_loop.device), **WITH_DETAILS)
     assert_same(stock, ours, graph_loop.tokens(), max_new_tokens=2, **WITH_DETAILS)
     assert len(graph_loop.recorders) == 1
+
+
+@pytest.mark.parametrize("name", VLMS)
+def test_a_prompt_without_images_is_plain_text(loop, name, monkeypatch):
+    (stock, ours), prompt = loop.pair(name, make_vlm), loop.tokens(1)
+    expected = stock.generate(prompt, max_new_tokens=10)
+    monkeypatch.setattr(cache.PagedCache, "load", None)  # The prompt goes straight to the pages.
+    assert torch.equal(fast(ours, prompt), expected)
+    assert torch.equal(fast(ours, prompt, assistant_model=copy.deepcopy(ours)), expected)
 
 
 def test_a_model_of_another_family_may_hold_the_decoder(graph_loop):
