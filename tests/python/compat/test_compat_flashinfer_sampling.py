@@ -199,6 +199,19 @@ def test_chain_speculative_sampling_has_the_distribution_of_the_target(device):
     assert fits(kept, torch.stack([1 - overlap, overlap]))
 
 
+@pytest.mark.parametrize("name", ["accepted_token_num", "emitted_draft_token_num"])
+@pytest.mark.parametrize(
+    ("count", "message"),
+    [(3, "must be a tensor, got int"), (torch.zeros(2, 1), r"shape must be \[2\], got \[2, 1\]")],
+)
+def test_chain_speculative_sampling_checks_its_two_counts(name, count, message):
+    probs, drafts = torch.ones(2, 2, 9), torch.zeros(2, 1, dtype=torch.int32)
+    with pytest.raises(ValueError, match=f"maybe_output_{name} {message}"):
+        flashinfer.chain_speculative_sampling(
+            probs[:, :1], drafts, probs, **{f"maybe_output_{name}": count}
+        )
+
+
 def test_chain_speculative_sampling_adds_to_its_two_counts(device):
     one_hot = torch.eye(9, device=device)
     drafts = torch.tensor([[1, 2, 3], [1, 8, 3]], dtype=torch.int32, device=device)

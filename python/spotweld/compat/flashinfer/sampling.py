@@ -308,6 +308,13 @@ def chain_speculative_sampling(
     ids, passed, kept = (
         target_probs.new_empty(shape, dtype=torch.int32) for shape in (rows, rows[:1], rows[:1])
     )
+    for name, total in (
+        ("maybe_output_accepted_token_num", maybe_output_accepted_token_num),
+        ("maybe_output_emitted_draft_token_num", maybe_output_emitted_draft_token_num),
+    ):
+        if total is not None and dispatch.require_tensor(operator, name, total).shape != kept.shape:
+            expected, actual = list(kept.shape), list(total.shape)
+            raise ValueError(f"{operator}: {name} shape must be {expected}, got {actual}")
     key_tensors, key_numbers = _key(operator, target_probs, seed, offset, generator)
     tensors = (target_probs, *key_tensors, draft_token_ids, draft_probs, ids, kept, passed)
     _native_chain(tensors, key_numbers, False)
