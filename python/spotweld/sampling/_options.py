@@ -76,13 +76,23 @@ def option_arguments(
     penalties: tuple[object, object, object],
 ) -> tuple[Tensors, Scalars]:
     """Returns the tensors and the numbers of all the options, which come in `sample`'s order."""
-    temperatures, temperature = real(operator, "temperature", filters[0])
-    top_ks, top_k = integer(operator, "top_k", filters[1])
-    top_ps, top_p = real(operator, "top_p", filters[2])
-    min_ps, min_p = real(operator, "min_p", filters[3])
-    repetitions, repetition = real(operator, "repetition_penalty", penalties[0])
-    presences, presence = real(operator, "presence_penalty", penalties[1])
-    frequencies, frequency = real(operator, "frequency_penalty", penalties[2])
+    temperature, top_k, top_p, min_p = filters
+    repetition, presence, frequency = penalties
+    temperatures = top_ps = min_ps = repetitions = presences = frequencies = None
+    # Most options are floats, for which the calls of `real` would slow an eager call.
+    if type(temperature) is not float:
+        temperatures, temperature = real(operator, "temperature", temperature)
+    top_ks, top_k = integer(operator, "top_k", top_k)
+    if type(top_p) is not float:
+        top_ps, top_p = real(operator, "top_p", top_p)
+    if type(min_p) is not float:
+        min_ps, min_p = real(operator, "min_p", min_p)
+    if type(repetition) is not float:
+        repetitions, repetition = real(operator, "repetition_penalty", repetition)
+    if type(presence) is not float:
+        presences, presence = real(operator, "presence_penalty", presence)
+    if type(frequency) is not float:
+        frequencies, frequency = real(operator, "frequency_penalty", frequency)
     return (
         (temperatures, top_ks, top_ps, min_ps, *operands, repetitions, presences, frequencies),
         (temperature, top_k, top_p, min_p, repetition, presence, frequency),
