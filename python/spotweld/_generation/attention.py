@@ -16,11 +16,11 @@ from spotweld.rope import qk_norm_rope_and_cache
 class PromptAttention(PagedLayers):
     """For a prompt with nothing before it, of which only the last logits are wanted."""
 
-    last_layer: int
+    cache: PagedCache
+    slots: Tensor
     key_starts: Tensor | None
     """The padding on the left of each row."""
-    destination: tuple[PagedCache, Tensor] | None
-    """The cache and the prompt's slots in it, or None if nothing would read the keys again."""
+    last_layer: int
 
     def skips_to_last_token(self, layer: int) -> bool:
         return layer == self.last_layer
@@ -28,11 +28,7 @@ class PromptAttention(PagedLayers):
     def attend(
         self, layer: int, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation | None, **options: Any
     ) -> Activations:
-        if self.destination is not None:
-            cache, slots = self.destination
-            _rotate_and_store(q, k, v, rotation, cache.pages(layer, k, v), slots)
-        elif rotation is not None:
-            q, k = rotation.apply(q, k)
+        _rotate_and_store(q, k, v, rotation, self.cache.pages(layer, k, v), self.slots)
         if self.skips_to_last_token(layer):
             q = q[:, -1:]
         result: Activations = attention(

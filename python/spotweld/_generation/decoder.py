@@ -1,7 +1,7 @@
 """Runs a model over a paged cache: first the prompt, and then a few tokens at a time."""
 
 from collections.abc import Callable, Hashable
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +39,7 @@ class Decoder:
         """It will be fed at most `limit` tokens after the prompt."""
         self._parts, self._prompt, self.workspace, self.limit = parts, prompt, workspace, limit
         self._last_positions = prompt.last_positions
+        self._cache = PagedCache(workspace, prompt.mask, limit)
         self._model = parts.model
         self._no_mask = workspace.empty((0, 0, 0, 0), torch.bool)  # Models pass a 4D mask on as is.
         self._counted: tuple[int, int] | None = None
@@ -47,10 +48,6 @@ class Decoder:
         """Keeps alive the memory that a graph reads, even if the model lets go of it meanwhile."""
         self.fed = 0
         """The number of tokens in the cache after the prompt. Lower it to take some back."""
-
-    @cached_property
-    def _cache(self) -> PagedCache:
-        return PagedCache(self.workspace, self._prompt.mask, self.limit)
 
     def prefill(self) -> Tensor:
         """Runs the prompt, and returns the logits `[B, V]` that follow it.
@@ -106,12 +103,10 @@ class Decoder:
 
     def _prefill_pages(self) -> Tensor:
         prompt, device = self._prompt, self.workspace.device
-        key_starts = destination = None
-        if not prompt.mask[:, 0].all():
-            key_starts = upload((~prompt.mask).sum(1), device)
-        if self.limit > 0 or prompt.returns_cache:
-            destination = self._cache, upload(self._cache.prompt_slots(), device)
-        cache = PromptAttention(len(self._parts.attentions) - 1, key_starts, destination)
+        padding = prompt.length - self._cache.prompt_lengths
+        key_starts = upload(padding, device) if padding.any() else None
+        slots = upload(self._cache.prompt_slots(), device)
+        cache = PromptAttention(self._cache, slots, key_starts, len(self._parts.attentions) - 1)
         if prompt.embeddings is None:
             inputs = {"input_ids": prompt.ids.to(device).contiguous()}
         else:

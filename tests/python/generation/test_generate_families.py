@@ -22,7 +22,7 @@ from models import (
     make_vlm,
 )
 from spotweld._blocks.decoder.mlp import DecoderMLP
-from spotweld._generation import cache, workspace
+from spotweld._generation import cache
 
 pytestmark = pytest.mark.models
 
@@ -35,17 +35,6 @@ def test_a_family_gives_the_stock_tokens_logits_and_cache(graph_loop, name):
     assert_same_cache(actual[CACHE], expected[CACHE], inputs["attention_mask"])
     assert torch.equal(fast(ours, **inputs), expected.sequences)
     assert len(graph_loop.recorders) == 2
-
-
-@pytest.mark.parametrize("name", LLMS)
-def test_one_token_needs_no_pages(graph_loop, name):
-    stock, ours = graph_loop.pair(name)
-    inputs = make_padded("left", graph_loop.device) | {"max_new_tokens": 1}
-    scores = []
-    for run, model in ((type(stock).generate, stock), (fast, ours)):
-        run(model, **inputs, logits_processor=[lambda _, x: scores.append(x) or x])
-    torch.testing.assert_close(*scores, atol=1e-4, rtol=1e-4)
-    assert not any(idle.layers for idle in workspace._idle[ours].values())
 
 
 def test_the_last_block_finishes_only_the_last_token_of_a_prompt(loop, monkeypatch):
