@@ -4,6 +4,7 @@
 // Weights are [N, K], as PyTorch's nn.Linear holds them. The same call always gives the same bits.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 
 #include "spotweld/activation.hpp"
@@ -40,6 +41,22 @@ struct Epilogue {
 /// as several matmuls, each of which reads the weight again.
 SPOTWELD_API void linear(const TensorView& x, const TensorView& weight, const Epilogue& epilogue,
                          const TensorView& out, Stream stream = nullptr);
+
+/// The first half of a gated MLP: out = activation(gate) * up, where gate and up are the two halves
+/// of x @ weight^T. It gives the bits of linear() followed by swiglu() or geglu().
+///
+/// `x` is [..., K], `weight` is [2N, K] with the gate's rows first, and `out` is [..., N]. All have
+/// one dtype. `activation` must not be kNone. `scratch` is contiguous, 16-byte aligned uint8, of at
+/// least gated_linear_scratch_bytes().
+SPOTWELD_API void gated_linear(const TensorView& x, const TensorView& weight, Activation activation,
+                               const TensorView& out, const TensorView& scratch,
+                               Stream stream = nullptr);
+
+/// The scratch that gated_linear() needs for these arguments, whose alignment counts too. That is 0
+/// where the matmul's own kernel applies the gate, as Hopper's does for large 16-bit matmuls.
+SPOTWELD_API std::int64_t gated_linear_scratch_bytes(const TensorView& x, const TensorView& weight,
+                                                     const TensorView& out,
+                                                     Stream stream = nullptr);
 
 /// Computes dequantize(a) @ dequantize(b)^T in one kernel, and applies the epilogue.
 ///

@@ -20,9 +20,10 @@ from spotweld._core.outputs import Scales
 from spotweld._core.quantized import Quantized, require_global_scale
 from spotweld._core.scheme import Scheme, scheme_text
 
-__all__ = ["grouped_scaled_mm", "linear", "scaled_mm"]
+__all__ = ["gated_linear", "grouped_scaled_mm", "linear", "scaled_mm"]
 
 _linear = dispatch.define("linear")
+_gated_linear = dispatch.define("gated_linear")
 _scaled_mm = dispatch.define("scaled_mm")
 _naive_mm = dispatch.define("naive_scaled_mm")
 _naive_grouped_mm = dispatch.define("naive_grouped_scaled_mm")
@@ -66,6 +67,31 @@ def linear(
         if out_dtype is not None and dispatch.require_tensor("linear", "out", y).dtype != out_dtype:
             raise ValueError(f"linear: out dtype must be out_dtype, {out_dtype}, got {y.dtype}")
     _linear((x, weight, bias, residual, y), (function,), out is not None)
+    return y
+
+
+def gated_linear(
+    x: Tensor, weight: Tensor, *, activation: str = "silu", out: Tensor | None = None
+) -> Tensor:
+    """Computes `activation(gate) * up`, where `gate` and `up` are the halves of `x @ weight.T`.
+
+    This is the first half of a gated MLP, and gives the bits of `swiglu(linear(x, weight))`, or of
+    `geglu`. On Hopper, a large 16-bit matmul applies the gate in its own kernel. Any other call
+    takes a temporary tensor and a second kernel.
+
+    Args:
+        x: `[..., K]`.
+        weight: `[2N, K]`, with the gate's rows first, in the dtype of `x`.
+        activation: "silu", "gelu" or "gelu_tanh".
+        out: Where to write, `[..., N]`.
+    """
+    if activation not in _ACTIVATIONS[1:]:
+        raise ValueError(
+            f"gated_linear: activation must be 'gelu', 'gelu_tanh' or 'silu', got {activation!r}"
+        )
+    shape = _product_shape("gated_linear", x, weight, parts=2)
+    y = x.new_empty(*shape) if out is None else out
+    _gated_linear((x, weight, y), (_ACTIVATIONS.index(activation),), out is not None)
     return y
 
 
@@ -282,8 +308,8 @@ def _factors(
     return (a.data, a.scale, a.global_scale, b.data, b.scale, b.global_scale), schemes, shape
 
 
-def _empty_product(x: Tensor, weight: Tensor, dtype: torch.dtype | None) -> Tensor:
-    """Allocates the result of `linear`.
+def _product_shape(operator: str, x: Tensor, weight: Tensor, parts: int = 1) -> list[int]:
+    """The shape of the result, if the weight has `parts` rows for each of its columns.
 
     The checks are in Python because torch.compile uses this shape before the native code runs.
     """
@@ -292,16 +318,22 @@ def _empty_product(x: Tensor, weight: Tensor, dtype: torch.dtype | None) -> Tens
         or x.is_nested
         or weight.is_nested
     ):
-        dispatch.require_tensors("linear", x=x, weight=weight)
+        dispatch.require_tensors(operator, x=x, weight=weight)
     shape, weight_shape = list(x.shape), weight.shape
     if not shape:
-        raise ValueError("linear: x rank must be at least 1, got 0")
-    if len(weight_shape) != 2 or weight_shape[1] != shape[-1]:
+        raise ValueError(f"{operator}: x rank must be at least 1, got 0")
+    if len(weight_shape) != 2 or weight_shape[1] != shape[-1] or weight_shape[0] % parts != 0:
         raise ValueError(
-            f"linear: weight shape must be [N, {shape[-1]}] for x of shape {shape}, "
-            f"got {list(weight_shape)}"
+            f"{operator}: weight shape must be [{parts if parts > 1 else ''}N, {shape[-1]}] "
+            f"for x of shape {shape}, got {list(weight_shape)}"
         )
-    shape[-1] = weight_shape[0]
+    shape[-1] = weight_shape[0] // parts
+    return shape
+
+
+def _empty_product(x: Tensor, weight: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """Allocates the result of `linear`."""
+    shape = _product_shape("linear", x, weight)
     if dtype is None:  # The usual case avoids keywords and lists, which PyTorch is slow to parse.
         return x.new_empty(*shape)
     if dtype not in (x.dtype, torch.float32):

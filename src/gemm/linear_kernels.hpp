@@ -40,4 +40,9 @@ void linear_sm80(const Batch& batch, const gpu::Queue& queue);
 bool suits_sm90(const LinearParams& p);
 void linear_sm90(const LinearParams& p, const Tiling& tiling, const gpu::Queue& queue);
 
+/// Stores activation(gate) * up, where gate and up are the halves of the product. `p` has no
+/// epilogue, and its output is half as wide as its shape says. The tiling must be a gated one.
+void gated_linear_sm90(const LinearParams& p, Activation activation, const Tiling& tiling,
+                       const gpu::Queue& queue);
+
 }  // namespace spotweld::gemm

@@ -39,6 +39,20 @@ SpotweldStatus spotweld_linear(const SpotweldTensor* x, const SpotweldTensor* we
                                const SpotweldEpilogue* epilogue, const SpotweldTensor* out,
                                SpotweldStream stream);
 
+/** Computes activation(gate) * up, where gate and up are the two halves of x @ weight^T. x is
+ * [..., K], `weight` is [2N, K] with the gate's rows first, and `out` is [..., N]. All have one
+ * dtype. `scratch` is a contiguous, 16-byte aligned vector of uint8. */
+SpotweldStatus spotweld_gated_linear(const SpotweldTensor* x, const SpotweldTensor* weight,
+                                     SpotweldActivation activation, const SpotweldTensor* out,
+                                     const SpotweldTensor* scratch, SpotweldStream stream);
+
+/** Sets `bytes` to the scratch that spotweld_gated_linear needs for these arguments, whose
+ * alignment counts too. That is 0 where the matmul's own kernel applies the gate. */
+SpotweldStatus spotweld_gated_linear_scratch_bytes(const SpotweldTensor* x,
+                                                   const SpotweldTensor* weight,
+                                                   const SpotweldTensor* out, SpotweldStream stream,
+                                                   size_t* bytes);
+
 /** Computes dequantize(a) @ dequantize(b)^T, and applies the epilogue. `a` is [..., K] and `b` is
  * [N, K]. Their blocks must be equally wide, unless one has a block width of 0. `out` is [..., N].
  * The output, the bias and the residual are each float32, float16 or bfloat16. */

@@ -13,7 +13,7 @@ from torch.compiler import is_compiling
 from torch.nn import Parameter, functional
 
 from spotweld._blocks.merged import merged
-from spotweld._blocks.speed import suits_kernel
+from spotweld._blocks.speed import suits_gated_kernel, suits_kernel
 from spotweld._core.dispatch import is_distributed
 from spotweld._core.quantized import Quantized
 from spotweld._core.scheme import Scheme
@@ -21,7 +21,7 @@ from spotweld._core.settings import note_capture
 from spotweld._patching.modules import is_fusable
 from spotweld._patching.replacing import replaces
 from spotweld.activation import gelu
-from spotweld.gemm import linear, scaled_mm
+from spotweld.gemm import gated_linear, linear, scaled_mm
 from spotweld.nn import QuantizedLinear, QuantizedWeight, _distributed
 from spotweld.nn._codes import Codes
 from spotweld.nn._stored import SCALE, STATIC_SCALE
@@ -161,6 +161,28 @@ def project_merged(layers: Sequence[Any], x: Activations) -> Tensor | None:
         return None
     assert isinstance(x, Tensor)
     return _multiply(x, weight, bias)
+
+
+def project_gated(layers: Sequence[Any], x: Activations, activation: str) -> Tensor | None:
+    """`activation(gate) * up` from one operator, or None where that would gain nothing.
+
+    The layers are the gate and the up projection, or one that holds both.
+    """
+    if is_compiling() or isinstance(x, Quantized) or not suits_gated_kernel(x):
+        return None
+    if not _may_fuse(layers, x) or not all(map(_is_bare_matrix, layers)):
+        return None
+    weights = [layer._parameters["weight"] for layer in layers]
+    weight = weights[0] if len(weights) == 1 else merged(weights)
+    if weight is None or not suits_kernel(x, weight):
+        return None
+    return gated_linear(x, weight, activation=activation)
+
+
+def _is_bare_matrix(layer: Any) -> bool:
+    if not isinstance(layer, PlainLinear) or layer.is_transposed:
+        return False
+    return type(layer._parameters["weight"]) is Parameter and layer._parameters["bias"] is None
 
 
 def _project_quantized(

@@ -12,6 +12,7 @@ from spotweld._core.dispatch import constant_when_compiled
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 
 _SKINNY_ROWS = 16
+_TILE_ROWS = 128
 _NARROW_N = 1536
 """Up to this N, a matmul has too few tiles to fill the SMs of a Hopper."""
 _LONG_K = 1536
@@ -91,6 +92,11 @@ def suits_kernel(x: Tensor, weight: Tensor, has_epilogue: bool = False) -> bool:
     if not is_faster(kernels_of(x), dtype, rows, n, k, has_epilogue):
         return False
     return not torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
+
+
+def suits_gated_kernel(x: Tensor) -> bool:
+    """Whether `x` has enough rows for `gated_linear` to be one kernel."""
+    return x.numel() > _TILE_ROWS * x.shape[-1] and kernels_of(x) == "wgmma"
 
 
 def describe_matmul(weight: Tensor) -> tuple[bool, str]:

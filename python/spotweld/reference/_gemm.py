@@ -31,6 +31,12 @@ def linear(
     return y if residual is None else y + residual.double()
 
 
+def gated_linear(x: Tensor, weight: Tensor, *, activation: str = "silu") -> Tensor:
+    """`spotweld.gated_linear`, in FP64. It does not round the matmul's product."""
+    gate, up = linear(x, weight).tensor_split(2, -1)
+    return _ACTIVATIONS[activation](gate) * up
+
+
 def scaled_mm(
     a: Quantized,
     b: Quantized,

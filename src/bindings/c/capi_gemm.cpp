@@ -34,6 +34,26 @@ SpotweldStatus spotweld_linear(const SpotweldTensor* x, const SpotweldTensor* we
   });
 }
 
+SpotweldStatus spotweld_gated_linear(const SpotweldTensor* x, const SpotweldTensor* weight,
+                                     SpotweldActivation activation, const SpotweldTensor* out,
+                                     const SpotweldTensor* scratch, SpotweldStream stream) {
+  return calling("gated_linear", [&](Call call) {
+    gated_linear(call.view("x", x), call.view("weight", weight),
+                 call.choice("activation", "", activation, Activation::kSilu),
+                 call.view("out", out), call.view("scratch", scratch), stream);
+  });
+}
+
+SpotweldStatus spotweld_gated_linear_scratch_bytes(const SpotweldTensor* x,
+                                                   const SpotweldTensor* weight,
+                                                   const SpotweldTensor* out, SpotweldStream stream,
+                                                   size_t* bytes) {
+  return calling("gated_linear", [&](Call call) {
+    call.required("bytes", bytes) = gated_linear_scratch_bytes(
+        call.view("x", x), call.view("weight", weight), call.view("out", out), stream);
+  });
+}
+
 SpotweldStatus spotweld_scaled_mm(const SpotweldQuantized* a, const SpotweldQuantized* b,
                                   const SpotweldEpilogue* epilogue, const SpotweldTensor* out,
                                   SpotweldStream stream) {

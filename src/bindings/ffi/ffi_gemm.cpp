@@ -14,6 +14,14 @@ void linear(In<"x"> x, In<"weight"> weight, Composite<epilogue> fused, Out<"out"
 }
 SPOTWELD_FFI_OPERATOR(linear)
 
+std::int64_t gated_linear(In<"x"> x, In<"weight"> weight, Enum<"activation", Activation> activation,
+                          Out<"out"> out, CurrentStream stream, ScratchOrQuery scratch) {
+  if (!scratch) return gated_linear_scratch_bytes(x, weight, out, stream);
+  spotweld::gated_linear(x, weight, activation, out, *scratch, stream);
+  return 0;
+}
+SPOTWELD_FFI_OPERATOR(gated_linear)
+
 void scaled_mm(QuantizedIn<"a"> a, QuantizedIn<"b"> b, Composite<epilogue> fused, Result out,
                Enum<"dtype", DType> dtype, CurrentStream stream) {
   if (const auto* plain = std::get_if<TensorView>(&out)) {

@@ -200,6 +200,22 @@ Tiling plan_wide_tiles(const GemmShape& shape, const gpu::ClusterCapacity& capac
                     std::numeric_limits<int>::max());
 }
 
+std::optional<Tiling> plan_gated_tiles(const GemmShape& shape,
+                                       const gpu::ClusterCapacity& capacity) {
+  constexpr float kLaunchMicroseconds = 1.5F;
+  if (!make_tiling(kGatedCandidates[0], shape, capacity)) return std::nullopt;
+  const Tiling plain = plan_tiles(kCandidates, shape, capacity);
+  const Tiling fused = plan_tiles(kGatedCandidates, shape, capacity);
+  const auto time = [&](const Tiling& tiling) {
+    return estimate_microseconds(tiling, shape, capacity[1]);
+  };
+  // The activation kernel would read the 16-bit product, and write half as much.
+  const float bytes = 3 * static_cast<float>(shape.m) * static_cast<float>(shape.n);
+  const float unfused = time(plain) + kLaunchMicroseconds + bytes * kHalfCosts.dram_byte;
+  if (plain.cluster.splits > 1 || time(fused) > unfused) return std::nullopt;
+  return fused;
+}
+
 Tiling make_grouped_tiling(const Candidate& candidate, const GemmShape& shape, int groups,
                            const gpu::ClusterCapacity& capacity) {
   return tiling_for(candidate, shape, max_tiles_m(shape.m, cluster_tile_rows(candidate), groups),

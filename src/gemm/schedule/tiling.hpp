@@ -41,9 +41,16 @@ struct Tile {
   bool ping_pong = false;
   bool scaled = false;       ///< The operands are FP8, and each stage comes with their scales.
   int staging_bytes = 4096;  ///< The size of each consumer warp's epilogue buffer in smem.
+  /// The left half of the columns is from the gate's rows of the weight, and the right half from
+  /// the same rows of the up projection.
+  bool gated = false;
 
   constexpr bool operator==(const Tile&) const = default;
 
+  /// The tile that is stored.
+  constexpr Tile output() const {
+    return {rows, gated ? columns / 2 : columns, ping_pong, scaled, staging_bytes};
+  }
   /// The number of consumer warpgroups.
   constexpr int consumers() const { return rows / 64; }
   constexpr int consumer_rows() const { return ping_pong ? rows : 64; }
@@ -68,14 +75,20 @@ constexpr Tile ping_pong(int rows, int columns) { return {rows, columns, true}; 
 constexpr Tile scaled(int rows, int columns, int staging_bytes = 4096) {
   return {rows, columns, false, true, staging_bytes};
 }
+constexpr Tile gated(Tile tile) {
+  tile.gated = true;
+  return tile;
+}
 
 /// Every tile that some kernel is compiled for.
 inline constexpr std::array kTiles = {
-    Tile{64, 32},           Tile{64, 64},          Tile{128, 64},    Tile{128, 96},
-    Tile{128, 128},         Tile{128, 192},        Tile{128, 256},   ping_pong(128, 128),
-    ping_pong(128, 160),    scaled(64, 32),        scaled(64, 64),   scaled(64, 128, 8192),
-    scaled(128, 64),        scaled(128, 96),       scaled(128, 128), scaled(128, 128, 8192),
-    scaled(128, 192, 6144), scaled(128, 256, 8192)};
+    Tile{64, 32},           Tile{64, 64},           Tile{128, 64},
+    Tile{128, 96},          Tile{128, 128},         Tile{128, 192},
+    Tile{128, 256},         ping_pong(128, 128),    ping_pong(128, 160),
+    scaled(64, 32),         scaled(64, 64),         scaled(64, 128, 8192),
+    scaled(128, 64),        scaled(128, 96),        scaled(128, 128),
+    scaled(128, 128, 8192), scaled(128, 192, 6144), scaled(128, 256, 8192),
+    gated({128, 192}),      gated({128, 256}),      gated(ping_pong(128, 128))};
 
 inline constexpr int kMaxStages = 16;
 /// The most smem that a CTA can have on Hopper, less 1 KB for its mbarriers.
@@ -153,6 +166,14 @@ inline constexpr Candidate kGroupedCandidates[] = {
     {index_of(scaled(128, 256, 8192)), {1, 2, 1}},
 };
 
+/// The candidates for gated matmuls. One CTA of the cluster loads the gate's rows, and the other
+/// those of the up projection.
+inline constexpr Candidate kGatedCandidates[] = {
+    {index_of(gated({128, 192})), {2, 1, 1}},
+    {index_of(gated({128, 256})), {2, 1, 1}},
+    {index_of(gated(ping_pong(128, 128))), {2, 1, 1}},
+};
+
 /// Everything that the launch of the Hopper kernel needs to know about the chosen candidate.
 struct Tiling {
   int tile;  ///< An index into kTiles.
@@ -191,6 +212,11 @@ SPOTWELD_API Tiling plan_tiles(std::span<const Candidate> candidates, const Gemm
 /// Picks a tile of kWideCandidates. It splits K as the best of kScaledCandidates would, so that
 /// every kind of output gets the same accumulator bits.
 SPOTWELD_API Tiling plan_wide_tiles(const GemmShape& shape, const gpu::ClusterCapacity& capacity);
+
+/// Picks one of kGatedCandidates, where `shape.n` counts both halves. It returns nothing if a plain
+/// matmul and an activation kernel would be faster, or would give other bits by splitting K.
+SPOTWELD_API std::optional<Tiling> plan_gated_tiles(const GemmShape& shape,
+                                                    const gpu::ClusterCapacity& capacity);
 
 /// The most tiles along M that `groups` groups can need, since each group starts a new tile.
 constexpr std::int64_t max_tiles_m(std::int64_t rows, std::int64_t tile_rows, int groups) {

@@ -26,13 +26,14 @@
 //   output.cuh              The choice of epilogue path, and the split-K reduction.
 //   tma_store.cuh           The fast epilogue for 16-bit outputs.
 //   tma_store_fp8.cuh       The fast epilogue for FP8 outputs.
-//   linear_sm90.cu          The 16-bit mainloop.
+//   linear_sm90.cu          The 16-bit mainloop, and its gated form.
 //   scaled_sm90.cuh         The FP8 mainloop.
 //   scale_loader.cuh        The scale-loader warps.
 //
 // The kernel is a template on an Output (epilogue/epilogue.cuh) and on a Mainloop, which has:
 //
-//   void operator()(OperandPipeline<kTile>&, unsigned first_row, TileAcc<kTile>&, auto all_issued)
+//   void operator()(OperandPipeline<kTile>&, unsigned first_row, TileAcc<kTile.output()>&,
+//                   auto all_issued)
 //     Consumes one work tile's stages, and leaves the product of the consumer's rows in the
 //     accumulator. For ping-pong it must call all_issued() after it has issued its last WGMMA.
 //   void load_scales(OperandPipeline<kTile>&, unsigned loader)
@@ -84,11 +85,12 @@ template <Tile kTile, class Mainloop, class Output>
 __device__ __forceinline__ void consume(const Sm90Params<Mainloop, Output>& p,
                                         OperandPipeline<kTile>& pipeline, unsigned warp,
                                         std::byte* smem) {
+  constexpr Tile kOut = kTile.output();
   const unsigned consumer = warp / 4;
   const unsigned first_row = kTile.ping_pong ? 0 : consumer * kTile.consumer_rows();
   const SchedulerParams& schedule = p.pipeline.scheduler;
   std::byte* staging = smem + p.staging_offset + warp * kTile.staging_bytes;
-  TmaStoreFor<Output, kTile> tma_store(p.out, p.output, p.shape, gpu::smem_address(staging));
+  TmaStoreFor<Output, kOut> tma_store(p.out, p.output, p.shape, gpu::smem_address(staging));
   // These two barriers put the ping-pong consumers' mainloops in order.
   const gpu::NamedBarrier my_turn{1 + consumer, 2 * gpu::kWarpgroupThreads};
   const gpu::NamedBarrier other_turn{2 - consumer, 2 * gpu::kWarpgroupThreads};
@@ -100,14 +102,14 @@ __device__ __forceinline__ void consume(const Sm90Params<Mainloop, Output>& p,
   WorkTile work;
   for (unsigned work_id = blockIdx.x + (kTile.ping_pong ? consumer * gridDim.x : 0);
        scheduler.find(work_id, work); work_id += (kTile.ping_pong ? 2 : 1) * gridDim.x) {
-    const TileOrigin<kTile> origin{work.row + first_row + warp % 4 * gpu::kMmaRows, work.column};
+    const TileOrigin<kOut> origin{work.row + first_row + warp % 4 * gpu::kMmaRows, work.column};
     if (p.uses_tma_store) tma_store.prepare(origin);
     if (kTile.ping_pong && work_id != blockIdx.x) {
       pipeline.skip_work_tile();
       my_turn.sync();
     }
-    prefetch_residual<kTile>(p.output.epilogue.residual, p.shape, origin);
-    TileAcc<kTile> acc;
+    prefetch_residual<kOut>(p.output.epilogue.residual, p.shape, origin);
+    TileAcc<kOut> acc;
     if (work.expert < 0) {
       acc = acc.all(fill_value(work.expert));
     } else {
@@ -169,7 +171,7 @@ __global__ void __launch_bounds__(cta_threads(kTiles[kIndex]),
 template <int kIndex, class Mainloop, class Output>
 void launch_tile(const GemmShape& shape, const PipelineParams& pipeline, const Mainloop& mainloop,
                  const Output& output, const Tiling& tiling, const gpu::Queue& queue) {
-  using Store = TmaStoreFor<Output, kTiles[kIndex]>;
+  using Store = TmaStoreFor<Output, kTiles[kIndex].output()>;
   const bool uses_tma_store = tiling.cluster.splits == 1 && Store::suits(shape, output.epilogue);
   const gpu::TensorMap out =
       uses_tma_store ? gpu::tensor_map(output.epilogue.out, shape.m, shape.n, Store::box(output))

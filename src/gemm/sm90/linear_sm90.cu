@@ -43,6 +43,31 @@ struct HalfMainloop {
   }
 };
 
+/// Follows the mainloop with activation(gate) * up. Each thread holds both factors of its outputs.
+/// They are first rounded to T, as the output of a plain matmul would be.
+template <class T>
+struct GatedMainloop {
+  Activation activation;
+
+  template <Tile kTile>
+  __device__ __forceinline__ void operator()(OperandPipeline<kTile>& pipeline, unsigned first_row,
+                                             TileAcc<kTile.output()>& out, auto all_issued) const {
+    constexpr int kPacksInHalf = kTile.columns / 4 / kPackSize<T>;
+    TileAcc<kTile> acc = {};  // If undefined, it would keep its registers through the epilogue.
+    HalfMainloop<T>()(pipeline, first_row, acc, all_issued);
+    const auto rounded = [&](int pack) {
+      return Pack<T>::narrow(acc.template part<kPackSize<T>>(pack)).widen();
+    };
+#pragma unroll
+    for (int pack = 0; pack < sizeof out / sizeof(Values<T>); ++pack) {
+      const int gate = pack + pack / kPacksInHalf * kPacksInHalf;
+      const Values<T> y = activate(activation, rounded(gate)) * rounded(gate + kPacksInHalf);
+#pragma unroll
+      for (int i = 0; i < kPackSize<T>; ++i) out.data[pack * kPackSize<T> + i] = y[i];
+    }
+  }
+};
+
 }  // namespace
 
 bool suits_sm90(const LinearParams& p) {
@@ -54,6 +79,17 @@ void linear_sm90(const LinearParams& p, const Tiling& tiling, const Queue& queue
   with_half_dtype(p.dtype(), [&]<class T> {
     launch_sm90<kCandidates>(p.shape, pipeline, HalfMainloop<T>(), PlainOutput<T>{p.epilogue},
                              tiling, queue);
+  });
+}
+
+void gated_linear_sm90(const LinearParams& p, Activation activation, const Tiling& tiling,
+                       const Queue& queue) {
+  const GemmShape shape{p.shape.m, p.shape.n / 2, p.shape.k};
+  const ExpertLayout halves{2, static_cast<int>(shape.n)};
+  const auto pipeline = PipelineParams::of(shape, p.x, p.weight, tiling, {}, halves);
+  with_half_dtype(p.dtype(), [&]<class T> {
+    launch_sm90<kGatedCandidates>(shape, pipeline, GatedMainloop<T>{activation},
+                                  PlainOutput<T>{p.epilogue}, tiling, queue);
   });
 }
 

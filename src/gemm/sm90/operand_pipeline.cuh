@@ -20,7 +20,8 @@
 
 namespace spotweld::gemm {
 
-/// The experts' weights seen as one tall matrix, in which they start `stride_rows` apart.
+/// The experts' weights seen as one tall matrix, in which they start `stride_rows` apart. The two
+/// halves of a gated matmul's weight count as two experts.
 struct ExpertLayout {
   int count = 1, stride_rows = 0;
 
@@ -129,11 +130,15 @@ class OperandPipeline {
     for (unsigned work_id = blockIdx.x; tiles.find(work_id, work); work_id += gridDim.x) {
       if (work.expert < 0) continue;
       const BoxLoad x{p_.x.map_at(work.row + x_offset), work.row + x_offset, x_offset, x_mask};
-      const BoxLoad weight{p_.weight.map_at(work.column + weight_offset),
-                           work.expert * p_.weight.expert_stride_rows + work.column + weight_offset,
+      // The two CTAs of a gated matmul take the same rows, each from its own half of the weight.
+      const int expert = kTile.gated ? coord_.row : work.expert;
+      const int offset = kTile.gated ? 0 : weight_offset;
+      const BoxLoad weight{p_.weight.map_at(work.column + offset),
+                           expert * p_.weight.expert_stride_rows + work.column + offset,
                            kTile.rows + weight_offset, weight_mask};
-      const int loaded_rows =
-          p_.x.valid_rows(work.row, kTile.rows) + p_.weight.valid_rows(work.column, kTile.columns);
+      constexpr int kHalves = kTile.gated ? 2 : 1;
+      const int loaded_rows = p_.x.valid_rows(work.row, kTile.rows) +
+                              kHalves * p_.weight.valid_rows(work.column, kTile.columns / kHalves);
       if (work_id == blockIdx.x) {
         // Prefetches are safe before pdl_wait(), so they overlap the previous kernel.
         if (gpu::elect_one()) {

@@ -77,8 +77,9 @@ class TileScheduler {
 
  private:
   __device__ WorkTile work_tile(int cluster_row, const GroupTile& tile) const {
+    constexpr int kColumns = kTile.output().columns;
     return {static_cast<int>(cluster_row + coord_.row * kTile.rows),
-            static_cast<int>(tile.column * p_.cluster.columns + coord_.column) * kTile.columns,
+            static_cast<int>(tile.column * p_.cluster.columns + coord_.column) * kColumns,
             tile.first_row, tile.end_row, tile.expert};
   }
 

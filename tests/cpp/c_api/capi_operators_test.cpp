@@ -361,6 +361,21 @@ TEST_F(CTwin, Matmuls) {
                                        nullptr));
 }
 
+TEST_F(CTwin, GatedLinear) {
+  const auto x = input(rows), weight = input({16, 256});
+  const Twins& y = output({3, 8});
+  std::size_t bytes = 0;
+  expect_ok(spotweld_gated_linear_scratch_bytes(c(x), c(weight), c(y.c), nullptr, &bytes));
+  EXPECT_EQ(bytes, gated_linear_scratch_bytes(x, weight, y.cpp.view()));
+  const HostTensor scratch(DType::kUInt8, {static_cast<std::int64_t>(bytes)});
+  gated_linear(x, weight, Activation::kTanhGelu, y.cpp.view(), scratch.view());
+  expect_ok(spotweld_gated_linear(c(x), c(weight), SPOTWELD_ACTIVATION_TANH_GELU, c(y.c),
+                                  c(scratch.view()), nullptr));
+  const HostTensor too_small(DType::kUInt8, {16});
+  EXPECT_THROW(gated_linear(x, weight, Activation::kSilu, y.cpp.view(), too_small.view()),
+               std::invalid_argument);
+}
+
 TEST_F(CTwin, TheLatentCache) {
   const auto kv = input(rows), rope = input({3, 64}), weight = input({256});
   const auto slots = indices({2, -1, 0}), scale = reals({1}, {0.3F});

@@ -87,6 +87,31 @@ TEST_P(Gpu, EveryTilingGivesTheSameProduct) {
   }
 }
 
+TEST_P(Gpu, EveryGatedTilingGivesTheBytesOfTwoKernels) {
+  const gpu::Queue queue(Device::cuda(), nullptr);
+  if (!queue.has_wgmma()) GTEST_SKIP() << "this path has no gated kernel";
+  constexpr DType kDType = DType::kBFloat16;
+  // TMA can store the first output, but not the second.
+  for (const auto& [shape, capacity] :
+       {std::pair{GemmShape{393, 2 * 168, 392}, kCrowded},
+        std::pair{GemmShape{137, 2 * 37, 648}, queue.cluster_capacity()}}) {
+    const DeviceTensor x(whole_numbers(kDType, {shape.m, shape.k}, 1));
+    const DeviceTensor weight(whole_numbers(kDType, {shape.n, shape.k}, 2));
+    const HostTensor blank(kDType, {shape.m, shape.n / 2});
+    const DeviceTensor product(HostTensor(kDType, {shape.m, shape.n})), expected(blank);
+    linear(x.view(), weight.view(), {}, product.view());
+    swiglu(product.view(), -1, expected.view());
+    for (const gemm::Candidate& candidate : gemm::kGatedCandidates) {
+      const DeviceTensor out(blank);
+      gemm::gated_linear_sm90(
+          {shape, matrix_of(x), matrix_of(weight), {{}, {}, {}, matrix_of(out)}}, Activation::kSilu,
+          gemm::make_tiling(candidate, shape, capacity).value(), queue);
+      EXPECT_TRUE(out.bytes() == expected.bytes())
+          << "candidate " << &candidate - gemm::kGatedCandidates << " " << describe(shape);
+    }
+  }
+}
+
 TEST_P(Gpu, LinearReadsNothingBeforeThePredecessorHasFinished) {
   for (const GemmShape shape : {GemmShape{3, 40, 264}, {40, 32, 1024}, {130, 136, 64}}) {
     for (const DType dtype : {DType::kBFloat16, DType::kFloat32}) {

@@ -66,6 +66,7 @@ TEST(Tiling, EveryLayoutCanRun) {
 
 TEST(Tiling, EveryTileHasACandidate) {
   std::set<int> used;
+  for (const Candidate& candidate : kGatedCandidates) used.insert(candidate.tile);
   for (const Candidates candidates : kLists) {
     for (const Candidate& candidate : candidates) used.insert(candidate.tile);
   }
@@ -81,6 +82,20 @@ TEST(Tiling, WideTilesSplitKAsTheUsualOnesDo) {
       EXPECT_EQ(wide.cluster.splits, plan_tiles(kScaledCandidates, shape, gpu).cluster.splits);
     }
   }
+}
+
+TEST(Tiling, AGateIsFusedOnlyWhereKWouldNotBeSplit) {
+  for (const auto& gpu : kGpus) {
+    for (const GemmShape& shape : many_shapes()) {
+      const std::optional<Tiling> tiling = plan_gated_tiles(shape, gpu);
+      if (!tiling) continue;
+      expect_runnable(*tiling, shape, gpu);
+      EXPECT_TRUE(kTiles.at(tiling->tile).gated);
+      EXPECT_EQ(plan_tiles(kCandidates, shape, gpu).cluster.splits, 1);
+    }
+  }
+  EXPECT_TRUE(plan_gated_tiles({4096, 24576, 4096}, kH100));
+  EXPECT_FALSE(plan_gated_tiles({256, 512, 4096}, kH100));
 }
 
 TEST(Tiling, GroupsHaveAPositionForEveryTileThatTheyCanMake) {

@@ -27,6 +27,7 @@ from models import (
     run_and_count,
     with_softcap,
 )
+from spotweld._blocks import linears, speed
 from spotweld._blocks.decoder.paged import PagedLayers
 
 pytestmark = [
@@ -117,6 +118,33 @@ class Launches(TorchDispatchMode):
         if not (function.is_view or "empty" in name or name == "_unsafe_view"):
             self.counts[name] += 1
         return function(*args, **(kwargs or {}))
+
+
+def logits_and_gated_calls(model, tokens):
+    with Launches() as mode:
+        return model(tokens).logits, mode.counts["gated_linear"]
+
+
+@pytest.mark.parametrize("name", ["Llama", "Gemma3", "Phi3"])
+def test_a_long_prompt_takes_the_gate_in_the_matmul(name, default_device, monkeypatch):
+    model = make_llm(name, default_device, torch.bfloat16, intermediate_size=1024)
+    tokens = make_tokens(4, 50, default_device)
+    if speed.kernels_of(tokens) != "wgmma":
+        monkeypatch.setattr(linears, "suits_gated_kernel", lambda x: True)
+        tokens = tokens[:, :4]
+    logits, calls = logits_and_gated_calls(spotweld.accelerate(model), tokens)
+    assert calls == LAYERS
+    monkeypatch.setattr(linears, "suits_gated_kernel", lambda x: False)
+    assert torch.equal(logits, model(tokens).logits)
+
+
+def test_the_gate_in_the_matmul_bypasses_no_bias_and_no_hook(monkeypatch):
+    monkeypatch.setattr(linears, "suits_gated_kernel", lambda x: True)
+    biased = spotweld.accelerate(make_llm("Llama", mlp_bias=True))
+    assert logits_and_gated_calls(biased, make_tokens())[1] == 0
+    hooked = spotweld.accelerate(make_llm("Llama"))
+    blocks_of(hooked)[0].mlp.up_proj.register_forward_hook(lambda *_: None)
+    assert logits_and_gated_calls(hooked, make_tokens())[1] == LAYERS - 1
 
 
 class IdleCache(transformers.DynamicCache, PagedLayers):

@@ -5,7 +5,7 @@ from itertools import pairwise
 import torch
 
 from helpers import FP32_ROUNDOFF, assert_rounded_once, assert_same_bits
-from spotweld import reference
+from spotweld import geglu, linear, reference, swiglu
 from spotweld._core import native
 
 FP32_TINY = 2.0**-126  # The exponential flushes anything smaller to zero.
@@ -145,6 +145,13 @@ def check_linear(result, x, weight, bias=None, activation=None, residual=None, o
     assert result.dtype == (out_dtype or x.dtype)
     error = fp32_summation_error(x.shape[-1])
     check_product(result, error, x, weight, bias, activation, residual)
+
+
+def check_gated_linear(result, x, weight, activation="silu"):
+    """It promises the bits of two operators, which have checks of their own."""
+    product, form = linear(x, weight), "tanh" if activation == "gelu_tanh" else "none"
+    expected = swiglu(product) if activation == "silu" else geglu(product, approximate=form)
+    assert_same_bits(result, expected)
 
 
 def scaled_error(a):

@@ -289,6 +289,11 @@ def linear_arguments(shape, dtype, device):
     return {name: tensor.to(dtype) for name, tensor in arguments.items()} | {"activation": "silu"}
 
 
+def gated_arguments(tokens, dtype, device):
+    dense = linear_arguments((tokens, 96), dtype, device)
+    return {"x": dense["x"], "weight": dense["weight"]}
+
+
 def scaled_arguments(shape, dtype, device):
     dense = linear_arguments(shape, dtype, device)
     a, b = reference.quantize(dense.pop("x"), FP8_GROUP), dense.pop("weight")
@@ -508,6 +513,15 @@ def adjusted_sampler(name, function, make, check, numbers=SAMPLING_NUMBERS, **tr
 
 
 OTHER_OPERATORS = [
+    Operator(
+        "gated_linear",
+        spotweld.gated_linear,
+        gated_arguments,
+        checks.check_gated_linear,
+        launches=lambda tokens: 2,  # Only a large matmul applies the gate itself.
+        takes_scratch=True,
+        reorders_sums_on=("cpu", "cuda"),
+    ),
     adjusted_sampler(
         "sample_adjusted", spotweld.sample, sampler_calls.draw_call, sampler_calls.check_draws
     ),

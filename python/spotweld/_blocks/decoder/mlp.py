@@ -10,6 +10,7 @@ from spotweld._blocks.linears import (
     Activations,
     input_scheme,
     project,
+    project_gated,
     project_merged,
     shared_input,
 )
@@ -44,22 +45,25 @@ class DecoderMLP(Sublayer):
         name = ACTIVATIONS.get(type(activation))
         if name is not None and not is_fusable(activation, nn.Module):
             name = None
-        if spec.gate_up is not None:
-            y = project(modules[spec.gate_up], x)
-            if name is not None and not is_distributed(y):
-                return y, name
-            gate, up = y.chunk(2, -1)
-            return activation(gate) * up, None
-        if spec.gate is None:
+        if spec.gate_up is None and spec.gate is None:
             if name not in GELU_FORMS:
                 return activation(modules[spec.up](x)), None
             quant = input_scheme(modules[spec.down])
             return project(modules[spec.up], x, activation=name, quant=quant), None
-        gate, up = layers = modules[spec.gate], modules[spec.up]
+
+        layers = self.input_projections()
+        if name is not None and (gated := project_gated(layers, x, name)) is not None:
+            return gated, None
+        if len(layers) == 1:
+            y = project(layers[0], x)
+            if name is not None and not is_distributed(y):
+                return y, name
+            gate, up = y.chunk(2, -1)
+            return activation(gate) * up, None
         if name is not None and (gate_up := project_merged(layers, x)) is not None:
             return gate_up, name
         x = shared_input(layers, x)
-        return activation(gate(x)) * up(x), None
+        return activation(layers[0](x)) * layers[1](x), None
 
     def apply_gate(self, x: Any, activation: str | None) -> Any:
         """Turns the result of `project_up` into the down projection's input."""

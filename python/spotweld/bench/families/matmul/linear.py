@@ -84,6 +84,27 @@ class _Matmul:
         return Result(times, flops=2 * self.m * self.n * self.k)
 
 
+def _gated(matmul: _Matmul, peers: tuple[str, ...], device: torch.device) -> Result:
+    def eager(x: Tensor, weight: Tensor) -> Tensor:
+        gate, up = F.linear(x, weight).chunk(2, -1)
+        return F.silu(gate) * up
+
+    def unfused(x: Tensor, weight: Tensor) -> Tensor:
+        return spotweld.swiglu(spotweld.linear(x, weight))
+
+    sets = matmul.rotation(matmul.operands(device))
+    functions = {OURS: spotweld.gated_linear, "two calls": unfused}
+    functions |= {"eager": eager} if "eager" in peers else {}
+    calls: dict[str, list[Call]] = {
+        name: [partial(function, *operands) for operands in sets]
+        for name, function in functions.items()
+    }
+    (x, weight), rows = sets[0], checked_rows(matmul.m, device)
+    spot_check(calls, rows, reference.gated_linear(x[rows], weight))
+    calls["matmul alone"] = [partial(spotweld.linear, *operands) for operands in sets]
+    return Result(time_interleaved(calls, device), flops=2 * matmul.m * matmul.n * matmul.k)
+
+
 def _host_cost(device: torch.device) -> Result:
     x, weight = (torch.randn(rows, 128, dtype=torch.bfloat16, device=device) for rows in (1, 128))
     calls = {OURS: lambda: spotweld.linear(x, weight), "eager": lambda: F.linear(x, weight)}
@@ -120,4 +141,7 @@ def cases(options: Options) -> Iterator[Case]:
                 run = partial(problem.run, options.peers, device)
                 yield Case(f"{title} on the {place}, µs", str(problem), run)
     if options.gpu is not None:
+        for problem in (_Matmul(m, 24576, 4096) for m in (256, 1335, 4096, 8192)):
+            run = partial(_gated, problem, options.peers, options.gpu)
+            yield Case("gated_linear with SiLU on the GPU, µs", str(problem), run)
         yield Case(HOST_TABLE, "linear, beside F.linear", partial(_host_cost, options.gpu))
