@@ -35,10 +35,6 @@ PAGE_ROWS = {
         "Qwen3-8B, prefill of 8192 tokens, BF16": "Qwen3-8B, 8192-token prefill",
         "Qwen3-8B, prefill of 8192 tokens, FP8": "Qwen3-8B, 8192-token prefill, FP8",
     },
-    generate.DECODING: {
-        "Qwen3-8B, batch 1, context 1024, BF16": "Qwen3-8B, one token",
-        "Qwen3-8B, batch 1, context 1024, FP8": "Qwen3-8B, one token, FP8",
-    },
     "Attention, BF16 prefill on the GPU, µs": {
         "1 x 27280, 24/24 x 128": "Wan's attention, 27280 tokens",
     },

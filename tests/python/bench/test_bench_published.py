@@ -153,7 +153,6 @@ def test_a_run_of_generate_becomes_the_readmes_first_table(docs):
     assert table[-1].endswith("| transformers, 20.0 ms | 4.00x |")
     assert "H100 80GB HBM3 and Some CPU.\n" in readme
     assert "80% in BF16 and 80% in FP8.\n" in readme
-    assert "one token | 5.00 ms | 6.00 ms | vLLM | 1.20x |" in text_of(docs, "performance.md")
     assert stale_files(docs) == []
 
 
