@@ -119,7 +119,10 @@ Workspace plan_workspace(const Params& p, AttentionPrecision precision, Scratch&
 }
 
 bool can_quantize_heads(const Params& p) {
-  return suits_tensor_cores(p) && !may_prefill(p) && p.v_dim == QuantizedHeads::kWidth;
+  if (!suits_tensor_cores(p) || may_prefill(p) || p.v_dim != QuantizedHeads::kWidth) return false;
+  bool is_padded = false;  // Wide keys take a kernel for wider values.
+  with_head_dims(p, [&]<int, int kVDim> { is_padded = kVDim != p.v_dim; });
+  return !is_padded;
 }
 
 void attention_cuda(const Params& p, const Workspace& workspace, const QuantizedHeads& quantized,

@@ -252,6 +252,16 @@ def test_decoding_quantizes_each_head_of_128(form, dtype, queries, scheme, devic
 
 
 @each_form(packed, paged)
+@pytest.mark.parametrize("d", [64, 192, 200, 256])
+def test_decoding_quantizes_values_of_128_beside_other_keys(form, d, device):
+    call = form(random_sequences(device, [(1, 30), (1, 900)], d=d, dv=128))
+    out, lse = run(call)
+    expected = spotweld.quantize(out.flatten(-2), spotweld.FP8_GROUP)
+    call |= {"quant": spotweld.FP8_GROUP, "out": blank_like(expected)}
+    assert_same_bits(run(call), (expected, lse))
+
+
+@each_form(packed, paged)
 def test_packed_calls_compile_with_dynamic_shapes(form, default_device):
     operator = spotweld.attention if form is packed else spotweld.paged_attention
     function = compiled(operator, dynamic=True, backend="aot_eager")
