@@ -40,14 +40,13 @@ std::optional<LinearParams> as_one_matmul(const TensorView& x, const TensorView&
   space.bind(out_rows, out);
   std::optional<LinearParams> whole;
   space.for_each_grid(grid, [&] {
-    const std::int64_t rows = out.numel() / grid.width;
-    if (grid.extent[longest_axis(grid)] != rows) return;
-    for_each_matrix(grid, longest_axis(grid), [&](std::int64_t m, auto as_matrix) {
-      whole = LinearParams{{m, weight.shape[0], weight.shape[1]},
-                           as_matrix(x_rows),
-                           matrix_of(weight),
-                           {{}, Activation::kNone, {}, as_matrix(out_rows)}};
-    });
+    const int axis = longest_axis(grid);
+    if (grid.extent[axis] * grid.width != out.numel()) return;
+    whole =
+        LinearParams{{grid.rows, weight.shape[0], weight.shape[1]},
+                     {x_rows.first, x_rows.stride_bytes[axis]},
+                     matrix_of(weight),
+                     {{}, Activation::kNone, {}, {out_rows.first, out_rows.stride_bytes[axis]}}};
   });
   return whole;
 }

@@ -203,6 +203,7 @@ Tiling plan_wide_tiles(const GemmShape& shape, const gpu::ClusterCapacity& capac
 std::optional<Tiling> plan_gated_tiles(const GemmShape& shape,
                                        const gpu::ClusterCapacity& capacity) {
   constexpr float kLaunchMicroseconds = 1.5F;
+  // All gated candidates have the same cluster, so the first tells whether any fits.
   if (!make_tiling(kGatedCandidates[0], shape, capacity)) return std::nullopt;
   const Tiling plain = plan_tiles(kCandidates, shape, capacity);
   const Tiling fused = plan_tiles(kGatedCandidates, shape, capacity);

@@ -173,6 +173,9 @@ inline constexpr Candidate kGatedCandidates[] = {
     {index_of(gated({128, 256})), {2, 1, 1}},
     {index_of(gated(ping_pong(128, 128))), {2, 1, 1}},
 };
+static_assert(std::ranges::all_of(kGatedCandidates, [](const Candidate& candidate) {
+  return candidate.cluster.rows == 2 && candidate.cluster.ctas() == 2;
+}));
 
 /// Everything that the launch of the Hopper kernel needs to know about the chosen candidate.
 struct Tiling {

@@ -53,7 +53,7 @@ struct GatedMainloop {
   __device__ __forceinline__ void operator()(OperandPipeline<kTile>& pipeline, unsigned first_row,
                                              TileAcc<kTile.output()>& out, auto all_issued) const {
     constexpr int kPacksInHalf = kTile.columns / 4 / kPackSize<T>;
-    TileAcc<kTile> acc = {};  // If undefined, it would keep its registers through the epilogue.
+    TileAcc<kTile> acc = {};  // The zeros tell the compiler that it is dead between tiles.
     HalfMainloop<T>()(pipeline, first_row, acc, all_issued);
     const auto rounded = [&](int pack) {
       return Pack<T>::narrow(acc.template part<kPackSize<T>>(pack)).widen();

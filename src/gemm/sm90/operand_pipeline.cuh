@@ -132,9 +132,9 @@ class OperandPipeline {
       const BoxLoad x{p_.x.map_at(work.row + x_offset), work.row + x_offset, x_offset, x_mask};
       // The two CTAs of a gated matmul take the same rows, each from its own half of the weight.
       const int expert = kTile.gated ? coord_.row : work.expert;
-      const int offset = kTile.gated ? 0 : weight_offset;
-      const BoxLoad weight{p_.weight.map_at(work.column + offset),
-                           expert * p_.weight.expert_stride_rows + work.column + offset,
+      const int row_in_tile = kTile.gated ? 0 : weight_offset;
+      const BoxLoad weight{p_.weight.map_at(work.column + row_in_tile),
+                           expert * p_.weight.expert_stride_rows + work.column + row_in_tile,
                            kTile.rows + weight_offset, weight_mask};
       constexpr int kHalves = kTile.gated ? 2 : 1;
       const int loaded_rows = p_.x.valid_rows(work.row, kTile.rows) +

@@ -24,7 +24,11 @@ FUSED_SHAPES = [
     (257, 12288, 1024),
     (3000, 1001, 64),
     (20000, 24, 136),
+    (4000, 4168, 2056),
+    (2000, 1001, 4096),
+    (256, 12280, 4096),
 ]
+"""On an H100, these take every gated tile, with outputs that TMA can and cannot store."""
 
 
 def operands(m, n, k, dtype, device):

@@ -1,6 +1,6 @@
 """`linear` beside PyTorch, which on a GPU is cuBLAS. A case is named M x N x K."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -85,16 +85,14 @@ class _Matmul:
 
 
 def _gated(matmul: _Matmul, peers: tuple[str, ...], device: torch.device) -> Result:
-    def eager(x: Tensor, weight: Tensor) -> Tensor:
-        gate, up = F.linear(x, weight).chunk(2, -1)
-        return F.silu(gate) * up
+    """The peer is PyTorch's matmul and then `swiglu`, which beats PyTorch's own activation."""
 
-    def unfused(x: Tensor, weight: Tensor) -> Tensor:
-        return spotweld.swiglu(spotweld.linear(x, weight))
+    def then_swiglu(multiply: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        return lambda x, weight: spotweld.swiglu(multiply(x, weight))
 
     sets = matmul.rotation(matmul.operands(device))
-    functions = {OURS: spotweld.gated_linear, "two calls": unfused}
-    functions |= {"eager": eager} if "eager" in peers else {}
+    functions = {OURS: spotweld.gated_linear, "two calls": then_swiglu(spotweld.linear)}
+    functions |= {"eager": then_swiglu(F.linear)} if "eager" in peers else {}
     calls: dict[str, list[Call]] = {
         name: [partial(function, *operands) for operands in sets]
         for name, function in functions.items()
@@ -141,7 +139,7 @@ def cases(options: Options) -> Iterator[Case]:
                 run = partial(problem.run, options.peers, device)
                 yield Case(f"{title} on the {place}, µs", str(problem), run)
     if options.gpu is not None:
-        for problem in (_Matmul(m, 24576, 4096) for m in (256, 1335, 4096, 8192)):
+        for problem in (_Matmul(m, 24576, 4096) for m in (256, 512, 800, 1335, 2048, 4096, 8192)):
             run = partial(_gated, problem, options.peers, options.gpu)
             yield Case("gated_linear with SiLU on the GPU, µs", str(problem), run)
         yield Case(HOST_TABLE, "linear, beside F.linear", partial(_host_cost, options.gpu))
