@@ -5,9 +5,10 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from helpers import HAS_GPU
-from spotweld import check
+from spotweld import _models, check
 from spotweld._blocks import speed
 from spotweld._core import native
+from spotweld._patching import known
 
 settings.register_profile(
     "seeded",
@@ -109,6 +110,16 @@ def _our_matmuls(monkeypatch):
 def _our_attention(monkeypatch):
     """Gives a model's attention to our kernels on every back end, fast or not."""
     monkeypatch.setattr(speed, "is_attention_faster", lambda kernels, *_, **__: kernels != "none")
+
+
+@pytest.fixture
+def _registrations_end_with_the_test(monkeypatch):
+    specs = list(_models.SPECS)
+    monkeypatch.setattr(_models, "_families", dict(_models._families))
+    monkeypatch.setattr(known, "_accepted", {})
+    monkeypatch.setattr(known, "_checks", {})
+    yield
+    _models.SPECS[:] = specs
 
 
 @pytest.fixture(autouse=True)

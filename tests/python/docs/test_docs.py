@@ -81,6 +81,7 @@ def pages_with_python():
             yield pytest.param(page, code, id=page, marks=[pytest.mark.models] * bool(uses_models))
 
 
+@pytest.mark.usefixtures("_registrations_end_with_the_test")
 @pytest.mark.parametrize(("page", "all_code"), list(pages_with_python()))
 def test_the_python_samples_run(page, all_code, monkeypatch, tmp_path):
     """A page's samples run in order and share their variables, as they would for a reader."""

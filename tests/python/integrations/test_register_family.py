@@ -21,19 +21,10 @@ from spotweld._patching import known
 pytestmark = [
     pytest.mark.models,
     pytest.mark.usefixtures("_no_grad", "_our_matmuls", "_our_attention"),
+    pytest.mark.usefixtures("_registrations_end_with_the_test"),
 ]
 SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
 FIRST_TRAINED_ON_16K = {"rope_parameters": None, "max_position_embeddings": 262144}
-
-
-@pytest.fixture(autouse=True)
-def _registrations_end_with_the_test(monkeypatch):
-    specs = list(_models.SPECS)
-    monkeypatch.setattr(_models, "_families", dict(_models._families))
-    monkeypatch.setattr(known, "_accepted", {})
-    monkeypatch.setattr(known, "_checks", {})
-    yield
-    _models.SPECS[:] = specs
 
 
 @pytest.fixture
