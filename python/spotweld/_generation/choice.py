@@ -54,8 +54,7 @@ class Choice:
         options, tensor = self.options, self._workspace.tensor
         self._vocabulary = logits.shape[-1]
         for name, value in self._numbers.items():
-            dtype = torch.int64 if name == "top_k" else torch.float32
-            options[name] = tensor(name, (), dtype).fill_(value)
+            self._set_option(name, value)
         if self._penalty is not None:
             self._start_penalty(self._penalty)
         if self._bans:
@@ -72,8 +71,13 @@ class Choice:
         counted = upload((penalty.covers & (ids < self._vocabulary)).int(), device)
         counts = tensor("token_counts", (len(ids), self._vocabulary), torch.int32).zero_()
         counts.scatter_add_(1, upload(ids.clamp(max=self._vocabulary - 1), device), counted)
-        value = tensor("repetition_penalty", (), torch.float32).fill_(penalty.value)
-        self.options |= {"repetition_penalty": value, "token_counts": counts}
+        self.options["token_counts"] = counts
+        self._set_option("repetition_penalty", penalty.value)
+
+    def _set_option(self, name: str, value: float) -> None:
+        dtype = torch.int64 if name == "top_k" else torch.float32
+        rounded = torch.tensor(value, dtype=dtype, device=HOST).item()  # `fill_` refuses overflow.
+        self.options[name] = self._workspace.tensor(name, (), dtype).fill_(rounded)
 
     def update_bans(self, new_tokens: int) -> None:
         """Call it before queuing the draw that follows this many new tokens."""

@@ -167,3 +167,12 @@ def test_speculation_continues_a_cache(loop, source):
     prompt = torch.cat([first.sequences, first.sequences[:, -6:]], 1)
     actual = fast(ours, prompt, **drafts(source, stock, noise=0.1), **{CACHE: first[CACHE]})
     assert torch.equal(actual, stock.generate(prompt, max_new_tokens=10))
+
+
+def test_a_temperature_beyond_float32_makes_every_token_as_likely(loop):
+    _, ours = loop.pair()
+    options = {"do_sample": True, "temperature": 1e39, "top_k": 2, "max_new_tokens": 1}
+    drawn = fast(ours, loop.tokens(1).expand(400, -1), **options)[:, -1]
+    counts = drawn.unique(return_counts=True)[1]
+    assert len(counts) == 2
+    assert counts.min() > 150
