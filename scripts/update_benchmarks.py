@@ -111,7 +111,7 @@ SUMMARIES = [
 
 README_ROWS = {
     (generate.DECODING, VLLM): {
-        "Qwen3-8B, batch 1, context 1024, BF16": "A step at batch 1",
+        "Qwen3-8B, batch 1, context 1024, BF16": "A step of Qwen3-8B at batch 1",
         "Qwen3-8B, batch 1, context 1024, FP8": "The same in FP8",
         "Qwen3-8B, batch 16, context 1024, BF16": "A step at batch 16",
         "Qwen3-8B, batch 16, context 8192, BF16": "The same after 8192 tokens",
@@ -256,7 +256,7 @@ def readme_text(readme: str, data: Data) -> str:
     shown = [record for _, _, record in rows]
     processors = dict.fromkeys(processor(data["machines"][r["machine"]], [r]) for r in shown)
     lines = [
-        "| Qwen3-8B through `generate` | Spotweld | Compared with | Speed-up |",
+        "| Through `generate` | Spotweld | Compared with | Speed-up |",
         "|---|--:|---|--:|",
         *(readme_row(*row) for row in rows),
         "",

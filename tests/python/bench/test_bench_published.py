@@ -148,7 +148,7 @@ def test_a_run_of_generate_becomes_the_readmes_first_table(docs):
     readme = text_of(docs.parent, "README.md")
     _, _, *table = re.search(r"(^\|.*\n)+", readme, re.MULTILINE)[0].splitlines()
     assert len(table) == len(generate.ROWS)
-    assert table[0] == "| A step at batch 1 | 5.00 ms | vLLM, 6.00 ms | 1.20x |"
+    assert table[0] == "| A step of Qwen3-8B at batch 1 | 5.00 ms | vLLM, 6.00 ms | 1.20x |"
     assert "| The first call | 500.0 ms | later call, 200.0 ms | +0.30 s |" in table
     assert table[-1].endswith("| transformers, 20.0 ms | 4.00x |")
     assert "H100 80GB HBM3 and Some CPU.\n" in readme
