@@ -1,10 +1,11 @@
 """A decoder block.
 
 Besides its attention, a Llama block is eight launches: norm, QKV, RoPE, output projection, add and
-norm, gate and up, activation, and the down projection with its add. FP8 adds one, to quantize the
-attention's output. Each post-norm is a launch, and so is each add that cannot join a norm or a
-matmul. In a long 16-bit prompt, the activation joins the matmul before it. No fusion reaches into
-the next block, so hooks between blocks see the same hidden states as in the stock model.
+norm, gate and up, activation, and the down projection with its add. FP8 adds one to quantize the
+attention's output, except when a GPU decodes heads of 128. Each post-norm is a launch, and so is
+each add that cannot join a norm or a matmul. In a long 16-bit prompt, the activation joins the
+matmul before it. No fusion reaches into the next block, so hooks between blocks see the same hidden
+states as in the stock model.
 """
 
 from typing import Any
