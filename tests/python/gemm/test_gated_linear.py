@@ -9,7 +9,9 @@ import torch
 from checks import check_gated_linear
 from helpers import (
     DTYPES,
+    assert_nothing_written_around,
     assert_same_bits,
+    framed,
     launches_of,
     short_name,
 )
@@ -59,16 +61,14 @@ def test_a_large_matmul_is_one_launch_on_hopper(gpu, shape):
     assert len(launches) == (1 if kernels_of(x) == "wgmma" else 2)
 
 
-@pytest.mark.parametrize("shape", FUSED_SHAPES[1:], ids=str)
-def test_it_writes_only_a_strided_output(gpu, shape):
-    x, weight = operands(*shape, torch.bfloat16, gpu)
-    expected = gated_linear(x, weight)
-    for margin in (8, 3):
-        frame = expected.new_full((len(x) + 2 * margin, shape[1] + 2 * margin), 7)
-        out = frame[margin:-margin, margin:-margin]
+@pytest.mark.parametrize("aligned", [True, False], ids=["aligned", "unaligned"])
+def test_it_writes_only_a_strided_output(device, aligned):
+    for shape in SHAPES[:3] + FUSED_SHAPES[1:] * (device.type == "cuda"):
+        x, weight = operands(*shape, torch.bfloat16, device)
+        expected = gated_linear(x, weight)
+        out = framed(torch.full_like(expected, torch.nan), aligned)
         assert_same_bits(gated_linear(x, weight, out=out), expected)
-        out.fill_(7)
-        assert (frame == 7).all()
+        assert_nothing_written_around(out)
 
 
 def test_rows_need_not_be_evenly_spaced(gpu):
