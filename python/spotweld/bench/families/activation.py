@@ -11,6 +11,7 @@ import spotweld
 from spotweld import reference
 from spotweld.bench.harness.case import Case, Function, Options
 from spotweld.bench.harness.row_operator import Implementations, Problem, cases_of
+from spotweld.bench.harness.vllm_kernels import call_gated
 
 
 def _gated(activation: Function) -> Function:
@@ -30,7 +31,11 @@ def _geglu(form: str, theirs: str) -> Implementations:
     ours, exact = (partial(f, approximate=form) for f in (spotweld.geglu, reference.geglu))
     eager = _gated(_gelu(form).eager)
     return Implementations(
-        ours, exact, eager, flashinfer=lambda library, x: getattr(library, theirs)(x)
+        ours,
+        exact,
+        eager,
+        flashinfer=lambda library, x: getattr(library, theirs)(x),
+        vllm=partial(call_gated, theirs),
     )
 
 
@@ -42,6 +47,7 @@ _IMPLEMENTATIONS = {
         reference.swiglu,
         _gated(F.silu),
         flashinfer=lambda library, x: library.silu_and_mul(x),
+        vllm=partial(call_gated, "silu_and_mul"),
     ),
     "geglu": _geglu("none", "gelu_and_mul"),
     "geglu, tanh": _geglu("tanh", "gelu_tanh_and_mul"),

@@ -48,10 +48,12 @@ class _Problem:
     per_batch: bool = False
     dtype: torch.dtype = torch.bfloat16
     scheme: Scheme | None = None
+    fp32_modulation: bool = False
 
     def __str__(self) -> str:
         details = [self.operator, f"{self.rows} x {self.width}"]
         details += ["per batch"] * self.per_batch
+        details += ["FP32 modulation"] * self.fp32_modulation
         details += [str(self.dtype).removeprefix("torch.")] * (self.dtype != torch.bfloat16)
         details += ["NVFP4" if self.scheme == NVFP4 else "MXFP8"] * (self.scheme is not None)
         return ", ".join(details)
@@ -60,7 +62,9 @@ class _Problem:
         """The modulation is sliced from a `[B, S, 6, H]` tensor, as it is in Wan."""
         random = partial(torch.randn, device=device, dtype=self.dtype)
         vector = partial(torch.randn, self.width, device=device)
-        temb = random(1, 1 if self.per_batch else self.rows, 6, self.width).unbind(2)
+        modulation_shape = (1, 1 if self.per_batch else self.rows, 6, self.width)
+        modulation_dtype = torch.float32 if self.fp32_modulation else self.dtype
+        temb = random(modulation_shape, dtype=modulation_dtype).unbind(2)
         inputs: dict[str, Any] = {
             name: random(1, self.rows, self.width) for name in ("input", "residual")
         }
@@ -185,7 +189,9 @@ def _gpu_problems() -> Iterator[_Problem]:
     for scheme in (MXFP8, NVFP4):
         yield from (_Problem(operator, 27280, scheme=scheme) for operator in _OPERATORS)
     yield from (_Problem(_FIRST, 27280, dtype=dtype) for dtype in (torch.float16, torch.float32))
-    yield _Problem(_FIRST, 27280, 3071)
+    yield from (_Problem(operator, 27280, 3071) for operator in _OPERATORS)
+    yield _Problem("gate scale/shift", 27280, fp32_modulation=True)
+    yield _Problem("gate scale/shift", 32760, 1536, per_batch=True, fp32_modulation=True)
 
 
 def cases(options: Options) -> Iterator[Case]:

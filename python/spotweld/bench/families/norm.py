@@ -1,6 +1,6 @@
 """RMSNorm and LayerNorm, at the widths of language models.
 
-Set FLASHINFER_USE_CUDA_NORM=1 to time FlashInfer's CUDA norms, as the published results do.
+FlashInfer runs its default CuTe DSL norms. Set FLASHINFER_USE_CUDA_NORM=1 to time its CUDA ones.
 """
 
 from collections.abc import Iterator
@@ -17,6 +17,7 @@ from spotweld import reference
 from spotweld.bench.harness.case import HOST_TABLE, MEMORY_TABLE, OURS, Case, Options, Result
 from spotweld.bench.harness.overheads import host_cost, peak_memory
 from spotweld.bench.harness.row_operator import Implementations, Problem, Random, cases_of
+from spotweld.bench.harness.vllm_kernels import vllm_kernels
 
 
 def _rms(x: Tensor, weight: Tensor) -> Tensor:
@@ -44,6 +45,17 @@ def _add_rms_in_place(
     return residual, x
 
 
+def _rms_in_vllm(x: Tensor, weight: Tensor) -> Tensor:
+    out = torch.empty_like(x)
+    vllm_kernels().rms_norm(out, x, weight, 1e-6)
+    return out
+
+
+def _add_rms_in_vllm(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    vllm_kernels().fused_add_rms_norm(x, residual, weight, 1e-6)
+    return residual, x
+
+
 _LAYERNORM = Implementations(spotweld.layernorm, reference.layernorm, _layer)
 _IMPLEMENTATIONS = {
     "rmsnorm": Implementations(
@@ -51,6 +63,7 @@ _IMPLEMENTATIONS = {
         reference.rmsnorm,
         _rms,
         flashinfer=lambda library, x, weight: library.rmsnorm(x, weight),
+        vllm=_rms_in_vllm,
     ),
     "layernorm": _LAYERNORM,
     "layernorm, FP32 weights": replace(
@@ -64,6 +77,7 @@ _IMPLEMENTATIONS = {
         reference.add_rmsnorm,
         _add_rms,
         flashinfer=_add_rms_in_place,
+        vllm=_add_rms_in_vllm,
     ),
     "add_layernorm": Implementations(spotweld.add_layernorm, reference.add_layernorm, _add_layer),
 }
@@ -85,9 +99,10 @@ _SHAPES = {
         *((8, 512), (1, 7168), (32, 16384), (262144, 128), (131072, 512), (32768, 1536)),
         *((16384, width) for width in (2048, 2880, 3584, 5120, 5376, 7168, 8192, 16384)),
         *((2048, 65536), (1024, 131072), (512, 262144)),
+        (16384, 4095),
     ],
     "add_rmsnorm in place": [(1, 4096), (64, 4096), (2048, 4096), (16384, 4096), (16384, 8192)],
-    "add_rmsnorm": [(16384, 4096), (1024, 131072)],
+    "add_rmsnorm": [(16384, 4096), (16384, 4095), (1024, 131072)],
     "layernorm": [
         (8, 768),
         (1, 4096),
@@ -95,6 +110,7 @@ _SHAPES = {
         (2048, 4096),
         (65536, 768),
         (16384, 4096),
+        (16384, 4095),
         (1024, 131072),
     ],
     "layernorm, FP32 weights": [(64, 4096), (16384, 4096)],

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from spotweld.bench.harness.case import OURS, SMALL_ROWS, Case, Function, Options, Result
+from spotweld.bench.harness.case import OURS, SMALL_ROWS, VLLM, Case, Function, Options, Result
 from spotweld.bench.harness.memory_bound import time_memory_bound
 from spotweld.bench.harness.peers import pytorch_peers
 
@@ -29,6 +29,7 @@ class Implementations:
     """What torch.compile gets, if `eager` is not the form that it compiles best."""
     flashinfer: Function | None = None
     """Its first argument is the flashinfer module, which is imported only if it is timed."""
+    vllm: Function | None = None
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,8 @@ class Problem:
             import flashinfer
 
             functions["flashinfer"] = partial(given.flashinfer, flashinfer)
+        if VLLM in peers and device.type == "cuda" and given.vllm:
+            functions[VLLM] = given.vllm
         return time_memory_bound(partial(self.make, device), functions, self.verify, device)
 
 

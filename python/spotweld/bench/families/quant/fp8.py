@@ -15,6 +15,7 @@ from torch import Tensor
 
 import spotweld
 from spotweld import FP8_BLOCK, FP8_GROUP, FP8_ROW, FP8_TENSOR, Quantized, Scheme, reference
+from spotweld.bench.families.quant.fp8_peers import library_peers
 from spotweld.bench.harness.case import (
     MEMORY_TABLE,
     OURS,
@@ -49,9 +50,13 @@ def _quantize_in_pytorch(y: Tensor, scheme: Scheme, scale: Tensor | None) -> tup
     return (blocks / scale).to(scheme.dtype).view(y.shape), scale[:, 0, :, 0]
 
 
+def _rmsnorm(x: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
+    return (F.rms_norm(x, weight.shape, weight, 1e-6),)
+
+
 def _add_rmsnorm(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
     r = x + residual
-    return r, F.rms_norm(r, weight.shape, weight, 1e-6)
+    return r, *_rmsnorm(r, weight)
 
 
 def _dit_norm(
@@ -81,6 +86,7 @@ def _quantize(x: Tensor, quant: Scheme, quant_scale: Tensor | None) -> Quantized
 
 _OPERATORS = {
     "quantize": _Operator(_quantize, lambda x: (x,)),
+    "rmsnorm": _Operator(spotweld.rmsnorm, _rmsnorm, vectors=("weight",)),
     "add_rmsnorm": _Operator(spotweld.add_rmsnorm, _add_rmsnorm, ("x", "residual"), ("weight",)),
     "modulated_layernorm": _Operator(
         spotweld.modulated_layernorm, _dit_norm, ("x", "residual"), ("gate", "scale", "shift")
@@ -111,12 +117,13 @@ class _Problem:
         }
 
     def verify(self, function: Function, inputs: dict[str, Any]) -> Any:
+        # This comes first, because a peer may overwrite the residual.
+        wide = {name: x.float() for name, x in inputs.items() if name != "quant_scale"}
+        exact = _OPERATORS[self.operator].plain(**wide)[-1]
         output = function(**inputs)
         q = output[-1] if isinstance(output, tuple) else output
         if not isinstance(q, Quantized):
             q = Quantized(output[-2], output[-1], _SCHEMES[self.scaling])
-        wide = {name: x.float() for name, x in inputs.items() if name != "quant_scale"}
-        exact = _OPERATORS[self.operator].plain(**wide)[-1]
         error = (reference.dequantize(q) - exact).norm() / exact.norm()
         assert error < 0.04, f"off by {error:.3f}"
         return output
@@ -130,6 +137,8 @@ class _Problem:
 
         functions: dict[str, Function] = {OURS: partial(operator.ours, quant=scheme)}
         functions |= pytorch_peers(in_pytorch, peers, device)
+        if device.type == "cuda":
+            functions |= library_peers(self.operator, self.scaling, peers)
         # One scale for a whole tensor needs a pass to find the amax, and another to quantize.
         reads = 2 if self.scaling == "per tensor" else 1
         return time_memory_bound(partial(self.make, device), functions, self.verify, device, reads)
@@ -138,6 +147,7 @@ class _Problem:
 def _large() -> Iterator[_Problem]:
     yield from (_Problem("quantize", scaling, 16384, 7168) for scaling in _SCHEMES)
     for operator, rows, width in (
+        ("rmsnorm", 16384, 4096),
         ("add_rmsnorm", 16384, 4096),
         ("modulated_layernorm", 27280, 3072),
         ("swiglu", 8192, 14336),
@@ -146,7 +156,8 @@ def _large() -> Iterator[_Problem]:
 
 
 def _small() -> Iterator[_Problem]:
-    for operator, width in (("quantize", 7168), ("add_rmsnorm", 4096), ("swiglu", 14336)):
+    widths = {"quantize": 7168, "rmsnorm": 4096, "add_rmsnorm": 4096, "swiglu": 14336}
+    for operator, width in widths.items():
         for scaling, rows in product(_FUSED, (1, SMALL_ROWS)):
             yield _Problem(operator, scaling, rows, width)
     yield from (_Problem("quantize", "per tensor", rows, 7168) for rows in (1, 16, SMALL_ROWS))
@@ -168,7 +179,8 @@ def cases(options: Options) -> Iterator[Case]:
             name = f"quantize, {scaling}, 16384 x 7168"
             yield Case(MEMORY_TABLE, name, partial(_memory, scaling, options.gpu))
     on_cpu = [_Problem("quantize", scaling, 1024, 7168) for scaling in _SCHEMES]
-    on_cpu += [_Problem(name, "per group", 1024, 4096) for name in list(_OPERATORS)[1:]]
+    fused = ("add_rmsnorm", "modulated_layernorm", "swiglu")
+    on_cpu += [_Problem(name, "per group", 1024, 4096) for name in fused]
     for title, problems, device in [*tables, ("FP8 on the CPU", on_cpu, torch.device("cpu"))]:
         for problem in problems:
             yield Case(f"{title}, µs", str(problem), partial(problem.run, options.peers, device))
