@@ -2,7 +2,7 @@
 //
 // With few tokens, a kernel that runs between two matmuls has few CTAs and leaves memory idle. On
 // Hopper such a kernel adds prefetch CTAs to the end of its grid. They pace themselves a little
-// below the memory bandwidth. An H100's L2 keeps about 25 MB of what they fetch.
+// below the memory bandwidth.
 #pragma once
 
 #include <algorithm>
@@ -29,8 +29,6 @@ inline unsigned with_prefetch_ctas(unsigned ctas, const WeightPrefetch& weight,
 /// pdl_wait().
 __device__ __forceinline__ void prefetch_weight(const WeightPrefetch& weight,
                                                 unsigned first_prefetch_cta) {
-  // This is 90% of an H100's read bandwidth. A higher rate delays the working CTAs' own loads.
-  constexpr unsigned kBytesPerCycle = 1420;
   if (threadIdx.x != 0) return;
   const unsigned prefetch_ctas = gridDim.x - first_prefetch_cta;
   const auto start = static_cast<unsigned>(clock());
@@ -38,7 +36,8 @@ __device__ __forceinline__ void prefetch_weight(const WeightPrefetch& weight,
   for (unsigned chunk = blockIdx.x - first_prefetch_cta; chunk < weight.chunks;
        chunk += prefetch_ctas) {
     const unsigned offset = chunk * WeightPrefetch::kChunkBytes;
-    while (static_cast<unsigned>(clock()) - start < offset / kBytesPerCycle) {
+    while (std::uint64_t{static_cast<unsigned>(clock()) - start} * weight.bytes_per_cycle <
+           offset) {
     }
     prefetch_l2(weight.data + offset, WeightPrefetch::kChunkBytes);
   }

@@ -47,9 +47,9 @@ namespace {
 
 constexpr std::string_view kOperator = "dsa.Layer";
 
-/// The bytes of a weight to prefetch: what an H100 can read during the query norm, and the most
-/// that its L2 retains through the attention.
-constexpr std::int64_t kNormPrefetchBytes = 6 << 20, kAttentionPrefetchBytes = 25 << 20;
+/// How long the query norm leaves memory idle, in SM cycles. The norm is bound by latency, so this
+/// does not depend on the GPU's bandwidth.
+constexpr int kNormCycles = 4432;
 
 /// Slices consecutive ranges of columns off a matrix, from left to right.
 class ColumnSlicer {
@@ -119,15 +119,20 @@ struct Chunk {
     linear(absorb, x.device, stream);
     sparse_attention(work.absorbed, cache.latents, work.indices, tokens,
                      inverse_sqrt(sizes.q_head_dim), work.absorbed, work.partials,
-                     prefetch_of(weights.out_proj, kAttentionPrefetchBytes), stream);
+                     prefetch_of(weights.out_proj, gpu::WeightPrefetch::kUnlimitedCycles), stream);
     head_linear(work.absorbed, weights.value_up, work.values, stream);
     project(with_joined_rows(work.values), weights.out_proj, out, {.limits_prefetch = true});
   }
 
   bool is_decode() const { return work.slots.shape[0] <= kMaxSkinnyRows; }
 
-  gpu::WeightPrefetch prefetch_of(const TensorView& weight, std::int64_t bytes) const {
-    return is_decode() ? gpu::WeightPrefetch::of(weight, bytes) : gpu::WeightPrefetch();
+  gpu::WeightPrefetch prefetch_of(const TensorView& weight, int cycles) const {
+    if constexpr (gpu::kBuilt) {
+      if (is_decode() && !weight.device.is_cpu()) {
+        return gpu::WeightPrefetch::of(weight, cycles, gpu::Queue(weight.device, stream).memory());
+      }
+    }
+    return {};
   }
 
   /// Runs a linear layer. A decode step also applies the overlap and L2 flags in `options`.
@@ -149,7 +154,7 @@ struct Chunk {
                           .width = sizes.q_rank,
                           .page_size = FastDivmod(shape[1]),
                           .eps = weights.eps,
-                          .weight_prefetch = prefetch_of(weights.q_proj, kNormPrefetchBytes)};
+                          .weight_prefetch = prefetch_of(weights.q_proj, kNormCycles)};
     const Device device = q_latent.device;
     if (device.is_cpu()) return simd::dispatch([&]<simd::Isa kIsa> { prepare_cpu<kIsa>(p); });
     const gpu::Queue queue(device, stream);

@@ -19,9 +19,10 @@ namespace spotweld::gpu {
 
 /// What the library caches for each CUDA context.
 struct Context {
-  explicit Context(const DeviceFacts& facts) : facts(facts) {}
+  Context(const DeviceFacts& facts, const MemoryFacts& memory) : facts(facts), memory(memory) {}
 
   const DeviceFacts facts;
+  const MemoryFacts memory;
   std::once_flag is_mapped;
   Fault* fault_record = nullptr;
 };
@@ -117,6 +118,19 @@ DeviceFacts query_device(int device, CUcontext context, Stream stream) {
   return facts;
 }
 
+MemoryFacts query_memory(int device) {
+  const auto attribute = [&](cudaDeviceAttr name) {
+    int value = 0;
+    check(cudaDeviceGetAttribute(&value, name, device));
+    return value;
+  };
+  // DRAM transfers on both edges of its clock.
+  const double bytes_per_dram_cycle = 2.0 * attribute(cudaDevAttrGlobalMemoryBusWidth) / 8;
+  return {.l2_bytes = attribute(cudaDevAttrL2CacheSize),
+          .bytes_per_cycle = bytes_per_dram_cycle * attribute(cudaDevAttrMemoryClockRate) /
+                             std::max(attribute(cudaDevAttrClockRate), 1)};
+}
+
 /// Returns the cache entry for the stream's context, creating it on first use.
 Context& context_of(int device, Stream stream) {
   // The key includes the context's id, because the driver may reuse a destroyed context's handle.
@@ -135,8 +149,10 @@ Context& context_of(int device, Stream stream) {
   static auto& cache = *new std::map<Key, Context>;
   const std::lock_guard lock(mutex);
   auto found = cache.find(key);
-  if (found == cache.end())
-    found = cache.emplace(key, query_device(device, key.first, stream)).first;
+  if (found == cache.end()) {
+    const DeviceFacts facts = query_device(device, key.first, stream);
+    found = cache.try_emplace(key, facts, query_memory(device)).first;
+  }
   last = {key, &found->second};
   return found->second;
 }
@@ -187,6 +203,8 @@ Queue::~Queue() { restore_context(); }
 void Queue::restore_context() const {
   if (context_to_restore_) driver().set_current.unchecked(*context_to_restore_);
 }
+
+const MemoryFacts& Queue::memory() const { return context_->memory; }
 
 Fault* Queue::fault_record() const {
   std::call_once(context_->is_mapped, [&] { context_->fault_record = map_fault_record(); });

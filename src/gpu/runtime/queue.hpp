@@ -55,6 +55,12 @@ struct DeviceFacts {
   ClusterCapacity cluster_capacity = {};
 };
 
+/// The properties of a GPU's memory, which all its contexts share.
+struct MemoryFacts {
+  std::int64_t l2_bytes = 0;
+  double bytes_per_cycle = 0;  ///< The peak DRAM bandwidth, for each cycle of the top SM clock.
+};
+
 struct Context;
 
 /// A device and a stream to launch kernels on, with the device properties that kernel selection
@@ -84,6 +90,7 @@ class SPOTWELD_API Queue {
   /// True if WGMMA may be used: the kernels were compiled for sm_90a, and the path is tuned.
   bool has_wgmma() const { return path_ == Path::kTuned && facts_.target.has_wgmma; }
   const ClusterCapacity& cluster_capacity() const { return facts_.cluster_capacity; }
+  const MemoryFacts& memory() const;
 
   /// The device address of the fault record, for a FaultSink (core/fault.hpp).
   Fault* fault_record() const;
