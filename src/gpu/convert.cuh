@@ -95,6 +95,33 @@ struct Pack {
     }
   }
 
+  /// Returns the largest absolute value, or NaN if any is NaN.
+  __device__ __forceinline__ float amax_or_nan() const {
+    if constexpr (std::is_same_v<T, float>) {
+      return widen().map([](float value) { return fabsf(value); }).largest();
+    } else {
+      Pair pairs[4];
+      memcpy(pairs, &bits, sizeof bits);
+      const Pair pair = __hmax2_nan(__hmax2_nan(__habs2(pairs[0]), __habs2(pairs[1])),
+                                    __hmax2_nan(__habs2(pairs[2]), __habs2(pairs[3])));
+      return __hmax_nan(pair.x, pair.y);
+    }
+  }
+
+  /// Returns the larger element in each column, or NaN where either is NaN.
+  __device__ __forceinline__ Pack max_or_nan(const Pack& other) const {
+    if constexpr (std::is_same_v<T, float>) {
+      const Values<T> a = widen(), b = other.widen();
+      return narrow(Values<T>::from([&](int i) { return gpu::max_or_nan(a[i], b[i]); }));
+    } else {
+      Pair a[4], b[4];
+      memcpy(a, &bits, sizeof bits);
+      memcpy(b, &other.bits, sizeof bits);
+      const auto word = [&](int i) { return bits_of_pair(__hmax2_nan(a[i], b[i])); };
+      return {{word(0), word(1), word(2), word(3)}};
+    }
+  }
+
   __device__ __forceinline__ static Pack narrow(const Values<T>& values) {
     const auto word = [&](int i) {
       if constexpr (std::is_same_v<T, float>) {
@@ -136,14 +163,33 @@ __device__ __forceinline__ std::uint32_t encode_e5m2_pair(float first, float sec
 #endif
 }
 
-/// Encodes two values as E2M1, with `first` in the low nibble.
-__device__ __forceinline__ std::uint32_t encode_e2m1_pair(float first, float second) {
+/// Encodes up to eight values as E2M1, with the first in the lowest nibble. They must be products,
+/// whose NaNs have no sign bit.
+template <int N>
+__device__ __forceinline__ std::uint32_t encode_e2m1_pack(const Floats<N>& values) {
+  std::uint32_t codes = 0;
 #if defined(__CUDA_ARCH_FEAT_SM100_ALL) || defined(__CUDA_ARCH_FEAT_SM103_ALL) || \
     defined(__CUDA_ARCH_FEAT_SM120_ALL)
-  return __nv_cvt_float2_to_fp4x2({first, second}, __NV_E2M1, cudaRoundNearest);
+#pragma unroll
+  for (int i = 0; i < N; i += 2) {
+    const std::uint32_t pair =
+        __nv_cvt_float2_to_fp4x2({values[i], values[i + 1]}, __NV_E2M1, cudaRoundNearest);
+    codes |= pair << (4 * i);
+  }
 #else
-  return encode_e2m1(first) | encode_e2m1(second) << 4;
+  // These are the three ramps of encode_e2m1(), in units of the smallest subnormal, so that the
+  // bits of their sum are the code. The upper two are subtracted, because a saturated NaN is 0.
+  constexpr float kUnit = 0x1p-149F;
+#pragma unroll
+  for (int i = N - 1; i >= 0; --i) {
+    const float v = fabsf(values[i]);
+    float code = fmaf(__saturatef(fmaf(v, -0.5F, 3)), -kUnit, 3 * kUnit);
+    code = fmaf(__saturatef(fmaf(v, -0.5F, 2)), -2 * kUnit, code);
+    code = fmaf(fminf(v, 2), 2 * kUnit, code);
+    codes = __funnelshift_l(bits_of(values[i]), codes, 1) * 8 + bits_of(code);
+  }
 #endif
+  return codes;
 }
 
 }  // namespace spotweld::gpu

@@ -54,7 +54,7 @@ class RowStore {
           static_scales_ ? Format::static_scale_code(static_scales_[scale_offset], amax)
                          : Format::scale_code(amax, global_scale_);
       scales_[scale_offset] = scale;
-      const float multiplier = Format::multiplier(scale, global_scale_);
+      const float multiplier = Format::multiplier(scale, 1 / global_scale_);
 #pragma omp simd
       for (int i = 0; i < Format::kBlock; ++i) block[i] *= multiplier;
     }

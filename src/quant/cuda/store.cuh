@@ -69,12 +69,13 @@ class BlockScaledStore {
   __device__ void precompute(const auto&, bool) const {}
   __device__ void begin(const auto&) { global_scale_ = out_.load_global_scale(); }
 
-  __device__ __forceinline__ void put(const Where<T>& where, const Pack<T>& pack) const {
-    const Values<T> values = pack.widen();
+  __device__ __forceinline__ void put(const Where<T>& where, const Pack<T>& pack) {
     if (out_.encoding == Encoding::kNvfp4) {
-      put_as<Nvfp4>(where, values);
+      // Dividing in begin() would stall the thread on the load of the global scale.
+      if (where.index == 0) inverse_global_scale_ = 1 / global_scale_;
+      put_as<Nvfp4>(where, pack, pack.amax_or_nan());
     } else {
-      put_as<Mxfp8>(where, values);
+      put_as<Mxfp8>(where, pack, pack.amax());
     }
   }
 
@@ -87,14 +88,12 @@ class BlockScaledStore {
 
  private:
   template <class Format>
-  __device__ __forceinline__ void put_as(const Where<T>& where, const Values<T>& values) const {
+  __device__ __forceinline__ void put_as(const Where<T>& where, const Pack<T>& pack,
+                                         float amax) const {
     constexpr int kLanesPerBlock = Format::kBlock / kPackSize<T>;
     static_assert(kLanesPerBlock <= RowTeam::kMinThreads);
     const auto scale_at = ScaleTiles::block_offset(where.column / Format::kBlock);
 
-    float amax = 0;
-#pragma unroll
-    for (int i = 0; i < kPackSize<T>; ++i) amax = Format::update_amax(amax, values[i]);
     if (!where.inside) amax = 0;
 #pragma unroll
     for (int distance = 1; distance < kLanesPerBlock; distance *= 2) {
@@ -107,9 +106,13 @@ class BlockScaledStore {
             ? Format::static_scale_code(out_.scales_of(out_.static_scale, index_)[scale_at], amax)
             : Format::scale_code(amax, global_scale_);
     using Codes = PackCodes<T, Format::kCodeBits>;
-    constexpr auto kEncode = Format::kCodeBits == 8 ? encode_e4m3_pair : encode_e2m1_pair;
-    const auto multiplier = Values<T>::all(Format::multiplier(scale, global_scale_));
-    Codes::store(data_, where, Codes::encode(values * multiplier, kEncode));
+    const auto scaled =
+        pack.widen() * Values<T>::all(Format::multiplier(scale, inverse_global_scale_));
+    if constexpr (Format::kCodeBits == 4) {
+      Codes::store(data_, where, encode_e2m1_pack(scaled));
+    } else {
+      Codes::store(data_, where, Codes::encode(scaled, encode_e4m3_pair));
+    }
     if (threadIdx.x % kLanesPerBlock == 0) scales_[scale_at] = scale;
   }
 
@@ -118,6 +121,7 @@ class BlockScaledStore {
   Row data_;
   std::uint8_t* scales_;
   float global_scale_ = 1;
+  float inverse_global_scale_ = 1;
 };
 
 enum class StoreKind : std::uint8_t { kPlain, kBlockScaled, kFp8 };

@@ -55,7 +55,7 @@ struct Mxfp8 {
   }
 
   /// The factor that is applied to a block's values before encode().
-  SPOTWELD_INLINE static float multiplier(std::uint32_t scale, float /*global_scale*/) {
+  SPOTWELD_INLINE static float multiplier(std::uint32_t scale, float /*inverse_global_scale*/) {
     return scale == kE8m0Nan ? 0.0F : decode_e8m0(254 - scale);
   }
 
@@ -100,8 +100,8 @@ struct Nvfp4 {
 
   /// The factor that is applied to a block's values before encode(). It is 0 if the scale has no
   /// finite inverse, so that such a block gets zero codes.
-  SPOTWELD_INLINE static float multiplier(std::uint32_t scale, float global_scale) {
-    const float inverse = 1 / (decode_e4m3(scale) * (1 / global_scale));
+  SPOTWELD_INLINE static float multiplier(std::uint32_t scale, float inverse_global_scale) {
+    const float inverse = 1 / (decode_e4m3(scale) * inverse_global_scale);
     return is_finite(inverse) ? inverse : 0.0F;
   }
 
