@@ -92,23 +92,41 @@ class EntryWriter {
   float scale_;
 };
 
-/// True for the usual call of a model with no RoPE: one chunk, a weight in the input's dtype,
-/// kPlain entries and a scale from the host. That case has its own instantiation without the
-/// run-time branches, which cost a tenth of the time for a few tokens.
+/// The usual calls have one chunk, a weight in the input's dtype and no scale on the device. They
+/// have instantiations without the run-time branches, which cost a tenth of the time for a few
+/// tokens.
+enum class FastPath : std::uint8_t {
+  kNone,
+  kPlain,  ///< kPlain entries, for a model with no RoPE.
+  kTiled,  ///< kTiled entries, with contiguous RoPE values.
+};
+
 template <class T>
-bool takes_fast_path(const LatentWriteParams& p) {
-  return p.grid.width == kChunkWidth<T> && p.weight && p.weight.dtype == kDTypeOf<T> &&
-         p.cache.layout == EntryLayout::kPlain && p.cache.device_scale == nullptr;
+FastPath fast_path_of(const LatentWriteParams& p) {
+  if (p.grid.width != kChunkWidth<T> || !p.weight || p.weight.dtype != kDTypeOf<T> ||
+      p.cache.device_scale != nullptr) {
+    return FastPath::kNone;
+  }
+  if (p.cache.layout == EntryLayout::kPlain) return FastPath::kPlain;
+  const bool tiled = p.cache.layout == EntryLayout::kTiled && p.rope && p.rope.first.step == 1;
+  return tiled ? FastPath::kTiled : FastPath::kNone;
 }
 
-/// Restates what takes_fast_path() found as constants, so that the compiler folds the branches.
-template <class T>
+/// Restates what fast_path_of() found as constants, so that the compiler folds the branches.
+template <class T, FastPath kFastPath>
 __device__ __forceinline__ KernelParams with_fast_path_constants(KernelParams params) {
   LatentWriteParams& p = params.write;
   p.grid.width = kChunkWidth<T>;
   params.weight_or_dummy = p.weight = assume_present(assume_dtype<T>(p.weight));
-  p.rope = {};
-  p.cache.layout = EntryLayout::kPlain;
+  if constexpr (kFastPath == FastPath::kPlain) {
+    p.rope = {};
+    p.cache.layout = EntryLayout::kPlain;
+  } else {
+    p.rope.first.present = true;
+    p.rope.first.step = 1;
+    p.cache.layout = EntryLayout::kTiled;
+    p.cache.width = kChunkWidth<T>;
+  }
   p.cache.device_scale = nullptr;
   return params;
 }
@@ -129,13 +147,13 @@ __device__ __noinline__ void report_bad_slots(const LatentWriteParams& p) {
 template <class T, template <class> class Where>
 constexpr int kMinCtasPerSm = kIsVectorized<T, Where> ? 4 : 3;
 
-template <class T, template <class> class Where, bool kFastPath = false>
+template <class T, template <class> class Where, FastPath kFastPath = FastPath::kNone>
 __global__ void __launch_bounds__(kMaxCtaThreads, kMinCtasPerSm<T, Where>)
     latent_write_kernel(const __grid_constant__ KernelParams params) {
   using Fragment = RowFragment<T, kFragmentPacks, Where>;
   using Int = typename Fragment::Int;
   const auto& [p, weight_or_dummy, prefetch] =
-      kFastPath ? with_fast_path_constants<T>(params) : params;
+      kFastPath != FastPath::kNone ? with_fast_path_constants<T, kFastPath>(params) : params;
   pdl_launch_dependents();
   const auto token = team_row<Int>();
   if (token >= static_cast<Int>(p.grid.rows)) {
@@ -155,7 +173,13 @@ __global__ void __launch_bounds__(kMaxCtaThreads, kMinCtasPerSm<T, Where>)
     if (token == 0) prefetch_l2(p.weight, first_chunk);
     if (token % 4 == 0 && threadIdx.x == 0) prefetch_l2(slot_row.data);
   }
-  if (prefetch.looks_ahead()) prefetch.request_ahead(kv, p.kv, first_chunk);
+  if (prefetch.looks_ahead()) {
+    prefetch.request_ahead(kv, p.kv, first_chunk);
+    if (rope) {
+      const Row later = prefetch.template row_ahead<Int>(rope, p.rope);
+      prefetch_l2(later.as<T>() + 2 * threadIdx.x * rope.step);
+    }
+  }
   pdl_wait();
 
   const FetchedIndex fetched_slot(slot_row);
@@ -203,6 +227,15 @@ __global__ void __launch_bounds__(kMaxCtaThreads, kMinCtasPerSm<T, Where>)
   }
 }
 
+template <class T>
+auto vectorized_kernel(const LatentWriteParams& p) {
+  switch (fast_path_of<T>(p)) {
+    case FastPath::kPlain: return latent_write_kernel<T, AlignedPackCoord, FastPath::kPlain>;
+    case FastPath::kTiled: return latent_write_kernel<T, AlignedPackCoord, FastPath::kTiled>;
+    default: return latent_write_kernel<T, AlignedPackCoord>;
+  }
+}
+
 }  // namespace
 
 void latent_write_cuda(const LatentWriteParams& p, const Queue& queue) {
@@ -210,13 +243,11 @@ void latent_write_cuda(const LatentWriteParams& p, const Queue& queue) {
                           p.weight.aligned_to(kPackBytes);
   LaunchShape shape = one_warp_per_token(p.grid.rows, queue);
   PrefetchPlan prefetch(shape, queue);
-  prefetch.set_distance_bytes(PrefetchPlan::kDistanceBytes, {&p.kv}, p.grid, shape);
+  prefetch.set_distance_bytes(PrefetchPlan::kDistanceBytes, {&p.kv, &p.rope}, p.grid, shape);
   const std::int64_t reporting_warps = ceil_div(p.grid.rows, kWarpSize);
   shape.grid.x = ceil_div(p.grid.rows + reporting_warps, shape.block.y);
   with_dtype(p.kv.first.dtype, [&]<class T> {
-    const auto kernel = !vectorized             ? latent_write_kernel<T, AnyPackCoord>
-                        : takes_fast_path<T>(p) ? latent_write_kernel<T, AlignedPackCoord, true>
-                                                : latent_write_kernel<T, AlignedPackCoord>;
+    const auto kernel = vectorized ? vectorized_kernel<T>(p) : latent_write_kernel<T, AnyPackCoord>;
     launch(kernel, shape, queue, {p, p.weight ? p.weight : p.kv.first, prefetch});
   });
 }

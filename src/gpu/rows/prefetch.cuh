@@ -87,14 +87,19 @@ class PrefetchPlan {
   __device__ bool looks_ahead() const { return blockIdx.x - first_prefetcher_ < prefetchers_; }
   __device__ std::uint32_t distance() const { return distance_; }
 
-  /// Prefetches `fragment` of the row that lies distance() rows after `row`, which is this team's
-  /// own row of `rows`.
+  /// The row that lies distance() rows after `row`, which is this team's own row of `rows`.
+  template <class Int = std::uint32_t>
+  __device__ __forceinline__ Row row_ahead(Row row, const Rows& rows) const {
+    row.data += std::int64_t{distance_} * static_cast<Int>(rows.stride_bytes[0]);
+    return row;
+  }
+
+  /// Prefetches `fragment` of row_ahead().
   template <class Fragment>
   __device__ __forceinline__ void request_ahead(Row row, const Rows& rows,
                                                 const Fragment& fragment) const {
     if (rows.broadcast()) return;
-    row.data += std::int64_t{distance_} * static_cast<typename Fragment::Int>(rows.stride_bytes[0]);
-    prefetch_l2(row, fragment);
+    prefetch_l2(row_ahead<typename Fragment::Int>(row, rows), fragment);
   }
 
  private:
