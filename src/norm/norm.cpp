@@ -75,7 +75,9 @@ void run(const NormParams& p, Device device, Stream stream) {
   const gpu::Queue queue(device, stream);
   if constexpr (gpu::kBuilt) {
     const gpu::RowTeam team = norm_team(p.grid.width, p.x.first.dtype, queue.max_cluster_size());
-    (fits_register_norm(p, team) ? register_norm : looped_norm)(p, team, queue);
+    if (fits_register_norm(p, team)) return register_norm(p, team, queue);
+    if (fits_staged_norm(p, team)) return staged_norm(p, team, queue);
+    looped_norm(p, team, queue);
   }
 }
 

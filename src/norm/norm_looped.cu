@@ -1,5 +1,5 @@
-// The generic norm kernel. It takes any width, stride and alignment, and FP32 modulation of 16-bit
-// rows. It is instruction-bound, and runs unaligned rows at under half of copy bandwidth.
+// The generic norm kernel. It takes any width, stride and alignment, with any output. It is
+// instruction-bound, and runs at under half of copy bandwidth.
 //
 // The formula and the rounding are those of norm_registers.cuh. Each thread owns the same packs as
 // it would there and sums them in the same order, so the results are bit-identical. But here a

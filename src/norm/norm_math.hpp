@@ -1,4 +1,4 @@
-// The FP32 arithmetic of the norms, shared by the CPU kernel and both GPU kernels.
+// The FP32 arithmetic of the norms, shared by the CPU kernel and the GPU kernels.
 //
 // The kernel moves the data and passes a `read` callback. `read(operand)` returns the operand's
 // values at the current columns, as a vector type with +, -, *, fma and all(). Every branch on an
@@ -13,9 +13,10 @@ namespace spotweld {
 
 /// One row of each operand. A member is a Row in memory, or packs whose loads a kernel has already
 /// issued.
-template <class Source, class Weights = Row>
+template <class Source, class Weights = Row, class Modulation = Source>
 struct NormOperands {
-  Source x, residual, gate, scale, shift;
+  Source x, residual;
+  Modulation gate, scale, shift;
   Weights weight, bias;
 };
 

@@ -50,7 +50,7 @@ struct NormParams {
 template <simd::Isa>
 void norm_cpu(const NormParams& p);
 
-/// Chooses the team that both GPU kernels use, with up to `max_ctas` CTAs in its cluster. The team
+/// Chooses the team that all GPU kernels use, with up to `max_ctas` CTAs in its cluster. The team
 /// fixes the order of the FP32 sums, so it must not depend on the batch size or the strides.
 gpu::RowTeam norm_team(std::int64_t width, DType dtype, int max_ctas);
 
@@ -58,7 +58,11 @@ gpu::RowTeam norm_team(std::int64_t width, DType dtype, int max_ctas);
 bool fits_register_norm(const NormParams& p, const gpu::RowTeam& team);
 void register_norm(const NormParams& p, const gpu::RowTeam& team, const gpu::Queue& queue);
 
-/// The GPU kernel for all other rows. Given the same team, its results are bit-identical.
+/// The GPU kernel for contiguous rows at any alignment, with a plain output.
+bool fits_staged_norm(const NormParams& p, const gpu::RowTeam& team);
+void staged_norm(const NormParams& p, const gpu::RowTeam& team, const gpu::Queue& queue);
+
+/// The GPU kernel for all other rows. Given the same team, all three give the same bits.
 void looped_norm(const NormParams& p, const gpu::RowTeam& team, const gpu::Queue& queue);
 
 }  // namespace spotweld

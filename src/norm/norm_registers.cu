@@ -17,9 +17,7 @@ bool fits_register_norm(const NormParams& p, const RowTeam& team) {
               team.threads <= max_threads(variant) && takes_aligned_packs(p.grid, dtype) &&
               takes_aligned_packs(p.residual_out) && takes_aligned_packs(p.out, dtype) &&
               (p.out.encoding != Encoding::kFp8 || fits_fp8_store(p.out, dtype, team.threads));
-  p.for_each_matrix([&](const Rows& rows) {
-    fits = fits && takes_aligned_packs(rows) && (!rows || rows.first.dtype == dtype);
-  });
+  p.for_each_matrix([&](const Rows& rows) { fits = fits && takes_aligned_packs(rows); });
   p.for_each_vector([&](const Row& vector) { fits = fits && vector.aligned_to(kPackBytes); });
   return fits;
 }

@@ -17,10 +17,10 @@
 // All arithmetic is FP32. The only roundings to the activation dtype are in the stores of r and
 // out, so the moments come from the unrounded r.
 //
-// The operands must be 16-byte aligned, and gate, scale and shift must have the dtype of x. A row
-// may have up to 262144 elements, or half that if it is float32 and modulated. Without clusters the
-// limit is 32 KB. Float32 rows of 262144 run below copy bandwidth, because only 14 of their
-// clusters fit on an H100 at once, and each row also reads a weight as large as itself.
+// The operands must be 16-byte aligned. A row may have up to 262144 elements, or half that if it is
+// float32 and modulated, and 8192 if only its modulation is float32. Without clusters the limit is
+// 32 KB. Float32 rows of 262144 run below copy bandwidth, because only 14 of their clusters fit on
+// an H100 at once, and each row also reads a weight as large as itself.
 //
 // The timings in the comments below are from an H100, for BF16 rows of 3072.
 #pragma once
@@ -45,6 +45,7 @@ template <class T, int kPacks, NormVariant kVariant, StoreKind kStore>
 __global__ __maxnreg__((register_limit<T, kPacks, kVariant, kStore>())) void register_norm_kernel(
     const __grid_constant__ RegisterNormParams params) {
   constexpr bool kEarlyWeights = loads_weights_early(kVariant, kPacks);
+  constexpr bool kEarlyModulation = kVariant != NormVariant::kFp32Modulated;
   const NormParams p = specialized<T, kVariant>(params.norm);
   const PrefetchPlan& prefetch = params.prefetch;
   pdl_launch_dependents();
@@ -63,16 +64,22 @@ __global__ __maxnreg__((register_limit<T, kPacks, kVariant, kStore>())) void reg
     });
     if (row == 0) p.for_each_vector([&](const Row& vector) { prefetch_l2(vector, fragment); });
   }
+  // FP32 modulation is loaded only at its use, which should not have to wait for DRAM.
+  if (!kEarlyModulation && !prefetch.in_first_wave()) {
+    for (const Rows* rows : {&p.gate, &p.scale, &p.shift}) {
+      if (!rows->broadcast()) prefetch_l2((*rows)[index], fragment);
+    }
+  }
   const auto prefetch_later_row = [&] {
     if (!prefetch.looks_ahead()) return;
     p.for_each_matrix(
         [&](const Rows& rows) { prefetch.request_ahead(rows[index], rows, fragment); });
   };
-  // The modulated variant prefetches now, because it has no registers to spare after its loads.
-  if constexpr (kVariant == NormVariant::kModulated) prefetch_later_row();
+  // The modulated variants prefetch now, because they have no registers to spare after their loads.
+  if constexpr (is_modulated(kVariant)) prefetch_later_row();
   const NormOperands<Row> rows = operands_of(p, index);
   // The FP8 store computes its addresses before pdl_wait(), in the variants that can hold them.
-  constexpr bool kEarlyStore = kStore == StoreKind::kFp8 && kVariant != NormVariant::kModulated;
+  constexpr bool kEarlyStore = kStore == StoreKind::kFp8 && !is_modulated(kVariant);
   std::optional<StoreOf<kStore, T, kPacks>> out;
   if constexpr (kEarlyStore) {
     out.emplace(p.out, index).precompute(fragment, prefetch.in_first_wave());
@@ -87,21 +94,17 @@ __global__ __maxnreg__((register_limit<T, kPacks, kVariant, kStore>())) void reg
     p.for_each_vector([&](const Row& vector) { l1.warm(vector, fragment); });
   }
   using Weights = std::conditional_t<kEarlyWeights, FetchedWeights<T, kPacks>, Row>;
-  NormOperands<FetchedPacks<T, kPacks>, Weights> fetched;
+  using Modulation = std::conditional_t<kEarlyModulation, FetchedPacks<T, kPacks>, Row>;
+  NormOperands<FetchedPacks<T, kPacks>, Weights, Modulation> fetched;
   fetch(fetched.x, rows.x, fragment);
   fetch(fetched.residual, rows.residual, fragment);
   fetch(fetched.gate, rows.gate, fragment);
   fetch(fetched.scale, rows.scale, fragment);
   fetch(fetched.shift, rows.shift, fragment);
-  if constexpr (kEarlyWeights) {
-    fetch(fetched.weight, rows.weight, fragment);
-    fetch(fetched.bias, rows.bias, fragment);
-  } else {
-    fetched.weight = rows.weight;
-    fetched.bias = rows.bias;
-  }
+  fetch(fetched.weight, rows.weight, fragment);
+  fetch(fetched.bias, rows.bias, fragment);
   if constexpr (kEarlyStore) out->begin(fragment);
-  if constexpr (kVariant != NormVariant::kModulated) prefetch_later_row();
+  if constexpr (!is_modulated(kVariant)) prefetch_later_row();
 
   // Register pressure peaks here, so the packs are widened to FP32 one at a time.
   const float input_scale = p.load_input_scale();
@@ -114,7 +117,7 @@ __global__ __maxnreg__((register_limit<T, kPacks, kVariant, kStore>())) void reg
     fragment.for_each(r,
                       [&](auto where, const auto& values) { store(residual_out, where, values); });
   };
-  if (kVariant != NormVariant::kModulated || !p.out.data) store_residual();
+  if (!is_modulated(kVariant) || !p.out.data) store_residual();
   if (!p.out.data) return;
   if constexpr (!kEarlyStore) out.emplace(p.out, index).begin(fragment);
 
@@ -126,8 +129,8 @@ __global__ __maxnreg__((register_limit<T, kPacks, kVariant, kStore>())) void reg
     return is_rms(kVariant) ? Moments{0, team.sum(moments.squares)} : team.sum(moments);
   };
   Moments moments = team_moments();
-  // The modulated variant would spill if it stored r any earlier.
-  if constexpr (kVariant == NormVariant::kModulated) store_residual();
+  // The modulated variants would spill if they stored r any earlier.
+  if constexpr (is_modulated(kVariant)) store_residual();
   if (const float pivot = second_pass_pivot(p, moments);
       !is_rms(kVariant) && team.any_team(pivot != 0)) {
     r = r - r.all(pivot);
@@ -135,7 +138,7 @@ __global__ __maxnreg__((register_limit<T, kPacks, kVariant, kStore>())) void reg
   }
   r = Standardizer(p, moments)(r);
 
-  if constexpr (kVariant == NormVariant::kModulated || kEarlyWeights) {
+  if constexpr (is_modulated(kVariant) || kEarlyWeights) {
     const auto y = modulate(p, fetched, r, reader(fragment));
     fragment.for_each(
         y, [&](auto where, const auto& values) { out->put(where, Pack<T>::narrow(values)); });
@@ -165,9 +168,10 @@ inline PrefetchPlan plan_prefetch(const NormParams& p, const LaunchShape& shape,
 template <class T, NormVariant kVariant, StoreKind kStore>
 void launch_variant(const NormParams& p, const RowTeam& team, const Queue& queue) {
   with_packs<max_packs(kVariant, kDTypeOf<T>)>(team.packs, [&]<int kWanted> {
-    // Rows of up to eight packs are seldom quantized, so they have no kernel of their own. They use
-    // the two-pack kernel, whose second pack falls outside the row.
-    constexpr int kPacks = kStore == StoreKind::kPlain ? kWanted : std::max(kWanted, 2);
+    // Rows of up to eight packs are seldom quantized or modulated in FP32, so those cases use the
+    // two-pack kernel, whose second pack falls outside the row.
+    constexpr bool kCommon = kStore == StoreKind::kPlain && kVariant != NormVariant::kFp32Modulated;
+    constexpr int kPacks = kCommon ? kWanted : std::max(kWanted, 2);
     LaunchShape shape = one_team_per_row(team, p.grid.rows);
     if (!loads_weights_early(kVariant, kPacks)) {
       int vectors = 0;
@@ -193,6 +197,10 @@ void launch_register_norm(const NormParams& p, const RowTeam& team, const Queue&
         return launch_variant<T, NormVariant::kAddLayerNorm, kStore>(p, team, queue);
       case NormVariant::kModulated:
         return launch_variant<T, NormVariant::kModulated, kStore>(p, team, queue);
+      case NormVariant::kFp32Modulated:
+        if constexpr (!std::is_same_v<T, float>) {
+          launch_variant<T, NormVariant::kFp32Modulated, kStore>(p, team, queue);
+        }
     }
   });
 }

@@ -19,11 +19,15 @@ enum class NormVariant : std::uint8_t {
   kAddRmsNorm,
   kLayerNorm,
   kAddLayerNorm,
-  kModulated,  ///< LayerNorm with any combination of operands, tested at run time.
+  kModulated,      ///< LayerNorm with any combination of operands, tested at run time.
+  kFp32Modulated,  ///< The same for 16-bit rows whose gate, scale or shift is FP32.
 };
 
 constexpr bool is_rms(NormVariant variant) {
   return variant == NormVariant::kRmsNorm || variant == NormVariant::kAddRmsNorm;
+}
+constexpr bool is_modulated(NormVariant variant) {
+  return variant == NormVariant::kModulated || variant == NormVariant::kFp32Modulated;
 }
 constexpr bool adds_residual(NormVariant variant) {
   return variant == NormVariant::kAddRmsNorm || variant == NormVariant::kAddLayerNorm;
@@ -32,6 +36,9 @@ constexpr bool adds_residual(NormVariant variant) {
 inline NormVariant variant_of(const NormParams& p) {
   if (p.statistic == Statistic::kRootMeanSquare) {
     return p.residual ? NormVariant::kAddRmsNorm : NormVariant::kRmsNorm;
+  }
+  for (const Rows* rows : {&p.gate, &p.scale, &p.shift}) {
+    if (*rows && rows->first.dtype != p.x.first.dtype) return NormVariant::kFp32Modulated;
   }
   const bool modulated = p.gate || p.scale || p.shift || p.input_scale || !p.weight ||
                          p.residual.first.present != p.residual_out.first.present;
@@ -44,8 +51,9 @@ inline NormVariant variant_of(const NormParams& p) {
 /// removes the branches on it.
 template <class T, NormVariant kVariant>
 __device__ __forceinline__ NormParams specialized(NormParams p) {
-  for (Rows* rows : {&p.x, &p.residual, &p.gate, &p.scale, &p.shift}) {
-    rows->first = assume_dtype<T>(rows->first);
+  for (Rows* rows : {&p.x, &p.residual}) rows->first = assume_dtype<T>(rows->first);
+  if constexpr (kVariant != NormVariant::kFp32Modulated) {
+    for (Rows* rows : {&p.gate, &p.scale, &p.shift}) rows->first = assume_dtype<T>(rows->first);
   }
   p.x.first.present = true;
   p.statistic = is_rms(kVariant) ? Statistic::kRootMeanSquare : Statistic::kMeanAndVariance;
@@ -54,7 +62,7 @@ __device__ __forceinline__ NormParams specialized(NormParams p) {
   } else {
     p.weight_offset = NormParams::kNoOffset;
   }
-  if constexpr (kVariant != NormVariant::kModulated) {
+  if constexpr (!is_modulated(kVariant)) {
     p.gate = p.scale = p.shift = {};
     p.gate_bias = p.scale_bias = p.shift_bias = {};
     p.input_scale = nullptr;
@@ -65,15 +73,16 @@ __device__ __forceinline__ NormParams specialized(NormParams p) {
 }
 
 /// The most packs that a thread can hold. That is 32 values, except for modulated float32 rows,
-/// which have registers for only 16.
+/// which have registers for only 16. FP32 modulation is compiled only for the widths of DiTs.
 constexpr int max_packs(NormVariant variant, DType dtype) {
-  return dtype == DType::kFloat32 && variant != NormVariant::kModulated ? 8 : 4;
+  if (variant == NormVariant::kFp32Modulated) return 2;
+  return dtype == DType::kFloat32 && !is_modulated(variant) ? 8 : 4;
 }
 
 /// True if a thread has the registers to load the weight and bias together with the row, which
 /// saves a tenth of a small batch's time.
 constexpr bool loads_weights_early(NormVariant variant, int packs) {
-  return variant != NormVariant::kModulated && packs <= 2;
+  return !is_modulated(variant) && packs <= 2;
 }
 
 /// The kernel's __maxnreg__: the fewest registers at which it does not spill. Fewer registers raise
@@ -82,7 +91,7 @@ template <class T, int kPacks, NormVariant kVariant, StoreKind kStore>
 constexpr int register_limit() {
   constexpr bool kBlockScaled = kStore == StoreKind::kBlockScaled;
   constexpr bool kFp8 = kStore == StoreKind::kFp8;
-  if (kVariant == NormVariant::kModulated) {
+  if (is_modulated(kVariant)) {
     if (kPacks != 2) return kPacks == 1 ? 56 : 128;
     return kBlockScaled || std::is_same_v<T, __half> ? 80 : kFp8 ? 72 : 64;
   }
@@ -99,7 +108,7 @@ constexpr int register_limit() {
 
 /// The largest CTA that the variant's register count allows.
 constexpr int max_threads(NormVariant variant) {
-  return variant == NormVariant::kModulated ? 512 : RowTeam::kMaxThreads;
+  return is_modulated(variant) ? 512 : RowTeam::kMaxThreads;
 }
 
 }  // namespace spotweld::gpu

@@ -118,6 +118,11 @@ __device__ __forceinline__ auto load(const FetchedWeights<T, kPacks>& fetched,
   });
 }
 
+/// Defers the loads to load(), for an operand that a kernel has no registers for.
+__device__ __forceinline__ void fetch(Row& target, const Row& row, const auto& /*fragment*/) {
+  target = row;
+}
+
 /// Stores one pack, skipping columns outside the row. Unlike store(), it involves no other thread.
 template <class T>
 __device__ __forceinline__ void store_pack(const Row& row, const AlignedPackCoord<T>& where,

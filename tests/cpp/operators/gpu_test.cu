@@ -123,7 +123,14 @@ TEST_P(Gpu, LargeBatchesStayInsideTheirBuffers) {
     EXPECT_EQ(x.bytes(), y.bytes());
   };
   check_twice({45, 50257}, [](const TensorView& x, const TensorView& y) { softmax(x, -1, {}, y); });
-  check_twice({5000, 24}, [](const TensorView& x, const TensorView& y) { softmax(x, 0, {}, y); });
+  for (const Dims& shape : {Dims{1500, 64}, Dims{5000, 24}, Dims{17000, 24}, Dims{600, 77}}) {
+    check_twice(shape, [](const TensorView& x, const TensorView& y) { softmax(x, 0, {}, y); });
+  }
+  // These misaligned rows share their CTAs, leave the last one partly empty, and are prefetched.
+  const DeviceTensor odd_weight = random(DType::kBFloat16, {1001});
+  check_twice({2301, 1001}, [&](const TensorView& x, const TensorView& y) {
+    rmsnorm(x, odd_weight.view(), 1e-6F, 0, y);
+  });
 
   const DeviceTensor cos(HostTensor(DType::kFloat32, {1800, 64}));
   const DeviceTensor sin(HostTensor(DType::kFloat32, {1800, 64}));
@@ -163,6 +170,24 @@ TEST_P(Gpu, DitKernelsStayInsideTheirBuffersAtAnyAlignment) {
         EXPECT_EQ(run_all(RowProblem(dtype, {2, 3, width}, offset)), aligned);
       }
     }
+  }
+}
+
+TEST_P(Gpu, Fp32ModulationStaysInsideItsBuffersAtAnyAlignment) {
+  for (const int width : {7, 24, 1001, 3072, 12288}) {
+    SCOPED_TRACE(width);
+    const auto run = [&](int offset) {
+      const RowProblem p(DType::kBFloat16, {2, 3, width}, offset);
+      const DeviceTensor per_token(HostTensor::random(DType::kFloat32, {2, 3, width}, 1), offset);
+      const DeviceTensor per_batch(HostTensor::random(DType::kFloat32, {2, 1, width}, 2), offset);
+      for (const Output& out : {Output{p.y.view()}, Output{QuantizedOutput{p.mxfp8()}},
+                                Output{QuantizedOutput{p.fp8()}}}) {
+        modulated_layernorm({p.in(0), p.in(1), per_token.view()},
+                            {.scale = per_batch.view(), .shift = p.in(2)}, 1e-6F, p.r.view(), out);
+      }
+      return p.outputs();
+    };
+    EXPECT_EQ(run(3), run(0));
   }
 }
 
@@ -284,6 +309,9 @@ TEST_P(Gpu, NothingIsReadBeforeThePredecessorHasFinished) {
   std::vector<Operator> operators = {
       [](const RowProblem& p) { p.norm(p.y.view()); },
       [](const RowProblem& p) { p.norm(QuantizedOutput{p.nvfp4()}); },
+      [](const RowProblem& p) {  // This scale is FP32.
+        modulated_layernorm({p.in(0), p.in(1)}, {.scale = p.in(6)}, 1e-6F, p.r.view(), p.y.view());
+      },
       [](const RowProblem& p) { quantize(p.in(0), {p.nvfp4()}); },
       [](const RowProblem& p) { dequantize(p.nvfp4(), p.y.view()); },
       [](const RowProblem& p) { dequantize(p.fp8(), p.y.view()); },

@@ -9,8 +9,17 @@ from hypothesis import strategies as st
 
 import spotweld
 from checks import check_norm
-from helpers import DTYPES, LAYOUTS, assert_same_bits, raw, short_name
-from spotweld import MXFP8, NVFP4, Quantized, modulated_layernorm
+from helpers import (
+    DTYPES,
+    LAYOUTS,
+    assert_nothing_written_around,
+    assert_same_bits,
+    framed,
+    raw,
+    short_name,
+    spread,
+)
+from spotweld import FP8_GROUP, MXFP8, NVFP4, Quantized, modulated_layernorm
 from spotweld import fused_dit_gate_residual_layernorm_gamma_beta as gamma_beta
 from spotweld import fused_dit_gate_residual_layernorm_scale_shift as gate_scale_shift
 from spotweld import fused_dit_residual_layernorm_scale_shift as scale_shift
@@ -145,6 +154,39 @@ def test_an_overflowing_variance_gives_nan(device):
 def test_gated_residual_needs_its_terms():
     with pytest.raises(ValueError, match="gated_residual: gate must be a tensor, got NoneType"):
         spotweld.gated_residual(torch.ones(4), torch.ones(4), None)
+
+
+@every_dtype
+@pytest.mark.parametrize("width", [1, 5, 64, 65, 255, 1024, 3071, 4097, 8200, 20001])
+def test_contiguous_rows_at_every_alignment_have_the_bits_of_strided_ones(dtype, width, gpu):
+    """The rows of a misaligned frame have an odd pitch, so nine of them start at every offset."""
+    x, residual, gate, scale, shift = torch.randn(5, 9, width, device=gpu).to(dtype)
+    x[4] += 100  # This row needs the second pass.
+    weight = torch.randn(width, device=gpu)
+    terms = {"residual": residual, "gate": gate, "scale": scale.float(), "shift": shift}
+    vectors = {"weight": weight, "gate_bias": weight.to(dtype)}
+    expected = modulated_layernorm(spread(x), **terms, **vectors)
+    for aligned_vectors in (True, False):
+        moved = {name: framed(term, False) for name, term in terms.items()}
+        moved |= {name: framed(vector, aligned_vectors) for name, vector in vectors.items()}
+        out = (moved["residual"], framed(x, False))
+        assert_same_bits(modulated_layernorm(out[1], **moved, out=out), expected)
+        for tensor in out:
+            assert_nothing_written_around(tensor)
+    for norm in (spotweld.rmsnorm, spotweld.layernorm):
+        assert_same_bits(norm(framed(x, False), weight), norm(spread(x), weight))
+
+
+@pytest.mark.parametrize("quant", [None, FP8_GROUP, MXFP8], ids=["plain", "FP8", "MXFP8"])
+@pytest.mark.parametrize("width", [32, 1536, 12288])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=short_name)
+def test_fp32_modulation_gives_the_bits_of_the_same_values_in_16_bits(dtype, width, quant, device):
+    x, residual, gate, shift = torch.randn(4, 2, 3, width, device=device).to(dtype)
+    terms = {"gate": gate, "scale": torch.randn_like(x[:, :1]), "shift": shift}
+    expected = modulated_layernorm(x, residual=residual, **terms, quant=quant)
+    for names in (["gate"], ["scale"], list(terms)):
+        wide = terms | {name: terms[name].float() for name in names}
+        assert_same_bits(modulated_layernorm(x, residual=residual, **wide, quant=quant), expected)
 
 
 def test_a_view_of_some_columns_is_normalized_in_place(device):
