@@ -73,6 +73,14 @@ class ClusterMailbox {
   Mbarrier filled_;
 };
 
+/// The first half of a cluster barrier that orders no writes. Every thread must call this, and
+/// later cluster_wait().
+__device__ __forceinline__ void cluster_arrive() {
+#if __CUDA_ARCH__ >= 900
+  if (gridDim.y > 1) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+#endif
+}
+
 /// Tells the cluster that this CTA's mailboxes are ready. Every thread must call this, and thread 0
 /// must have initialized the mailboxes first.
 __device__ __forceinline__ void cluster_arrive_after_init() {
@@ -83,8 +91,8 @@ __device__ __forceinline__ void cluster_arrive_after_init() {
 #endif
 }
 
-/// Waits until every CTA has called cluster_arrive_after_init(). Every thread must call this before
-/// the first send(), which could otherwise reach an uninitialized mbarrier.
+/// Waits until every CTA has arrived. Every thread must call this before the first send(), which
+/// could otherwise reach an uninitialized mbarrier.
 __device__ __forceinline__ void cluster_wait() {
 #if __CUDA_ARCH__ >= 900
   if (gridDim.y > 1) asm volatile("barrier.cluster.wait;" ::: "memory");
