@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "core/common.hpp"
+#include "core/formats.hpp"
 
 namespace spotweld {
 
@@ -31,5 +31,17 @@ struct RandomStream {
     return std::uint64_t{words[1]} << 32 | words[0];
   }
 };
+
+/// The seed of a draw that follows PyTorch's CUDA generator, which is also Philox4x32-10. It is the
+/// bits of the two floats that `torch.rand(2)` returns when the generator has this seed and offset.
+inline std::int64_t seed_from_generator(std::uint64_t seed, std::uint64_t offset) {
+  const auto uniform_bits = [&](std::uint32_t element) -> std::uint64_t {
+    // The offset counts 32-bit words, of which a counter gives four.
+    const auto word = static_cast<std::uint32_t>(RandomStream{seed, offset / 4, element}.bits(0));
+    const float uniform = static_cast<float>(word) * 0x1p-32F + 0x1p-33F;
+    return uniform == 1 ? 0 : bits_of(uniform);
+  };
+  return static_cast<std::int64_t>(uniform_bits(1) << 32 | uniform_bits(0));
+}
 
 }  // namespace spotweld

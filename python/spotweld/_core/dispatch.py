@@ -134,6 +134,11 @@ def require_tensors(operator: str, **values: object) -> None:
         require_tensor(operator, name, value)
 
 
+def is_recorded() -> bool:
+    """Whether a compiler, a tracer or a dispatch mode sees the operators that are called."""
+    return bool(is_compiling() or _len_torch_dispatch_stack() or _is_tracing())
+
+
 def is_capturing(x: Tensor) -> bool:
     """Whether a launch on the device of `x` would go into a CUDA graph."""
     return x.is_cuda and not is_compiling() and torch.cuda.is_current_stream_capturing()

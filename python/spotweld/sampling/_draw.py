@@ -8,7 +8,6 @@ from torch import Generator, Tensor
 from spotweld._core import dispatch
 from spotweld.sampling._options import (
     DrawOptions,
-    fresh_seed,
     integer,
     key_arguments,
     one_per_row,
@@ -115,8 +114,8 @@ def sample(
             `token_counts`.
         seed: With one seed, each row draws from its own subsequence, chosen by the row's number.
             With a seed for each row, a row's token does not depend on the rest of the batch.
-            Without a seed, one is drawn from PyTorch's generator, which costs a launch and gives a
-            new draw on each replay of a CUDA graph.
+            Without a seed, one is drawn from PyTorch's generator, which gives a new draw on each
+            replay of a CUDA graph. That costs a launch, except in eager mode with a single thread.
         offset: Required with `seed`. The same pair draws the same token, so add 1 at each step. In
             a CUDA graph it must be a tensor, or every replay would repeat the draw.
         generator: The generator to use when there is no `seed`. `torch.compile` compiles the call
@@ -238,8 +237,9 @@ def top_k_sampling(
     ks, k = integer(operator, "k", k)
     temperatures, temperature = real(operator, "temperature", temperature)
     ids = one_per_row(operator, logits, torch.int64) if out is None else out
-    seed = fresh_seed(operator, logits, generator)
-    _top_k_sampling((logits, ks, temperatures, seed, ids), (k, temperature), out is not None)
+    key_tensors, key_numbers = key_arguments(operator, logits, None, None, generator)
+    tensors = (logits, ks, temperatures, *key_tensors, ids)
+    _top_k_sampling(tensors, (k, temperature, *key_numbers), out is not None)
     return ids
 
 
@@ -256,6 +256,7 @@ def top_p_sampling(
     ps, p = real(operator, "p", p)
     temperatures, temperature = real(operator, "temperature", temperature)
     ids = one_per_row(operator, logits, torch.int64) if out is None else out
-    seed = fresh_seed(operator, logits, generator)
-    _top_p_sampling((logits, ps, temperatures, seed, ids), (p, temperature), out is not None)
+    key_tensors, key_numbers = key_arguments(operator, logits, None, None, generator)
+    tensors = (logits, ps, temperatures, *key_tensors, ids)
+    _top_p_sampling(tensors, (p, temperature, *key_numbers), out is not None)
     return ids

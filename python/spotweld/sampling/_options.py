@@ -3,24 +3,21 @@
 Each option becomes two arguments: a tensor or None, and the number to use if the tensor is None.
 """
 
-import ctypes
 from numbers import Integral
-from typing import Any, TypedDict
+from typing import TypedDict
 
 import torch
 from torch import Generator, SymInt, Tensor
-from torch.compiler import is_compiling
 
-from spotweld._core.compiled import define_opaque
 from spotweld._core.dispatch import (
     Scalars,
     Tensors,
-    constant_when_compiled,
     from_numpy,
     is_capturing,
     is_number,
     require_tensor,
 )
+from spotweld.sampling._generator import next_key
 
 _INT64_MAX = 2**63 - 1
 
@@ -99,52 +96,6 @@ def option_arguments(
     )
 
 
-def fresh_seed(operator: str, logits: Tensor, generator: Generator | None) -> Tensor:
-    """Draws a seed on the device with PyTorch, which draws again on each replay of a CUDA graph."""
-    device = require_tensor(operator, "logits", logits).device
-    if generator is not None and (
-        not isinstance(generator, Generator) or generator.device.type != device.type
-    ):
-        actual = generator.device if isinstance(generator, Generator) else type(generator).__name__
-        raise ValueError(f"{operator}: generator must be a Generator on {device}, got {actual}")
-    # Two floats give at least 48 random bits, and take 0.5 µs less than `randint` on an H100.
-    if generator is not None and is_compiling():
-        floats = torch.empty(2, dtype=torch.float32, device=device)
-        torch.ops.spotweld.fill_from_generator(floats, _keep_generator(id(generator)))
-    else:
-        source: dict[str, Any] = {} if generator is None else {"generator": generator}
-        floats = torch.rand(2, dtype=torch.float32, device=device, **source)
-    return floats.view(torch.int64)[0]
-
-
-# torch.compile can neither put a generator into a graph nor pass one to a function that it runs
-# while tracing. It can guard on an object's `id`, so the graph looks the generator up by that.
-_COMPILED_GENERATORS: dict[int, Generator] = {}
-
-
-@constant_when_compiled
-def _keep_generator(address: int) -> int:
-    """Registers the generator whose `id` is `address`.
-
-    This runs once, during tracing, while the frame that is being compiled keeps the generator
-    alive.
-    """
-    _COMPILED_GENERATORS[address] = ctypes.cast(address, ctypes.py_object).value
-    return address
-
-
-def _fill_from_generator(out: Tensor, address: int) -> None:
-    out.uniform_(generator=_COMPILED_GENERATORS[address])
-
-
-define_opaque(
-    "fill_from_generator",
-    ["Tensor(a!) out", "int address"],
-    _fill_from_generator,
-    torch.Tag.cudagraph_unsafe,
-)
-
-
 def key_arguments(
     operator: str, logits: Tensor, seed: object, offset: object, generator: Generator | None
 ) -> tuple[Tensors, Scalars]:
@@ -152,7 +103,7 @@ def key_arguments(
     if seed is None:
         if offset is not None:
             raise ValueError(f"{operator}: seed must be given with an offset, got None")
-        return (fresh_seed(operator, logits, generator), None), (0, 0)
+        return next_key(operator, logits, generator)
     if generator is not None:
         raise ValueError(f"{operator}: generator must be None with a seed, got {generator}")
     seeds = integer(operator, "seed", seed)
@@ -163,7 +114,7 @@ def key_arguments(
         )
     offsets = integer(operator, "offset", offset)
     # The native code refuses two numbers during capture. It cannot check this case, because a
-    # user's seed tensor looks like the one from `fresh_seed`, which changes on each replay.
+    # user's seed tensor looks like the one from `next_key`, which changes on each replay.
     if seeds[0] is not None and offsets[0] is None and is_capturing(seeds[0]):
         raise ValueError(
             f"{operator}: offset must be a tensor in a CUDA graph, or every replay would repeat "

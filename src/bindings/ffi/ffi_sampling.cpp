@@ -1,7 +1,15 @@
+#include <cstdint>
+
 #include "bindings/ffi/export.hpp"
+#include "sampling/philox.hpp"
 #include "sampling/sampling_call.hpp"
 
 namespace spotweld::ffi {
+
+std::int64_t generator_seed(std::int64_t seed, std::int64_t offset) {
+  return seed_from_generator(seed, offset);
+}
+SPOTWELD_FFI_FUNCTION(generator_seed)
 
 /// An option comes as a tensor or None, and as the number that stands in for None.
 template <Text kName>
@@ -81,14 +89,14 @@ void verify_draft(In<"logits"> logits, Filters options, Adjustments adjustments,
 SPOTWELD_FFI_OPERATOR(verify_draft)
 
 void top_k_sampling(In<"logits"> logits, Integers<"k"> k, Reals<"temperature"> temperature,
-                    In<"seed"> seed, Out<"out", "int64"> out, CurrentStream stream) {
-  spotweld::top_k_sampling(logits, k, temperature, {.seed = seed}, out, stream);
+                    Composite<random_key> key, Out<"out", "int64"> out, CurrentStream stream) {
+  spotweld::top_k_sampling(logits, k, temperature, key, out, stream);
 }
 SPOTWELD_FFI_OPERATOR(top_k_sampling)
 
 void top_p_sampling(In<"logits"> logits, Reals<"p"> p, Reals<"temperature"> temperature,
-                    In<"seed"> seed, Out<"out", "int64"> out, CurrentStream stream) {
-  spotweld::top_p_sampling(logits, p, temperature, {.seed = seed}, out, stream);
+                    Composite<random_key> key, Out<"out", "int64"> out, CurrentStream stream) {
+  spotweld::top_p_sampling(logits, p, temperature, key, out, stream);
 }
 SPOTWELD_FFI_OPERATOR(top_p_sampling)
 

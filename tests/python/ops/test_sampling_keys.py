@@ -82,6 +82,42 @@ def test_a_replayed_graph_draws_afresh(draw, gpu):
     assert replays() == replays()
 
 
+def seed_from_rand(device, generator=None):
+    return torch.rand(2, device=device, generator=generator).view(torch.int64)[0]
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("seed", [3, 2**64 - 5])
+def test_the_key_is_what_torch_rand_would_give(seed, threads, default_device, monkeypatch):
+    monkeypatch.setattr("threading.active_count", lambda: threads)
+    logits = torch.zeros(16, 1000, device=default_device)
+    ours, twin = (torch.Generator(default_device).manual_seed(seed) for _ in range(2))
+    for _ in range(50):
+        expected = spotweld.sample(logits, seed=seed_from_rand(default_device, twin), offset=0)
+        assert torch.equal(spotweld.sample(logits, generator=ours), expected)
+    assert torch.equal(ours.get_state(), twin.get_state())
+
+
+def test_a_graph_draws_what_eager_calls_would(gpu):
+    logits = torch.randn(16, 1000, device=gpu)
+    ours, twin = (torch.Generator(gpu).manual_seed(2**63 + 9) for _ in range(2))
+    graph = torch.cuda.CUDAGraph()
+    graph.register_generator_state(ours)
+    with torch.cuda.graph(graph):
+        ids = spotweld.sample(logits, generator=ours)
+    for _ in range(3):
+        graph.replay()
+        assert torch.equal(ids, spotweld.sample(logits, generator=twin))
+
+
+@every_sampler
+def test_an_eager_call_s_key_takes_no_launch(draw, gpu, monkeypatch):
+    logits = torch.zeros(16, 1000, device=gpu)
+    monkeypatch.setattr("threading.active_count", lambda: 1)
+    monkeypatch.delattr(torch, "rand")
+    assert len(draw(logits).unique()) > 8
+
+
 def test_a_row_s_seed_goes_with_it(device):
     logits = 0.1 * torch.randn(4, 32000, device=device)
     seeds, order = torch.tensor([[1, 2, 3, 4], [2, 0, 3, 1]], device=device)
