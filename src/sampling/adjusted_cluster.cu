@@ -57,7 +57,7 @@ __global__ void first_rejection_kernel(const __grid_constant__ AdjustedParams p)
 
 void sample_adjusted_cuda(const AdjustedParams& p, const Queue& queue) {
   const std::int64_t packs = packs_in(p.grid.width, DType::kFloat32);
-  with_slice<AdjustedPacks>(p.grid.rows, packs, queue,
+  with_slice<AdjustedPacks>(plan_slices(p.grid.rows, packs, queue),
                             [&]<class Slice>(const LaunchShape& shape, int chunk_packs) {
                               launch(adjusted_kernel<Slice>, shape, queue, {chunk_packs, p});
                             });

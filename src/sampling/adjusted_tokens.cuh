@@ -4,7 +4,6 @@
 #include <cstdint>
 
 #include "core/elements.hpp"
-#include "gpu/radix_select.cuh"
 #include "sampling/adjusted_row.hpp"
 #include "sampling/logits_slice.cuh"
 #include "sampling/token_sets.cuh"
@@ -100,7 +99,7 @@ class AdjustedPacks {
 template <class Slice>
 class AdjustedTokens : public ClusterTokens<Slice> {
   using Base = ClusterTokens<Slice>;
-  using Base::slice_, Base::scan_, Base::thread_max_;
+  using Base::slice_, Base::cluster_max;
 
  public:
   using Base::Base;
@@ -114,23 +113,15 @@ class AdjustedTokens : public ClusterTokens<Slice> {
     if (threadIdx.x == 0) edit(AdjustedPacks::row());
     __syncthreads();
     slice_.start_loading();
-    slice_.finish_loading();
-    // The NaN that GPU arithmetic produces has the highest ordered key.
-    return from_ordered_key(cluster_max(ordered_key(this->find_thread_max())));
+    return this->finish_loading();
   }
 
   __device__ __forceinline__ float value_at(int column) const {
     return slice_.packs().value_at(column);
   }
 
-  /// The first guess is the smallest of the warps' maxima, which a token of each warp reaches.
   __device__ __forceinline__ float top_k_threshold(std::uint32_t k, float lowest, float row_max) {
-    const std::uint32_t key = __reduce_max_sync(kFullMask, ordered_key(thread_max_));
-    const std::uint32_t inverted = cluster_max(key >= ordered_key(lowest) ? ~key : 0);
-    const RadixSelect search(k, DType::kFloat32, lowest, from_ordered_key(~inverted), row_max);
-    return cluster_radix_select(search, [&](float from, auto count) {
-      this->for_each(from, [&](const Token& token) { count(token.value); });
-    });
+    return Base::top_k_threshold(k, lowest, this->smallest_warp_max(lowest), row_max);
   }
 
   __device__ __forceinline__ float largest_below(float limit) {
@@ -158,8 +149,8 @@ class AdjustedTokens : public ClusterTokens<Slice> {
   __device__ __forceinline__ void store(const Row& out, Make make) const {
     const AdjustedPacks& packs = slice_.packs();
 #pragma unroll 1
-    for (int pack = blockIdx.y * Slice::kThreads + threadIdx.x; pack < packs.count();
-         pack += gridDim.y * Slice::kThreads) {
+    for (int pack = blockIdx.y * blockDim.x + threadIdx.x; pack < packs.count();
+         pack += gridDim.y * blockDim.x) {
       const Chunk chunk = packs.chunk_of(pack);
       const Chunk::Values made = make(static_cast<int>(chunk.first), packs.load(pack).widen());
       if (out.dtype == DType::kFloat32 && chunk.count == Chunk::kSize &&
@@ -190,16 +181,6 @@ class AdjustedTokens : public ClusterTokens<Slice> {
       if (const std::uint64_t key = key_of(token); key < limit && key > best) best = key;
     });
     return best;
-  }
-
-  __device__ __forceinline__ static std::uint64_t warp_max(std::uint64_t key) {
-    const std::uint32_t high = __reduce_max_sync(kFullMask, static_cast<std::uint32_t>(key >> 32));
-    const std::uint32_t low = key >> 32 == high ? static_cast<std::uint32_t>(key) : 0;
-    return std::uint64_t{high} << 32 | __reduce_max_sync(kFullMask, low);
-  }
-
-  __device__ __forceinline__ std::uint64_t cluster_max(std::uint64_t key) {
-    return warp_max(scan_.by_cta(warp_max(scan_.by_warp(warp_max(key)))));
   }
 };
 

@@ -51,10 +51,18 @@ class TokenWeights {
   /// The weights of `x`, or 0 where it is below `threshold`. The NaN from infinity * 0 becomes 1.
   template <class Values>
   SPOTWELD_INLINE Values of(const Values& x, float threshold) const {
-    const Values scale = x.all(scale_);
-    return where_at_least(
-        x, threshold,
-        linear_ ? magnitude_up_to(x * scale, 1) : exp2((x - x.all(row_max_)) * scale));
+    return where_at_least(x, threshold,
+                          linear_ ? magnitude_up_to(x * x.all(scale_), 1) : of_logits(x));
+  }
+
+  /// True if of_logits(), which is faster, gives the same weights as of() with this threshold.
+  SPOTWELD_INLINE bool keeps_all_logits(float threshold) const {
+    return !linear_ && threshold <= kLowestFinite;
+  }
+
+  template <class Values>
+  SPOTWELD_INLINE Values of_logits(const Values& x) const {
+    return exp2((x - x.all(row_max_)) * x.all(scale_));
   }
 
   /// The smallest value that is at least `ratio` times as likely as the row max.

@@ -46,6 +46,23 @@ class RowPacks {
     return reinterpret_cast<const Pack<T>*>(row_.as<T>() - skew_) + pack;
   }
 
+  /// address_of(0), for a loop in which ptxas would compute that again for each load.
+  __device__ __forceinline__ const Pack<T>* pack_0() const {
+    return static_cast<const Pack<T>*>(materialize(row_.as<T>() - skew_));
+  }
+
+  /// Prefetches this CTA's share of the first `packs` aligned packs into L2.
+  __device__ __forceinline__ void prefetch(int packs) const {
+    constexpr int kPacksPerRequest = 256;
+    const int end = min(aligned_end(), packs);
+    if (lane_id() != 0) return;
+#pragma unroll 1
+    for (int pack = aligned_begin() + (warp_id() * gridDim.y + blockIdx.y) * kPacksPerRequest;
+         pack < end; pack += warps_in_cta() * gridDim.y * kPacksPerRequest) {
+      prefetch_l2(address_of(pack), min(end - pack, kPacksPerRequest) * kPackBytes);
+    }
+  }
+
   /// Loads any other pack: one at an end of the row, or one of a strided row.
   __device__ __forceinline__ Pack<T> load(int pack) const {
     return load_edge(row_, pack * kSize - skew_, width_);
@@ -54,6 +71,16 @@ class RowPacks {
   __device__ __forceinline__ float value_at(int offset) const {
     return column_at(offset) < width_ ? float{row_.as<T>()[column_at(offset) * row_.step]}
                                       : -kInfinity;
+  }
+
+  /// N values that are `stride` apart, with one address computed in full.
+  template <int N>
+  __device__ __forceinline__ Floats<N> values_at(int offset, int stride) const {
+    const T* first = row_.as<T>() + (offset - skew_) * row_.step;
+    const std::int64_t step = stride * row_.step;
+    return Floats<N>::from([&](int i) {
+      return column_at(offset + i * stride) < width_ ? float{first[i * step]} : -kInfinity;
+    });
   }
 
  private:
@@ -67,16 +94,15 @@ class RowPacks {
 };
 
 /// One thread's view of its warp's range. SmemSlice and GmemSlice build on this.
-template <class Packs, int kCtaThreads>
+template <class Packs>
 class SliceBase {
  public:
   using Element = typename Packs::Element;
-  static constexpr int kThreads = kCtaThreads;
 
   __device__ __forceinline__ SliceBase(const Packs& row, int chunk_packs)
       : row_(row),
         chunk_packs_(chunk_packs),
-        begin_((blockIdx.y * kThreads + warp_id() * kWarpSize) * chunk_packs) {}
+        begin_((blockIdx.y * blockDim.x + warp_id() * kWarpSize) * chunk_packs) {}
 
   __device__ __forceinline__ const Packs& packs() const { return row_; }
 
@@ -105,25 +131,17 @@ class SliceBase {
 /// Copies the row to smem with cp.async, so that global memory is read once. Lane `i` owns chunk
 /// `i`. A chunk has an odd number of packs, which keeps the lanes' loads free of bank conflicts.
 template <class Packs>
-class SmemSlice : public SliceBase<Packs, 512> {
+class SmemSlice : public SliceBase<Packs> {
   using T = typename Packs::Element;
-  using Base = SliceBase<Packs, 512>;
+  using Base = SliceBase<Packs>;
   using Base::begin_, Base::end, Base::first_pack, Base::chunk_packs_, Base::row_;
 
  public:
   static constexpr bool kLanesOwnChunks = true;
 
-  static int chunk_packs(std::int64_t packs, int ctas) {
-    return ceil_div(packs, ctas * Base::kThreads) | 1;
-  }
-  static std::size_t smem_bytes(int chunk_packs) {
-    return std::size_t{kPackBytes} * Base::kThreads * chunk_packs;
-  }
-
   __device__ __forceinline__ SmemSlice(const Packs& row, int chunk_packs) : Base(row, chunk_packs) {
     extern __shared__ uint4 smem[];
-    pack_0_ =
-        warp_uniform(smem_address(smem) - blockIdx.y * Base::kThreads * chunk_packs * kPackBytes);
+    pack_0_ = warp_uniform(smem_address(smem) - blockIdx.y * blockDim.x * chunk_packs * kPackBytes);
   }
 
   __device__ __forceinline__ void start_loading() const {
@@ -153,7 +171,7 @@ class SmemSlice : public SliceBase<Packs, 512> {
   __device__ __forceinline__ float value_at(int offset) const { return in_smem<T>(offset); }
 
   /// Calls `visit(index, pack)` for each of this thread's packs.
-  template <class Visit>
+  template <int kInFlight = 2, class Visit>
   __device__ __forceinline__ void for_each_pack(Visit visit) const {
     const int first = first_pack(lane_id());
     visit(first, read(first));
@@ -165,20 +183,19 @@ class SmemSlice : public SliceBase<Packs, 512> {
     }
   }
 
-  /// Calls `visit(token)` for each token at or above `threshold`, in the chunks of the lanes that
-  /// pass `has_any`. Few lanes usually do, so the whole warp scans each such chunk together, and
-  /// all its lanes must call this.
+  /// The same for the packs that have a value at or above `threshold`. Each lane finds its own
+  /// first, so that the warp makes only as many visits as its busiest lane.
   template <class Visit>
-  __device__ __forceinline__ void for_each_sparse(bool has_any, float threshold,
-                                                  Visit visit) const {
+  __device__ __forceinline__ void for_each_pack_reaching(float threshold, Visit visit) const {
+    const int first = first_pack(lane_id());
+    unsigned reaching = 0;
+    for_each_pack([&](int index, const Pack<T>& pack) {
+      if (pack.largest() >= threshold) reaching |= 1U << (index - first);
+    });
 #pragma unroll 1
-    for (unsigned lanes = __ballot_sync(kFullMask, has_any); lanes != 0; lanes &= lanes - 1) {
-      const int first = this->first_offset(__ffs(lanes) - 1);
-#pragma unroll 1
-      for (int offset = first + lane_id(); offset < first + this->chunk_elements();
-           offset += kWarpSize) {
-        if (value_at(offset) >= threshold) visit(Token{value_at(offset), row_.column_at(offset)});
-      }
+    for (; reaching != 0; reaching &= reaching - 1) {
+      const int index = first + __ffs(reaching) - 1;
+      visit(index, read(index));
     }
   }
 
@@ -195,21 +212,17 @@ class SmemSlice : public SliceBase<Packs, 512> {
   unsigned pack_0_;  ///< The smem address that pack 0 of the row would have.
 };
 
-/// Reads the row from global memory in every pass, for rows that do not fit in the cluster's smem.
-/// The lanes take the warp's packs round-robin, so that their loads coalesce.
+/// Reads the row from global memory in every pass, for rows that do not fit in the cluster's smem
+/// or should need only one pass. The lanes take the warp's packs round-robin, so that their loads
+/// coalesce.
 template <class Packs>
-class GmemSlice : public SliceBase<Packs, 1024> {
+class GmemSlice : public SliceBase<Packs> {
   using T = typename Packs::Element;
-  using Base = SliceBase<Packs, 1024>;
+  using Base = SliceBase<Packs>;
   using Base::begin_, Base::end, Base::first_pack, Base::row_;
 
  public:
   static constexpr bool kLanesOwnChunks = false;
-
-  static int chunk_packs(std::int64_t packs, int ctas) {
-    return ceil_div(packs, ctas * Base::kThreads);
-  }
-  static std::size_t smem_bytes(int) { return 0; }
 
   using Base::Base;
 
@@ -218,76 +231,98 @@ class GmemSlice : public SliceBase<Packs, 1024> {
 
   __device__ __forceinline__ float value_at(int offset) const { return row_.value_at(offset); }
 
-  /// Calls `visit(index, pack)` for each of this thread's packs.
-  template <class Visit>
+  /// Calls `visit(index, pack)` for each of this thread's packs, in no particular order. A visitor
+  /// that does little needs more loads in flight to keep memory busy.
+  template <int kInFlight = 2, class Visit>
   __device__ __forceinline__ void for_each_pack(Visit visit) const {
-    visit_packs(begin_ + lane_id(), end(), kWarpSize, visit);
+    visit_packs<kInFlight>(begin_ + lane_id(), end(), kWarpSize, visit);
+  }
+
+  /// The same for the packs that have a value at or above `threshold`.
+  template <class Visit>
+  __device__ __forceinline__ void for_each_pack_reaching(float threshold, Visit visit) const {
+    for_each_pack([&](int index, const Pack<T>& pack) {
+      if (pack.largest() >= threshold) visit(index, pack);
+    });
   }
 
   /// Calls `visit(index, pack)` for each pack of chunk `lane_id()`, for a pick that needs the mass
   /// of each chunk.
   template <class Visit>
   __device__ __forceinline__ void for_each_pack_of_chunk(Visit visit) const {
-    visit_packs(first_pack(lane_id()), first_pack(lane_id() + 1), 1, visit);
+    visit_packs<2>(first_pack(lane_id()), first_pack(lane_id() + 1), 1, visit);
   }
 
  private:
-  template <class Visit>
-  __device__ __forceinline__ void visit_packs(int pack, int end, int step, Visit visit) const {
-    const auto load_next = [&] {
-      visit(pack, row_.load(pack));
-      pack += step;
-    };
+  template <int kInFlight, class Visit>
+  __device__ __forceinline__ void visit_packs(int first, int end, int step, Visit visit) const {
+    int pack = first;
     if constexpr (Packs::kInMemory) {
-      constexpr int kInFlight = 4;
       const int aligned_end = min(end, row_.aligned_end());
-      if (pack < row_.aligned_begin()) load_next();
+      const Pack<T>* packs = row_.pack_0();
+      if (first < row_.aligned_begin()) pack += step;
 #pragma unroll 1
       while (pack < aligned_end) {
-        Pack<T> packs[kInFlight];
+        Pack<T> loaded[kInFlight] = {};
 #pragma unroll
         for (int i = 0; i < kInFlight; ++i) {
-          if (pack + i * step < aligned_end) {
-            packs[i].bits = __ldca(&row_.address_of(pack + i * step)->bits);
-          }
+          if (pack + i * step < aligned_end) loaded[i].bits = __ldca(&packs[pack + i * step].bits);
         }
 #pragma unroll
-        for (int i = 0; i < kInFlight && pack < aligned_end; ++i, pack += step)
-          visit(pack, packs[i]);
+        for (int i = 0; i < kInFlight && pack < aligned_end; ++i, pack += step) {
+          visit(pack, loaded[i]);
+        }
       }
+      // The loop below takes a misaligned first pack before the packs that remain.
+      if (first >= row_.aligned_begin()) first = pack, pack += step;
+    } else {
+      pack += step;
     }
 #pragma unroll 1
-    while (pack < min(end, row_.count())) load_next();
+    for (; first < min(end, row_.count()); first = pack, pack += step) {
+      visit(first, row_.load(first));
+    }
   }
 };
 
-/// The most threads that share a row.
-inline constexpr int kMaxSliceThreads = 8192;
+/// The most threads that share a row, and the fewest in a CTA.
+inline constexpr int kMaxSliceThreads = 8192, kMinSliceThreads = 256;
+static_assert(kMaxDynamicSmemBytes / (kMinSliceThreads * kPackBytes) <= 32,
+              "SmemSlice marks the packs of a chunk in one word");
 
-/// Chooses a slice and a cluster size for `rows` rows of `packs` packs each, and calls
-/// `launch_with.operator()<Slice>(shape, chunk_packs)`.
-template <class Packs, class Launch>
-void with_slice(std::int64_t rows, std::int64_t packs, const Queue& queue, Launch launch_with) {
-  using Smem = SmemSlice<Packs>;
-  using Gmem = GmemSlice<Packs>;
-  const auto fits = [&](int ctas) {
-    return Smem::smem_bytes(Smem::chunk_packs(packs, ctas)) <= kMaxDynamicSmemBytes;
-  };
-  const auto gains_from_more_ctas = [&](int ctas) {
-    return Smem::chunk_packs(packs, ctas) > 1 && 2 * ctas * rows <= queue.sm_count();
-  };
-  const auto run = [&]<class Slice>(int ctas) {
-    const int chunk_packs = Slice::chunk_packs(packs, ctas);
-    const LaunchShape shape{dim3(rows, ctas), dim3(Slice::kThreads),
-                            Slice::smem_bytes(chunk_packs)};
-    launch_with.template operator()<Slice>(shape, chunk_packs);
+/// How a launch divides its rows.
+struct SlicePlan {
+  std::int64_t rows, packs;
+  bool in_smem;
+  int ctas, threads;
+
+  int chunk_packs() const { return ceil_div(packs, ctas * threads) | (in_smem ? 1 : 0); }
+  std::size_t smem_bytes() const {
+    return in_smem ? std::size_t{kPackBytes} * threads * chunk_packs() : 0;
+  }
+  bool fits() const { return smem_bytes() <= kMaxDynamicSmemBytes; }
+};
+
+/// Chooses a slice and a cluster size for `rows` rows of `packs` packs each.
+inline SlicePlan plan_slices(std::int64_t rows, std::int64_t packs, const Queue& queue) {
+  SlicePlan plan{rows, packs, true, 1, 512};
+  const auto gains_from_more_ctas = [&] {
+    return plan.chunk_packs() > 1 && 2 * plan.ctas * rows <= queue.sm_count();
   };
   // The cluster grows until the row fits in smem, and then further while SMs would be left idle.
   const int max_ctas = std::bit_floor<unsigned>(queue.max_cluster_size());
-  int ctas = 1;
-  while (ctas < max_ctas && (!fits(ctas) || gains_from_more_ctas(ctas))) ctas *= 2;
-  if (fits(ctas)) return run.template operator()<Smem>(ctas);
-  run.template operator()<Gmem>(std::min(ctas, kMaxSliceThreads / Gmem::kThreads));
+  while (plan.ctas < max_ctas && (!plan.fits() || gains_from_more_ctas())) plan.ctas *= 2;
+  return plan.fits()
+             ? plan
+             : SlicePlan{rows, packs, false, std::min(plan.ctas, kMaxSliceThreads / 1024), 1024};
+}
+
+/// Calls `launch_with.operator()<Slice>(shape, chunk_packs)` with the slice that `plan` chose.
+template <class Packs, class Launch>
+void with_slice(const SlicePlan& plan, Launch launch_with) {
+  const LaunchShape shape{dim3(plan.rows, plan.ctas), dim3(plan.threads), plan.smem_bytes()};
+  plan.in_smem ? launch_with.template operator()<SmemSlice<Packs>>(shape, plan.chunk_packs())
+               : launch_with.template operator()<GmemSlice<Packs>>(shape, plan.chunk_packs());
 }
 
 }  // namespace spotweld::gpu

@@ -172,10 +172,12 @@ struct SamplingParams {
         {.kind = kind, .value = sources ? request.source.along[0] : first_row + request.number});
   }
 
-  /// The mass of the whole row at temperature 1. It is 0 unless `logprob` or `joint` needs it.
+  SPOTWELD_INLINE bool needs_raw_mass() const { return logprob || joint; }
+
+  /// The mass of the whole row at temperature 1, or 0 if nothing needs it.
   template <class Tokens>
   SPOTWELD_INLINE std::uint64_t raw_mass(Tokens& row, float row_max) const {
-    return logprob || joint ? row.sum_mass(TokenWeights(probabilities, row_max), lowest()) : 0;
+    return needs_raw_mass() ? row.sum_mass(TokenWeights(probabilities, row_max), lowest()) : 0;
   }
 
   SPOTWELD_INLINE SampleOutputs outputs_of(const Request& request) const {

@@ -1,101 +1,77 @@
-// Top-k for k up to 128, with no histogram and only one more pass over the row.
+// Top-k for k up to 128, in one pass over the row and with no histogram.
 //
-// The cluster's threads form 256 groups, and every CTA receives the maximum of each. If k of those
-// maxima reach some bound, then at least k tokens do, and in most rows not many more. These
-// candidates are sent to CTA 0, which ranks them by comparing all pairs. One of its warps then
-// draws.
+// Every CTA receives the maxima of the 256 groups of a StripedRow. If k of those maxima reach some
+// bound, then at least k tokens do, and in most rows not many more. These candidates are sent to
+// CTA 0, which ranks them by comparing all pairs. One of its warps then draws.
 #pragma once
 
 #include <cstdint>
 
 #include "gpu/sm90/cluster_scan.cuh"
+#include "sampling/striped_row.cuh"
 #include "sampling/token_sets.cuh"
 
 namespace spotweld::gpu {
 
-/// Both the number of groups and the capacity of the candidate list. A warp can hold that many
-/// values in its registers.
-inline constexpr unsigned kListSize = 256;
-inline constexpr int kListPerLane = kListSize / kWarpSize;
+struct TopKBound {
+  float row_max;  ///< NaN if the row has one.
+  float bound;    ///< At least k tokens reach this, unless it is -inf.
+};
 
-__device__ __forceinline__ float warp_max(float value) {
-  return from_ordered_key(__reduce_max_sync(kFullMask, ordered_key(value)));
-}
-
-/// An all-gather of the groups' maxima, after which every warp of the cluster holds all of them.
-/// Construct this before cluster_arrive_after_init().
+/// An all-gather of the groups' maxima, as ordered keys. Construct this before
+/// cluster_arrive_after_init(), and synchronize the CTA before send().
 class GroupMaxima {
  public:
-  static constexpr int kMaxThreads = kListSize * kWarpSize;  ///< In the whole cluster.
-
   __device__ __forceinline__ GroupMaxima() {
-    if (threadIdx.x != 0) return;
-    smem().mailbox.init();
-    smem().mailbox.expect(kListSize);
+    if (const GroupPlace place; place.member == 0) smem().keys[place.group] = 0;
+    if (threadIdx.x < kWarpSize) smem().reaching[threadIdx.x] = 0;
+    if (threadIdx.x == 0) smem().keys.init(), smem().largest = 0;
   }
 
-  /// Reduces the threads' maxima within each group, and sends the result to every CTA.
-  template <int kThreads>
-  __device__ __forceinline__ void send(float value) const {
-    // A group is at most a warp, and has at least one lane for each CTA to send to. All these sizes
-    // are powers of two.
-    const unsigned lanes = kThreads / kListSize * gridDim.y;
-    value = lanes == kWarpSize
-                ? warp_max(value)
-                : lane_reduce(value, lanes, [](float a, float b) { return max_or_nan(a, b); });
-    const unsigned group = (blockIdx.y * kThreads + threadIdx.x) >> (__ffs(lanes) - 1);
-    cluster_wait();
-    if (const unsigned cta = threadIdx.x & (lanes - 1); cta < gridDim.y) {
-      smem().mailbox.send(cta, group, value);
+  /// Reduces the threads' maxima within each group, and sends the result to the other CTAs.
+  __device__ __forceinline__ void send(float thread_max) const {
+    const GroupPlace place;
+    auto& keys = smem().keys;
+    atomicMax(&keys[place.group], ordered_key(thread_max));
+    if (threadIdx.x == 0) keys.expect(kGroups - place.groups_in_cta);
+    __syncthreads();
+    if (place.member < gridDim.y && place.member != blockIdx.y) {
+      keys.send(place.member, place.group, keys[place.group]);
     }
   }
 
-  __device__ __forceinline__ void receive() {
-    smem_maxima_ = smem().mailbox.receive();
-    lane_maxima_ = lane_maxima_.from(
-        [&](int i) { return smem_maxima_[i / 4 * 4 * kWarpSize + lane_id() * 4 + i % 4]; });
-  }
-
-  /// The row max, or NaN if the row has one: the NaN that GPU arithmetic produces has the highest
-  /// ordered key.
-  __device__ __forceinline__ float row_max() const { return warp_max(lane_maxima_.largest()); }
-
-  /// The smallest of the maxima that are above -inf.
-  __device__ __forceinline__ float smallest_max() const {
-    return -warp_max(lane_maxima_.map([](float x) { return x == -kInfinity ? x : -x; }).largest());
-  }
-
-  /// A lower bound on the k-th largest token. It tries every eighth maximum, and returns the
-  /// largest that at least `k` maxima reach, or else -inf. The whole CTA calls this, at most once.
-  __device__ __forceinline__ float top_k_bound(unsigned k) const {
-    if (warp_id() < kWarps) {
-      const auto tried = Floats<kWarpSize / kWarps>::from([&](int i) {
-        const float bound = smem_maxima_[(i * kWarps + warp_id()) * kListPerLane];
-        const std::uint32_t reaching =
-            where_at_least(lane_maxima_, bound, lane_maxima_.all(1)).sum();
-        return warp_sum(reaching) >= k ? bound : -kInfinity;
-      });
-      if (lane_id() == 0) smem().bounds.data[warp_id()] = tried.largest();
+  /// Receives the maxima. Each lane tries one of them as the bound, and the result is the largest
+  /// that `k` maxima reach. The whole CTA calls this, once.
+  __device__ __forceinline__ TopKBound bound_top_k(unsigned k) const {
+    SharedStorage& storage = smem();
+    const std::uint32_t* keys = storage.keys.receive();
+    const std::uint32_t tried = keys[lane_id() * (kGroups / kWarpSize + 1) % kGroups];
+    if (warp_id() < kGroups / kWarpSize) {
+      const std::uint32_t* share = keys + warp_id() * kWarpSize;
+      const auto reaches =
+          Floats<kWarpSize>::from([&](int i) { return share[i] >= tried ? 1.0F : 0.0F; });
+      atomicAdd(&storage.reaching[lane_id()], static_cast<std::uint32_t>(reaches.sum()));
+      const std::uint32_t largest = warp_max(share[lane_id()]);
+      if (lane_id() == 0) atomicMax(&storage.largest, largest);
     }
     __syncthreads();
-    return smem().bounds.largest();
+    // The NaN that GPU arithmetic produces has the highest ordered key.
+    const std::uint32_t bound = storage.reaching[lane_id()] >= k ? tried : ordered_key(-kInfinity);
+    return {from_ordered_key(storage.largest),
+            from_ordered_key(k == 1 ? storage.largest : warp_max(bound))};
   }
 
  private:
-  static constexpr int kWarps = 8;  ///< The warps that try bounds. Every CTA has this many.
-
   struct SharedStorage {
-    ClusterMailbox<float, kListSize> mailbox;
-    alignas(16) Floats<kWarps> bounds;
+    ClusterMailbox<std::uint32_t, kGroups> keys;
+    std::uint32_t reaching[kWarpSize];
+    std::uint32_t largest;
   };
 
   __device__ __forceinline__ static SharedStorage& smem() {
     __shared__ SharedStorage storage;
     return storage;
   }
-
-  const float* smem_maxima_ = nullptr;
-  Floats<kListPerLane> lane_maxima_;
 };
 
 /// The candidates for the top k. Construct this before cluster_arrive_after_init(), and synchronize
@@ -108,7 +84,7 @@ class CandidateList {
   __device__ __forceinline__ CandidateList() {
     if (threadIdx.x != 0) return;
     smem().gathered.init();
-    smem().count = 0;
+    smem().strand_count = smem().count = 0;
   }
 
   /// Sends the row's tokens at or above `bound` to CTA 0. If there are too many, it sends nothing
@@ -116,13 +92,22 @@ class CandidateList {
   template <class Row>
   __device__ __forceinline__ bool gather(const Row& row, float bound, ClusterScan& scan) {
     SharedStorage& storage = smem();
-    row.for_each_sparse(bound, [&](const Token& token) {
-      if (const unsigned slot = atomicInc(&storage.count, ~0U); slot < kListSize) {
-        storage.local[slot] = token;
+    row.for_each_strand_reaching(bound, [&](int strand) {
+      if (const unsigned slot = take_slot(storage.strand_count); slot < kListSize) {
+        storage.strands[slot] = strand;
       }
     });
     __syncthreads();
-    const unsigned local_count = storage.count;
+    const unsigned strand_count = storage.strand_count;
+    if (strand_count <= kListSize) {
+      row.search_strands(storage.strands, strand_count, bound, [&](const Token& token) {
+        if (const unsigned slot = take_slot(storage.count); slot < kListSize) {
+          storage.local[slot] = token;
+        }
+      });
+    }
+    __syncthreads();
+    const unsigned local_count = max(storage.count, strand_count);
     const auto by_cta = static_cast<std::uint32_t>(scan.by_cta(local_count));
     count_ = warp_sum(by_cta);
     if (count_ > kListSize) return false;
@@ -134,21 +119,24 @@ class CandidateList {
     return true;
   }
 
+  /// Every thread of CTA 0 calls this after a successful gather().
+  __device__ __forceinline__ void expect() const {
+    if (threadIdx.x == 0) smem().gathered.expect(count_);
+    if (threadIdx.x >= count_ && threadIdx.x < kListSize) {
+      smem().gathered[threadIdx.x] = {-kInfinity, 1U << 30};
+    }
+    __syncthreads();  // `local` has been sent, so keep_top_k() may overwrite it.
+  }
+
   /// Sorts the candidates by column, as draw() requires, and sets to -inf those that have `k` or
-  /// more larger ones. Every thread of CTA 0 calls this.
-  template <int kThreads>
-  __device__ __forceinline__ auto keep_top_k(unsigned k, const FixedPointScale& scale) const {
+  /// more larger ones. Every thread of CTA 0 calls this after expect().
+  __device__ __forceinline__ void keep_top_k(unsigned k) const {
     constexpr unsigned kLanes = 4;  // Lanes that rank one candidate together.
     SharedStorage& storage = smem();
-    if (threadIdx.x == 0) storage.gathered.expect(count_);
-    if (threadIdx.x >= count_ && threadIdx.x < kListSize) {
-      storage.gathered[threadIdx.x] = {-kInfinity, 1U << 30};
-    }
-    __syncthreads();  // `local` has been sent, so the result may overwrite it.
     const Token* tokens = storage.gathered.receive();
 #pragma unroll 1
     for (unsigned first = warp_id() * kWarpSize / kLanes; first < count_;
-         first += kThreads / kLanes) {
+         first += blockDim.x / kLanes) {
       const Token token = tokens[first + lane_id() / kLanes];
       std::uint32_t larger = 0, earlier = 0;
 #pragma unroll 1
@@ -169,19 +157,32 @@ class CandidateList {
       }
     }
     __syncthreads();
-    return WarpTokens([&](int i) { return storage.local[i]; }, count_, scale);
+  }
+
+  /// The result of keep_top_k(), for one warp to draw from.
+  __device__ __forceinline__ auto kept(const TokenWeights& weights,
+                                       const FixedPointScale& scale) const {
+    return WarpTokens([](int i) { return smem().local[i]; }, count_, weights, scale);
   }
 
  private:
+  static constexpr unsigned kListSize = 256;  ///< Every CTA has at least this many threads.
+
   struct SharedStorage {
     ClusterMailbox<Token, kListSize> gathered;
     alignas(16) Token local[kListSize];
-    std::uint32_t count;
+    std::uint16_t strands[kListSize];
+    std::uint32_t count, strand_count;
   };
 
   __device__ __forceinline__ static SharedStorage& smem() {
     __shared__ SharedStorage storage;
     return storage;
+  }
+
+  /// Few lanes get here at once. ptxas would combine their atomicAdd()s, which is slower.
+  __device__ __forceinline__ static unsigned take_slot(std::uint32_t& count) {
+    return atomicInc(&count, 1U << 30);
   }
 
   unsigned count_ = 0;

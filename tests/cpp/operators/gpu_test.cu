@@ -294,13 +294,39 @@ struct SamplingProblem {
   DeviceTensor valid{HostTensor(DType::kBool, {kRows})};
 };
 
-TEST_P(Gpu, TheSamplerStaysInsideItsBuffersAtAnyAlignment) {
+void sample_at_two_alignments(std::initializer_list<int> widths) {
   for (const DType dtype : {DType::kBFloat16, DType::kFloat32}) {
-    for (const int width : {1, 7, 1001, 9000, 50257, 400000}) {
+    for (const int width : widths) {
       SCOPED_TRACE(std::string(name_of(dtype)) + " " + std::to_string(width));
       const std::vector<Bytes> aligned = SamplingProblem(dtype, width, 0).run();
       EXPECT_EQ(aligned[2], (Bytes{1, 1, 1, 1, 1, 1, 1, 0}));
       EXPECT_EQ(SamplingProblem(dtype, width, 3).run(), aligned);
+    }
+  }
+}
+
+TEST_P(Gpu, TheSamplerStaysInsideItsBuffersAtAnyAlignment) {
+  sample_at_two_alignments({1, 7, 1001, 9000});
+}
+
+TEST_P(Gpu, TheSamplerTakesWideRows) { sample_at_two_alignments({50257, 400000}); }
+
+/// With a number for k, rows are only streamed. The first has too many ties, and is read again.
+TEST_P(Gpu, TheSamplerDrawsTheSameWithOneKAsWithAKForEachRow) {
+  constexpr std::int64_t kRows = 4;
+  const DeviceTensor ks(HostTensor::of(DType::kInt32, {kRows}, std::vector<int>(kRows, 20)));
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat32}) {
+    for (const int width : {33, 1001, 50257}) {
+      SCOPED_TRACE(std::string(name_of(dtype)) + " " + std::to_string(width));
+      HostTensor values = HostTensor::random(dtype, {kRows, width}, 0);
+      for (std::int64_t column = 0; column < width; column += 3) values.set(column, 9);
+      const DeviceTensor logits(values, 3);
+      const auto draw = [&](const PerRow<std::int64_t>& k) {
+        const DeviceTensor ids(HostTensor(DType::kInt64, {kRows}));
+        sample(logits.view(), {.top_k = k, .top_p = 0.9}, {.seed = 1}, ids.view());
+        return ids.bytes();
+      };
+      EXPECT_EQ(draw(20), draw(ks.view()));
     }
   }
 }

@@ -1,6 +1,7 @@
 """The sampler's distribution: its rules, and every route that a row can take through a kernel."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -97,6 +98,17 @@ def test_every_draw_is_the_one_that_its_key_gives(shape, dtype, device):
         options = mixed_options(rows, width, device)
         certain = assert_exact_draws(spotweld.sample(logits, **options), logits, **options)
         assert certain > 0.5
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=short_name)
+def test_one_small_k_for_all_rows_draws_as_a_k_for_each_does(shape, dtype, gpu):
+    """With a number for k, rows are only streamed, and one with too many ties is read again."""
+    for rows, width in [(1, 151936), (16, 50257), (64, 32000), (300, 4099)]:
+        logits = SHAPES[shape](torch.randn(rows, width, device=gpu)).to(dtype)
+        for k in (1, 50, 128):
+            draw = partial(spotweld.sample, logits, top_p=0.9, seed=k, offset=0)
+            assert torch.equal(draw(top_k=k), draw(top_k=torch.full((rows,), k, device=gpu)))
 
 
 @pytest.mark.parametrize("width", [151936, 2**20])
