@@ -1,7 +1,8 @@
 """`sample` from raw logits, at the vocabulary sizes of real models.
 
-The `spotweld` column follows PyTorch's generator, which takes a launch to make the random key. The
-`seeded` column passes a seed and an offset for each row, and is one launch.
+The `spotweld` column follows PyTorch's generator, which in a CUDA graph takes a launch to make the
+random key. The `seeded` column passes a seed and an offset for each row, as FlashInfer is given its
+seed, and is one launch.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,7 +16,7 @@ from torch import Tensor
 
 import spotweld
 from spotweld import reference
-from spotweld.bench.families.sampling import peers
+from spotweld.bench.families.sampling import model_logits, peers
 from spotweld.bench.harness.case import MEMORY_TABLE, OURS, Case, Options, Result
 from spotweld.bench.harness.memory_bound import time_memory_bound
 from spotweld.bench.harness.overheads import peak_memory
@@ -25,6 +26,8 @@ _SPREADS = {"peaked": 3.0, "flat": 0.3}
 """The standard deviation of the logits."""
 _ZIPF = "Zipf"
 """Peaked logits whose probabilities also fall as 1 / id, as in a vocabulary sorted by frequency."""
+_REAL = "SmolLM2"
+"""Rows picked at random from a pretrained model's logits."""
 _FILTERS: dict[str, dict[str, Any]] = {
     "top-k 50": {"top_k": 50},
     "top-p 0.9": {"top_p": 0.9},
@@ -82,14 +85,20 @@ class _Problem:
         dtype = str(self.dtype).removeprefix("torch.")
         return f"{self.filters}, {self.rows} x {self.width}, {dtype}, {self.spread}"
 
-    def make(self, device: torch.device) -> dict[str, Any]:
-        def per_row(values: tuple[float, ...]) -> Tensor:
-            return torch.tensor(values)[torch.randint(len(values), (self.rows,))].to(device)
-
+    def logits(self, device: torch.device) -> Tensor:
+        if self.spread == _REAL:
+            rows = model_logits.logits().to(device)
+            return rows[torch.randint(len(rows), (self.rows,), device=device)]
         logits = torch.randn(self.rows, self.width, device=device)
         logits *= _SPREADS.get(self.spread, _SPREADS["peaked"])
         if self.spread == _ZIPF:
             logits -= torch.arange(self.width, device=device).log1p()
+        return logits
+
+    def make(self, device: torch.device) -> dict[str, Any]:
+        def per_row(values: tuple[float, ...]) -> Tensor:
+            return torch.tensor(values)[torch.randint(len(values), (self.rows,))].to(device)
+
         filters = {
             name: per_row(value) if isinstance(value, tuple) else value
             for name, value in _FILTERS[self.filters].items()
@@ -97,7 +106,7 @@ class _Problem:
         seed, offset = torch.randint(2**31, (2, self.rows), device=device)
         key = {"seed": seed, "offset": offset}
         settings = _Settings(filters, key, _for_peers(filters, self.width))
-        return {"logits": logits.to(self.dtype), "settings": settings}
+        return {"logits": self.logits(device).to(self.dtype), "settings": settings}
 
     def implementations(
         self, wanted: tuple[str, ...], on_gpu: bool
@@ -134,9 +143,11 @@ def _memory(device: torch.device) -> Result:
 def cases(options: Options) -> Iterator[Case]:
     dtypes = (torch.float32, torch.bfloat16)
     if options.gpu is not None:
+        real = [_REAL] if model_logits.is_available() else []
         for sizes in chain(
             product((32000, 151936, 262144), dtypes, _FILTERS, (1, 16, 64, 256), _SPREADS),
             product([151936], [torch.bfloat16], ("both", "mixed"), (1, 64), [_ZIPF]),
+            product([model_logits.VOCABULARY], [torch.bfloat16], _FILTERS, (1, 16, 64, 256), real),
         ):
             problem = _Problem(*sizes)
             run = partial(problem.run, options.peers, options.gpu)
