@@ -119,7 +119,7 @@ def test_bench_without_a_gpu_measures_the_cpu_and_lists_the_rest(
     assert [set(record["values"]) for record in content["results"]] == [{OURS, "copy", *timed}]
     assert f"| {case} |" in output
     assert "Skipped the GPU cases, as there is no GPU." in output
-    assert "Skipped all of scaled_mm and models, where no case can run" in output
+    assert "Skipped all of scaled_mm, random_shapes and models, where no case can run" in output
     assert f"Skipped {line}" in output
     assert re.findall(r"^Skipped (.*)\.$", output, re.M) == content["skipped"]
 

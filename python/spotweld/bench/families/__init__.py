@@ -8,7 +8,7 @@ from spotweld.bench.families.attention import cache_and_merge
 from spotweld.bench.families.attention import suite as attention
 from spotweld.bench.families.dsa import block, latent_cache
 from spotweld.bench.families.generate import suite as generate
-from spotweld.bench.families.matmul import linear, scaled_mm
+from spotweld.bench.families.matmul import linear, random_shapes, scaled_mm
 from spotweld.bench.families.models import suite
 from spotweld.bench.families.quant import formats, fp8
 from spotweld.bench.families.sampling import sampler, serving
@@ -24,6 +24,7 @@ FAMILIES: dict[str, Callable[[Options], Iterable[Case]]] = {
     "quant": lambda options: chain(fp8.cases(options), formats.cases(options)),
     "linear": linear.cases,
     "scaled_mm": scaled_mm.cases,
+    "random_shapes": random_shapes.cases,
     "dsa": lambda options: chain(latent_cache.cases(options), block.cases(options)),
     "generate": generate.cases,
     # These two come last, because they would disturb the others. The final model stays in memory,

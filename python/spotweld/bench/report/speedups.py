@@ -27,7 +27,9 @@ _ROWS = {
     r"DSA block": "DSA block",
     r"DSA top-k": "DSA top-k selection",
     r"linear, 1 to 16 rows": "linear, 1 to 16 rows",
-    r"linear": "linear, more rows",
+    r"linear on random": "linear, random shapes",
+    r"(gated_)?linear": "linear, more rows",
+    r"scaled_mm in blocks on random": "FP8 matmuls, random shapes",
     r"(grouped_)?scaled_mm": "FP8 matmuls",
     r"Host cost": "Host time of an eager call",
 }

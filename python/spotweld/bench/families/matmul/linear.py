@@ -21,6 +21,10 @@ from spotweld.bench.harness.timing import Call, keep_fastest, time_interleaved
 
 _GLM = [(512, 4096), (1536, 4096), (16384, 1536), (4096, 16384)]
 _LLAMA = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
+_LARGER = {
+    "Qwen3-8B": [(6144, 4096), (4096, 4096), (24576, 4096), (4096, 12288)],
+    "Llama 3.1 70B": [(10240, 8192), (8192, 8192), (57344, 8192), (8192, 28672)],
+}
 _WEIGHTS = {"GLM-5.3-Flash": _GLM, "Llama 3.1 8B": _LLAMA}
 
 
@@ -30,7 +34,7 @@ def _eager_with_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class _Matmul:
+class Matmul:
     m: int
     n: int
     k: int
@@ -40,6 +44,8 @@ class _Matmul:
     with_gelu: bool = False
     portable: bool = False
     cold: bool = True
+    beside_read: bool = True
+    """Whether a skinny matmul is also compared with only reading its weight."""
 
     def __str__(self) -> str:
         name, dtype = f"{self.m} x {self.n} x {self.k}", str(self.dtype).removeprefix("torch.")
@@ -75,7 +81,8 @@ class _Matmul:
         sets = self.rotation(self.operands(device))
         weights = [operands[1] for operands in sets]
         skinny = self.m <= SKINNY_ROWS
-        readers, notes = read_calls(weights) if skinny and device.type == "cuda" else ({}, [])
+        reads = skinny and self.beside_read and device.type == "cuda"
+        readers, notes = read_calls(weights) if reads else ({}, [])
         with portable_path(device) if self.portable else nullcontext():
             times = time_interleaved(self.implementations(sets, "eager" in peers) | readers, device)
         keep_fastest(times, readers, READ)
@@ -84,7 +91,7 @@ class _Matmul:
         return Result(times, flops=2 * self.m * self.n * self.k)
 
 
-def _gated(matmul: _Matmul, peers: tuple[str, ...], device: torch.device) -> Result:
+def _gated(matmul: Matmul, peers: tuple[str, ...], device: torch.device) -> Result:
     """The peer is PyTorch's matmul and then `swiglu`, which beats PyTorch's own activation."""
 
     def then_swiglu(multiply: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -103,30 +110,44 @@ def _gated(matmul: _Matmul, peers: tuple[str, ...], device: torch.device) -> Res
     return Result(time_interleaved(calls, device), flops=2 * matmul.m * matmul.n * matmul.k)
 
 
+def _fp8_beside_bf16(matmul: Matmul, device: torch.device) -> Result:
+    x, weight = operands = matmul.operands(device)
+    a, b = spotweld.quantize(x, spotweld.FP8_GROUP), spotweld.quantize(weight, spotweld.FP8_BLOCK)
+    sets = rotation([a, b], matmul.m, 2 * matmul.m * matmul.n)
+    calls: dict[str, list[Call]] = {OURS: [partial(spotweld.scaled_mm, *copy) for copy in sets]}
+    spot_check(calls, torch.arange(matmul.m), reference.scaled_mm(a, b))
+    calls["BF16 linear"] = [partial(spotweld.linear, *copy) for copy in matmul.rotation(operands)]
+    return Result(time_interleaved(calls, device), b.data.nbytes)
+
+
 def _host_cost(device: torch.device) -> Result:
     x, weight = (torch.randn(rows, 128, dtype=torch.bfloat16, device=device) for rows in (1, 128))
     calls = {OURS: lambda: spotweld.linear(x, weight), "eager": lambda: F.linear(x, weight)}
     return host_cost(calls, device)
 
 
-def _gpu_tables() -> Iterator[tuple[str, list[_Matmul]]]:
+def _gpu_tables() -> Iterator[tuple[str, list[Matmul]]]:
     for rows in [(1, 8, 16), (32, 64, 128, 256, 512)]:
         for model, shapes in _WEIGHTS.items():
             title = f"linear, {rows[0]} to {rows[-1]} rows of {model}"
-            yield title, [_Matmul(m, *shape) for shape in shapes for m in rows]
-    yield "linear, 4096 rows", [_Matmul(4096, *shape) for shape in _GLM + _LLAMA]
-    yield "linear with bias and GELU", [_Matmul(27280, 14336, 3072, with_gelu=True)]
-    yield "linear, portable path", [_Matmul(4096, *s, portable=True) for s in _GLM + _LLAMA]
+            yield title, [Matmul(m, *shape) for shape in shapes for m in rows]
+    for model, shapes in _LARGER.items():
+        problems = [Matmul(m, *shape) for shape in shapes for m in (17, 64, 150, 300, 512)]
+        yield f"linear, 17 to 512 rows of {model}", problems
+    yield "linear, 4096 rows", [Matmul(4096, *shape) for shape in _GLM + _LLAMA]
+    yield "linear with bias and GELU", [Matmul(27280, 14336, 3072, with_gelu=True)]
+    yield "linear, portable path", [Matmul(4096, *s, portable=True) for s in _GLM + _LLAMA]
 
 
-def _cpu_tables() -> Iterator[tuple[str, list[_Matmul]]]:
+def _cpu_tables() -> Iterator[tuple[str, list[Matmul]]]:
     half, full = torch.bfloat16, torch.float32
     few = [(1, half), (8, half), (16, half), (1, full), (16, full)]
-    yield "linear, 1 to 16 rows", [_Matmul(m, *s, dtype) for m, dtype in few for s in _GLM]
+    yield "linear, 1 to 16 rows", [Matmul(m, *s, dtype) for m, dtype in few for s in _GLM]
     # These are compute-bound, so they need no rotation of operands.
     many = [(64, full), (512, full), (512, half)]
-    problems = [_Matmul(m, *s, dtype, full, cold=False) for m, dtype in many for s in _GLM]
+    problems = [Matmul(m, *s, dtype, full, cold=False) for m, dtype in many for s in _GLM]
     yield "linear, more rows beside eager float32", problems
+    yield "linear, more rows of BF16", [Matmul(m, *s, cold=False) for m in (64, 512) for s in _GLM]
 
 
 def cases(options: Options) -> Iterator[Case]:
@@ -138,8 +159,11 @@ def cases(options: Options) -> Iterator[Case]:
             for problem in problems:
                 run = partial(problem.run, options.peers, device)
                 yield Case(f"{title} on the {place}, µs", str(problem), run)
+    for problem in (Matmul(1, *shape) for shape in _GLM):
+        run = partial(_fp8_beside_bf16, problem, torch.device("cpu"))
+        yield Case("scaled_mm in blocks, 1 row on the CPU, µs", str(problem), run)
     if options.gpu is not None:
-        for problem in (_Matmul(m, 24576, 4096) for m in (256, 512, 800, 1335, 2048, 4096, 8192)):
+        for problem in (Matmul(m, 24576, 4096) for m in (256, 512, 800, 1335, 2048, 4096, 8192)):
             run = partial(_gated, problem, options.peers, options.gpu)
             yield Case("gated_linear with SiLU on the GPU, µs", str(problem), run)
         yield Case(HOST_TABLE, "linear, beside F.linear", partial(_host_cost, options.gpu))

@@ -5,7 +5,7 @@ A dense case is named M x N x K, and a grouped one experts x rows of each, N x K
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -45,6 +45,11 @@ _SCALINGS = {
 }
 
 
+def has_fp8(device: torch.device) -> bool:
+    """Whether the peers have FP8 matmuls on this GPU."""
+    return torch.cuda.get_device_capability(device) >= (8, 9)
+
+
 def _random(scheme: Scheme, device: torch.device, *shape: int) -> Quantized:
     return spotweld.quantize(torch.randn(shape, device=device, dtype=torch.bfloat16), scheme)
 
@@ -65,7 +70,7 @@ def _eager(a: Quantized, b: Quantized) -> Tensor:
 
 
 @dataclass(frozen=True)
-class _Dense:
+class Dense:
     m: int
     n: int
     k: int
@@ -160,7 +165,29 @@ class _Grouped:
         return Result(time_interleaved(calls, device), flops=2 * total * self.n * self.k)
 
 
-def _first_call(problem: _Dense, device: torch.device) -> Result:
+def _gated(problem: Dense, device: torch.device) -> Result:
+    """Both forms quantize their result for the next matmul."""
+
+    def two_calls(a: Quantized, b: Quantized) -> Quantized:
+        return spotweld.swiglu(spotweld.scaled_mm(a, b), quant=FP8_GROUP)
+
+    fused = partial(spotweld.gated_scaled_mm, quant=FP8_GROUP)
+    sets = rotation(problem.operands(device), problem.m, 2 * problem.m * problem.n)
+    results = [spotweld.dequantize(function(*sets[0])) for function in (fused, two_calls)]
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    functions: dict[str, Callable[..., object]] = {
+        OURS: fused,
+        "two calls": two_calls,
+        "matmul alone": spotweld.scaled_mm,
+    }
+    calls: dict[str, list[Call]] = {
+        name: [partial(function, *operands) for operands in sets]
+        for name, function in functions.items()
+    }
+    return Result(time_interleaved(calls, device), flops=2 * problem.m * problem.n * problem.k)
+
+
+def _first_call(problem: Dense, device: torch.device) -> Result:
     a, b = problem.operands(device)
     synchronize(device)
     start = time.perf_counter()
@@ -169,21 +196,21 @@ def _first_call(problem: _Dense, device: torch.device) -> Result:
     return Result({OURS: (time.perf_counter() - start) * 1e3})
 
 
-def _memory(problem: _Dense, quant: Scheme | None, device: torch.device) -> Result:
+def _memory(problem: Dense, quant: Scheme | None, device: torch.device) -> Result:
     return peak_memory(partial(spotweld.scaled_mm, *problem.operands(device), quant=quant), device)
 
 
 def _host_cost(device: torch.device) -> Result:
-    a, b = _Dense(1, 128, 128, "per tensor").operands(device)
+    a, b = Dense(1, 128, 128, "per tensor").operands(device)
     return host_cost(
         {OURS: lambda: spotweld.scaled_mm(a, b), "eager": lambda: _eager(a, b)}, device
     )
 
 
-def _tables() -> Iterator[tuple[str, list[_Dense] | list[_Grouped]]]:
+def _tables() -> Iterator[tuple[str, list[Dense] | list[_Grouped]]]:
     for scaling in _SCALINGS:
-        yield f"scaled_mm {scaling}", [_Dense(*shape, scaling) for shape in _SHAPES]
-    large = [_Dense(*shape, portable=True) for shape in _SHAPES if shape[0] == 4096]
+        yield f"scaled_mm {scaling}", [Dense(*shape, scaling) for shape in _SHAPES]
+    large = [Dense(*shape, portable=True) for shape in _SHAPES if shape[0] == 4096]
     yield "scaled_mm, portable path beside BF16 eager", large
     yield "grouped_scaled_mm", [_Grouped(8, 4096, 4096, 7168), _Grouped(32, 256, 4096, 7168)]
     sizes = [(rows, *weight) for rows in (16, 128) for weight in [(4096, 7168), (7168, 2048)]]
@@ -195,17 +222,19 @@ def cases(options: Options) -> Iterator[Case]:
     if device is None:
         return
     # These cases come first, so that their times include loading the kernels.
-    for problem in _Dense(5, 3000, 1152), _Dense(100, 3000, 1152), _Dense(3000, 3000, 1152):
+    for problem in Dense(5, 3000, 1152), Dense(100, 3000, 1152), Dense(3000, 3000, 1152):
         title = "First call of scaled_mm at a shape, ms"
         yield Case(title, str(problem), partial(_first_call, problem, device))
-    has_fp8 = torch.cuda.get_device_capability(device) >= (8, 9)
     for title, problems in _tables():
         for one in problems:
-            peers = options.peers if has_fp8 or "portable" in title else ()
+            peers = options.peers if has_fp8(device) or "portable" in title else ()
             yield Case(f"{title} on the GPU, µs", str(one), partial(one.run, peers, device))
-    large = _Dense(4096, 4096, 7168)
+    for problem in (Dense(m, 24576, 4096) for m in (256, 800, 2048, 4096)):
+        title = "gated_scaled_mm with SiLU into FP8 on the GPU, µs"
+        yield Case(title, str(problem), partial(_gated, problem, device))
+    large = Dense(4096, 4096, 7168)
     yield Case(MEMORY_TABLE, f"scaled_mm, {large}", partial(_memory, large, None, device))
     name = f"scaled_mm to FP8_GROUP, {large}"
     yield Case(MEMORY_TABLE, name, partial(_memory, large, FP8_GROUP, device))
-    if has_fp8:
+    if has_fp8(device):
         yield Case(HOST_TABLE, "scaled_mm, beside torch._scaled_mm", partial(_host_cost, device))
