@@ -66,8 +66,8 @@ SPOTWELD_API std::int64_t gated_linear_scratch_bytes(const TensorView& x, const 
 ///
 /// The fast GPU kernels need E4M3 codes, in blocks that span K or are a multiple of 128 wide. Above
 /// 16 rows they also need Hopper, contiguous 16-byte aligned rows, and blocks of `b` that span K or
-/// are a multiple of 128 high. Hopper's FP8 tensor cores accumulate with less precision than FP32,
-/// so their sums are promoted to FP32 after every 128 products.
+/// are a multiple of 128 high. The FP8 tensor cores of Hopper, Ada and RTX Blackwell accumulate
+/// with less precision than FP32, so their sums are promoted to FP32 after every 128 products.
 SPOTWELD_API void scaled_mm(const QuantizedView& a, const QuantizedView& b,
                             const Epilogue& epilogue, const TensorView& out,
                             Stream stream = nullptr);
@@ -82,6 +82,23 @@ SPOTWELD_API void scaled_mm(const QuantizedView& a, const QuantizedView& b,
 SPOTWELD_API void scaled_mm(const QuantizedView& a, const QuantizedView& b,
                             const Epilogue& epilogue, DType dtype, const QuantizedOutput& out,
                             Stream stream = nullptr);
+
+/// The form of gated_linear() for quantized operands. It gives the bits of scaled_mm() into a plain
+/// output of `dtype`, followed by swiglu() or geglu() into `out`.
+///
+/// `a` is [..., K], `b` is [2N, K] with the gate's rows first, and `out` is [..., N]. A plain `out`
+/// has `dtype`. `scratch` is contiguous, 16-byte aligned uint8, of at least
+/// gated_scaled_mm_scratch_bytes().
+SPOTWELD_API void gated_scaled_mm(const QuantizedView& a, const QuantizedView& b,
+                                  Activation activation, DType dtype, const Output& out,
+                                  const TensorView& scratch, Stream stream = nullptr);
+
+/// The scratch that gated_scaled_mm() needs for these arguments, whose alignment counts too. That
+/// is 0 where the matmul's own kernel applies the gate. Hopper's does so for large matmuls with a
+/// 16-bit `dtype` and an N that is a multiple of 128, if it can also write `out`.
+SPOTWELD_API std::int64_t gated_scaled_mm_scratch_bytes(const QuantizedView& a,
+                                                        const QuantizedView& b, DType dtype,
+                                                        const Output& out, Stream stream = nullptr);
 
 /// A grouped scaled_mm() for a mixture of experts. For each group g, it multiplies the rows of `a`
 /// from `offsets[g]` up to `offsets[g + 1]` by the weight `b[expert_ids[g]]`, into the same rows of

@@ -56,7 +56,7 @@ from spotweld._core.faults import check
 from spotweld._core.native import BUILD as _BUILD
 from spotweld.activation import geglu, gelu, softmax, swiglu
 from spotweld.fmha import attention, merge_attention, paged_attention, write_kv_cache
-from spotweld.gemm import gated_linear, grouped_scaled_mm, linear, scaled_mm
+from spotweld.gemm import gated_linear, gated_scaled_mm, grouped_scaled_mm, linear, scaled_mm
 from spotweld.integrations import Report, accelerate, register_family, report
 from spotweld.norm import (
     add_layernorm,
@@ -133,6 +133,7 @@ __all__ = [
     "fused_dit_residual_layernorm_scale_shift",
     "gated_linear",
     "gated_residual",
+    "gated_scaled_mm",
     "geglu",
     "gelu",
     "gemm",

@@ -20,11 +20,12 @@ from spotweld._core.outputs import Scales
 from spotweld._core.quantized import Quantized, require_global_scale
 from spotweld._core.scheme import Scheme, scheme_text
 
-__all__ = ["gated_linear", "grouped_scaled_mm", "linear", "scaled_mm"]
+__all__ = ["gated_linear", "gated_scaled_mm", "grouped_scaled_mm", "linear", "scaled_mm"]
 
 _linear = dispatch.define("linear")
 _gated_linear = dispatch.define("gated_linear")
 _scaled_mm = dispatch.define("scaled_mm")
+_gated_scaled_mm = dispatch.define("gated_scaled_mm")
 _naive_mm = dispatch.define("naive_scaled_mm")
 _naive_grouped_mm = dispatch.define("naive_grouped_scaled_mm")
 _grouped_mm = dispatch.define("grouped_scaled_mm")
@@ -85,13 +86,10 @@ def gated_linear(
         activation: "silu", "gelu" or "gelu_tanh".
         out: Where to write, `[..., N]`.
     """
-    if activation not in _ACTIVATIONS[1:]:
-        raise ValueError(
-            f"gated_linear: activation must be 'gelu', 'gelu_tanh' or 'silu', got {activation!r}"
-        )
+    function = _gate_number("gated_linear", activation)
     shape = _product_shape("gated_linear", x, weight, parts=2)
     y = x.new_empty(*shape) if out is None else out
-    _gated_linear((x, weight, y), (_ACTIVATIONS.index(activation),), out is not None)
+    _gated_linear((x, weight, y), (function,), out is not None)
     return y
 
 
@@ -157,10 +155,10 @@ def scaled_mm(
     bytes, and blocks of `b` that span whole rows or are a multiple of 128 high. Everything else,
     including MXFP8 and NVFP4, takes a slower kernel.
 
-    Hopper's FP8 tensor cores add less precisely than FP32, so Spotweld lets them add only 128
-    products at a time. The relative error is then about 1e-4 for normally distributed data at any
-    K, as for `torch._scaled_mm` without fast accumulation. One very large product can still swallow
-    the small ones among its 128. The other kernels sum in FP32.
+    The FP8 tensor cores of Hopper, Ada and RTX Blackwell add less precisely than FP32, so Spotweld
+    lets them add only 128 products at a time. On Hopper the relative error is then about 1e-4 for
+    normally distributed data at any K, as for `torch._scaled_mm` without fast accumulation. One
+    very large product can still swallow the small ones among its 128. Other kernels sum in FP32.
 
     Args:
         a: `[..., K]`. With MXFP8, NVFP4 or blocks of several rows, each matrix of a batch reads the
@@ -192,6 +190,71 @@ def scaled_mm(
         written += (None if fused else a.data.new_empty(shape, dtype=out_dtype),)
     scalars = (*schemes, function, scheme, dtype)
     _scaled_mm((*factors, bias, residual, *written), scalars, out is not None)
+    outputs.finish(y, written)
+    return y
+
+
+@overload
+def gated_scaled_mm(
+    a: Quantized,
+    b: Quantized,
+    *,
+    activation: str = "silu",
+    quant: None = None,
+    out_dtype: torch.dtype = ...,
+    out: Tensor | None = None,
+) -> Tensor: ...
+@overload
+def gated_scaled_mm(
+    a: Quantized,
+    b: Quantized,
+    *,
+    activation: str = "silu",
+    quant: Scheme | None,
+    out_dtype: torch.dtype = ...,
+    out: Tensor | Quantized | None = None,
+    **scales: Unpack[Scales],
+) -> Tensor | Quantized: ...
+def gated_scaled_mm(
+    a: Quantized,
+    b: Quantized,
+    *,
+    activation: str = "silu",
+    quant: Scheme | None = None,
+    quant_scale: Tensor | None = None,
+    quant_global_scale: Tensor | None = None,
+    out_dtype: torch.dtype = torch.bfloat16,
+    out: Tensor | Quantized | None = None,
+) -> Tensor | Quantized:
+    """The form of `gated_linear` for quantized operands.
+
+    It gives the bits of `swiglu(scaled_mm(a, b), quant=quant)`, or of `geglu`. On Hopper, a large
+    matmul does all of that in its own kernel, if `N` is a multiple of 128, `out_dtype` has 16 bits
+    and `scaled_mm` could write the result itself. Any other call takes a temporary tensor and a
+    second kernel.
+
+    Args:
+        a: `[..., K]`.
+        b: `[2N, K]`, with the gate's rows first. The two schemes must match as for `scaled_mm`.
+        activation: "silu", "gelu" or "gelu_tanh".
+        quant, quant_scale, quant_global_scale: Quantize the result, as for `scaled_mm`.
+        out_dtype: Float32, float16 or bfloat16. The product and the result are rounded to it.
+        out: Where to write, `[..., N]`. A plain tensor's dtype overrides `out_dtype`.
+    """
+    factors, schemes, shape = _factors("gated_scaled_mm", a, b, 2)
+    if shape[-1] % 2 != 0:
+        raise ValueError(
+            f"gated_scaled_mm: b shape must be [2N, {a.shape[-1]}], got {list(b.shape)}"
+        )
+    shape[-1] //= 2
+    function = _gate_number("gated_scaled_mm", activation)
+    dtype = _dtype_number("gated_scaled_mm", out_dtype)
+    if isinstance(out, Tensor) and out.dtype in _OUT_DTYPES:
+        dtype = _OUT_DTYPES.index(out.dtype)
+    like = a.data.new_empty(0, dtype=out_dtype)
+    quantization = (quant, quant_scale, quant_global_scale)
+    y, written, scheme = outputs.result("gated_scaled_mm", like, quantization, out, shape)
+    _gated_scaled_mm((*factors, *written), (*schemes, function, scheme, dtype), out is not None)
     outputs.finish(y, written)
     return y
 
@@ -253,6 +316,14 @@ def _activation_number(operator: str, activation: str | None) -> int:
         raise ValueError(
             f"{operator}: activation must be None, 'gelu', 'gelu_tanh' or 'silu', "
             f"got {activation!r}"
+        )
+    return _ACTIVATIONS.index(activation)
+
+
+def _gate_number(operator: str, activation: str) -> int:
+    if activation not in _ACTIVATIONS[1:]:
+        raise ValueError(
+            f"{operator}: activation must be 'gelu', 'gelu_tanh' or 'silu', got {activation!r}"
         )
     return _ACTIVATIONS.index(activation)
 

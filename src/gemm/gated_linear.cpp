@@ -6,6 +6,7 @@
 #include "core/check.hpp"
 #include "core/scratch.hpp"
 #include "gemm/entry_point.hpp"
+#include "gemm/gate.hpp"
 #include "gemm/linear.hpp"
 #include "gemm/linear_kernels.hpp"
 
@@ -64,7 +65,9 @@ std::optional<FusedCall> plan_fusion(const TensorView& x, const TensorView& weig
   const gpu::Queue queue(x.device, stream);
   if constexpr (gpu::kBuilt) {
     if (!queue.has_wgmma() || !gemm::suits_sm90(*matmul)) return std::nullopt;
-    if (const auto tiling = gemm::plan_gated_tiles(matmul->shape, queue.cluster_capacity())) {
+    const auto problem = gemm::Problem::of(matmul->shape, matmul->epilogue);
+    const auto hardware = gemm::Hardware::of(queue);
+    if (const auto tiling = gemm::plan_gated_tiles(/*scaled=*/false, problem, hardware)) {
       return FusedCall{*matmul, *tiling};
     }
   }
@@ -86,10 +89,7 @@ void gated_linear(const TensorView& x, const TensorView& weight, Activation acti
                   const TensorView& out, const TensorView& scratch, Stream stream) {
   Check check(kOp);
   const Dims shape = validate(check, x, weight, out);
-  if (activation == Activation::kNone || activation > Activation::kSilu) {
-    check.fail("activation", "kGelu, kTanhGelu or kSilu",
-               std::to_string(static_cast<int>(activation)));
-  }
+  check_gate(check, activation);
 
   if (const std::optional<FusedCall> fused = plan_fusion(x, weight, out, stream)) {
     const gpu::Queue queue(x.device, stream);
@@ -102,9 +102,7 @@ void gated_linear(const TensorView& x, const TensorView& weight, Activation acti
   const TensorView product = memory.take(x.dtype, shape);
   check_scratch(check, scratch, memory.bytes());
   linear_as(kOp, FewRows::kSkinny, x, weight, {}, product, stream);
-  if (activation == Activation::kSilu) return swiglu(product, -1, out, stream);
-  const GeluForm form = activation == Activation::kGelu ? GeluForm::kExact : GeluForm::kTanh;
-  geglu(product, -1, form, out, stream);
+  apply_gate(product, activation, out, stream);
 }
 
 }  // namespace spotweld

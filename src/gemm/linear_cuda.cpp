@@ -12,7 +12,8 @@ void linear_cuda(const LinearParams& p, const gpu::Queue& queue) {
   using namespace gemm;
   if (p.dtype() == DType::kFloat32) return linear_simt(p, queue);
   if (!queue.has_wgmma() || !suits_sm90(p)) return linear_sm80(p, queue);
-  linear_sm90(p, plan_tiles(kCandidates, p.shape, queue.cluster_capacity()), queue);
+  const Problem problem = Problem::of(p.shape, p.epilogue);
+  linear_sm90(p, plan_tiles(kCandidates, problem, Hardware::of(queue)), queue);
 }
 
 void linear_cuda(const LinearBatch& batch, const gpu::Queue& queue) {

@@ -46,6 +46,10 @@ SPOTWELD_INLINE bool has_column_scales(const ScaledMatrix& weight) {
   return weight.block_rows.divisor() % kGroupColumns != 0;
 }
 
+inline Problem problem_of(const ScaledParams& p) {
+  return Problem::of(p.shape, p.epilogue, has_column_scales(p.b));
+}
+
 /// Describes the experts' weights as rows of one matrix, or returns nothing if TMA cannot read them
 /// in that way.
 inline std::optional<ExpertLayout> expert_layout(const ScaledParams& p) {
@@ -72,14 +76,15 @@ void launch_scaled(const ScaledParams& p, const Output& output, const gpu::Queue
     return scaled_skinny(p, output, queue);
   }
   if (!queue.has_wgmma() || !suits_sm90(p)) return scaled_sm80(p, output, queue);
-  const gpu::ClusterCapacity& capacity = queue.cluster_capacity();
+  const Problem problem = problem_of(p);
+  const Hardware hardware = Hardware::of(queue);
   if constexpr (std::is_same_v<Output, DefaultOutput>) {
     scaled_sm90(p, output,
-                p.groups ? plan_grouped_tiles(p.shape, p.groups.count, capacity)
-                         : plan_tiles(kScaledCandidates, p.shape, capacity),
+                p.groups ? plan_grouped_tiles(problem, p.groups.count, hardware)
+                         : plan_tiles(kScaledCandidates, problem, hardware),
                 queue);
   } else {
-    scaled_sm90(p, output, plan_wide_tiles(p.shape, capacity), queue);
+    scaled_sm90(p, output, plan_wide_tiles(problem, hardware), queue);
   }
 }
 

@@ -1,12 +1,11 @@
-// The entry points of the quantized matmuls: they validate the arguments, and turn the leading
-// dimensions into as few matmuls as they can.
+// The entry points of the quantized matmuls: they validate the arguments, and pick the back end.
 #include "gemm/scaled_mm.hpp"
 
 #include <string>
 
 #include "core/check.hpp"
 #include "gemm/entry_point.hpp"
-#include "gemm/scaled_operands.hpp"
+#include "gemm/scaled_matmuls.hpp"
 #include "quant/encoded_rows.hpp"
 
 namespace spotweld {
@@ -58,52 +57,9 @@ ScaledOperands check_plain_call(std::string_view op, OperandRanks ranks, const Q
   return operands;
 }
 
-/// True if the matmul's own epilogue can write this quantized output.
-bool can_fuse(const QuantizedOutput& out) {
-  const Scheme& scheme = out.tensor.scheme;
-  return scheme.block_rows == 1 && scheme.block_columns == kGroupColumns &&
-         scheme.dtype != DType::kFloat8E4M3Fnuz && !out.static_scale;
-}
-
-/// Calls `launch(params)` for each matmul that a validated call comes to. `out` is plain, or passes
-/// can_fuse(). `dtype` is what the values are rounded to.
-template <class Launch>
-void for_each_matmul(const ScaledOperands& operands, const Epilogue& epilogue, DType dtype,
-                     const Output& out, Launch launch) {
-  const ScaledOperand& a = operands.a;
-  const Dims shape = operands.product(dtype).shape;
-  EncodedRows a_rows, out_rows;
-  Rows residual_rows;
-  RowSpace space(shape);
-  bind(space, a_rows, a.view, a.shape);
-  space.bind(residual_rows, epilogue.residual);
-  bind(space, out_rows, out, shape);
-  if (a.has_scales_per_matrix()) space.keep_matrix_rows();
-
-  ScaledParams p;
-  p.b = operands.b.weight();
-  RowGrid grid = {};
-  space.for_each_grid(grid, [&] {
-    const int axis = a.has_scales_per_matrix() ? 0 : longest_axis(grid);
-    for_each_matrix(grid, axis, [&](std::int64_t m, auto as_matrix) {
-      p.shape = {m, shape[-1], a.shape[-1]};
-      p.a = a.matrix(a_rows, as_matrix(a_rows.data), as_matrix(a_rows.scale));
-      p.epilogue = {first_row(epilogue.bias), epilogue.activation, as_matrix(residual_rows),
-                    as_matrix(out_rows.data)};
-      if (out_rows.encoding == Encoding::kFp8) {
-        const Fp8Blocks& fp8 = out_rows.fp8;
-        p.quantization = {as_matrix(out_rows.scale), fp8.rule, fp8.reciprocal, dtype};
-        p.quantization.scales.first.dtype = fp8.rule.type.dtype;
-        p.epilogue.out.first.dtype = fp8.dtype;
-      }
-      launch(p);
-    });
-  });
-}
-
 void multiply(Kernel kernel, const ScaledOperands& operands, const Epilogue& epilogue, DType dtype,
               const Output& out, Stream stream) {
-  for_each_matmul(operands, epilogue, dtype, out,
+  for_each_matmul(operands, epilogue, operands.product(dtype), out,
                   [&](ScaledParams& p) { run(kernel, p, operands.a.view.data.device, stream); });
 }
 
@@ -129,7 +85,7 @@ void multiply_groups(std::string_view op, Kernel kernel, const QuantizedView& a,
       raise_fault(check, groups.fault_at(index, out.shape[0]));
     }
   }
-  for_each_matmul(operands, {}, out.dtype, out, [&](ScaledParams& p) {
+  for_each_matmul(operands, {}, out, out, [&](ScaledParams& p) {
     p.groups = groups;
     p.group_options.zeroes_ungrouped = zeroes_ungrouped;
     // With no groups there are no tiles to lay out, but there may be rows to zero.
@@ -147,7 +103,7 @@ std::optional<ScaledParams> describe_scaled_mm_with(const QuantizedView& a, cons
       check_plain_call(kOp, OperandRanks::kMatrices, a, b, epilogue, out);
   if (out.device.is_cpu()) Check(kOp).fail("out device", "a GPU", to_string(out.device));
   std::optional<ScaledParams> params;
-  for_each_matmul(operands, epilogue, out.dtype, out, [&](const ScaledParams& p) { params = p; });
+  for_each_matmul(operands, epilogue, out, out, [&](const ScaledParams& p) { params = p; });
   return params;
 }
 

@@ -76,6 +76,27 @@ __device__ __forceinline__ void store_fragment(unsigned box,
   for (int i = 0; i < kPacks; ++i) stmatrix_x4(fragment_address<kPacks>(box, i), fragment[i]);
 }
 
+/// Like stmatrix_x4(), but transposes each matrix.
+__device__ __forceinline__ void stmatrix_x4_trans(unsigned address, uint4 words) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+      "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
+      : "memory");
+}
+
+/// Writes the transpose of a warp's fragment to a swizzled tile of 64 columns at smem address
+/// `box`. The fragment's 16 rows become the columns from `column` on. Requires SM90.
+template <std::size_t kPacks>
+__device__ __forceinline__ void store_fragment_transposed(unsigned box, unsigned column,
+                                                          const OperandFragment<kPacks>& fragment) {
+  constexpr int kRowBytes = 128;
+  const unsigned lane = lane_id();
+  const unsigned first = swizzled<kRowBytes>((lane / 16 * 8 + lane % 8) * kRowBytes + 2 * column +
+                                             lane / 8 % 2 * kPackBytes);
+#pragma unroll
+  for (int i = 0; i < kPacks; ++i) stmatrix_x4_trans(box + first + 16 * i * kRowBytes, fragment[i]);
+}
+
 /// Writes a warp's 16 rows to global memory at (`row`, `column`), as kBoxes adjacent TMA boxes of
 /// kWidth columns. `fragment_of(box)` supplies each box, which passes through the smem at
 /// `staging`. The function first waits until the warp's earlier TMA stores have finished reading

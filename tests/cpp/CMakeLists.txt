@@ -59,6 +59,13 @@ if(SPOTWELD_WITH_CUDA)
     PASS_REGULAR_EXPRESSION "14.64 14.64 -inf" SKIP_REGULAR_EXPRESSION "needs a GPU")
 endif()
 
+# This program times the matmul's tilings for scripts/fit_tile_model.py. It is built with the tests
+# so that it keeps compiling.
+if(SPOTWELD_WITH_CUDA)
+  add_executable(spotweld_tile_sweep tile_sweep.cu)
+  target_link_libraries(spotweld_tile_sweep PRIVATE spotweld_objects)
+endif()
+
 foreach(language C Cpp Rust)
   set(name Example.RunsIn${language}AgainstTheInstalledLibrary)
   add_test(NAME ${name} COMMAND ${CMAKE_COMMAND} -DLANGUAGE=${language}

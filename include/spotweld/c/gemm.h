@@ -72,6 +72,22 @@ SpotweldStatus spotweld_scaled_mm_quantized(const SpotweldQuantized* a, const Sp
 SpotweldStatus spotweld_scaled_mm_scratch_bytes(const SpotweldShape* shape, SpotweldDType dtype,
                                                 const SpotweldOutput* out, size_t* bytes);
 
+/** The form of spotweld_gated_linear for quantized operands. `a` is [..., K], `b` is [2N, K] with
+ * the gate's rows first, and `out` is [..., N]. The product is rounded to `dtype`, which is also
+ * that of a plain `out`. `scratch` is a contiguous, 16-byte aligned vector of uint8. */
+SpotweldStatus spotweld_gated_scaled_mm(const SpotweldQuantized* a, const SpotweldQuantized* b,
+                                        SpotweldActivation activation, SpotweldDType dtype,
+                                        const SpotweldOutput* out, const SpotweldTensor* scratch,
+                                        SpotweldStream stream);
+
+/** Sets `bytes` to the scratch that spotweld_gated_scaled_mm needs for these arguments, whose
+ * alignment counts too. That is 0 where the matmul's own kernel applies the gate. */
+SpotweldStatus spotweld_gated_scaled_mm_scratch_bytes(const SpotweldQuantized* a,
+                                                      const SpotweldQuantized* b,
+                                                      SpotweldDType dtype,
+                                                      const SpotweldOutput* out,
+                                                      SpotweldStream stream, size_t* bytes);
+
 /** For each group g, multiplies the rows of `a` from offsets[g] up to offsets[g + 1] by the weight
  * b[expert_ids[g]], into the same rows of `out`.
  *

@@ -15,7 +15,13 @@ from spotweld.reference._dsa_block import (
     select_tokens,
     sparse_attention,
 )
-from spotweld.reference._gemm import gated_linear, grouped_scaled_mm, linear, scaled_mm
+from spotweld.reference._gemm import (
+    gated_linear,
+    gated_scaled_mm,
+    grouped_scaled_mm,
+    linear,
+    scaled_mm,
+)
 from spotweld.reference._kv_cache import qk_norm_rope_and_cache, write_kv_cache
 from spotweld.reference._norm import (
     add_layernorm,
@@ -46,6 +52,7 @@ __all__ = [
     "draft_targets",
     "gated_linear",
     "gated_residual",
+    "gated_scaled_mm",
     "geglu",
     "gelu",
     "grouped_scaled_mm",

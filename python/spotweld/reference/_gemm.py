@@ -49,6 +49,11 @@ def scaled_mm(
     return linear(dequantize(a), dequantize(b), bias, activation=activation, residual=residual)
 
 
+def gated_scaled_mm(a: Quantized, b: Quantized, *, activation: str = "silu") -> Tensor:
+    """`spotweld.gated_scaled_mm`, in FP64. It does not round the matmul's product."""
+    return gated_linear(dequantize(a), dequantize(b), activation=activation)
+
+
 def grouped_scaled_mm(a: Quantized, b: Quantized, offsets: Tensor, expert_ids: Tensor) -> Tensor:
     """`spotweld.grouped_scaled_mm`, in FP64."""
     x, weights = dequantize(a), dequantize(b)

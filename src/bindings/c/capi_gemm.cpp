@@ -80,6 +80,30 @@ SpotweldStatus spotweld_scaled_mm_scratch_bytes(const SpotweldShape* shape, Spot
   });
 }
 
+SpotweldStatus spotweld_gated_scaled_mm(const SpotweldQuantized* a, const SpotweldQuantized* b,
+                                        SpotweldActivation activation, SpotweldDType dtype,
+                                        const SpotweldOutput* out, const SpotweldTensor* scratch,
+                                        SpotweldStream stream) {
+  return calling("gated_scaled_mm", [&](Call call) {
+    gated_scaled_mm(call.quantized("a", a), call.quantized("b", b),
+                    call.choice("activation", "", activation, Activation::kSilu),
+                    call.dtype("dtype", dtype), call.output(out), call.view("scratch", scratch),
+                    stream);
+  });
+}
+
+SpotweldStatus spotweld_gated_scaled_mm_scratch_bytes(const SpotweldQuantized* a,
+                                                      const SpotweldQuantized* b,
+                                                      SpotweldDType dtype,
+                                                      const SpotweldOutput* out,
+                                                      SpotweldStream stream, size_t* bytes) {
+  return calling("gated_scaled_mm", [&](Call call) {
+    call.required("bytes", bytes) =
+        gated_scaled_mm_scratch_bytes(call.quantized("a", a), call.quantized("b", b),
+                                      call.dtype("dtype", dtype), call.output(out), stream);
+  });
+}
+
 SpotweldStatus spotweld_grouped_scaled_mm(const SpotweldQuantized* a, const SpotweldQuantized* b,
                                           const SpotweldTensor* offsets,
                                           const SpotweldTensor* expert_ids,

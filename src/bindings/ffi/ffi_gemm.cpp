@@ -31,6 +31,16 @@ void scaled_mm(QuantizedIn<"a"> a, QuantizedIn<"b"> b, Composite<epilogue> fused
 }
 SPOTWELD_FFI_OPERATOR(scaled_mm)
 
+std::int64_t gated_scaled_mm(QuantizedIn<"a"> a, QuantizedIn<"b"> b,
+                             Enum<"activation", Activation> activation, Result out,
+                             Enum<"dtype", DType> dtype, CurrentStream stream,
+                             ScratchOrQuery scratch) {
+  if (!scratch) return gated_scaled_mm_scratch_bytes(a, b, dtype, out, stream);
+  spotweld::gated_scaled_mm(a, b, activation, dtype, out, *scratch, stream);
+  return 0;
+}
+SPOTWELD_FFI_OPERATOR(gated_scaled_mm)
+
 void grouped_scaled_mm(QuantizedIn<"a"> a, QuantizedIn<"b"> b, In<"offsets", kIndices> offsets,
                        In<"expert_ids", kIndices> ids, Out<"out"> out,
                        Bool<"out_is_new"> out_is_new, CurrentStream stream) {

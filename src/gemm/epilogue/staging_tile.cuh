@@ -49,6 +49,19 @@ class StagingTile {
     }
   }
 
+  /// The form of write() for an accumulator that holds the tile's transpose. Its fragment covers
+  /// kFragmentColumns rows of the tile, and 16 columns.
+  __device__ __forceinline__ void write_transposed(unsigned row, unsigned column,
+                                                   const Floats<16>& acc) const {
+    const unsigned lane = gpu::lane_id(), half = lane / 16;
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const unsigned octet = column / 8 % 4 + i / 2 % 2;
+      float4& four = patch(row + i / 4 * 8, column)[half][slot(lane % 4 * 2 + i % 2, octet, half)];
+      reinterpret_cast<float*>(&four)[lane / 4 % 4] = acc[i];
+    }
+  }
+
   __device__ __forceinline__ Floats<8> read(Coord at) const {
     const Patch& halves = patch(at.row, at.column);
     const float4 low = halves[0][slot(at.row % 8, at.column / 8 % 4, 0)];

@@ -1,20 +1,32 @@
 // The host's choice of how a matmul is cut up: the tile, cluster and stages of the Hopper kernel,
-// and the CTA shape of the skinny kernels. These are pure functions of the shape and the GPU's
-// size, so they can be tested without a GPU.
+// and the CTA shape of the skinny kernels. These are pure functions of the problem and the GPU's
+// properties, so they can be tested without a GPU.
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <vector>
 
 #include "gemm/gemm_params.hpp"
+#include "gemm/schedule/tiles.hpp"
 
 namespace spotweld::gemm {
 
-/// The depth of a k-tile in the tiled kernels. It is one row of the 128-byte swizzle.
-inline constexpr int kTileKBytes = 128;
+/// The properties of a GPU that the choices follow from.
+struct Hardware {
+  int sm_count;
+  gpu::ClusterCapacity clusters;
+  std::int64_t l2_bytes;
+  double dram_bytes_per_cycle;
+
+  static Hardware of(const gpu::Queue& queue) {
+    return {queue.sm_count(), queue.cluster_capacity(), queue.memory().l2_bytes,
+            queue.memory().bytes_per_cycle};
+  }
+  bool operator==(const Hardware&) const = default;
+};
 
 /// The chunk of each row that a warp of the skinny kernels loads in one iteration.
 inline constexpr int kSkinnyChunkBytes = 256;
@@ -31,195 +43,78 @@ struct SkinnyPlan {
 
 /// The plan does not depend on M, which is why a row has the same bits in any batch.
 SPOTWELD_API SkinnyPlan plan_skinny(std::int64_t n, std::int64_t k, int element_bytes,
-                                    int sm_count);
+                                    const Hardware& hardware);
 
-/// The tile of the output that a CTA of the Hopper kernel computes at a time.
-struct Tile {
-  int rows, columns;
-  /// The two consumers take whole tiles in alternation. Otherwise they are cooperative, and each
-  /// has 64 rows of every tile.
-  bool ping_pong = false;
-  bool scaled = false;       ///< The operands are FP8, and each stage comes with their scales.
-  int staging_bytes = 4096;  ///< The size of each consumer warp's epilogue buffer in smem.
-  /// The left half of the columns is from the gate's rows of the weight, and the right half from
-  /// the same rows of the up projection.
-  bool gated = false;
+/// What the choice of a Tiling depends on. It must not depend on the output's dtype or layout, or a
+/// quantized output would not get the accumulator bits of a plain one.
+struct Problem {
+  std::int64_t m, n, k;  ///< `k` must not be zero. For a gated matmul, `n` counts both halves.
+  bool has_residual = false, has_activation = false;
+  bool has_column_scales = false;  ///< See the function of that name, in scaled_kernels.cuh.
 
-  constexpr bool operator==(const Tile&) const = default;
-
-  /// The tile that is stored.
-  constexpr Tile output() const {
-    return {rows, gated ? columns / 2 : columns, ping_pong, scaled, staging_bytes};
+  static Problem of(const GemmShape& shape, const EpilogueParams& epilogue,
+                    bool has_column_scales = false) {
+    return {shape.m,
+            shape.n,
+            shape.k,
+            static_cast<bool>(epilogue.residual),
+            epilogue.activation != Activation::kNone,
+            has_column_scales};
   }
-  /// The number of consumer warpgroups.
-  constexpr int consumers() const { return rows / 64; }
-  constexpr int consumer_rows() const { return ping_pong ? rows : 64; }
-  constexpr int consumer_warps() const { return 4 * consumers(); }
-  /// The number of consumer warps that work on one tile.
-  constexpr int tile_warps() const { return ping_pong ? 4 : consumer_warps(); }
-  /// True if a warp's staging buffer holds all 16 of its rows as 16-bit values.
-  constexpr bool can_stage_whole_tile() const {
-    return !ping_pong && staging_bytes >= 32 * columns;
-  }
-  /// True if the kernel for this tile supports split-K.
-  constexpr bool can_split() const { return !ping_pong && columns <= 128; }
-  /// True if an SM has the registers for two CTAs.
-  constexpr bool fits_two_per_sm() const { return rows * columns <= 64 * 64; }
-  constexpr int element_bytes() const { return scaled ? 1 : 2; }
-  constexpr int stage_bytes() const { return (rows + columns) * kTileKBytes; }
-  /// The size of StageScales.
-  constexpr int scale_bytes() const { return scaled ? 4 * (rows + columns + 8) : 0; }
+  bool operator==(const Problem&) const = default;
 };
-
-constexpr Tile ping_pong(int rows, int columns) { return {rows, columns, true}; }
-constexpr Tile scaled(int rows, int columns, int staging_bytes = 4096) {
-  return {rows, columns, false, true, staging_bytes};
-}
-constexpr Tile gated(Tile tile) {
-  tile.gated = true;
-  return tile;
-}
-
-/// Every tile that some kernel is compiled for.
-inline constexpr std::array kTiles = {
-    Tile{64, 32},           Tile{64, 64},           Tile{128, 64},
-    Tile{128, 96},          Tile{128, 128},         Tile{128, 192},
-    Tile{128, 256},         ping_pong(128, 128),    ping_pong(128, 160),
-    scaled(64, 32),         scaled(64, 64),         scaled(64, 128, 8192),
-    scaled(128, 64),        scaled(128, 96),        scaled(128, 128),
-    scaled(128, 128, 8192), scaled(128, 192, 6144), scaled(128, 256, 8192),
-    gated({128, 192}),      gated({128, 256}),      gated(ping_pong(128, 128))};
 
 inline constexpr int kMaxStages = 16;
-/// The most smem that a CTA can have on Hopper, less 1 KB for its mbarriers.
-inline constexpr int kSm90SmemBytes = 226 * 1024;
-
-/// A cluster computes `rows` x `columns` neighbouring tiles, which together are a cluster tile.
-/// Each of those tiles has `splits` CTAs, which split K.
-struct ClusterShape {
-  int rows = 1, columns = 1, splits = 1;
-
-  SPOTWELD_INLINE constexpr int tiles() const { return rows * columns; }
-  SPOTWELD_INLINE constexpr int ctas() const { return tiles() * splits; }
-};
-
-/// A tile and a cluster shape that plan_tiles() may choose.
-struct Candidate {
-  int tile;  ///< An index into kTiles.
-  ClusterShape cluster;
-};
-
-consteval int index_of(const Tile& tile) {
-  return static_cast<int>(&kTiles.at(std::ranges::find(kTiles, tile) - kTiles.begin()) -
-                          kTiles.begin());
-}
-
-/// The candidates for 16-bit operands. They come from a sweep of every tile and cluster over about
-/// a hundred model shapes. A candidate belongs here only if it makes the cost model's choices
-/// faster.
-inline constexpr Candidate kCandidates[] = {
-    {index_of({64, 32}), {1, 1, 1}},
-    {index_of({64, 32}), {1, 1, 6}},
-    {index_of({64, 64}), {1, 1, 1}},
-    {index_of({64, 64}), {1, 2, 4}},
-    {index_of({128, 64}), {1, 1, 1}},
-    {index_of({128, 64}), {1, 4, 1}},
-    {index_of({128, 64}), {2, 1, 1}},
-    {index_of({128, 96}), {1, 4, 2}},
-    {index_of({128, 96}), {2, 2, 1}},
-    {index_of({128, 96}), {2, 2, 2}},
-    {index_of({128, 128}), {2, 1, 1}},
-    {index_of({128, 192}), {1, 1, 1}},
-    {index_of({128, 192}), {2, 1, 1}},
-    {index_of({128, 256}), {2, 1, 1}},
-    {index_of(ping_pong(128, 128)), {1, 2, 1}},
-    {index_of(ping_pong(128, 128)), {1, 4, 1}},
-    {index_of(ping_pong(128, 128)), {2, 1, 1}},
-    {index_of(ping_pong(128, 160)), {2, 1, 1}},
-};
-
-/// The candidates for FP8 operands, from a sweep of their own.
-inline constexpr Candidate kScaledCandidates[] = {
-    {index_of(scaled(64, 32)), {1, 1, 2}},         {index_of(scaled(64, 32)), {1, 1, 3}},
-    {index_of(scaled(64, 32)), {1, 1, 8}},         {index_of(scaled(64, 64)), {1, 1, 1}},
-    {index_of(scaled(64, 64)), {1, 1, 3}},         {index_of(scaled(64, 64)), {1, 2, 4}},
-    {index_of(scaled(64, 128, 8192)), {1, 4, 1}},  {index_of(scaled(128, 64)), {1, 1, 1}},
-    {index_of(scaled(128, 64)), {1, 1, 2}},        {index_of(scaled(128, 64)), {1, 2, 1}},
-    {index_of(scaled(128, 64)), {1, 4, 1}},        {index_of(scaled(128, 64)), {2, 1, 1}},
-    {index_of(scaled(128, 96)), {1, 2, 1}},        {index_of(scaled(128, 128)), {1, 1, 1}},
-    {index_of(scaled(128, 128)), {1, 2, 1}},       {index_of(scaled(128, 128)), {2, 1, 1}},
-    {index_of(scaled(128, 192, 6144)), {2, 1, 1}}, {index_of(scaled(128, 256, 8192)), {2, 1, 1}},
-};
-
-/// The candidates for quantized outputs and users' functors, which are compiled for these few tiles
-/// only. Each is a whole number of quantization groups wide, and a warp can stage a group in FP32.
-inline constexpr Candidate kWideCandidates[] = {
-    {index_of(scaled(64, 128, 8192)), {1, 1, 1}},
-    {index_of(scaled(128, 128, 8192)), {1, 1, 1}},
-    {index_of(scaled(128, 256, 8192)), {2, 1, 1}},
-};
-
-/// The candidates for grouped matmuls: for small, medium and large groups.
-inline constexpr Candidate kGroupedCandidates[] = {
-    {index_of(scaled(64, 128, 8192)), {1, 1, 1}},
-    {index_of(scaled(128, 128)), {1, 1, 1}},
-    {index_of(scaled(128, 256, 8192)), {1, 2, 1}},
-};
-
-/// The candidates for gated matmuls. One CTA of the cluster loads the gate's rows, and the other
-/// those of the up projection.
-inline constexpr Candidate kGatedCandidates[] = {
-    {index_of(gated({128, 192})), {2, 1, 1}},
-    {index_of(gated({128, 256})), {2, 1, 1}},
-    {index_of(gated(ping_pong(128, 128))), {2, 1, 1}},
-};
-static_assert(std::ranges::all_of(kGatedCandidates, [](const Candidate& candidate) {
-  return candidate.cluster.rows == 2 && candidate.cluster.ctas() == 2;
-}));
+/// The most smem that a CTA can have on Hopper, and the part that the stages' mbarriers take.
+inline constexpr int kSm90SmemBytes = 227 * 1024, kBarrierBytes = 16 * kMaxStages;
 
 /// Everything that the launch of the Hopper kernel needs to know about the chosen candidate.
-struct Tiling {
-  int tile;  ///< An index into kTiles.
-  ClusterShape cluster;
+struct Tiling : Candidate {
+  int tile_rows = 0;  ///< The tile's own, unless it is transposed.
   /// The number of cluster tiles along M and along N.
-  std::int64_t cluster_tiles_m, cluster_tiles_n;
-  int clusters = 0;  ///< The number of persistent clusters in the grid.
-  int band_rows;     ///< The height of a band of TileOrder, in cluster tiles.
+  std::int64_t cluster_tiles_m = 0, cluster_tiles_n = 0;
+  int clusters = 0;   ///< The number of persistent clusters in the grid.
+  int band_rows = 0;  ///< The height of a band of TileOrder, in cluster tiles.
   int stages = 0;
-  bool prefetches_weight;  ///< Prefetch the weight into L2 while the previous kernel runs.
+  int scale_bytes = 0;             ///< The size of a stage's scales.
+  bool prefetches_weight = false;  ///< Prefetch the weight into L2 while the previous kernel runs.
+  bool streams_weight = false;     ///< One CTA alone reads each row of the weight.
 
   constexpr std::int64_t cluster_tiles() const { return cluster_tiles_m * cluster_tiles_n; }
 
   /// True if no CTA has a second tile, as with split-K. The epilogue then reuses the stages' smem.
   constexpr bool single_wave() const { return clusters == cluster_tiles(); }
 
-  /// Smem holds the stages, then the warps' staging buffers, and then the stages' scales.
-  constexpr int staging_offset() const {
-    return single_wave() ? 0 : stages * kTiles[tile].stage_bytes();
-  }
+  constexpr int stage_bytes() const { return (tile_rows + kTiles[tile].columns) * kTileKBytes; }
+
+  /// Smem holds the stages, the warps' staging buffers, the stages' scales and their mbarriers.
+  constexpr int staging_offset() const { return single_wave() ? 0 : stages * stage_bytes(); }
   constexpr int scales_offset() const {
     const Tile& t = kTiles[tile];
-    return stages * t.stage_bytes() + (single_wave() ? 0 : t.consumer_warps() * t.staging_bytes);
+    return stages * stage_bytes() + (single_wave() ? 0 : t.consumer_warps() * t.staging_bytes);
   }
-  constexpr int smem_bytes() const { return scales_offset() + stages * kTiles[tile].scale_bytes(); }
+  constexpr int barriers_offset() const { return scales_offset() + stages * scale_bytes; }
+  constexpr int smem_bytes() const { return barriers_offset() + kBarrierBytes; }
 };
 
-/// Returns nothing if the candidate does not suit the shape or the GPU.
-std::optional<Tiling> make_tiling(const Candidate& candidate, const GemmShape& shape,
-                                  const gpu::ClusterCapacity& capacity);
+/// Returns the tilings of a candidate that suit the problem and the GPU. A transposed tile has one
+/// for each number of tiles along M, with the least height that gives that number.
+std::vector<Tiling> tilings_of(const Candidate& candidate, const Problem& problem,
+                               const Hardware& hardware);
 
-/// Picks the candidate that a cost model of an H100 finds fastest. `shape.k` must not be zero.
-SPOTWELD_API Tiling plan_tiles(std::span<const Candidate> candidates, const GemmShape& shape,
-                               const gpu::ClusterCapacity& capacity);
+/// Picks the tiling that cost_model.hpp finds fastest. A thread remembers its recent choices, so
+/// `candidates` must be one of the lists in tiles.hpp.
+SPOTWELD_API Tiling plan_tiles(std::span<const Candidate> candidates, const Problem& problem,
+                               const Hardware& hardware);
 
 /// Picks a tile of kWideCandidates. It splits K as the best of kScaledCandidates would, so that
 /// every kind of output gets the same accumulator bits.
-SPOTWELD_API Tiling plan_wide_tiles(const GemmShape& shape, const gpu::ClusterCapacity& capacity);
+SPOTWELD_API Tiling plan_wide_tiles(const Problem& problem, const Hardware& hardware);
 
-/// Picks one of kGatedCandidates, where `shape.n` counts both halves. It returns nothing if a plain
-/// matmul and an activation kernel would be faster, or would give other bits by splitting K.
-SPOTWELD_API std::optional<Tiling> plan_gated_tiles(const GemmShape& shape,
-                                                    const gpu::ClusterCapacity& capacity);
+/// Picks one of kGatedCandidates or kGatedScaledCandidates. It returns nothing if a plain matmul
+/// and an activation kernel would be faster, or would give other bits by splitting K.
+std::optional<Tiling> plan_gated_tiles(bool scaled, const Problem& problem,
+                                       const Hardware& hardware);
 
 /// The most tiles along M that `groups` groups can need, since each group starts a new tile.
 constexpr std::int64_t max_tiles_m(std::int64_t rows, std::int64_t tile_rows, int groups) {
@@ -228,10 +123,10 @@ constexpr std::int64_t max_tiles_m(std::int64_t rows, std::int64_t tile_rows, in
 
 /// Picks the tiling of a grouped FP8 matmul from the mean size of a group. Only the device knows
 /// the offsets, so `cluster_tiles_m` is an upper bound.
-Tiling plan_grouped_tiles(const GemmShape& shape, int groups, const gpu::ClusterCapacity& capacity);
+Tiling plan_grouped_tiles(const Problem& problem, int groups, const Hardware& hardware);
 
 /// The tiling of a grouped matmul on a given candidate, which must not split K.
-Tiling make_grouped_tiling(const Candidate& candidate, const GemmShape& shape, int groups,
-                           const gpu::ClusterCapacity& capacity);
+Tiling make_grouped_tiling(const Candidate& candidate, const Problem& problem, int groups,
+                           const Hardware& hardware);
 
 }  // namespace spotweld::gemm

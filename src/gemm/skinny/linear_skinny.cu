@@ -78,11 +78,12 @@ __global__ void __launch_bounds__((kNTiles == 1 ? 24 : kSkinnyWarps) * kWarpSize
 
 void linear_skinny(const SkinnyParams& p, const Queue& queue) {
   const std::int64_t row_bytes = p.shape.k * size_of(p.dtype());
-  const SkinnyPlan plan = plan_skinny(p.shape.n, p.shape.k, size_of(p.dtype()), queue.sm_count());
+  const SkinnyPlan plan =
+      plan_skinny(p.shape.n, p.shape.k, size_of(p.dtype()), Hardware::of(queue));
   const std::int64_t aligned =
       aligned_bytes(row_bytes, p.x.rows.aligned_to(kPackBytes) && p.weight.aligned_to(kPackBytes));
   const std::int64_t ctas = ceil_div(p.shape.n, plan.n_tiles * kMmaColumns);
-  const auto prefetch = SkinnyPrefetch::paced(plan, aligned, ctas, queue.sm_count());
+  const auto prefetch = SkinnyPrefetch::paced(plan, aligned, ctas, Hardware::of(queue));
   with_half_dtype(p.dtype(), [&]<class T> {
     launch(
         plan.n_tiles == 1 ? skinny_kernel<T, 1, SkinnyParams> : skinny_kernel<T, 2, SkinnyParams>,
@@ -95,7 +96,7 @@ void linear_skinny(const LinearBatch& batch, const Queue& queue) {
   const LinearParams& p = batch.first;
   const std::int64_t row_bytes = p.shape.k * size_of(p.dtype());
   const SkinnyPlan plan =
-      plan_skinny(batch.count * p.shape.n, p.shape.k, size_of(p.dtype()), queue.sm_count());
+      plan_skinny(batch.count * p.shape.n, p.shape.k, size_of(p.dtype()), Hardware::of(queue));
   const std::int64_t aligned = aligned_bytes(
       row_bytes, p.x.aligned_to(kPackBytes) && p.weight.aligned_to(kPackBytes) &&
                      batch.x_bytes % kPackBytes == 0 && batch.weight_bytes % kPackBytes == 0);

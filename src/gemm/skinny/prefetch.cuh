@@ -28,15 +28,16 @@ class SkinnyPrefetch {
 
   /// A shorter burst and then the paced prefetch, in the first wave of a grid of `ctas`.
   static SkinnyPrefetch paced(const SkinnyPlan& plan, std::int64_t aligned_bytes, std::int64_t ctas,
-                              int sm_count) {
+                              const Hardware& hardware) {
     SkinnyPrefetch prefetch(plan, aligned_bytes);
     if (plan.has_small_weight || aligned_bytes == 0 || plan.warps == 1) return prefetch;
-    const std::int64_t wave = std::min<std::int64_t>(ctas, sm_count * (kSkinnyWarps / plan.warps));
+    const std::int64_t wave =
+        std::min<std::int64_t>(ctas, hardware.sm_count * (kSkinnyWarps / plan.warps));
     prefetch.first_wave_ = wave;
     prefetch.burst_rows_ = aligned_bytes <= kMaxRowBytes / 2 ? plan.n_tiles : 1;
-    prefetch.paced_rows_ =
-        std::min<int>(plan.n_tiles * gpu::kMmaColumns, kL2Bytes / (wave * prefetch.row_bytes_));
-    prefetch.piece_cycles_ = wave * kPieceBytes / kBytesPerCycle;
+    const double kept_rows = kL2Share * hardware.l2_bytes / (wave * prefetch.row_bytes_);
+    prefetch.paced_rows_ = std::min<int>(plan.n_tiles * gpu::kMmaColumns, kept_rows);
+    prefetch.piece_cycles_ = wave * kPieceBytes / (kDramShare * hardware.dram_bytes_per_cycle);
     return prefetch;
   }
 
@@ -70,9 +71,9 @@ class SkinnyPrefetch {
   }
 
  private:
-  /// An H100's L2 keeps about this much of what is fetched, and its DRAM gives a little more than
-  /// this many bytes in an SM's cycle.
-  static constexpr int kL2Bytes = 24 << 20, kBytesPerCycle = 1500;
+  /// L2 keeps about this share of its size of what is fetched, and DRAM gives a little more than
+  /// this share of its peak rate.
+  static constexpr double kL2Share = 0.48, kDramShare = 0.886;
   static constexpr int kMaxRowBytes = 32768, kPieceBytes = 2048;
 
   __device__ __forceinline__ void pace(const Matrix& weight, std::int64_t first_row, std::int64_t n,

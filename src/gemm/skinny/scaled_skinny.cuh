@@ -162,13 +162,13 @@ __global__ void __launch_bounds__(kSkinnyWarps* gpu::kWarpSize, 1)
 
 template <class Output>
 void scaled_skinny(const ScaledParams& p, const Output& output, const gpu::Queue& queue) {
-  const SkinnyPlan plan = plan_skinny(p.shape.n, p.shape.k, 1, queue.sm_count());
+  const SkinnyPlan plan = plan_skinny(p.shape.n, p.shape.k, 1, Hardware::of(queue));
   const std::int64_t aligned = aligned_bytes(
       p.shape.k, p.a.codes.aligned_to(gpu::kPackBytes) && p.b.codes.aligned_to(gpu::kPackBytes));
   ScaledSkinnyParams<Output> params{p.shape, p.a, p.b, aligned, {plan, aligned}, output};
   if constexpr (Output::kPlain) {
     const std::int64_t ctas = ceil_div(p.shape.n, plan.n_tiles * gpu::kMmaColumns);
-    params.prefetch = SkinnyPrefetch::paced(plan, aligned, ctas, queue.sm_count());
+    params.prefetch = SkinnyPrefetch::paced(plan, aligned, ctas, Hardware::of(queue));
     gpu::launch(
         plan.n_tiles == 1 ? scaled_skinny_kernel<1, Output> : scaled_skinny_kernel<2, Output>,
         skinny_launch(plan, ctas), queue, params);

@@ -3,22 +3,26 @@
 //
 // Warp roles
 //
-//   Consumer warpgroups  One or two, which come first in the CTA. They run the mainloop, which
+//   Consumer warpgroups  One to three, which come first in the CTA. They run the mainloop, which
 //                        accumulates in FP32 registers, and then the epilogue.
 //   Producer warp        The first warp after them. It loads both operands' k-tiles with TMA.
 //   Scale-loader warps   The next three, for FP8 only. They add each k-tile's scales to its stage.
 //
-// Two consumers are either cooperative, with 64 rows of every tile each, or ping-pong, with whole
+// Consumers are either cooperative, with an equal share of every tile, or ping-pong, with whole
 // tiles in alternation. Ping-pong hides one consumer's epilogue behind the other's mainloop, which
 // pays when K is short.
+//
+// A WGMMA has 64 rows, but its width can be any multiple of 8. A transposed tile puts the rows of x
+// along that width, and has a mainloop for each. The host can then fit the tile's height to M.
 //
 // The CTAs along the grid's y axis form a cluster. Neighbouring tiles share their common operand by
 // TMA multicast. A small output also uses split-K over the cluster, and adds the splits in order
 // through distributed smem. No matmul needs scratch memory or atomics, so its bits are the same
 // from run to run.
 //
-// Files, of which only the last three know how the operands are multiplied
+// Files, of which only the last five know how the operands are multiplied
 //
+//   ../schedule/tiles.hpp   The tiles that are compiled.
 //   ../schedule/tiling.hpp  The host's choice of tile, cluster and number of stages.
 //   tile_scheduler.cuh      Which work tiles a CTA computes.
 //   operand_pipeline.cuh    The stages, and the producer warp that fills them.
@@ -26,16 +30,20 @@
 //   output.cuh              The choice of epilogue path, and the split-K reduction.
 //   tma_store.cuh           The fast epilogue for 16-bit outputs.
 //   tma_store_fp8.cuh       The fast epilogue for FP8 outputs.
-//   linear_sm90.cu          The 16-bit mainloop, and its gated form.
+//   transposed_output.cuh   The epilogues of a transposed tile.
+//   half_mainloop.cuh       The 16-bit mainloop.
+//   gated_mainloop.cuh      The gate that can follow either mainloop.
 //   scaled_sm90.cuh         The FP8 mainloop.
 //   scale_loader.cuh        The scale-loader warps.
+//   stage_scales.cuh        The scales in a stage.
 //
 // The kernel is a template on an Output (epilogue/epilogue.cuh) and on a Mainloop, which has:
 //
-//   void operator()(OperandPipeline<kTile>&, unsigned first_row, TileAcc<kTile.output()>&,
-//                   auto all_issued)
-//     Consumes one work tile's stages, and leaves the product of the consumer's rows in the
-//     accumulator. For ping-pong it must call all_issued() after it has issued its last WGMMA.
+//   void operator()(OperandPipeline<kTile>&, const WorkTile&, unsigned first_row,
+//                   TileAcc<kTile.output()>&, auto all_issued)
+//     Consumes one work tile's stages, and leaves the product of the consumer's rows of the A
+//     operand in the accumulator. For ping-pong it must call all_issued() after it has issued its
+//     last WGMMA.
 //   void load_scales(OperandPipeline<kTile>&, unsigned loader)
 //     The body of a scale-loader warp. Only FP8 needs it.
 //   GroupOptions group_options
@@ -70,14 +78,29 @@ struct Sm90Params {
 };
 
 template <class Output, Tile kTile>
-using TmaStoreFor = std::conditional_t<Output::kPlain, TmaStore<Output, kTile>, TmaStoreFp8<kTile>>;
+using TmaStoreFor = std::conditional_t<
+    kTile.transposed, TransposedTmaStore<Output, kTile>,
+    std::conditional_t<Output::kPlain, TmaStore<Output, kTile>, TmaStoreFp8<kTile>>>;
 
-/// The producer gets a whole warpgroup if it has scale loaders beside it, or if two consumers need
-/// the registers that the warpgroup gives up.
+/// The producer gets a whole warpgroup if it has scale loaders beside it, or if several consumers
+/// need the registers that the warpgroup gives up.
 constexpr int cta_threads(const Tile& tile) {
   const bool lone_producer = tile.consumers() == 1 && !tile.scaled;
   return tile.consumers() * gpu::kWarpgroupThreads +
          (lone_producer ? gpu::kWarpSize : gpu::kWarpgroupThreads);
+}
+
+/// False if the staging buffer is too small for store_through_smem(). The host must then choose the
+/// tile only for outputs that TMA can store.
+template <class Output>
+constexpr bool can_stage(const Tile& tile) {
+  return tile.staging_bytes >= gpu::kMmaRows * Output::kWidth * sizeof(float);
+}
+
+/// Two consumers that take turns at the tensor cores each wait at their own barrier, at which the
+/// other one arrives once it has issued its WGMMAs.
+__device__ __forceinline__ gpu::NamedBarrier turn_of(unsigned consumer) {
+  return {1 + consumer, 2 * gpu::kWarpgroupThreads};
 }
 
 /// The body of a consumer warp: the mainloop and the epilogue of one work tile after another.
@@ -87,14 +110,13 @@ __device__ __forceinline__ void consume(const Sm90Params<Mainloop, Output>& p,
                                         std::byte* smem) {
   constexpr Tile kOut = kTile.output();
   const unsigned consumer = warp / 4;
-  const unsigned first_row = kTile.ping_pong ? 0 : consumer * kTile.consumer_rows();
+  const unsigned first_row = kTile.ping_pong ? 0 : consumer * kOut.consumer_rows();
   const SchedulerParams& schedule = p.pipeline.scheduler;
   std::byte* staging = smem + p.staging_offset + warp * kTile.staging_bytes;
   TmaStoreFor<Output, kOut> tma_store(p.out, p.output, p.shape, gpu::smem_address(staging));
-  // These two barriers put the ping-pong consumers' mainloops in order.
-  const gpu::NamedBarrier my_turn{1 + consumer, 2 * gpu::kWarpgroupThreads};
-  const gpu::NamedBarrier other_turn{2 - consumer, 2 * gpu::kWarpgroupThreads};
+  const gpu::NamedBarrier my_turn = turn_of(consumer), other_turn = turn_of(consumer ^ 1);
   const gpu::NamedBarrier mainloop_done{3, kTile.tile_warps() * gpu::kWarpSize};
+  if (kTile.takes_turns() && consumer == 1) other_turn.arrive();
   gpu::pdl_wait();
   gpu::pdl_launch_dependents();
 
@@ -102,7 +124,7 @@ __device__ __forceinline__ void consume(const Sm90Params<Mainloop, Output>& p,
   WorkTile work;
   for (unsigned work_id = blockIdx.x + (kTile.ping_pong ? consumer * gridDim.x : 0);
        scheduler.find(work_id, work); work_id += (kTile.ping_pong ? 2 : 1) * gridDim.x) {
-    const TileOrigin<kOut> origin{work.row + first_row + warp % 4 * gpu::kMmaRows, work.column};
+    const auto origin = origin_of<kOut>(work, first_row, warp);
     if (p.uses_tma_store) tma_store.prepare(origin);
     if (kTile.ping_pong && work_id != blockIdx.x) {
       pipeline.skip_work_tile();
@@ -113,7 +135,7 @@ __device__ __forceinline__ void consume(const Sm90Params<Mainloop, Output>& p,
     if (work.expert < 0) {
       acc = acc.all(fill_value(work.expert));
     } else {
-      p.mainloop(pipeline, first_row, acc, [&] {
+      p.mainloop(pipeline, work, first_row, acc, [&] {
         if (kTile.ping_pong && work_id + gridDim.x < schedule.order.size()) other_turn.arrive();
       });
     }
@@ -129,11 +151,13 @@ __device__ __forceinline__ void consume(const Sm90Params<Mainloop, Output>& p,
     } else if (kTile.ping_pong || schedule.cluster.splits == 1) {
       if (leaves_group && origin.row >= work.end_row) continue;
       if (leaves_group) tma_store.drain();
-      store_through_smem(p.output, region, origin, acc, staging);
+      if constexpr (can_stage<Output>(kTile))
+        store_through_smem(p.output, region, origin, acc, staging);
     } else if constexpr (kTile.can_split()) {
       reduce_split_k<kTile>(p.output, region, schedule.cluster, pipeline.coord(), work, acc, smem);
     }
   }
+  if (kTile.takes_turns() && consumer == 0) my_turn.sync();  // The last turn has no k-tile.
   tma_store.drain();
   // This CTA's smem must stay alive while its peers release its stages or read its accumulators.
   if (gridDim.y > 1) gpu::cluster_sync();
@@ -151,18 +175,17 @@ __global__ void __launch_bounds__(cta_threads(kTiles[kIndex]),
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   constexpr Tile kTile = kTiles[kIndex];
   extern __shared__ __align__(1024) std::byte smem[];
-  __shared__ gpu::PipelineBarriers<kMaxStages> barriers;
-  OperandPipeline<kTile> pipeline(p.pipeline, barriers, smem);
+  OperandPipeline<kTile> pipeline(p.pipeline, smem);
   const unsigned warp = gpu::warp_uniform(gpu::warp_id());
   if (warp / 4 == kTile.consumers()) {
-    if constexpr (kTile.consumers() == 2) gpu::setmaxnreg_dec<40>();
+    if constexpr (kTile.consumers() > 1) gpu::setmaxnreg_dec<kTile.consumers() == 2 ? 40 : 32>();
     if (warp % 4 == 0) {
       pipeline.produce();
     } else if constexpr (kTile.scaled) {
       p.mainloop.load_scales(pipeline, warp % 4 - 1);
     }
   } else {
-    if constexpr (kTile.consumers() == 2) gpu::setmaxnreg_inc<232>();
+    if constexpr (kTile.consumers() > 1) gpu::setmaxnreg_inc<kTile.consumers() == 2 ? 232 : 160>();
     consume(p, pipeline, warp, smem);
   }
 #endif

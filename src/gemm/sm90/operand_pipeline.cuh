@@ -7,9 +7,11 @@
 // loads overlap this tile's epilogue.
 //
 // In a cluster, the CTAs that need the same rows of an operand each load an equal share of those
-// rows, and multicast it to the others.
+// rows, and multicast it to the others. L2 can also serve neighbouring SMs' requests for one line
+// together, so a tile often does as well with no cluster.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "gemm/sm90/tile_scheduler.cuh"
@@ -64,21 +66,27 @@ struct TmaOperand {
 struct PipelineParams {
   TmaOperand x, weight;
   SchedulerParams scheduler;
-  int k_tiles, stages, scales_offset;
-  bool prefetches_weight;
+  int k_tiles, stages;
+  int stage_bytes, scale_bytes, scales_offset, barriers_offset;
+  bool prefetches_weight, streams_weight;
 
   static PipelineParams of(const GemmShape& shape, const Matrix& x, const Matrix& weight,
                            const Tiling& tiling, const Groups& groups = {},
                            ExpertLayout experts = {}) {
     const Tile tile = kTiles[tiling.tile];
     const ClusterShape cluster = tiling.cluster;
-    return {TmaOperand::of(x, shape.m, shape.k, tile.rows / cluster.columns),
-            TmaOperand::of(weight, shape.n, shape.k, tile.columns / cluster.rows, experts),
+    const int weight_boxes = tile.gated ? 2 : cluster.rows;
+    return {TmaOperand::of(x, shape.m, shape.k, tiling.tile_rows / cluster.columns),
+            TmaOperand::of(weight, shape.n, shape.k, tile.columns / weight_boxes, experts),
             SchedulerParams::of(shape, tiling, groups),
             static_cast<int>(ceil_div(shape.k * tile.element_bytes(), kTileKBytes)),
             tiling.stages,
+            tiling.stage_bytes(),
+            tiling.scale_bytes,
             tiling.scales_offset(),
-            tiling.prefetches_weight};
+            tiling.barriers_offset(),
+            tiling.prefetches_weight,
+            tiling.streams_weight};
   }
 };
 
@@ -93,12 +101,11 @@ class OperandPipeline {
   static constexpr int kTileK = kTileKBytes / kTile.element_bytes();
 
   /// Every thread of the cluster must construct it. The stages start at `smem`.
-  __device__ __forceinline__ OperandPipeline(const PipelineParams& p,
-                                             gpu::PipelineBarriers<kMaxStages>& barriers,
-                                             std::byte* smem)
+  __device__ __forceinline__ OperandPipeline(const PipelineParams& p, std::byte* smem)
       : p_(p),
         coord_(p.scheduler.cluster, p.k_tiles),
-        pipeline_(barriers, smem, coord_.first_peer, p.scheduler.cluster.tiles()) {
+        pipeline_(barriers_in(smem), smem, coord_.first_peer, p.scheduler.cluster.tiles()) {
+    Barriers& barriers = barriers_in(smem);
     if (threadIdx.x < p.stages) {
       barriers.full[threadIdx.x].init(1 + kScaleArrivals);
       barriers.empty[threadIdx.x].init(kTile.tile_warps() *
@@ -113,55 +120,34 @@ class OperandPipeline {
 
   /// The body of the producer warp.
   __device__ __forceinline__ void produce() {
-    const ClusterShape cluster = p_.scheduler.cluster;
-    const int x_offset = p_.x.box_rows * coord_.column;
-    const int weight_offset = p_.weight.box_rows * coord_.row;
-    // The CTAs in one row of the cluster share x, and those in one column share the weight.
-    unsigned x_mask = 0;
-    for (int i = 0; i < cluster.columns; ++i) x_mask |= 1 << i * cluster.rows;
-    x_mask <<= coord_.first_peer + coord_.row;
-    const unsigned weight_mask = ((1 << cluster.rows) - 1) << (blockIdx.y - coord_.row);
-    const int k_begin = coord_.first_k_tile * kTileK;
-    const int k_end = k_begin + coord_.k_tiles * kTileK;
-
     TileScheduler<kTile> tiles = scheduler();
     if (tiles.is_grouped()) gpu::pdl_wait();
     WorkTile work;
     for (unsigned work_id = blockIdx.x; tiles.find(work_id, work); work_id += gridDim.x) {
       if (work.expert < 0) continue;
-      const BoxLoad x{p_.x.map_at(work.row + x_offset), work.row + x_offset, x_offset, x_mask};
-      // The two CTAs of a gated matmul take the same rows, each from its own half of the weight.
-      const int expert = kTile.gated ? coord_.row : work.expert;
-      const int row_in_tile = kTile.gated ? 0 : weight_offset;
-      const BoxLoad weight{p_.weight.map_at(work.column + row_in_tile),
-                           expert * p_.weight.expert_stride_rows + work.column + row_in_tile,
-                           kTile.rows + weight_offset, weight_mask};
+      const BoxLoad x = share_of_x(work), weight = share_of_weight(work);
       constexpr int kHalves = kTile.gated ? 2 : 1;
-      const int loaded_rows = p_.x.valid_rows(work.row, kTile.rows) +
-                              kHalves * p_.weight.valid_rows(work.column, kTile.columns / kHalves);
+      // The count includes the rows that peers multicast into this CTA's stages.
+      const int rows = p_.x.valid_rows(work.row, tile_rows()) +
+                       kHalves * p_.weight.valid_rows(work.column, kTile.output().columns);
       if (work_id == blockIdx.x) {
-        // Prefetches are safe before pdl_wait(), so they overlap the previous kernel.
-        if (gpu::elect_one()) {
-          if (x.map != nullptr) x.map->prefetch_descriptor();
-          if (weight.map != nullptr) weight.map->prefetch_descriptor();
-          // All rows of tiles read the same weight, so only the top row prefetches it.
-          if (p_.prefetches_weight && weight.map != nullptr && work.row == 0) {
-            for (int k = k_begin; k < k_end; k += kTileK) weight.map->prefetch_l2(weight.row, k);
-          }
-        }
+        if (gpu::elect_one()) prefetch(x, weight, work);
         gpu::pdl_wait();
       }
+      // This loop sets the pace of a small tile, so each kind of load has one with no branches.
+      with_loader(x, [&](auto load_x) {
+        with_weight_loader(weight, [&](auto load_weight) {
 #pragma unroll 1
-      for (int k = k_begin; k < k_end; k += kTileK) {
-        pipeline_.producer_acquire(state_);
-        if (gpu::elect_one()) {
-          // The count includes the bytes that peers multicast into this stage.
-          pipeline_.producer_expect_tx(state_, loaded_rows * kTileKBytes);
-          load(x, k);
-          load(weight, k);
-        }
-        advance();
-      }
+          for (int k = k_begin(); k < k_end(); k += kTileK, advance()) {
+            pipeline_.producer_acquire(state_);
+            const Slot slot{stage_address(), k, pipeline_.full_barrier(state_)};
+            if (!gpu::elect_one()) continue;
+            pipeline_.producer_expect_tx(state_, rows * kTileKBytes);
+            load_x(slot);
+            load_weight(slot);
+          }
+        });
+      });
     }
   }
 
@@ -178,22 +164,22 @@ class OperandPipeline {
   /// The scales that belong to a stage.
   template <class Scales>
   __device__ Scales& scales(unsigned stage) const {
-    static_assert(sizeof(Scales) == kTile.scale_bytes());
-    return static_cast<Scales*>(
-        __cvta_shared_to_generic(pipeline_.stage_address(0) + p_.scales_offset))[stage];
+    static_assert(offsetof(Scales, columns) == kTile.scale_bytes());
+    return *static_cast<Scales*>(__cvta_shared_to_generic(
+        pipeline_.base_address() + p_.scales_offset + stage * p_.scale_bytes));
   }
 
   struct Stage {
-    gpu::SmemDescriptor x, weight;
+    gpu::SmemDescriptor a, b;
     unsigned index;
   };
 
-  /// The WGMMA descriptors of the current stage, full or not, with `x` at the tile's `first_row`.
+  /// The WGMMA descriptors of the current stage, full or not, with `a` at its row `first_row`.
   __device__ __forceinline__ Stage current_stage(unsigned first_row) const {
-    const auto first = gpu::SmemDescriptor::at(pipeline_.stage_address(0));
-    const unsigned offset = state_.index() * kTile.stage_bytes();
-    return {first + (offset + first_row * kTileKBytes), first + (offset + kTile.rows * kTileKBytes),
-            state_.index()};
+    const auto first = gpu::SmemDescriptor::at(pipeline_.base_address());
+    const unsigned x = state_.index() * stage_bytes(), weight = x + tile_rows() * kTileKBytes;
+    return {first + ((kTile.transposed ? weight : x) + first_row * kTileKBytes),
+            first + (kTile.transposed ? x : weight), state_.index()};
   }
 
   __device__ __forceinline__ bool consumer_test_wait() {
@@ -235,17 +221,95 @@ class OperandPipeline {
     unsigned multicast_mask;    ///< A bit for each CTA that receives it.
   };
 
-  __device__ __forceinline__ void load(const BoxLoad& box, int k) {
-    if (box.map == nullptr) return;
-    const unsigned target = pipeline_.stage_address(state_.index()) + box.stage_row * kTileKBytes;
-    gpu::Mbarrier& full = pipeline_.full_barrier(state_);
-    if (box.multicast_mask == 1U << blockIdx.y) return box.map->load(target, box.row, k, full);
-    box.map->multicast(target, box.row, k, full, box.multicast_mask);
+  /// One k-tile's place in the ring.
+  struct Slot {
+    unsigned stage_address;
+    int k;
+    gpu::Mbarrier& full;
+
+    __device__ unsigned target(const BoxLoad& box) const {
+      return stage_address + box.stage_row * kTileKBytes;
+    }
+  };
+
+  using Barriers = gpu::PipelineBarriers<kMaxStages>;
+  static_assert(sizeof(Barriers) == kBarrierBytes);
+
+  __device__ Barriers& barriers_in(std::byte* smem) const {
+    return *reinterpret_cast<Barriers*>(smem + p_.barriers_offset);
+  }
+  __device__ int tile_rows() const { return scheduler().tile_rows(); }
+  __device__ int stage_bytes() const {
+    return kTile.transposed ? p_.stage_bytes : (kTile.rows + kTile.columns) * kTileKBytes;
+  }
+
+  __device__ unsigned stage_address() const {
+    return pipeline_.base_address() + state_.index() * stage_bytes();
+  }
+  __device__ int k_begin() const { return coord_.first_k_tile * kTileK; }
+  __device__ int k_end() const { return k_begin() + coord_.k_tiles * kTileK; }
+
+  /// The CTAs in one row of the cluster share x.
+  __device__ __forceinline__ BoxLoad share_of_x(const WorkTile& work) const {
+    const int offset = p_.x.box_rows * coord_.column;
+    return {p_.x.map_at(work.row + offset), work.row + offset, offset,
+            p_.scheduler.row_mask << (coord_.first_peer + coord_.row)};
+  }
+
+  /// The CTAs in one column of the cluster share the weight. The two of a gated matmul take the
+  /// same rows, each from its own half.
+  __device__ __forceinline__ BoxLoad share_of_weight(const WorkTile& work) const {
+    const int offset = p_.weight.box_rows * coord_.row;
+    const int expert = kTile.gated ? coord_.row : work.expert;
+    const int row = work.column + (kTile.gated ? 0 : offset);
+    return {p_.weight.map_at(row), expert * p_.weight.expert_stride_rows + row,
+            tile_rows() + offset,
+            ((1U << p_.scheduler.cluster.rows) - 1) << (blockIdx.y - coord_.row)};
+  }
+
+  /// Prefetches are safe before pdl_wait(), so they overlap the previous kernel.
+  __device__ __forceinline__ void prefetch(const BoxLoad& x, const BoxLoad& weight,
+                                           const WorkTile& work) const {
+    if (x.map != nullptr) x.map->prefetch_descriptor();
+    if (weight.map == nullptr) return;
+    weight.map->prefetch_descriptor();
+    // All rows of tiles read the same weight, so only the top row prefetches it.
+    if (!p_.prefetches_weight || work.row != 0) return;
+#pragma unroll 1
+    for (int k = k_begin(); k < k_end(); k += kTileK) weight.map->prefetch_l2(weight.row, k);
+  }
+
+  /// Calls `run(load)`, where `load(slot)` starts to load one k-tile of the box.
+  template <class Run>
+  __device__ __forceinline__ static void with_loader(const BoxLoad& box, Run run) {
+    if (box.map == nullptr) return run([](const Slot&) {});
+    if (box.multicast_mask == 1U << blockIdx.y) {
+      return run([&](const Slot& at) { box.map->load(at.target(box), box.row, at.k, at.full); });
+    }
+    run([&](const Slot& at) {
+      box.map->multicast(at.target(box), box.row, at.k, at.full, box.multicast_mask);
+    });
+  }
+
+  template <class Run>
+  __device__ __forceinline__ void with_weight_loader(const BoxLoad& box, Run run) const {
+    if constexpr (kTile.gated) {
+      if (box.map == nullptr || p_.scheduler.cluster.rows == 2) return with_loader(box, run);
+      // With no peer to load the up projection's rows, a CTA loads both halves.
+      run([&](const Slot& at) {
+        box.map->load(at.target(box), box.row, at.k, at.full);
+        box.map->load(at.target(box) + kTile.columns / 2 * kTileKBytes,
+                      box.row + p_.weight.expert_stride_rows, at.k, at.full);
+      });
+    } else {
+      if (box.map == nullptr || !p_.streams_weight) return with_loader(box, run);
+      run([&](const Slot& at) { box.map->load_streamed(at.target(box), box.row, at.k, at.full); });
+    }
   }
 
   const PipelineParams& p_;
   ClusterCoord coord_;
-  gpu::MulticastPipeline<kMaxStages, kTile.stage_bytes()> pipeline_;
+  gpu::MulticastPipeline<kMaxStages> pipeline_;
   gpu::PipelineState state_;
 };
 

@@ -4,12 +4,15 @@
 //   the write to TMA, so that the next mainloop starts sooner. It needs an aligned output.
 // - store_through_smem() transposes through a staging tile, and takes any output and any epilogue.
 // - reduce_split_k(), below, first adds up the accumulators of the CTAs that split K.
+//
+// A transposed tile has its own forms of the first two, in transposed_output.cuh.
 #pragma once
 
 #include <cstdint>
 
 #include "gemm/epilogue/staging_tile.cuh"
 #include "gemm/sm90/operand_pipeline.cuh"
+#include "gemm/sm90/transposed_output.cuh"
 
 namespace spotweld::gemm {
 
@@ -17,24 +20,28 @@ namespace spotweld::gemm {
 template <Tile kTile>
 using TileOrigin = WarpOrigin<kTile.columns, gpu::kWgmmaRows>;
 
+/// `first_row` is the consumer's first row of the WGMMAs' A operand.
+template <Tile kTile>
+__device__ __forceinline__ auto origin_of(const WorkTile& work, unsigned first_row, unsigned warp) {
+  if constexpr (kTile.transposed) {
+    return TransposedOrigin<kTile>{work.row, work.column + int(first_row), work.end_row};
+  } else {
+    return TileOrigin<kTile>{work.row + first_row + warp % 4 * gpu::kMmaRows, work.column};
+  }
+}
+
 /// One consumer thread's share of a tile.
 template <Tile kTile>
-using TileAcc = Floats<kTile.consumer_rows() * kTile.columns / gpu::kWarpgroupThreads>;
+using TileAcc = Floats<kTile.wgmmas * kTile.wgmma_registers()>;
 
 /// Prefetches a warp's rows of the residual into L2, a lane to a row, ahead of the mainloop.
 template <Tile kTile>
 __device__ __forceinline__ void prefetch_residual(const Matrix& residual, const GemmShape& shape,
                                                   const TileOrigin<kTile>& origin) {
-  constexpr int kWgmmas = kTile.consumer_rows() / gpu::kWgmmaRows;
   const unsigned wgmma = gpu::lane_id() / gpu::kMmaRows;
   const std::int64_t row = origin.row + wgmma * gpu::kWgmmaRows + gpu::lane_id() % gpu::kMmaRows;
-  if (!residual || residual.first.step != 1 || wgmma >= kWgmmas || row >= shape.m) return;
-  const int bytes = size_of(residual.first.dtype);
-  const std::int64_t end = min(origin.column + kTile.columns, shape.n) * bytes;
-#pragma unroll 1
-  for (std::int64_t byte = origin.column * bytes; byte < end; byte += 128) {
-    gpu::prefetch_l2(residual[row].data + byte);
-  }
+  if (!residual || wgmma >= kTile.wgmmas || row >= shape.m) return;
+  prefetch_columns(residual[row], origin.column, kTile.columns, shape);
 }
 
 /// The split-K reduction, which every consumer thread of the cluster must call. Each CTA writes its
@@ -47,10 +54,19 @@ __device__ __forceinline__ void reduce_split_k(const Output& output, const Regio
                                                const TileAcc<kTile>& acc, std::byte* smem) {
   using TileStaging = StagingTile<kTile.columns>;
   constexpr int kWidth = Output::kWidth;
+  constexpr int kFragments = kTile.wgmma_registers() / 16;
+  const unsigned warp = gpu::warp_id();
+  const unsigned first_row = warp / 4 * kTile.consumer_rows() + warp % 4 * gpu::kMmaRows;
 #pragma unroll
-  for (int i = 0; i < kTile.columns / TileStaging::kFragmentColumns; ++i) {
-    TileStaging(smem).write(gpu::warp_id() * gpu::kMmaRows, i * TileStaging::kFragmentColumns,
-                            acc.template part<16>(i));
+  for (int i = 0; i < kTile.wgmmas * kFragments; ++i) {
+    // These are the fragment's coordinates in the accumulator, whether that is transposed or not.
+    const unsigned row = first_row + i / kFragments * gpu::kWgmmaRows;
+    const int column = i % kFragments * TileStaging::kFragmentColumns;
+    if constexpr (!kTile.transposed) {
+      TileStaging(smem).write(row, column, acc.template part<16>(i));
+    } else if (work.row + column < work.end_row) {
+      TileStaging(smem).write_transposed(column, row, acc.template part<16>(i));
+    }
   }
   gpu::cluster_sync();
 

@@ -2,54 +2,21 @@
 //
 // Scales come in several dtypes and in any layout, and TMA could take only one of those. So three
 // warps load them with ordinary loads, convert them to FP32, and write them to the pipeline's
-// stages. Each warp takes every third k-tile.
+// stages. Each warp takes every third k-tile. They compete with the consumers for issue slots, so
+// the usual FP32 scales have a short loop of their own.
 #pragma once
 
+#include <climits>
 #include <cstdint>
-#include <numeric>
+#include <optional>
 
 #include "gemm/scaled_kernels.cuh"
 #include "gemm/sm90/operand_pipeline.cuh"
+#include "gemm/sm90/stage_scales.cuh"
 
 namespace spotweld::gemm {
 
-/// The scales of one k-tile, as the consumers read them from smem.
-template <Tile kTile>
-struct alignas(16) StageScales {
-  /// A slice is a run of a tile's columns that always lies within one block of the weight.
-  static constexpr int kSliceColumns = std::gcd(kTile.columns, kGroupColumns);
-  static constexpr int kSlices = kTile.columns / kSliceColumns;
-
-  float slices[8];         ///< The weight's scale for each slice.
-  float rows[kTile.rows];  ///< The scale of each row of `a`.
-  /// The weight's scale for each column, if has_column_scales(). Only a work tile's last stage has
-  /// these, and its slices' scales are then all 1.
-  float columns[kTile.columns];
-
-  /// The products of the two operands' scales: for each slice, those of a lane's two rows.
-  using Factors = Floats<2 * kSlices>;
-
-  __device__ __forceinline__ Factors factors(unsigned row) const {
-    return Factors::from([&](int i) { return rows[row + i % 2 * 8] * slices[i / 2]; });
-  }
-
-  /// The factor for element `index` of a lane's accumulator.
-  __device__ __forceinline__ static float factor_of(const Factors& factors, int index) {
-    return factors[2 * index / kSliceColumns * 2 + index / 2 % 2];
-  }
-
-  /// The column scale for each element of a lane's accumulator.
-  __device__ __forceinline__ auto column_factors() const {
-    const auto* pairs = reinterpret_cast<const float2*>(columns) + gpu::lane_id() % 4;
-    return Floats<kTile.columns / 2>::from([&](int i) {
-      const float2 pair = pairs[i / 4 * 4];
-      return i % 2 ? pair.y : pair.x;
-    });
-  }
-};
-
-/// Reads the scales of N rows, one k-tile after another. It computes the rows' addresses once,
-/// because the scale loaders compete with the consumers for issue slots.
+/// Reads the scales of N rows, one k-tile after another. It computes the rows' addresses once.
 template <int N>
 class ScaleReader {
  public:
@@ -60,6 +27,13 @@ class ScaleReader {
     for (int i = 0; i < N; ++i) {
       offsets_[i] = matrix.scales_of(row_of(i), expert).data - matrix.scales.first.data;
     }
+  }
+
+  /// Loads the FP32 scales that lie `bytes` after each row's first.
+  __device__ __forceinline__ Floats<N> load_float32(unsigned bytes) const {
+    const std::byte* first = matrix_.scales.first.data + bytes;
+    return Floats<N>::from(
+        [&](int i) { return *reinterpret_cast<const float*>(first + offsets_[i]); });
   }
 
   /// Issues the loads of the scales that cover `column`. Nothing waits for them until fetched().
@@ -75,9 +49,6 @@ class ScaleReader {
   }
 
   __device__ __forceinline__ Floats<N> fetched() const {
-    if (type().dtype == DType::kFloat32) {
-      return Floats<N>::from([&](int i) { return from_bits(codes_[i]); });
-    }
     return Floats<N>::from([&](int i) { return type().decode(codes_[i]); });
   }
 
@@ -88,6 +59,18 @@ class ScaleReader {
   std::int64_t offsets_[N];
   std::uint32_t codes_[N];
 };
+
+/// The bytes from the scale of one k-tile to that of the next. It is nothing unless the scales are
+/// FP32 and evenly spaced, and those of one row span less than 4 GB.
+inline std::optional<unsigned> scale_step_bytes(const ScaledMatrix& matrix, std::int64_t k) {
+  const Row& scales = matrix.scales.first;
+  const std::int64_t width = matrix.block_columns.divisor(), bytes = scales.step * sizeof(float);
+  if (scales.dtype != DType::kFloat32) return std::nullopt;
+  if (width >= k) return 0;
+  if (width != kTileKBytes || bytes < 0 || bytes > UINT_MAX / ceil_div(k, width))
+    return std::nullopt;
+  return bytes;
+}
 
 /// The memory that holds an operand's scales, to be prefetched into L2. A scale loader has only one
 /// k-tile's loads in flight, and would stall a short matmul if they queued behind the weight.
@@ -125,15 +108,21 @@ struct ScaleLoader {
   ScaledMatrix a, b;
   ScaleRange ranges[2];
   int last_row, last_column;
+  bool has_steps;  ///< Both operands have a scale_step_bytes().
+  unsigned a_step_bytes, b_step_bytes;
 
   static ScaleLoader of(const ScaledParams& p) {
     const auto [m, n, k] = p.shape;
+    const auto a_step = scale_step_bytes(p.a, k), b_step = scale_step_bytes(p.b, k);
     return {
         p.a,
         p.b,
         {ScaleRange::of(p.a, m, k, 1), ScaleRange::of(p.b, n, k, std::max(p.groups.experts, 1))},
         static_cast<int>(m - 1),
-        static_cast<int>(n - 1)};
+        static_cast<int>(n - 1),
+        a_step && b_step,
+        a_step.value_or(0),
+        b_step.value_or(0)};
   }
 
   /// A lane loads the scale of every 32nd row, and of one slice. It issues those loads before it
@@ -156,25 +145,33 @@ struct ScaleLoader {
     WorkTile work;
     for (unsigned work_id = blockIdx.x; scheduler.find(work_id, work); work_id += gridDim.x) {
       if (work.expert < 0) continue;
-      const auto column_at = [&](int offset) { return min(work.column + offset, last_column); };
+      const auto column_at = [&](int offset) {
+        // The right half of a gated tile is from the second half of the weight.
+        constexpr int kHalf = kTile.columns / 2;
+        if (kTile.gated && offset >= kHalf) offset += (last_column + 1) / 2 - kHalf;
+        return min(work.column + offset, last_column);
+      };
       ScaleReader<kRowsPerLane> rows(
           a, 0, [&](int i) { return min(work.row + 32 * i + lane, last_row); });
       ScaleReader<1> slices(b, work.expert,
                             [&](int) { return column_at(slice * Scales::kSliceColumns); });
-      const auto write_rows = [&](Scales& scales) {
-        const auto values = rows.fetched();
-#pragma unroll
-        for (int i = 0; i < kRowsPerLane; ++i) scales.rows[32 * i + lane] = values[i];
-      };
       const auto k_offset = [&] { return (coord.first_k_tile + k_tile) * kTileKBytes; };
+      const int plain_k_tiles = coord.k_tiles - has_column_scales(b);
 #pragma unroll 1
-      for (; k_tile < coord.k_tiles - has_column_scales(b); k_tile += kScaleLoaderWarps) {
+      for (; has_steps && k_tile < plain_k_tiles; k_tile += kScaleLoaderWarps) {
+        const unsigned index = coord.first_k_tile + k_tile;
+        const auto row_scales = rows.load_float32(index * a_step_bytes);
+        const float slice_scale = slices.load_float32(index * b_step_bytes)[0];
+        pipeline.template produce_scales<Scales>([&](Scales& scales) {
+          scales.write(row_scales, has_column_scales(b) ? 1 : slice_scale);
+        });
+      }
+#pragma unroll 1
+      for (; k_tile < plain_k_tiles; k_tile += kScaleLoaderWarps) {
         rows.fetch(k_offset());
         slices.fetch(k_offset());
         pipeline.template produce_scales<Scales>([&](Scales& scales) {
-          write_rows(scales);
-          const float slice_scale = has_column_scales(b) ? 1 : slices.fetched()[0];
-          if (lane == slice) scales.slices[slice] = slice_scale;
+          scales.write(rows.fetched(), has_column_scales(b) ? 1 : slices.fetched()[0]);
         });
       }
       // The last k-tile also carries the column scales.
@@ -186,8 +183,7 @@ struct ScaleLoader {
           codes[i] = b.scale_code(b.scales_of(column_at(32 * i + lane), work.expert), 0);
         }
         pipeline.template produce_scales<Scales>([&](Scales& scales) {
-          write_rows(scales);
-          if (lane == slice) scales.slices[slice] = 1;
+          scales.write(rows.fetched(), 1);
 #pragma unroll
           for (int i = 0; i < kColumnsPerLane; ++i)
             scales.columns[32 * i + lane] = b.scale_of(codes[i]);

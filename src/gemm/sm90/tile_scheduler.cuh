@@ -37,13 +37,18 @@ struct SchedulerParams {
   TileOrder order;
   GroupOrder group_order;  ///< Replaces `order` in a grouped matmul.
   ClusterShape cluster;
+  int tile_rows;
+  unsigned row_mask;  ///< A bit for each CTA in the first row of a cluster.
 
   static SchedulerParams of(const GemmShape& shape, const Tiling& tiling, const Groups& groups) {
+    unsigned row_mask = 0;
+    for (int i = 0; i < tiling.cluster.columns; ++i) row_mask |= 1U << i * tiling.cluster.rows;
     return {TileOrder(tiling.cluster_tiles_m, tiling.cluster_tiles_n, tiling.band_rows),
-            {groups, static_cast<int>(shape.m),
-             FastDivmod(kTiles[tiling.tile].rows * tiling.cluster.rows),
+            {groups, static_cast<int>(shape.m), FastDivmod(tiling.tile_rows * tiling.cluster.rows),
              FastDivmod(tiling.cluster_tiles_n), static_cast<std::uint32_t>(tiling.band_rows)},
-            tiling.cluster};
+            tiling.cluster,
+            tiling.tile_rows,
+            row_mask};
   }
 };
 
@@ -54,17 +59,22 @@ class TileScheduler {
       : p_(p), coord_(coord) {}
 
   /// In a grouped matmul, find() reads the offsets, so it must come after pdl_wait().
-  __device__ bool is_grouped() const { return kTile.scaled && p_.group_order.groups; }
+  __device__ bool is_grouped() const {
+    return kTile.scaled && !kTile.transposed && p_.group_order.groups;
+  }
+
+  __device__ int tile_rows() const { return kTile.transposed ? p_.tile_rows : kTile.rows; }
 
   /// Finds this CTA's tile for a work id, or returns false if there is none. The whole warp calls
   /// this, with ids that never decrease.
   __device__ __forceinline__ bool find(unsigned work_id, WorkTile& work) {
     if (work_id >= p_.order.size()) return false;
     const int rows = p_.group_order.rows;
-    const int cluster_rows = p_.cluster.rows * kTile.rows;
+    const int cluster_rows = p_.cluster.rows * tile_rows();
     if (!is_grouped()) {
       const TileIndex index = p_.order[work_id];
       work = work_tile(index.row * cluster_rows, {0, rows, index.column, 0});
+      if (kTile.transposed) work.end_row = min(work.row + tile_rows(), rows);
       return true;
     }
     GroupTile tile;
@@ -78,7 +88,7 @@ class TileScheduler {
  private:
   __device__ WorkTile work_tile(int cluster_row, const GroupTile& tile) const {
     constexpr int kColumns = kTile.output().columns;
-    return {static_cast<int>(cluster_row + coord_.row * kTile.rows),
+    return {static_cast<int>(cluster_row + coord_.row * tile_rows()),
             static_cast<int>(tile.column * p_.cluster.columns + coord_.column) * kColumns,
             tile.first_row, tile.end_row, tile.expert};
   }

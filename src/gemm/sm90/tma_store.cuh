@@ -3,7 +3,8 @@
 // A warp applies the epilogue in the accumulator's own layout, rounds once, writes the result to
 // its staging buffer with stmatrix, and has TMA store it. It works through the tile in TMA boxes of
 // 16 rows, and loads the next box's bias and residual while it stores this one. If there is no
-// epilogue and the staging buffer is large enough, it stores all the boxes at once.
+// epilogue, the loop is unrolled, and a staging buffer that is large enough takes all boxes at
+// once.
 #pragma once
 
 #include "gemm/epilogue/register_epilogue.cuh"
@@ -12,34 +13,30 @@
 
 namespace spotweld::gemm {
 
-/// A box is 64 columns wide, or 128 bytes, if those divide the tile. It is half that if boxes are
-/// stored one by one and the accumulator leaves no registers for so many values.
-constexpr gpu::Box output_box(const Tile& tile, bool at_once) {
+/// A box is 64 columns wide, or 128 bytes, if those divide the tile. It is half that if there is an
+/// epilogue and the accumulator leaves no registers for so many values.
+constexpr gpu::Box output_box(const Tile& tile, bool bare) {
   const bool has_spare_registers = tile.consumer_rows() * tile.columns <= 128 * 128;
-  return {gpu::kMmaRows, tile.columns % 64 == 0 && (at_once || has_spare_registers) ? 64 : 32};
+  return {gpu::kMmaRows, tile.columns % 64 == 0 && (bare || has_spare_registers) ? 64 : 32};
 }
 
-/// True if there is no epilogue to apply, and a warp can stage its whole accumulator.
+/// True if there is no epilogue to apply.
 template <class Output>
-SPOTWELD_INLINE bool stores_at_once(const Tile& tile, const Output& output) {
+SPOTWELD_INLINE bool is_bare(const Output& output) {
   const EpilogueParams& epilogue = output.epilogue;
-  return !Output::kHasFunctor && tile.can_stage_whole_tile() && !epilogue.bias &&
-         epilogue.activation == Activation::kNone && !epilogue.residual;
+  return !Output::kHasFunctor && !epilogue.bias && epilogue.activation == Activation::kNone &&
+         !epilogue.residual;
 }
 
 /// One consumer warp's stores.
 template <class Output, Tile kTile>
 class TmaStore {
  public:
-  /// True if the output is 16-bit and TMA can write it, and RegisterEpilogue can read the residual.
   static bool suits(const GemmShape& shape, const EpilogueParams& epilogue) {
-    return size_of(epilogue.out.first.dtype) == 2 && shape.n % 8 == 0 &&
-           gpu::suits_tma(epilogue.out, shape.m, shape.n) && suits_register_epilogue(epilogue);
+    return suits_tma_store(shape, epilogue);
   }
 
-  static gpu::Box box(const Output& output) {
-    return output_box(kTile, stores_at_once(kTile, output));
-  }
+  static gpu::Box box(const Output& output) { return output_box(kTile, is_bare(output)); }
 
   /// `staging` is the smem address of the warp's own kTile.staging_bytes.
   __device__ TmaStore(const gpu::TensorMap& map, const Output& output, const GemmShape& shape,
@@ -57,9 +54,7 @@ class TmaStore {
 
   __device__ __forceinline__ void store(const TileOrigin<kTile>& origin,
                                         const TileAcc<kTile>& acc) {
-    if constexpr (kTile.can_stage_whole_tile()) {
-      if (stores_at_once(kTile, output_)) return store_at_once(origin, acc);
-    }
+    if (is_bare(output_)) return store_bare(origin, acc);
     if constexpr (!kFetchesEarly) {
       epilogue_.discard();
       fetch(origin, 0);
@@ -70,19 +65,7 @@ class TmaStore {
       const Values y = epilogue_(select_subtile<kColumns / 2>(acc, box));
       if (box + 1 < kBoxes) fetch(origin, box + 1);
       const auto at = origin.template of_subtile<kColumns>(box);
-      const auto fragment = narrow(apply_functor(at, y));
-
-      // The buffers are used in rotation, so only the oldest store must have been read.
-      const unsigned buffer = staging_ + boxes_stored_++ % kBuffers * kBoxBytes;
-      gpu::tma_store_wait<kBuffers - 1>();
-      __syncwarp();
-      gpu::store_fragment(buffer, fragment);
-      gpu::tma_store_fence();
-      __syncwarp();
-      if (gpu::elect_one()) {
-        map_.store(buffer, at.row, at.column);
-        gpu::tma_store_commit();
-      }
+      store_box<kColumns>(at, apply_functor(at, y));
     }
   }
 
@@ -91,10 +74,8 @@ class TmaStore {
 
  private:
   static constexpr int kColumns = output_box(kTile, false).columns;
-  static constexpr int kBoxBytes = gpu::kMmaRows * kColumns * 2;
-  static constexpr int kBuffers = kTile.staging_bytes / kBoxBytes;
-  /// The widest FP8 mainloops have no registers to spare for the first box's bias and residual.
-  static constexpr bool kFetchesEarly = !kTile.scaled || kTile.columns < 192;
+  /// An FP8 mainloop has no registers to spare for the first box's bias and residual.
+  static constexpr bool kFetchesEarly = !kTile.scaled;
   using T = typename Output::Half;
   using Values = Floats<kColumns / 2>;
 
@@ -103,12 +84,40 @@ class TmaStore {
     epilogue_.fetch(at.row, at.column);
   }
 
-  __device__ __forceinline__ void store_at_once(const TileOrigin<kTile>& origin,
-                                                const TileAcc<kTile>& acc) const {
-    constexpr int kWidth = output_box(kTile, true).columns, kBoxes = kTile.columns / kWidth;
-    gpu::tma_store_fragments<kBoxes, kWidth>(
-        map_, staging_, origin.row, origin.column,
-        [&](int box) { return narrow(acc.template part<kWidth / 2>(box)); });
+  template <int kWidth>
+  __device__ __forceinline__ void store_box(const TileOrigin<kTile>& at,
+                                            const Floats<kWidth / 2>& y) {
+    constexpr int kBoxBytes = gpu::kMmaRows * kWidth * 2;
+    constexpr int kBuffers = kTile.staging_bytes / kBoxBytes;
+    const auto fragment = narrow(y);
+    // The buffers are used in rotation, so only the oldest store must have been read.
+    const unsigned buffer = staging_ + boxes_stored_++ % kBuffers * kBoxBytes;
+    gpu::tma_store_wait<kBuffers - 1>();
+    __syncwarp();
+    gpu::store_fragment(buffer, fragment);
+    gpu::tma_store_fence();
+    __syncwarp();
+    if (gpu::elect_one()) {
+      map_.store(buffer, at.row, at.column);
+      gpu::tma_store_commit();
+    }
+  }
+
+  __device__ __forceinline__ void store_bare(const TileOrigin<kTile>& origin,
+                                             const TileAcc<kTile>& acc) {
+    constexpr int kWidth = output_box(kTile, true).columns;
+    constexpr int kBoxes = kTile.wgmmas * kTile.columns / kWidth;
+    if constexpr (kTile.can_stage_whole_tile()) {
+      gpu::tma_store_fragments<kBoxes, kWidth>(
+          map_, staging_, origin.row, origin.column,
+          [&](int box) { return narrow(acc.template part<kWidth / 2>(box)); });
+    } else {
+#pragma unroll
+      for (int box = 0; box < kBoxes; ++box) {
+        store_box<kWidth>(origin.template of_subtile<kWidth>(box),
+                          acc.template part<kWidth / 2>(box));
+      }
+    }
   }
 
   __device__ __forceinline__ Values apply_functor(const TileOrigin<kTile>& at,
@@ -122,8 +131,7 @@ class TmaStore {
 
   template <int N>
   __device__ __forceinline__ auto narrow(const Floats<N>& y) const {
-    return with_half_type<T>(output_.epilogue.out.first.dtype,
-                             [&]<class Half> { return gpu::to_operand_fragment<Half>(y); });
+    return narrow_fragment<T>(output_.epilogue.out.first.dtype, y);
   }
 
   const gpu::TensorMap& map_;

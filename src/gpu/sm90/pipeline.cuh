@@ -74,6 +74,7 @@ class Pipeline {
   __device__ __forceinline__ Pipeline(PipelineBarriers<kMaxStages>& barriers, std::byte* smem)
       : barriers_(warp_uniform_smem(barriers)), smem_(warp_uniform(smem_address(smem))) {}
 
+  __device__ unsigned base_address() const { return smem_; }
   __device__ unsigned stage_address(unsigned index) const { return smem_ + index * kStageBytes; }
 
   /// Blocks until the consumers have released the stage.
@@ -124,13 +125,14 @@ class Pipeline {
 
 /// A pipeline whose stages are filled by TMA multicast from several CTAs of a cluster. A producer
 /// writes into its peers' stages, so its empty barriers count the consumer warps of every peer.
-template <int kMaxStages, int kStageBytes>
-class MulticastPipeline : public Pipeline<kMaxStages, kStageBytes> {
+/// The size of a stage may vary, so its user finds the stages from base_address().
+template <int kMaxStages>
+class MulticastPipeline : public Pipeline<kMaxStages, 0> {
  public:
   /// The peers are the `ctas` CTAs from cluster rank `first_cta` on, this one among them.
   __device__ __forceinline__ MulticastPipeline(PipelineBarriers<kMaxStages>& barriers,
                                                std::byte* smem, unsigned first_cta, unsigned ctas)
-      : Pipeline<kMaxStages, kStageBytes>(barriers, smem),
+      : Pipeline<kMaxStages, 0>(barriers, smem),
         has_peer_(lane_id() < ctas),
         peer_empty_(cluster_address(barriers.empty, first_cta + (has_peer_ ? lane_id() : 0))) {}
 

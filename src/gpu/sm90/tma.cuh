@@ -59,6 +59,17 @@ class TensorMap {
         : "memory");
   }
 
+  /// The form of load() for a box that no other CTA reads, which L2 then evicts first. Any cache
+  /// hint keeps L2 from serving several SMs' requests for one line together.
+  __device__ __forceinline__ void load_streamed(unsigned smem, int row, int column,
+                                                Mbarrier& barrier) const {
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(smem),
+        "l"(this), "r"(column), "r"(row), "r"(smem_address(&barrier)), "l"(evict_first())
+        : "memory");
+  }
+
   /// The form of load() for matrix (`x`, `y`) of a grid of matrices.
   __device__ __forceinline__ void load(unsigned smem, int x, int y, int row, int column,
                                        Mbarrier& barrier) const {

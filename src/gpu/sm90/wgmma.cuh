@@ -11,6 +11,7 @@
 #include <type_traits>
 
 #include "gpu/mma.cuh"
+#include "gpu/sm90/wgmma_registers.cuh"
 
 namespace spotweld::gpu {
 
@@ -51,48 +52,6 @@ struct TransposedSmemDescriptor {
   }
 };
 
-// The instruction lists every accumulator register, and a thread has N / 2 of them. For each N,
-// SPOTWELD_NAMES_N is that list in the asm text, and SPOTWELD_ACC_N is the matching list of
-// operands, each with the constraint `c`.
-#define SPOTWELD_NAMES_32 "%3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18"
-#define SPOTWELD_NAMES_64 \
-  SPOTWELD_NAMES_32       \
-  ", %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34"
-#define SPOTWELD_NAMES_72 SPOTWELD_NAMES_64 ", %35, %36, %37, %38"
-#define SPOTWELD_NAMES_80 SPOTWELD_NAMES_72 ", %39, %40, %41, %42"
-#define SPOTWELD_NAMES_96 SPOTWELD_NAMES_80 ", %43, %44, %45, %46, %47, %48, %49, %50"
-#define SPOTWELD_NAMES_128 \
-  SPOTWELD_NAMES_96        \
-  ", %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66"
-#define SPOTWELD_NAMES_136 SPOTWELD_NAMES_128 ", %67, %68, %69, %70"
-#define SPOTWELD_NAMES_160 \
-  SPOTWELD_NAMES_136       \
-  ", %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82"
-#define SPOTWELD_NAMES_192 \
-  SPOTWELD_NAMES_160       \
-  ", %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98"
-#define SPOTWELD_NAMES_224                                                                \
-  SPOTWELD_NAMES_192                                                                      \
-  ", %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, " \
-  "%113, %114"
-#define SPOTWELD_NAMES_256                                                                 \
-  SPOTWELD_NAMES_224                                                                       \
-  ", %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, " \
-  "%129, %130"
-#define SPOTWELD_FOUR(c, i) c(acc[i]), c(acc[i + 1]), c(acc[i + 2]), c(acc[i + 3])
-#define SPOTWELD_SIXTEEN(c, i) \
-  SPOTWELD_FOUR(c, i), SPOTWELD_FOUR(c, i + 4), SPOTWELD_FOUR(c, i + 8), SPOTWELD_FOUR(c, i + 12)
-#define SPOTWELD_ACC_32(c) SPOTWELD_SIXTEEN(c, 0)
-#define SPOTWELD_ACC_64(c) SPOTWELD_ACC_32(c), SPOTWELD_SIXTEEN(c, 16)
-#define SPOTWELD_ACC_72(c) SPOTWELD_ACC_64(c), SPOTWELD_FOUR(c, 32)
-#define SPOTWELD_ACC_80(c) SPOTWELD_ACC_72(c), SPOTWELD_FOUR(c, 36)
-#define SPOTWELD_ACC_96(c) SPOTWELD_ACC_64(c), SPOTWELD_SIXTEEN(c, 32)
-#define SPOTWELD_ACC_128(c) SPOTWELD_ACC_96(c), SPOTWELD_SIXTEEN(c, 48)
-#define SPOTWELD_ACC_136(c) SPOTWELD_ACC_128(c), SPOTWELD_FOUR(c, 64)
-#define SPOTWELD_ACC_160(c) SPOTWELD_ACC_128(c), SPOTWELD_SIXTEEN(c, 64)
-#define SPOTWELD_ACC_192(c) SPOTWELD_ACC_160(c), SPOTWELD_SIXTEEN(c, 80)
-#define SPOTWELD_ACC_224(c) SPOTWELD_ACC_192(c), SPOTWELD_SIXTEEN(c, 96)
-#define SPOTWELD_ACC_256(c) SPOTWELD_ACC_224(c), SPOTWELD_SIXTEEN(c, 112)
 #define SPOTWELD_WGMMA_AS(Type, columns, types, constraint, a_and_b, modifiers, ...)               \
   if constexpr (kColumns == columns && std::is_same_v<T, Type>)                                    \
   asm volatile(                                                                                    \
@@ -124,19 +83,10 @@ using Accumulator = std::conditional_t<std::is_same_v<T, std::int8_t>, int, floa
 template <class T, int kColumns>
 __device__ __forceinline__ void wgmma(Accumulator<T>* acc, SmemDescriptor a, SmemDescriptor b,
                                       unsigned accumulate) {
-  static_assert(std::is_same_v<T, std::int8_t>
-                    ? kColumns == 128
-                    : (kColumns % 32 == 0 && kColumns <= 256) || kColumns == 80);
+  static_assert(std::is_same_v<T, std::int8_t> ? kColumns == 128
+                                               : kColumns % 8 == 0 && kColumns <= 256);
   SPOTWELD_WGMMA_INT8(128, "%0, %1");
-  SPOTWELD_WGMMA(32);
-  SPOTWELD_WGMMA(64);
-  SPOTWELD_WGMMA(80);
-  SPOTWELD_WGMMA(96);
-  SPOTWELD_WGMMA(128);
-  SPOTWELD_WGMMA(160);
-  SPOTWELD_WGMMA(192);
-  SPOTWELD_WGMMA(224);
-  SPOTWELD_WGMMA(256);
+  SPOTWELD_FOR_EACH_N(SPOTWELD_WGMMA);
 }
 
 /// The form of wgmma() for an MN-major B operand.
@@ -170,6 +120,20 @@ __device__ __forceinline__ void wgmma(Accumulator<T>* acc, uint4 a_fragment, Ope
   SPOTWELD_WGMMA_E4M3(136, "{%71, %72, %73, %74}, %1", SPOTWELD_A);
   SPOTWELD_WGMMA_INT8(128, "{%67, %68, %69, %70}, %1", SPOTWELD_A);
 #undef SPOTWELD_A
+}
+
+/// Calls `run.operator()<N>()` with the least WGMMA width N, from kLeast to kMost, that covers
+/// `columns`. A kernel can then size its tiles at run time, with one copy of its mainloop for each
+/// width. `columns` must be the same in the whole warpgroup.
+template <int kLeast, int kMost, class Run>
+__device__ __forceinline__ void with_wgmma_width([[maybe_unused]] int columns, Run run) {
+  if constexpr (kLeast == kMost) {
+    run.template operator()<kMost>();
+  } else {
+    constexpr int kMiddle = (kLeast + kMost) / 2 / kMmaColumns * kMmaColumns;
+    if (columns <= kMiddle) return with_wgmma_width<kLeast, kMiddle>(columns, run);
+    with_wgmma_width<kMiddle + kMmaColumns, kMost>(columns, run);
+  }
 }
 
 /// Orders earlier accesses to accumulator and A registers before the WGMMAs that follow.

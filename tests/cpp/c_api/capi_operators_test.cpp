@@ -376,6 +376,20 @@ TEST_F(CTwin, GatedLinear) {
                std::invalid_argument);
 }
 
+TEST_F(CTwin, GatedScaledMm) {
+  const auto a = quantized(rows, kFp8Group), b = quantized({256, 256}, kFp8Group);
+  const auto [c_q, q] = output({3, 128}, kFp8Group);
+  std::size_t bytes = 0;
+  expect_ok(spotweld_gated_scaled_mm_scratch_bytes(c(a, kGroup), c(b, kGroup), SPOTWELD_BFLOAT16,
+                                                   c.out(c_q, kGroup), nullptr, &bytes));
+  EXPECT_EQ(bytes, gated_scaled_mm_scratch_bytes(a, b, kBf16, QuantizedOutput{q}));
+  const HostTensor scratch(DType::kUInt8, {static_cast<std::int64_t>(bytes)});
+  gated_scaled_mm(a, b, Activation::kSilu, kBf16, QuantizedOutput{q}, scratch.view());
+  expect_ok(spotweld_gated_scaled_mm(c(a, kGroup), c(b, kGroup), SPOTWELD_ACTIVATION_SILU,
+                                     SPOTWELD_BFLOAT16, c.out(c_q, kGroup), c(scratch.view()),
+                                     nullptr));
+}
+
 TEST_F(CTwin, TheLatentCache) {
   const auto kv = input(rows), rope = input({3, 64}), weight = input({256});
   const auto slots = indices({2, -1, 0}), scale = reals({1}, {0.3F});

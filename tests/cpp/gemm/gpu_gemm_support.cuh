@@ -3,15 +3,25 @@
 
 #include <random>
 #include <string>
+#include <vector>
 
 #include "core/check.hpp"
-#include "gemm/gemm_params.hpp"
+#include "gemm/schedule/tiling.hpp"
 #include "support/gpu_support.cuh"
 
 namespace spotweld::testing {
 
 /// Room for just two clusters gives each block several tiles, and its ring several rounds.
-inline constexpr gpu::ClusterCapacity kCrowded = {0, 2, 2, 2, 2, 2, 2, 2, 2};
+inline constexpr gemm::Hardware kCrowded = {2, {0, 2, 2, 2, 2, 2, 2, 2, 2}, 1 << 20, 100};
+
+/// The candidate's tilings with the lowest tile, the highest, and one between.
+inline std::vector<gemm::Tiling> some_tilings(const gemm::Candidate& candidate,
+                                              const gemm::Problem& problem,
+                                              const gemm::Hardware& hardware) {
+  const auto all = gemm::tilings_of(candidate, problem, hardware);
+  if (all.size() <= 3) return all;
+  return {all.front(), all[all.size() / 2], all.back()};
+}
 
 inline HostTensor whole_numbers(DType dtype, const Dims& shape, unsigned seed) {
   HostTensor tensor(dtype, shape);

@@ -1,5 +1,7 @@
 // The matmul kernels' bounds, every tiling, and dependent launch. The operands are small whole
 // numbers, whose sums are exact in any order, so the CPU's bytes are the right ones.
+#include <set>
+
 #include "gemm/gpu_gemm_support.cuh"
 #include "gemm/linear_kernels.hpp"
 
@@ -73,16 +75,55 @@ TEST_P(Gpu, EveryTilingGivesTheSameProduct) {
     const Matmul large(shape, dtype, out_dtype), small({137, 72, 648}, dtype, out_dtype);
     for (const gemm::Candidate& candidate : gemm::kCandidates) {
       int runs = 0;
-      for (const auto& [matmul, capacity] :
-           {std::pair{&large, kCrowded}, std::pair{&small, queue.cluster_capacity()}}) {
-        const auto tiling = gemm::make_tiling(candidate, matmul->shape, capacity);
-        if (!tiling) continue;
-        matmul->run(*tiling, queue);
-        ++runs;
-        EXPECT_TRUE(matmul->out.bytes() == matmul->expected.bytes())
-            << "candidate " << &candidate - gemm::kCandidates << " " << describe(matmul->shape);
+      for (const auto& [matmul, hardware] :
+           {std::pair{&large, kCrowded}, std::pair{&small, gemm::Hardware::of(queue)}}) {
+        for (const gemm::Tiling& tiling :
+             some_tilings(candidate, gemm::Problem::of(matmul->shape, {}), hardware)) {
+          matmul->run(tiling, queue);
+          ++runs;
+          EXPECT_TRUE(matmul->out.bytes() == matmul->expected.bytes())
+              << "candidate " << &candidate - gemm::kCandidates << " " << describe(matmul->shape)
+              << " rows " << tiling.tile_rows;
+        }
       }
       EXPECT_GT(runs, 0);
+    }
+  }
+}
+
+/// Each height has its own mainloop, and the TMA epilogue has a loop for each of these epilogues.
+TEST_P(Gpu, EveryTransposedHeightGivesTheSameProduct) {
+  const gpu::Queue queue(Device::cuda(), nullptr);
+  if (!queue.has_wgmma()) GTEST_SKIP() << "this path has no transposed tile";
+  constexpr DType kDType = DType::kBFloat16;
+  constexpr std::int64_t kN = 264, kK = 72;
+  const DeviceTensor weight(whole_numbers(kDType, {kN, kK}, 1));
+  const DeviceTensor bias(whole_numbers(kDType, {kN}, 2));
+  std::set<int> seen;
+  for (const gemm::Candidate& candidate : gemm::kCandidates) {
+    const gemm::Tile& tile = gemm::kTiles[candidate.tile];
+    if (!tile.transposed || !seen.insert(candidate.tile).second) continue;
+    for (int rows = tile.min_width(); rows <= tile.rows; rows += 8) {
+      const GemmShape shape{2 * rows - 3, kN, kK};
+      const DeviceTensor x(whole_numbers(kDType, {shape.m, kK}, rows));
+      const DeviceTensor residual(whole_numbers(kDType, {shape.m, kN}, 3));
+      const HostTensor blank(kDType, {shape.m, kN});
+      const DeviceTensor out(blank), expected(blank);
+      const auto run = [&](int index, int tile_rows, const DeviceTensor& result) {
+        EpilogueParams epilogue{.out = matrix_of(result)};
+        const int terms = rows / 8 % 3;
+        if (terms > 0)
+          epilogue.bias = matrix_of(bias).first, epilogue.residual = matrix_of(residual);
+        if (terms > 1) epilogue.activation = Activation::kSilu;
+        const auto all =
+            gemm::tilings_of({index, {}}, gemm::Problem::of(shape, epilogue), kCrowded);
+        const auto tiling = std::ranges::find(all, tile_rows, &gemm::Tiling::tile_rows);
+        ASSERT_NE(tiling, all.end());
+        gemm::linear_sm90({shape, matrix_of(x), matrix_of(weight), epilogue}, *tiling, queue);
+      };
+      run(gemm::index_of({64, 64}), 64, expected);
+      run(candidate.tile, rows, out);
+      EXPECT_TRUE(out.bytes() == expected.bytes()) << "tile " << candidate.tile << " rows " << rows;
     }
   }
 }
@@ -92,9 +133,9 @@ TEST_P(Gpu, EveryGatedTilingGivesTheBytesOfTwoKernels) {
   if (!queue.has_wgmma()) GTEST_SKIP() << "this path has no gated kernel";
   constexpr DType kDType = DType::kBFloat16;
   // TMA can store the first output, but not the second.
-  for (const auto& [shape, capacity] :
+  for (const auto& [shape, hardware] :
        {std::pair{GemmShape{393, 2 * 168, 392}, kCrowded},
-        std::pair{GemmShape{137, 2 * 37, 648}, queue.cluster_capacity()}}) {
+        std::pair{GemmShape{137, 2 * 37, 648}, gemm::Hardware::of(queue)}}) {
     const DeviceTensor x(whole_numbers(kDType, {shape.m, shape.k}, 1));
     const DeviceTensor weight(whole_numbers(kDType, {shape.n, shape.k}, 2));
     const HostTensor blank(kDType, {shape.m, shape.n / 2});
@@ -102,12 +143,16 @@ TEST_P(Gpu, EveryGatedTilingGivesTheBytesOfTwoKernels) {
     linear(x.view(), weight.view(), {}, product.view());
     swiglu(product.view(), -1, expected.view());
     for (const gemm::Candidate& candidate : gemm::kGatedCandidates) {
-      const DeviceTensor out(blank);
-      gemm::gated_linear_sm90(
-          {shape, matrix_of(x), matrix_of(weight), {{}, {}, {}, matrix_of(out)}}, Activation::kSilu,
-          gemm::make_tiling(candidate, shape, capacity).value(), queue);
-      EXPECT_TRUE(out.bytes() == expected.bytes())
-          << "candidate " << &candidate - gemm::kGatedCandidates << " " << describe(shape);
+      const auto tilings = some_tilings(candidate, gemm::Problem::of(shape, {}), hardware);
+      EXPECT_FALSE(tilings.empty());
+      for (const gemm::Tiling& tiling : tilings) {
+        const DeviceTensor out(blank);
+        gemm::gated_linear_sm90(
+            {shape, matrix_of(x), matrix_of(weight), {{}, {}, {}, matrix_of(out)}},
+            Activation::kSilu, tiling, queue);
+        EXPECT_TRUE(out.bytes() == expected.bytes())
+            << "candidate " << &candidate - gemm::kGatedCandidates << " " << describe(shape);
+      }
     }
   }
 }

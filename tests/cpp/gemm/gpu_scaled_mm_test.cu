@@ -1,5 +1,6 @@
 // The quantized matmul kernels' bounds, every tiling, and dependent launch. The codes are small
 // and the scales are powers of two, so sums are exact in any order, and the CPU's bytes are right.
+#include "gemm/gated_scaled_kernels.hpp"
 #include "gemm/gpu_gemm_support.cuh"
 #include "gemm/scaled_kernels.cuh"
 #include "gemm/scaled_mm.hpp"
@@ -107,15 +108,8 @@ class ScaledMatmul {
   }
   bool is_right() const { return agrees_with(*this); }
   const GemmShape& shape() const { return p_.shape; }
-
-  std::vector<DeviceTensor> inputs;
-
- private:
-  bool is_grouped() const { return !p_.offsets.empty(); }
-
-  static TensorView first_of(const TensorView& stack) {
-    return TensorView::contiguous(stack.data, stack.dtype, stack.device,
-                                  {stack.shape[1], stack.shape[2]});
+  gemm::Problem problem() const {
+    return gemm::Problem::of(p_.shape, {}, p_.schemes.second.block_rows == 1);
   }
 
   std::pair<QuantizedView, QuantizedView> factors(const auto& t) const {
@@ -125,6 +119,16 @@ class ScaledMatmul {
       return q;
     };
     return {factor(0, p_.schemes.first), factor(2, p_.schemes.second)};
+  }
+
+  std::vector<DeviceTensor> inputs;
+
+ private:
+  bool is_grouped() const { return !p_.offsets.empty(); }
+
+  static TensorView first_of(const TensorView& stack) {
+    return TensorView::contiguous(stack.data, stack.dtype, stack.device,
+                                  {stack.shape[1], stack.shape[2]});
   }
 
   static Epilogue epilogue(const auto& t) { return {.bias = t[4].view(), .residual = t[5].view()}; }
@@ -242,23 +246,56 @@ TEST_P(Gpu, EveryScaledTilingGivesTheSameProduct) {
       SCOPED_TRACE(::testing::Message()
                    << "candidate " << &candidate - all.data() << " " << name_of(dtype));
       int runs = 0;
-      for (const auto& [matmul, capacity] :
+      for (const auto& [matmul, hardware] :
            {std::pair{&large, kCrowded}, std::pair{&whole_groups, kCrowded},
-            std::pair{&small, queue.cluster_capacity()}}) {
-        const auto tiling = gemm::make_tiling(candidate, matmul->shape(), capacity);
-        if (!tiling) continue;
-        matmul->run(*tiling, queue);
-        ++runs;
-        EXPECT_TRUE(matmul->is_right()) << describe(matmul->shape());
+            std::pair{&small, gemm::Hardware::of(queue)}}) {
+        for (const gemm::Tiling& tiling : some_tilings(candidate, matmul->problem(), hardware)) {
+          matmul->run(tiling, queue);
+          ++runs;
+          EXPECT_TRUE(matmul->is_right()) << describe(matmul->shape()) << " " << tiling.tile_rows;
+        }
       }
       EXPECT_GT(runs, 0);
     }
     if (quantizes) continue;
     for (const gemm::Candidate& candidate : gemm::kGroupedCandidates) {
-      routed.run(
-          gemm::make_grouped_tiling(candidate, groups.shape, groups.expert_ids.size(), kCrowded),
-          queue);
+      routed.run(gemm::make_grouped_tiling(candidate, routed.problem(), groups.expert_ids.size(),
+                                           kCrowded),
+                 queue);
       EXPECT_TRUE(routed.is_right()) << "grouped, tile " << candidate.tile;
+    }
+  }
+}
+
+TEST_P(Gpu, GatedScaledMmGivesTheBytesOfTwoKernels) {
+  const gpu::Queue queue(Device::cuda(), nullptr);
+  if (!queue.has_wgmma()) GTEST_SKIP() << "this path has no gated kernel";
+  constexpr DType kDType = DType::kBFloat16;
+  constexpr GemmShape kShape{393, 2 * 384, 400};
+  const Dims shape = {kShape.m, kShape.n / 2};
+  for (const FactorSchemes& schemes : {kBlocks, kRows}) {
+    const ScaledMatmul matmul({kShape, schemes});
+    const auto [a, b] = matmul.factors(matmul.inputs);
+    const DeviceTensor product(HostTensor(kDType, {kShape.m, kShape.n}));
+    scaled_mm(a, b, {}, product.view());
+    ScaledParams p = *describe_scaled_mm_with(a, b, {}, product.view());
+    for (const gemm::Candidate& candidate : gemm::kGatedScaledCandidates) {
+      const gemm::Tiling tiling = gemm::tilings_of(candidate, matmul.problem(), kCrowded).at(0);
+      const HostTensor values(kDType, shape), codes(kFp8Group.dtype, shape);
+      const HostTensor scales(DType::kFloat32, scale_shape(shape, kFp8Group));
+      const DeviceTensor plain[] = {DeviceTensor(values), DeviceTensor(values)};
+      swiglu(product.view(), -1, plain[0].view());
+      p.epilogue.out = matrix_of(plain[1]), p.quantization = {};
+      gemm::gated_scaled_sm90(p, Activation::kSilu, kDType, tiling, queue);
+      EXPECT_TRUE(plain[0].bytes() == plain[1].bytes());
+
+      const DeviceTensor data[] = {DeviceTensor(codes), DeviceTensor(codes)};
+      const DeviceTensor scale[] = {DeviceTensor(scales), DeviceTensor(scales)};
+      quantize(plain[0].view(), {{data[0].view(), scale[0].view(), kFp8Group}});
+      p.epilogue.out = matrix_of(data[1]);
+      p.quantization = {matrix_of(scale[1]), Fp8Blocks(kFp8Group, shape).rule, false, kDType};
+      gemm::gated_scaled_sm90(p, Activation::kSilu, kDType, tiling, queue);
+      EXPECT_TRUE(data[0].bytes() == data[1].bytes() && scale[0].bytes() == scale[1].bytes());
     }
   }
 }

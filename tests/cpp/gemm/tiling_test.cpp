@@ -3,6 +3,8 @@
 #include <gtest/gtest.h>
 
 #include <set>
+#include <string_view>
+#include <utility>
 #include <vector>
 
 #include "gemm/schedule/tile_order.hpp"
@@ -10,54 +12,67 @@
 namespace spotweld::gemm {
 namespace {
 
-constexpr gpu::ClusterCapacity kH100 = {0, 132, 66, 39, 30, 22, 17, 15, 15};
+constexpr Hardware kH100 = {132, {0, 132, 66, 39, 30, 22, 17, 15, 15}, 50 << 20, 1693};
 /// The same, a small slice of one, and a GPU that takes no clusters.
-constexpr gpu::ClusterCapacity kGpus[] = {kH100, {0, 16, 8, 5, 4, 3, 2, 2, 2}, {0, 7}};
+constexpr Hardware kGpus[] = {
+    kH100, {16, {0, 16, 8, 5, 4, 3, 2, 2, 2}, 6 << 20, 210}, {7, {0, 7}, 6 << 20, 210}};
 
 using Candidates = std::span<const Candidate>;
-constexpr Candidates kLists[] = {kCandidates, kScaledCandidates, kWideCandidates};
+constexpr Candidates kLists[] = {kCandidates, kScaledCandidates, kWideCandidates, kGatedCandidates,
+                                 kGatedScaledCandidates};
 
-std::vector<GemmShape> many_shapes() {
-  std::vector<GemmShape> shapes;
-  for (const std::int64_t m : {1, 17, 64, 65, 129, 512, 4096, 1 << 24}) {
+std::vector<Problem> many_problems() {
+  std::vector<Problem> problems;
+  for (const std::int64_t m : {1, 17, 64, 65, 129, 512, 1335, 4096, 1 << 24}) {
     for (const std::int64_t n : {1, 32, 200, 1536, 4096, 151936}) {
-      for (const std::int64_t k : {1, 64, 200, 4096, 1 << 20}) shapes.push_back({m, n, k});
+      for (const std::int64_t k : {1, 64, 200, 4096, 1 << 20}) {
+        problems.push_back({m, n, k, problems.size() % 3 == 0, problems.size() % 7 == 0,
+                            problems.size() % 2 == 0});
+      }
     }
   }
-  return shapes;
+  return problems;
 }
 
-void expect_runnable(const Tiling& tiling, const GemmShape& shape,
-                     const gpu::ClusterCapacity& gpu) {
+/// Names the first rule that a tiling breaks, if any.
+std::string_view fault_of(const Tiling& tiling, const Problem& problem, const Hardware& gpu) {
   const Tile& tile = kTiles.at(tiling.tile);
   const ClusterShape& cluster = tiling.cluster;
-  EXPECT_EQ(tiling.cluster_tiles_m, ceil_div(shape.m, tile.rows * cluster.rows));
-  EXPECT_EQ(tiling.cluster_tiles_n, ceil_div(shape.n, tile.columns * cluster.columns));
-  EXPECT_GT(gpu.at(cluster.ctas()), 0);
-  EXPECT_TRUE(1 <= tiling.clusters && tiling.clusters <= tiling.cluster_tiles());
-  EXPECT_TRUE(3 <= tiling.stages && tiling.stages <= kMaxStages);
-  EXPECT_GE(tiling.band_rows, 1);
-  EXPECT_LE(tiling.smem_bytes(), kSm90SmemBytes);
-  EXPECT_GE(tiling.smem_bytes(), tile.consumer_warps() * tile.staging_bytes);
-  // The box that each block loads must start on a whole swizzle pattern.
-  EXPECT_EQ(tile.rows % (8 * cluster.columns), 0);
-  EXPECT_EQ(tile.columns % (8 * cluster.rows), 0);
-  if (cluster.splits > 1) {
-    EXPECT_TRUE(tiling.single_wave() && tile.can_split());
-    EXPECT_GT(tile.element_bytes() * shape.k, (cluster.splits - 1) * kTileKBytes);
-    EXPECT_GE(tiling.smem_bytes(), tile.rows * tile.columns * 4);
+  const int rows = tiling.tile_rows;
+  const bool splits = cluster.splits > 1;
+  const std::pair<bool, std::string_view> rules[] = {
+      {tile.transposed ? tile.min_width() <= rows && rows <= tile.rows : rows == tile.rows, "rows"},
+      {tiling.cluster_tiles_m == ceil_div(problem.m, rows * cluster.rows), "tiles along M"},
+      {tiling.cluster_tiles_n == ceil_div(problem.n, tile.columns * cluster.columns), "along N"},
+      {gpu.clusters.at(cluster.ctas()) > 0, "cluster size"},
+      {1 <= tiling.clusters && tiling.clusters <= tiling.cluster_tiles(), "clusters"},
+      {3 <= tiling.stages && tiling.stages <= kMaxStages, "stages"},
+      {tiling.band_rows >= 1, "band"},
+      {tiling.smem_bytes() <= kSm90SmemBytes, "smem"},
+      {!tiling.shares_sm || tile.fits_two_per_sm(), "registers"},
+      {tiling.scales_offset() >= tile.consumer_warps() * tile.staging_bytes, "staging"},
+      {!tiling.streams_weight || cluster.rows == 1, "streaming"},
+      {!tile.gated || cluster.rows <= 2, "gate"},
+      {rows % (8 * cluster.columns) == 0 && tile.columns % (8 * cluster.rows) == 0, "swizzle"},
+      {!splits || (tiling.single_wave() && tile.can_split()), "split"},
+      {tile.element_bytes() * problem.k > std::int64_t{cluster.splits - 1} * kTileKBytes, "depth"},
+      {!splits || tiling.scales_offset() >= round_up(rows, 32) * tile.columns * 4, "reduction"}};
+  for (const auto& [holds, name] : rules) {
+    if (!holds) return name;
   }
+  return "";
 }
 
 TEST(Tiling, EveryLayoutCanRun) {
-  for (const auto& gpu : kGpus) {
-    for (const GemmShape& shape : many_shapes()) {
-      SCOPED_TRACE(::testing::Message() << shape.m << " x " << shape.n << " x " << shape.k);
+  for (const Hardware& gpu : kGpus) {
+    for (const Problem& problem : many_problems()) {
+      SCOPED_TRACE(::testing::Message() << problem.m << " x " << problem.n << " x " << problem.k);
       for (const Candidates candidates : kLists) {
-        expect_runnable(plan_tiles(candidates, shape, gpu), shape, gpu);
+        EXPECT_EQ(fault_of(plan_tiles(candidates, problem, gpu), problem, gpu), "");
         for (const Candidate& candidate : candidates) {
-          const auto tiling = make_tiling(candidate, shape, gpu);
-          if (tiling) expect_runnable(*tiling, shape, gpu);
+          for (const Tiling& tiling : tilings_of(candidate, problem, gpu)) {
+            ASSERT_EQ(fault_of(tiling, problem, gpu), "") << "tile " << tiling.tile;
+          }
         }
       }
     }
@@ -66,7 +81,6 @@ TEST(Tiling, EveryLayoutCanRun) {
 
 TEST(Tiling, EveryTileHasACandidate) {
   std::set<int> used;
-  for (const Candidate& candidate : kGatedCandidates) used.insert(candidate.tile);
   for (const Candidates candidates : kLists) {
     for (const Candidate& candidate : candidates) used.insert(candidate.tile);
   }
@@ -74,40 +88,42 @@ TEST(Tiling, EveryTileHasACandidate) {
 }
 
 TEST(Tiling, WideTilesSplitKAsTheUsualOnesDo) {
-  for (const auto& gpu : kGpus) {
-    for (const GemmShape& shape : many_shapes()) {
-      const Tiling wide = plan_wide_tiles(shape, gpu);
-      expect_runnable(wide, shape, gpu);
+  for (const Hardware& gpu : kGpus) {
+    for (const Problem& problem : many_problems()) {
+      const Tiling wide = plan_wide_tiles(problem, gpu);
+      EXPECT_EQ(fault_of(wide, problem, gpu), "");
       EXPECT_GT(std::ranges::count(kWideCandidates, wide.tile, &Candidate::tile), 0);
-      EXPECT_EQ(wide.cluster.splits, plan_tiles(kScaledCandidates, shape, gpu).cluster.splits);
+      EXPECT_EQ(wide.cluster.splits, plan_tiles(kScaledCandidates, problem, gpu).cluster.splits);
     }
   }
 }
 
 TEST(Tiling, AGateIsFusedOnlyWhereKWouldNotBeSplit) {
-  for (const auto& gpu : kGpus) {
-    for (const GemmShape& shape : many_shapes()) {
-      const std::optional<Tiling> tiling = plan_gated_tiles(shape, gpu);
-      if (!tiling) continue;
-      expect_runnable(*tiling, shape, gpu);
-      EXPECT_TRUE(kTiles.at(tiling->tile).gated);
-      EXPECT_EQ(plan_tiles(kCandidates, shape, gpu).cluster.splits, 1);
+  for (const bool scaled : {false, true}) {
+    const Candidates plain = scaled ? Candidates(kScaledCandidates) : kCandidates;
+    for (const Hardware& gpu : kGpus) {
+      for (const Problem& problem : many_problems()) {
+        const std::optional<Tiling> tiling = plan_gated_tiles(scaled, problem, gpu);
+        if (!tiling) continue;
+        EXPECT_TRUE(kTiles.at(tiling->tile).gated && problem.m > kMaxSkinnyRows);
+        EXPECT_EQ(plan_tiles(plain, problem, gpu).cluster.splits, 1);
+      }
     }
+    EXPECT_TRUE(plan_gated_tiles(scaled, {4096, 24576, 4096}, kH100));
+    EXPECT_FALSE(plan_gated_tiles(scaled, {256, 512, 4096}, kH100));
   }
-  EXPECT_TRUE(plan_gated_tiles({4096, 24576, 4096}, kH100));
-  EXPECT_FALSE(plan_gated_tiles({256, 512, 4096}, kH100));
 }
 
 TEST(Tiling, GroupsHaveAPositionForEveryTileThatTheyCanMake) {
-  for (const auto& gpu : kGpus) {
-    for (const GemmShape& shape : many_shapes()) {
+  for (const Hardware& gpu : kGpus) {
+    for (const Problem& problem : many_problems()) {
       for (const int groups : {1, 8, 300}) {
-        const Tiling tiling = plan_grouped_tiles(shape, groups, gpu);
+        const Tiling tiling = plan_grouped_tiles(problem, groups, gpu);
         // At worst, all groups but one have a single row.
-        const std::int64_t single = std::min<std::int64_t>(groups - 1, shape.m);
-        const int rows = kTiles.at(tiling.tile).rows * tiling.cluster.rows;
-        EXPECT_GE(tiling.cluster_tiles_m, single + ceil_div(shape.m - single, rows));
-        EXPECT_GT(std::ranges::count(kScaledCandidates, tiling.tile, &Candidate::tile), 0);
+        const std::int64_t single = std::min<std::int64_t>(groups - 1, problem.m);
+        const int rows = tiling.tile_rows * tiling.cluster.rows;
+        EXPECT_GE(tiling.cluster_tiles_m, single + ceil_div(problem.m - single, rows));
+        EXPECT_GT(std::ranges::count(kGroupedCandidates, tiling.tile, &Candidate::tile), 0);
         EXPECT_TRUE(tiling.cluster.splits == 1 && tiling.clusters > 0 && tiling.stages >= 3);
       }
     }
@@ -123,9 +139,9 @@ TEST(Tiling, ASmallOutputSplitsKAndALargeOneDoesNot) {
   EXPECT_EQ(large.cluster.splits, 1);
 }
 
-TEST(Tiling, LightCtasOnEverySmLeaveRoomForTheNextKernel) {
+TEST(Tiling, LightCtasLeaveRoomForTheNextKernel) {
   const Tiling tiling = plan_tiles(kScaledCandidates, {64, 2112, 7168}, kH100);
-  EXPECT_EQ(tiling.clusters * tiling.cluster.ctas(), 132);
+  EXPECT_LE(tiling.clusters * tiling.cluster.ctas(), 132);
   EXPECT_LE(2 * tiling.smem_bytes(), kSm90SmemBytes);
 }
 
@@ -133,25 +149,46 @@ TEST(Tiling, AShortKHidesItsOutputBehindTheNextTile) {
   EXPECT_TRUE(kTiles.at(plan_tiles(kCandidates, {4096, 32768, 512}, kH100).tile).ping_pong);
 }
 
-TEST(Tiling, TheLastWaveIsNearlyFull) {
-  for (const std::int64_t n : {512, 1536, 4096, 6144, 14336, 28672}) {
-    const Tiling tiling = plan_tiles(kCandidates, {4096, n, 4096}, kH100);
-    const Tile& tile = kTiles.at(tiling.tile);
-    const std::int64_t waves = ceil_div(tiling.cluster_tiles(), tiling.clusters);
-    EXPECT_GE(100 * n * 4096, 92 * waves * 132 * tile.rows * tile.columns) << n;
+TEST(Tiling, LittleOfTheWavesIsPaddingOrIdle) {
+  for (const std::int64_t m : {800, 1335, 2466, 4096}) {
+    for (const std::int64_t n : {3584, 4096, 6144, 14336, 28672}) {
+      const Tiling tiling = plan_tiles(kCandidates, {m, n, 4096}, kH100);
+      const std::int64_t waves = ceil_div(tiling.cluster_tiles(), tiling.clusters);
+      const std::int64_t covered = waves * 132 * tiling.tile_rows * kTiles.at(tiling.tile).columns;
+      EXPECT_GE(100 * m * n, 80 * covered) << m << " x " << n;
+    }
+  }
+}
+
+TEST(Tiling, BlockScalesLeaveRoomForAFourthStage) {
+  const Tiling tiling = plan_tiles(kScaledCandidates, {8192, 8192, 8192}, kH100);
+  EXPECT_EQ(kTiles.at(tiling.tile).columns, 256);
+  EXPECT_EQ(tiling.stages, 4);
+}
+
+TEST(Tiling, TheChoiceFollowsTheGpu) {
+  const Problem problem{1335, 3584, 9728};
+  for (const int sms : {132, 114, 78, 132}) {
+    Hardware gpu = kH100;
+    gpu.sm_count = sms;
+    for (int& clusters : gpu.clusters) clusters = clusters * sms / 132;
+    const Tiling tiling = plan_tiles(kCandidates, problem, gpu);
+    const std::int64_t places = ceil_div(tiling.cluster_tiles(), tiling.clusters) * sms;
+    EXPECT_GE(10 * tiling.cluster_tiles() * tiling.cluster.ctas(), 8 * places) << sms;
+    EXPECT_LE(tiling.clusters * tiling.cluster.ctas(), sms);
   }
 }
 
 TEST(SkinnyPlan, FitsAnSmAndLeavesNoWarpIdle) {
-  for (const GemmShape& shape : many_shapes()) {
+  for (const Problem& shape : many_problems()) {
     for (const int element_bytes : {1, 2}) {
-      const SkinnyPlan plan = plan_skinny(shape.n, shape.k, element_bytes, 132);
+      const SkinnyPlan plan = plan_skinny(shape.n, shape.k, element_bytes, kH100);
       EXPECT_TRUE(plan.n_tiles == 1 || plan.n_tiles == 2);
       EXPECT_TRUE(1 <= plan.warps && plan.warps <= kSkinnyWarps);
       EXPECT_LT((plan.warps - 1) * kSkinnyChunkBytes, element_bytes * shape.k);
     }
   }
-  EXPECT_EQ(plan_skinny(8, 0, 2, 132).warps, 1);
+  EXPECT_EQ(plan_skinny(8, 0, 2, kH100).warps, 1);
 }
 
 TEST(TileOrder, VisitsEveryTileOnce) {

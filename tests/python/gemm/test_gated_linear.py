@@ -30,7 +30,7 @@ FUSED_SHAPES = [
     (2000, 1001, 4096),
     (256, 12280, 4096),
 ]
-"""On an H100, these take every gated tile, with outputs that TMA can and cannot store."""
+"""On an H100, these take both gated tiles, with outputs that TMA can and cannot store."""
 
 
 def operands(m, n, k, dtype, device):

@@ -5,7 +5,7 @@ from itertools import pairwise
 import torch
 
 from helpers import FP32_ROUNDOFF, assert_rounded_once, assert_same_bits
-from spotweld import geglu, linear, reference, swiglu
+from spotweld import geglu, linear, reference, scaled_mm, swiglu
 from spotweld._core import native
 
 FP32_TINY = 2.0**-126  # The exponential flushes anything smaller to zero.
@@ -147,11 +147,23 @@ def check_linear(result, x, weight, bias=None, activation=None, residual=None, o
     check_product(result, error, x, weight, bias, activation, residual)
 
 
+def apply_gate(product, activation, **quantization):
+    if activation == "silu":
+        return swiglu(product, **quantization)
+    form = "tanh" if activation == "gelu_tanh" else "none"
+    return geglu(product, approximate=form, **quantization)
+
+
 def check_gated_linear(result, x, weight, activation="silu"):
     """It promises the bits of two operators, which have checks of their own."""
-    product, form = linear(x, weight), "tanh" if activation == "gelu_tanh" else "none"
-    expected = swiglu(product) if activation == "silu" else geglu(product, approximate=form)
-    assert_same_bits(result, expected)
+    assert_same_bits(result, apply_gate(linear(x, weight), activation))
+
+
+def check_gated_scaled_mm(
+    result, a, b, activation="silu", out_dtype=torch.bfloat16, **quantization
+):
+    product = scaled_mm(a, b, out_dtype=out_dtype)
+    assert_same_bits(result, apply_gate(product, activation, **quantization))
 
 
 def scaled_error(a):

@@ -300,6 +300,11 @@ def scaled_arguments(shape, dtype, device):
     return {"a": a, "b": reference.quantize(b, FP8_BLOCK), **dense, "out_dtype": dtype}
 
 
+def gated_scaled_arguments(tokens, dtype, device):
+    scaled = scaled_arguments((tokens, 96), dtype, device)
+    return {name: scaled[name] for name in ("a", "b", "out_dtype")}
+
+
 def grouped_arguments(shape, dtype, device):
     """The rows of the shape fall into 11 groups, at random, for 4 experts of 40 columns."""
     rows, width = prod(shape[:-1]), shape[-1]
@@ -520,6 +525,16 @@ OTHER_OPERATORS = [
         checks.check_gated_linear,
         launches=lambda tokens: 2,  # Only a large matmul applies the gate itself.
         takes_scratch=True,
+        reorders_sums_on=("cpu", "cuda"),
+    ),
+    Operator(
+        "gated_scaled_mm",
+        spotweld.gated_scaled_mm,
+        gated_scaled_arguments,
+        checks.check_gated_scaled_mm,
+        launches=lambda tokens: 2,
+        takes_scratch=True,
+        takes_quant=True,
         reorders_sums_on=("cpu", "cuda"),
     ),
     adjusted_sampler(
