@@ -57,6 +57,12 @@ string(REGEX MATCHALL "[^ ,;]+" archs "${SPOTWELD_CUDA_ARCHS}")
 if(NOT archs)
   spotweld_local_archs(archs)
 endif()
+# Ada runs the code for 80, which cannot use its FP8 tensor cores. Only this file gains much from
+# them, so a release compiles it for 89 as well. The driver picks the best code for each file.
+if("release" IN_LIST archs AND NOT "89" IN_LIST archs)
+  set_property(SOURCE ${PROJECT_SOURCE_DIR}/src/gemm/sm80/scaled_sm80.cu APPEND PROPERTY
+    COMPILE_OPTIONS -gencode=arch=compute_89,code=sm_89)
+endif()
 list(TRANSFORM archs REPLACE "^release$" "${SPOTWELD_RELEASE_ARCHS}")
 list(REMOVE_DUPLICATES archs)
 list(JOIN archs " " SPOTWELD_BUILT_ARCHS)

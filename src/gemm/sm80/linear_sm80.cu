@@ -1,215 +1,194 @@
 // out = epilogue(x @ weight^T) for 16-bit operands of any layout, with mma.sync, on SM80 and later.
 //
-// A CTA computes a 128 x 128 tile, and each of its four warps 64 x 64 of it, in FP32 accumulators.
-// The operands pass through a three-stage pipeline in swizzled smem, in k-tiles of 64 values.
-// Aligned packs come by cp.async, and others by ordinary loads. The epilogue goes through a staging
-// tile, and rounds once.
+// A CTA computes one of kLinearTiles, and each warp a part of that in FP32 accumulators. Where
+// several warps divide K, their sums are added in a fixed order. The weight's rows are permuted on
+// their way into smem, so that a lane ends up with runs of 8 neighbouring columns, and the epilogue
+// needs no transpose. It rounds once.
+#include <cstddef>
+#include <cstdint>
+#include <iterator>
+
 #include "gemm/epilogue/staging_tile.cuh"
 #include "gemm/linear_kernels.hpp"
 #include "gemm/schedule/tile_order.hpp"
-#include "gpu/rows/access.cuh"
-#include "gpu/runtime/launch.cuh"
+#include "gemm/sm80/launch.cuh"
+#include "gemm/sm80/mainloop.cuh"
 
 namespace spotweld::gemm {
+namespace sm80 {
 namespace {
 
-using namespace gpu;
-
-constexpr int kTileSize = 128;
-constexpr int kWarpTileSize = 64;
-constexpr int kThreads = 128;
-constexpr int kStages = 3;
-constexpr int kOperandBytes = kTileSize * kTileKBytes;
-constexpr int kStageBytes = 2 * kOperandBytes;
-constexpr int kSmemBytes = kStages * kStageBytes;
-/// The number of MMAs along K in a k-tile.
-constexpr int kMmasK = kTileKBytes / (2 * kPackBytes);
-constexpr int kAccSize = kWarpTileSize * kWarpTileSize / kWarpSize;
-
-template <class Batch>
-struct Params {
-  Batch batch;
+struct LinearKernelParams {
+  LinearBatch batch;  ///< A single matmul is a batch of one, which may have an epilogue.
   TileOrder order;
 };
 
-/// Loads one operand's half of each stage. A thread copies one pack of every 16th row.
-template <class T>
-class TileLoader {
- public:
-  __device__ TileLoader(const Matrix& matrix, std::int64_t first_row, std::int64_t rows)
-      : matrix_(matrix),
-        row_(first_row + threadIdx.x / kPacksPerRow),
-        rows_(rows),
-        is_interior_(matrix.aligned_to(kPackBytes) && first_row + kTileSize <= rows) {}
-
-  /// True if all the tile's rows are inside the operand, and aligned.
-  __device__ bool is_interior() const { return is_interior_; }
-
-  /// Issues one of the kMmasK slices of a k-tile's copies, with no branch. The tile must be
-  /// interior, and the k-tile whole.
-  __device__ __forceinline__ void load_slice(std::byte* tile, std::int64_t k_tile,
-                                             int mma_k) const {
-    constexpr int kPerSlice = kIterations / kMmasK;
-    const std::byte* first = matrix_[row_].data + column_of(k_tile) * sizeof(T);
-#pragma unroll
-    for (int iteration = mma_k * kPerSlice; iteration < (mma_k + 1) * kPerSlice; ++iteration) {
-      cp_async_16(pack_of(tile, iteration),
-                  first + iteration * kRowsPerIteration * matrix_.stride_bytes);
-    }
+/// A lane holds columns 2q and 2q + 1 of each accumulator fragment, where q is its id modulo 4.
+/// This order makes those of four neighbouring fragments the output's columns 8q to 8q + 7.
+struct InOctets {
+  __device__ static constexpr int source_of(int row) {
+    return (row & ~0b11110) | (row & 0b00110) << 2 | (row & 0b11000) >> 2;
   }
+};
 
-  /// Issues all the copies of any k-tile, with zeros past column `k`.
-  __device__ __forceinline__ void load(std::byte* tile, std::int64_t k_tile, std::int64_t k) const {
-    const AnyPackCoord<T> where(column_of(k_tile), k);
+/// The `product` of mainloop(). It multiplies each step only once the next one is being
+/// loaded, so a warp has MMAs to issue right after the barrier between two k-tiles.
+template <TileConfig kTile, class T>
+struct HalfProduct {
+  typename WarpTile<kTile>::Acc acc = {};
+  Fragments<kTile> pending = {};
+
+  __device__ __forceinline__ void add(const Fragments<kTile>& fragments) {
+    flush();
+    pending = fragments;
+  }
+  __device__ __forceinline__ void flush() {
+    pending.multiply(acc, [](float* sum, uint4 a, uint2 b) { mma<T>(sum, a, b); });
+  }
+  __device__ void load(int /*stage*/, int /*k_tile*/) {}
+  __device__ void end_k_tile(int /*stage*/) {}
+};
+
+/// Adds the other slices' accumulators to that of slice 0. The whole CTA calls this.
+template <TileConfig kTile, int N>
+__device__ __forceinline__ void add_slices(Floats<N>& acc, std::byte* smem) {
+  constexpr int kSliceThreads = kTile.threads() / kTile.slices;
+  using Slice = float[N][kSliceThreads];
+  static_assert((kTile.slices - 1) * sizeof(Slice) <= kTile.pipeline_bytes());
+  auto* others = reinterpret_cast<Slice*>(smem);
+  const unsigned slice = WarpTile<kTile>::slice(), thread = threadIdx.x % kSliceThreads;
+  __syncthreads();
+  if (slice > 0) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) others[slice - 1][i][thread] = acc[i];
+  }
+  __syncthreads();
+  if (slice > 0) return;
+#pragma unroll
+  for (int other = 0; other < kTile.slices - 1; ++other) {
+    acc = acc + Floats<N>::from([&](int i) { return others[other][i][thread]; });
+  }
+}
+
+/// Applies the epilogue to the warp tile at (`first_row`, `first_column`), and stores it.
+template <TileConfig kTile, class T, int N>
+__device__ __forceinline__ void store_warp_tile(const EpilogueParams& epilogue,
+                                                const Region& region, std::int64_t first_row,
+                                                std::int64_t first_column, const Floats<N>& acc) {
+  // Octets 2s and 2s + 1 are the lane's two rows of subtile s, which is 16 rows by 32 columns.
+  constexpr int kOctets = N / 8, kSubtilesN = kTile.warp_n / 32;
+  Floats<N> octets = Floats<N>::from(
+      [&](int i) { return acc[i / 16 * 16 + i % 8 / 2 * 4 + i / 8 % 2 * 2 + i % 2]; });
+  const auto row_of = [&](int octet) {
+    return first_row + lane_id() / 4 + (octet / 2 / kSubtilesN * kMmaRows + octet % 2 * 8);
+  };
+  const auto column_of = [&](int octet) {
+    return first_column + lane_id() % 4 * 8 + octet / 2 % kSubtilesN * 32;
+  };
+
+  const auto holds_packs = [](const Matrix& matrix) {
+    return matrix.first.dtype != DType::kFloat32 && matrix.aligned_to(kPackBytes);
+  };
+  if (epilogue.activation != Activation::kNone || !holds_packs(epilogue.out) ||
+      (epilogue.residual && !holds_packs(epilogue.residual)) ||
+      first_column + kTile.warp_n > region.end_column) {
 #pragma unroll 1
-    for (int iteration = 0; iteration < kIterations; ++iteration) {
-      const std::int64_t index = row_ + iteration * kRowsPerIteration;
-      if (index >= rows_) break;  // Stale rows only affect outputs that are never stored.
-      const Row row = matrix_[index];
-      if (where.is_one_access(row, kPackBytes)) {
-        cp_async_16(pack_of(tile, iteration), row.as<T>() + where.column);
-      } else {
-        *pack_of(tile, iteration) = load_pack<T>(row, where).bits;
-      }
+    for (int octet = 0; octet < kOctets; ++octet) {
+      PlainOutput<T>{epilogue}(region, row_of(octet), column_of(octet),
+                               select_subtile<8>(octets, octet));
     }
+    return;
   }
 
- private:
-  static constexpr int kPacksPerRow = kTileKBytes / kPackBytes;
-  static constexpr int kRowsPerIteration = kThreads / kPacksPerRow;
-  static constexpr int kIterations = kTileSize / kRowsPerIteration;
-
-  __device__ static std::int64_t column_of(std::int64_t k_tile) {
-    return (k_tile * kPacksPerRow + threadIdx.x % kPacksPerRow) * kPackSize<T>;
-  }
-  __device__ static uint4* pack_of(std::byte* tile, int iteration) {
-    return reinterpret_cast<uint4*>(tile + swizzled<kTileKBytes>(threadIdx.x * kPackBytes)) +
-           iteration * kThreads;
-  }
-
-  const Matrix& matrix_;
-  std::int64_t row_, rows_;
-  bool is_interior_;
-};
-
-/// A warp's operand fragments for 16 values of K.
-struct Fragments {
-  static constexpr int kMmasM = kWarpTileSize / kMmaRows;
-
-  uint4 x[kMmasM], weight[kMmasM];
-
-  /// Loads the fragments of the warp that starts at `row` and `column` within the CTA's tile.
-  __device__ __forceinline__ Fragments(unsigned stage, int mma_k, unsigned row, unsigned column) {
-    const unsigned lane = lane_id();
-    const auto at = [&](unsigned stage_row, unsigned pack) {
-      return stage +
-             swizzled<kTileKBytes>(stage_row * kTileKBytes + (2 * mma_k + pack) * kPackBytes);
-    };
-    const unsigned x_start = at(row + lane % 16, lane / 16);
-    const unsigned weight_start = at(kTileSize + column + lane / 16 * 8 + lane % 8, lane / 8 % 2);
+  // The common case is unrolled, with every load before the first store, so that they all overlap.
+  const auto pack_of = [&](const Matrix& matrix, int octet) {
+    return reinterpret_cast<uint4*>(matrix[row_of(octet)].template as<T>() + column_of(octet));
+  };
+  if (epilogue.bias) {
+    Floats<8> bias[kSubtilesN];
 #pragma unroll
-    for (int i = 0; i < kMmasM; ++i) {
-      x[i] = ldmatrix_x4(x_start + i * kMmaRows * kTileKBytes);
-      weight[i] = ldmatrix_x4(weight_start + i * kMmaRows * kTileKBytes);
+    for (int i = 0; i < kSubtilesN; ++i) {
+      bias[i] = Columns<T, 8>(column_of(2 * i), region.end_column).load(epilogue.bias);
     }
+    octets = octets + Floats<N>::from([&](int i) { return bias[i / 16 % kSubtilesN][i % 8]; });
   }
-
-  template <class T>
-  __device__ __forceinline__ void accumulate(Floats<kAccSize>& acc) const {
+  if (epilogue.residual) {
+    Pack<T> residual[kOctets] = {};
 #pragma unroll
-    for (int i = 0; i < kMmasM * kMmasM; ++i) {
-      const uint4& w = weight[i % kMmasM];
-      mma<T>(acc.data + 8 * i, x[i / kMmasM], {w.x, w.y});
-      mma<T>(acc.data + 8 * i + 4, x[i / kMmasM], {w.z, w.w});
+    for (int octet = 0; octet < kOctets; ++octet) {
+      if (row_of(octet) < region.end_row) residual[octet].bits = *pack_of(epilogue.residual, octet);
     }
+    octets = octets + Floats<N>::from([&](int i) { return residual[i / 8].widen()[i % 8]; });
   }
-};
+#pragma unroll
+  for (int octet = 0; octet < kOctets; ++octet) {
+    if (row_of(octet) >= region.end_row) continue;
+    *pack_of(epilogue.out, octet) = Pack<T>::narrow(octets.template part<8>(octet)).bits;
+  }
+}
 
-template <class T, class Batch>
-__global__ void __launch_bounds__(kThreads, 2)
-    sm80_kernel(const __grid_constant__ Params<Batch> params) {
-  const LinearParams& p = batch_entry(params.batch, blockIdx.z);
+template <int kIndex, class T>
+__global__ void __launch_bounds__(kLinearTiles[kIndex].threads(), kLinearTiles[kIndex].ctas)
+    linear_kernel(const __grid_constant__ LinearKernelParams p) {
+  constexpr TileConfig kTile = kLinearTiles[kIndex];
+  using Warp = WarpTile<kTile>;
   extern __shared__ __align__(1024) std::byte stages[];
-  const auto [m, n, k] = p.shape;
-  const TileIndex tile = params.order[blockIdx.x];
-  const std::int64_t first_row = std::int64_t{tile.row} * kTileSize;
-  const std::int64_t first_column = std::int64_t{tile.column} * kTileSize;
-  const unsigned row = warp_id() / 2 * kWarpTileSize;
-  const unsigned column = warp_id() % 2 * kWarpTileSize;
-  const TileLoader<T> x(p.x, first_row, m);
-  const TileLoader<T> weight(p.weight, first_column, n);
-  const std::int64_t k_tiles = ceil_div(k * std::int64_t{sizeof(T)}, kTileKBytes);
+  const LinearParams entry = p.batch[blockIdx.z];
+  const auto [m, n, k] = entry.shape;
+  const TileIndex tile = p.order[blockIdx.x];
+  const std::int64_t first_row = std::int64_t{tile.row} * kTile.m;
+  const std::int64_t first_column = std::int64_t{tile.column} * kTile.n;
+  const TileLoader<kTile, kTile.m, T> x(entry.x, first_row, m);
+  const TileLoader<kTile, kTile.n, T, InOctets> weight(entry.weight, first_column, n);
   pdl_wait();
 
-  const auto load = [&](std::byte* stage, std::int64_t k_tile) {
-    if (k_tile >= k_tiles) return;
-    x.load(stage, k_tile, k);
-    weight.load(stage + kOperandBytes, k_tile, k);
-  };
-#pragma unroll 1
-  for (int k_tile = 0; k_tile < kStages - 1; ++k_tile) {
-    load(stages + k_tile * kStageBytes, k_tile);
-    cp_async_commit();
-  }
+  HalfProduct<kTile, T> product;
+  mainloop<kTile, T>(x, weight, k, stages, product);
+  product.flush();
+  if constexpr (kTile.slices > 1) add_slices<kTile>(product.acc, stages);
+  if (Warp::slice() > 0) return;
 
-  // Each iteration multiplies the current stage, and loads `next_k_tile` into the previous one.
-  Floats<kAccSize> acc = {};
-  int current = 0, previous = kStages - 1;
-  const auto multiply = [&](auto refill) {
-    cp_async_wait<kStages - 2>();
-    __syncthreads();
-#pragma unroll
-    for (int mma_k = 0; mma_k < kMmasK; ++mma_k) {
-      const Fragments fragments(smem_address(stages) + current * kStageBytes, mma_k, row, column);
-      refill(stages + previous * kStageBytes, mma_k);
-      fragments.accumulate<T>(acc);
-    }
-    cp_async_commit();
-    previous = current;
-    current = current + 1 == kStages ? 0 : current + 1;
-  };
-  // The first loop spreads its copies among the MMAs, which pays only if they need no branch.
-  const std::int64_t interior_k_tiles =
-      x.is_interior() && weight.is_interior() ? k * sizeof(T) / kTileKBytes : 0;
-  std::int64_t next_k_tile = kStages - 1;
-#pragma unroll 1
-  for (; next_k_tile < interior_k_tiles; ++next_k_tile) {
-    multiply([&](std::byte* stage, int mma_k) {
-      x.load_slice(stage, next_k_tile, mma_k);
-      weight.load_slice(stage + kOperandBytes, next_k_tile, mma_k);
-    });
-  }
-#pragma unroll 1
-  for (; next_k_tile < k_tiles + kStages - 1; ++next_k_tile) {
-    multiply([&](std::byte* stage, int mma_k) {
-      if (mma_k == 0) load(stage, next_k_tile);
-    });
-  }
+  EpilogueParams epilogue = p.batch.first.epilogue;
+  epilogue.out = entry.epilogue.out;
+  store_warp_tile<kTile, T>(epilogue, {0, m, n}, first_row + Warp::row(),
+                            first_column + Warp::column(), product.acc);
+}
 
-  __syncthreads();
-  store_through_smem(PlainOutput<T>{p.epilogue}, {0, m, n},
-                     WarpOrigin<kWarpTileSize, kMmaRows>{first_row + row, first_column + column},
-                     acc, stages + warp_id() * (kSmemBytes / 4));
+template <int kIndex, class T>
+void launch_linear(const LinearBatch& batch, const Queue& queue) {
+  constexpr TileConfig kTile = kLinearTiles[kIndex];
+  const GemmShape& shape = batch.first.shape;
+  const TileOrder order(ceil_div(shape.m, kTile.m), ceil_div(shape.n, kTile.n),
+                        kBandRows / kTile.m);
+  launch(linear_kernel<kIndex, T>,
+         {.grid = dim3(order.size(), 1, batch.count),
+          .block = kTile.threads(),
+          .smem_bytes = kTile.pipeline_bytes(),
+          .max_smem_bytes = kTile.pipeline_bytes()},
+         queue, {batch, order});
 }
 
 }  // namespace
 
-template <class Batch>
-void linear_sm80(const Batch& batch, const Queue& queue) {
-  const LinearParams& p = batch_entry(batch, 0);
-  constexpr int kBandTiles = 16;
-  const TileOrder order(ceil_div(p.shape.m, kTileSize), ceil_div(p.shape.n, kTileSize), kBandTiles);
-  with_half_dtype(p.dtype(), [&]<class T> {
-    launch(sm80_kernel<T, Batch>,
-           {.grid = dim3(order.size(), 1, batch_size(batch)),
-            .block = kThreads,
-            .smem_bytes = kSmemBytes,
-            .max_smem_bytes = kSmemBytes},
-           queue, {batch, order});
+void linear_in_tile(const LinearBatch& batch, int tile, const Queue& queue) {
+  with_half_dtype(batch.first.dtype(), [&]<class T> {
+    with_index<std::size(kLinearTiles)>(
+        tile, [&]<int kIndex> { launch_linear<kIndex, T>(batch, queue); });
   });
 }
 
-template void linear_sm80(const LinearParams&, const Queue&);
-template void linear_sm80(const LinearBatch&, const Queue&);
+}  // namespace sm80
+
+template <class Batch>
+void linear_sm80(const Batch& matmuls, const gpu::Queue& queue) {
+  using namespace sm80;
+  const LinearBatch batch{matmuls};
+  const int tile =
+      choose_tile(kLinearTiles, Operands::kHalf, model_of(queue), batch.first.shape, batch.count);
+  linear_in_tile(batch, tile, queue);
+}
+
+template void linear_sm80(const LinearParams&, const gpu::Queue&);
+template void linear_sm80(const LinearBatch&, const gpu::Queue&);
 
 }  // namespace spotweld::gemm

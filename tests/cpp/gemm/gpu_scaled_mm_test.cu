@@ -4,6 +4,7 @@
 #include "gemm/gpu_gemm_support.cuh"
 #include "gemm/scaled_kernels.cuh"
 #include "gemm/scaled_mm.hpp"
+#include "gemm/sm80/launch.cuh"
 #include "quant/formats/fp8_blocks.hpp"
 
 namespace spotweld::testing {
@@ -296,6 +297,40 @@ TEST_P(Gpu, GatedScaledMmGivesTheBytesOfTwoKernels) {
       p.quantization = {matrix_of(scale[1]), Fp8Blocks(kFp8Group, shape).rule, false, kDType};
       gemm::gated_scaled_sm90(p, Activation::kSilu, kDType, tiling, queue);
       EXPECT_TRUE(data[0].bytes() == data[1].bytes() && scale[0].bytes() == scale[1].bytes());
+    }
+  }
+}
+
+/// The first of a series of growing, ragged shapes for which this GPU takes `tiles[index]`.
+std::optional<GemmShape> shape_that_takes(std::span<const gemm::sm80::TileConfig> tiles, int index,
+                                          int groups, const gpu::Queue& queue) {
+  using namespace gemm::sm80;
+  for (GemmShape shape{19, 136, 784}; shape.m < 4096; shape.m += 32, shape.n += 32) {
+    if (choose_tile(tiles, Operands::kE4m3, model_of(queue), shape, 1, groups) == index)
+      return shape;
+  }
+  return std::nullopt;
+}
+
+TEST_P(Gpu, EveryPortableE4m3TileGivesTheSameProduct) {
+  using namespace gemm::sm80;
+  const gpu::Queue queue(Device::cuda(), nullptr);
+  if (queue.has_wgmma()) GTEST_SKIP() << "this path has other tiles";
+  for (const auto& [schemes, quantizes, groups] :
+       {std::tuple{kBlocks, false, 0}, {kRows, false, 2}, {kBlocks, true, 0}}) {
+    const auto tiles = quantizes ? std::span<const TileConfig>(kWideE4m3Tiles) : kE4m3Tiles;
+    for (int tile = 0; tile < std::ssize(tiles); ++tile) {
+      const std::optional<GemmShape> shape = shape_that_takes(tiles, tile, groups, queue);
+      ASSERT_TRUE(shape) << "tile " << tile << " " << quantizes << " " << groups;
+      ScaledProblem problem{*shape, schemes, DType::kBFloat16, quantizes};
+      if (groups > 0) {
+        const auto rows = static_cast<std::int32_t>(shape->m);
+        problem.offsets = {1, rows / 3, rows - 1};
+        problem.expert_ids = {2, 1};
+      }
+      const ScaledMatmul matmul(problem);
+      matmul.run();
+      EXPECT_TRUE(matmul.is_right()) << describe(*shape) << " " << quantizes << " " << groups;
     }
   }
 }

@@ -167,10 +167,13 @@ def check_gated_scaled_mm(
 
 
 def scaled_error(a):
-    """Hopper's FP8 tensor cores keep about 14 bits of a sum within each 128 of K. Elsewhere only
-    the scales add roundings: for each operand, a product and NVFP4's division."""
-    if a.device.type == "cuda" and native.export("cuda_backend")(0) == "tuned":
-        return 2.0**-10
+    """FP8 tensor cores keep about 14 bits of a sum within each 128 of K. Elsewhere only the scales
+    add roundings: for each operand, a product and NVFP4's division."""
+    if a.device.type == "cuda":
+        capability = torch.cuda.get_device_capability(a.device)
+        has_fp8_mma = capability == (8, 9) or capability >= (12, 0)
+        if has_fp8_mma or native.export("cuda_backend")(0) == "tuned":
+            return 2.0**-10
     return fp32_summation_error(a.shape[-1]) + 4 * FP32_ROUNDOFF
 
 
