@@ -39,6 +39,9 @@ struct Epilogue {
 /// The fast GPU kernels need 16-bit operands whose rows are contiguous and 16-byte aligned. If x,
 /// the residual and `out` do not all step evenly through their leading dimensions, the call may run
 /// as several matmuls, each of which reads the weight again.
+///
+/// On a CPU, bfloat16 uses AMX or AMD's BF16 instructions where there are any. Both treat subnormal
+/// numbers as zero. attention.hpp says what AMX asks of signal stacks.
 SPOTWELD_API void linear(const TensorView& x, const TensorView& weight, const Epilogue& epilogue,
                          const TensorView& out, Stream stream = nullptr);
 

@@ -35,7 +35,7 @@
 //   set their number. A small one stays on the calling thread.
 // - Stacks of 128 KB are enough for the caller and for OpenMP's workers.
 // - A forked child may call any CPU operator, even if its parent has used OpenMP.
-// - The library keeps a little host memory: 512 KB for each thread that has run a matmul or
+// - The library keeps a little host memory: 1 MB for each thread that has run a matmul or
 //   attention on the CPU, a 256 KB table for each 16-bit dtype that the CPU's exact GELU has seen,
 //   and one page that is registered with CUDA for reporting errors.
 //

@@ -28,7 +28,14 @@ from spotweld._blocks.speed import kernels_of
 
 SCHEMES = {"blocks": (FP8_GROUP, FP8_BLOCK), "rows": (FP8_ROW,) * 2, "tensors": (FP8_TENSOR,) * 2}
 SHAPES = [(1, 128, 128), (5, 37, 75), (131, 192, 144), (3, 8, 0), (3, 0, 8)]
-FUSED_SHAPES = [(4096, 4096, 512), (1020, 12288, 272), (2000, 4224, 2064)]
+FUSED_SHAPES = [
+    (4096, 4096, 512),
+    (1020, 12288, 272),
+    (2000, 4224, 2064),
+    (500, 4096, 512),
+    (256, 8192, 512),
+]
+"""On an H100, the last two take one wave, with a cluster and without."""
 
 
 def operands(m, n, k, device, schemes=SCHEMES["blocks"]):

@@ -51,6 +51,15 @@ def test_fused_quantization_is_exact(m, pair, device):
         assert_same_bits(scaled_mm(**arguments, quant=FP8_GROUP), expected)
 
 
+@usual_pairs
+@pytest.mark.parametrize("shape", [(150, 8192, 2048), (270, 4096, 8192)], ids=str)
+def test_fusion_is_exact_where_a_plain_output_takes_a_transposed_tile(shape, pair, gpu):
+    """The tensor cores' inexact sums must not depend on which operand is which."""
+    arguments = with_epilogue(shape, pair, gpu)
+    expected = quantize(scaled_mm(**arguments), FP8_GROUP)
+    assert_same_bits(scaled_mm(**arguments, quant=FP8_GROUP), expected)
+
+
 GROUP_SCHEMES = {
     "e5m2": replace(FP8_GROUP, dtype=E5M2, scale_dtype=FP16),
     "fnuz": replace(FP8_GROUP, dtype=FNUZ),
