@@ -126,9 +126,11 @@ MemoryFacts query_memory(int device) {
   };
   // DRAM transfers on both edges of its clock.
   const double bytes_per_dram_cycle = 2.0 * attribute(cudaDevAttrGlobalMemoryBusWidth) / 8;
+  const double bytes_per_cycle = bytes_per_dram_cycle * attribute(cudaDevAttrMemoryClockRate) /
+                                 std::max(attribute(cudaDevAttrClockRate), 1);
+  // Its users divide by the bandwidth, and a virtual GPU may report none.
   return {.l2_bytes = attribute(cudaDevAttrL2CacheSize),
-          .bytes_per_cycle = bytes_per_dram_cycle * attribute(cudaDevAttrMemoryClockRate) /
-                             std::max(attribute(cudaDevAttrClockRate), 1)};
+          .bytes_per_cycle = std::max(bytes_per_cycle, 1.0)};
 }
 
 /// Returns the cache entry for the stream's context, creating it on first use.

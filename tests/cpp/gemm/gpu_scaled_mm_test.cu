@@ -274,14 +274,15 @@ TEST_P(Gpu, GatedScaledMmGivesTheBytesOfTwoKernels) {
   constexpr DType kDType = DType::kBFloat16;
   constexpr GemmShape kShape{393, 2 * 384, 400};
   const Dims shape = {kShape.m, kShape.n / 2};
-  for (const FactorSchemes& schemes : {kBlocks, kRows}) {
+  for (const auto& [schemes, hardware] :
+       {std::pair{kBlocks, kCrowded}, {kRows, kCrowded}, {kBlocks, gemm::Hardware::of(queue)}}) {
     const ScaledMatmul matmul({kShape, schemes});
     const auto [a, b] = matmul.factors(matmul.inputs);
     const DeviceTensor product(HostTensor(kDType, {kShape.m, kShape.n}));
     scaled_mm(a, b, {}, product.view());
     ScaledParams p = *describe_scaled_mm_with(a, b, {}, product.view());
     for (const gemm::Candidate& candidate : gemm::kGatedScaledCandidates) {
-      const gemm::Tiling tiling = gemm::tilings_of(candidate, matmul.problem(), kCrowded).at(0);
+      const gemm::Tiling tiling = gemm::tilings_of(candidate, matmul.problem(), hardware).at(0);
       const HostTensor values(kDType, shape), codes(kFp8Group.dtype, shape);
       const HostTensor scales(DType::kFloat32, scale_shape(shape, kFp8Group));
       const DeviceTensor plain[] = {DeviceTensor(values), DeviceTensor(values)};
