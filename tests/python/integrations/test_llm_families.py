@@ -126,7 +126,7 @@ def logits_and_gated_calls(model, tokens):
 
 
 @pytest.mark.parametrize("name", ["Llama", "Gemma3", "Phi3"])
-@pytest.mark.parametrize("quant", [None, spotweld.FP8_BLOCK, spotweld.FP8_ROW])
+@pytest.mark.parametrize("quant", [None, spotweld.FP8_GROUP, spotweld.FP8_ROW])
 def test_a_long_prompt_takes_the_gate_in_the_matmul(name, quant, default_device, monkeypatch):
     model = make_llm(name, default_device, torch.bfloat16, intermediate_size=1024)
     tokens = make_tokens(4, 50, default_device)
