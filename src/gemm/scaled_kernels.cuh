@@ -12,6 +12,7 @@
 #include <type_traits>
 
 #include "gemm/epilogue/quantized_output.cuh"
+#include "gemm/epilogue/register_epilogue.cuh"
 #include "gemm/scaled_params.hpp"
 #include "gemm/schedule/tiling.hpp"
 #include "gemm/sm90/operand_pipeline.cuh"
@@ -44,6 +45,13 @@ inline bool has_fast_formats(const ScaledParams& p) {
 /// The Hopper kernel applies those once, after the mainloop, so it needs them to span K.
 SPOTWELD_INLINE bool has_column_scales(const ScaledMatrix& weight) {
   return weight.block_rows.divisor() % kGroupColumns != 0;
+}
+
+/// True if a quantized output has whole groups and TMA can write it, and RegisterEpilogue can read
+/// the residual.
+inline bool suits_tma_store_fp8(const GemmShape& shape, const EpilogueParams& epilogue) {
+  return shape.n % kGroupColumns == 0 && gpu::suits_tma(epilogue.out, shape.m, shape.n) &&
+         suits_register_epilogue(epilogue);
 }
 
 inline Problem problem_of(const ScaledParams& p) {
@@ -84,7 +92,8 @@ void launch_scaled(const ScaledParams& p, const Output& output, const gpu::Queue
                          : plan_tiles(kScaledCandidates, problem, hardware),
                 queue);
   } else {
-    scaled_sm90(p, output, plan_wide_tiles(problem, hardware), queue);
+    const bool stages_groups = !Output::kPlain && !suits_tma_store_fp8(p.shape, p.epilogue);
+    scaled_sm90(p, output, plan_wide_tiles(problem, stages_groups, hardware), queue);
   }
 }
 

@@ -113,7 +113,6 @@ inline constexpr std::array kTiles = {
     scaled({128, 160}),
     scaled({128, 192}, 6144),
     scaled({128, 256}),
-    scaled({128, 256}, 8192),
     scaled(transposed(160, 128)),
     gated(scaled({128, 256})),
 };
@@ -208,11 +207,12 @@ inline constexpr Candidate kScaledCandidates[] = {
 };
 
 /// The candidates for quantized outputs and users' functors, which are compiled for these few tiles
-/// only. Each is a whole number of quantization groups wide, and a warp can stage a group in FP32.
+/// only. Each is a whole number of quantization groups wide. In all but the last a warp can stage a
+/// group in FP32, as it must if TMA cannot store a quantized output.
 inline constexpr Candidate kWideCandidates[] = {
     {index_of(scaled({64, 128}, 8192)), {1, 1, 1}},
     {index_of(scaled({128, 128}, 8192)), {1, 1, 1}},
-    {index_of(scaled({128, 256}, 8192)), {2, 1, 1}},
+    {index_of(scaled({128, 256})), {2, 1, 1}},
 };
 
 /// The candidates for grouped matmuls: for small, medium and large groups.

@@ -123,7 +123,7 @@ Tiling plan_tiles(std::span<const Candidate> candidates, const Problem& problem,
                   const Hardware& hardware) {
   // The search takes longer than a launch, and a model's layers repeat a few problems.
   struct Choice {
-    const Candidate* candidates;
+    std::span<const Candidate> candidates;
     Problem problem;
     Hardware hardware;
     Tiling tiling;
@@ -131,19 +131,21 @@ Tiling plan_tiles(std::span<const Candidate> candidates, const Problem& problem,
   constinit thread_local std::array<Choice, 16> recent = {};
   constinit thread_local unsigned searches = 0;
   for (const Choice& choice : recent) {
-    if (choice.problem == problem && choice.candidates == candidates.data() &&
-        choice.hardware == hardware) {
+    if (choice.problem == problem && choice.candidates.data() == candidates.data() &&
+        choice.candidates.size() == candidates.size() && choice.hardware == hardware) {
       return choice.tiling;
     }
   }
   const Tiling tiling = cheapest_tiling(candidates, problem, hardware);
-  recent[searches++ % recent.size()] = {candidates.data(), problem, hardware, tiling};
+  recent[searches++ % recent.size()] = {candidates, problem, hardware, tiling};
   return tiling;
 }
 
-Tiling plan_wide_tiles(const Problem& problem, const Hardware& hardware) {
+Tiling plan_wide_tiles(const Problem& problem, bool stages_groups, const Hardware& hardware) {
   const int splits = plan_tiles(kScaledCandidates, problem, hardware).cluster.splits;
-  if (splits == 1) return plan_tiles(kWideCandidates, problem, hardware);
+  const auto wide =
+      std::span(kWideCandidates).first(std::size(kWideCandidates) - (stages_groups ? 1 : 0));
+  if (splits == 1) return plan_tiles(wide, problem, hardware);
   const Candidate candidate{kWideCandidates[problem.m > 64].tile, {.splits = splits}};
   const int rows = kTiles[candidate.tile].rows;
   return tiling_for(candidate, problem, hardware, rows, ceil_div(problem.m, rows),

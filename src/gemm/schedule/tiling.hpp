@@ -46,7 +46,8 @@ SPOTWELD_API SkinnyPlan plan_skinny(std::int64_t n, std::int64_t k, int element_
                                     const Hardware& hardware);
 
 /// What the choice of a Tiling depends on. It must not depend on the output's dtype or layout, or a
-/// quantized output would not get the accumulator bits of a plain one.
+/// quantized output would not get the accumulator bits of a plain one. The epilogue does count, so
+/// it can change how K is split.
 struct Problem {
   std::int64_t m, n, k;  ///< `k` must not be zero. For a gated matmul, `n` counts both halves.
   bool has_residual = false, has_activation = false;
@@ -65,7 +66,8 @@ struct Problem {
 };
 
 inline constexpr int kMaxStages = 16;
-/// The most smem that a CTA can have on Hopper, and the part that the stages' mbarriers take.
+/// The most smem that a CTA can have on Hopper, and the part that the stages' mbarriers take. The
+/// kernel asks for all of it as dynamic smem, so it can have no static smem.
 inline constexpr int kSm90SmemBytes = 227 * 1024, kBarrierBytes = 16 * kMaxStages;
 
 /// Everything that the launch of the Hopper kernel needs to know about the chosen candidate.
@@ -103,13 +105,15 @@ std::vector<Tiling> tilings_of(const Candidate& candidate, const Problem& proble
                                const Hardware& hardware);
 
 /// Picks the tiling that cost_model.hpp finds fastest. A thread remembers its recent choices, so
-/// `candidates` must be one of the lists in tiles.hpp.
+/// `candidates` must be from one of the lists in tiles.hpp.
 SPOTWELD_API Tiling plan_tiles(std::span<const Candidate> candidates, const Problem& problem,
                                const Hardware& hardware);
 
 /// Picks a tile of kWideCandidates. It splits K as the best of kScaledCandidates would, so that
-/// every kind of output gets the same accumulator bits.
-SPOTWELD_API Tiling plan_wide_tiles(const Problem& problem, const Hardware& hardware);
+/// every kind of output gets the same accumulator bits. With `stages_groups`, a warp must have room
+/// for a quantization group in FP32.
+SPOTWELD_API Tiling plan_wide_tiles(const Problem& problem, bool stages_groups,
+                                    const Hardware& hardware);
 
 /// Picks one of kGatedCandidates or kGatedScaledCandidates. It returns nothing if a plain matmul
 /// and an activation kernel would be faster, or would give other bits by splitting K.

@@ -15,7 +15,7 @@ std::optional<Tiling> plan_gated_scaled(const ScaledParams& p, const gpu::Queue&
   const GemmShape shape = output_shape(p);
   if (!queue.has_wgmma() || !suits_sm90(p) || shape.n % kGroupColumns != 0) return std::nullopt;
   // The tile has no room for the general epilogue of a quantized output.
-  if (p.quantization && !gpu::suits_tma(p.epilogue.out, shape.m, shape.n)) return std::nullopt;
+  if (p.quantization && !suits_tma_store_fp8(shape, p.epilogue)) return std::nullopt;
   return plan_gated_tiles(/*scaled=*/true, problem_of(p), Hardware::of(queue));
 }
 

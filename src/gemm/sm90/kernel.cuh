@@ -20,7 +20,7 @@
 // through distributed smem. No matmul needs scratch memory or atomics, so its bits are the same
 // from run to run.
 //
-// Files, of which only the last five know how the operands are multiplied
+// Files, of which only the last five know the dtype of the operands
 //
 //   ../schedule/tiles.hpp   The tiles that are compiled.
 //   ../schedule/tiling.hpp  The host's choice of tile, cluster and number of stages.
@@ -55,6 +55,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <stdexcept>
 #include <type_traits>
 
 #include "gemm/schedule/ungrouped_rows.cuh"
@@ -94,11 +95,12 @@ constexpr int cta_threads(const Tile& tile) {
 /// tile only for outputs that TMA can store.
 template <class Output>
 constexpr bool can_stage(const Tile& tile) {
-  return tile.staging_bytes >= gpu::kMmaRows * Output::kWidth * sizeof(float);
+  return tile.staging_bytes >= gpu::kMmaRows * Output::kWidth * int{sizeof(float)};
 }
 
-/// Two consumers that take turns at the tensor cores each wait at their own barrier, at which the
-/// other one arrives once it has issued its WGMMAs.
+/// Two consumers take turns at the tensor cores: a tile each in ping-pong, and a k-tile each if
+/// Tile::takes_turns(). Each waits at its own barrier, at which the other one arrives once it has
+/// issued its WGMMAs.
 __device__ __forceinline__ gpu::NamedBarrier turn_of(unsigned consumer) {
   return {1 + consumer, 2 * gpu::kWarpgroupThreads};
 }
@@ -196,6 +198,9 @@ void launch_tile(const GemmShape& shape, const PipelineParams& pipeline, const M
                  const Output& output, const Tiling& tiling, const gpu::Queue& queue) {
   using Store = TmaStoreFor<Output, kTiles[kIndex].output()>;
   const bool uses_tma_store = tiling.cluster.splits == 1 && Store::suits(shape, output.epilogue);
+  if (!uses_tma_store && !can_stage<Output>(kTiles[kIndex])) {
+    throw std::logic_error("spotweld: the matmul's tile cannot store this output");
+  }
   const gpu::TensorMap out =
       uses_tma_store ? gpu::tensor_map(output.epilogue.out, shape.m, shape.n, Store::box(output))
                      : gpu::TensorMap();

@@ -9,6 +9,7 @@
 
 #include "gemm/epilogue/quantized_output.cuh"
 #include "gemm/epilogue/register_epilogue.cuh"
+#include "gemm/scaled_kernels.cuh"
 #include "gemm/sm90/output.cuh"
 
 namespace spotweld::gemm {
@@ -17,11 +18,8 @@ namespace spotweld::gemm {
 template <Tile kTile>
 class TmaStoreFp8 {
  public:
-  /// True if the output has whole groups and TMA can write it, and RegisterEpilogue can read the
-  /// residual.
   static bool suits(const GemmShape& shape, const EpilogueParams& epilogue) {
-    return shape.n % kGroupColumns == 0 && gpu::suits_tma(epilogue.out, shape.m, shape.n) &&
-           suits_register_epilogue(epilogue);
+    return suits_tma_store_fp8(shape, epilogue);
   }
 
   static gpu::Box box(const Fp8GroupOutput&) { return {gpu::kMmaRows, kGroupColumns}; }

@@ -55,7 +55,7 @@ class PipelineState {
   unsigned phase_ = 0;
 };
 
-/// The mbarriers of a ring of up to kMaxStages stages, which a kernel declares `__shared__`.
+/// The mbarriers of a ring of up to kMaxStages stages, which a kernel keeps in smem.
 ///
 /// The kernel initializes each full barrier with the number of producer arrivals, and each empty
 /// barrier with the number of consumer arrivals. It then calls fence_mbarrier_init(), and
@@ -134,7 +134,11 @@ class MulticastPipeline : public Pipeline<kMaxStages, 0> {
                                                std::byte* smem, unsigned first_cta, unsigned ctas)
       : Pipeline<kMaxStages, 0>(barriers, smem),
         has_peer_(lane_id() < ctas),
-        peer_empty_(cluster_address(barriers.empty, first_cta + (has_peer_ ? lane_id() : 0))) {}
+        peer_empty_(cluster_address(barriers.empty, first_cta + (has_peer_ ? lane_id() : 0))) {
+    // The shuffle changes nothing, but ptxas would otherwise work the address out again in the
+    // mainloop, between two WGMMAs.
+    peer_empty_ = __shfl_sync(kFullMask, peer_empty_, lane_id());
+  }
 
   /// Makes one arrival in every peer, unless `predicate` is false. The whole warp calls this, and
   /// lane i signals peer i.

@@ -250,6 +250,8 @@ TEST_P(Gpu, EveryScaledTilingGivesTheSameProduct) {
       for (const auto& [matmul, hardware] :
            {std::pair{&large, kCrowded}, std::pair{&whole_groups, kCrowded},
             std::pair{&small, gemm::Hardware::of(queue)}}) {
+        const bool stages_groups = quantizes && matmul != &whole_groups;
+        if (stages_groups && &candidate == &all.back()) continue;
         for (const gemm::Tiling& tiling : some_tilings(candidate, matmul->problem(), hardware)) {
           matmul->run(tiling, queue);
           ++runs;

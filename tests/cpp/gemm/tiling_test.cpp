@@ -90,7 +90,8 @@ TEST(Tiling, EveryTileHasACandidate) {
 TEST(Tiling, WideTilesSplitKAsTheUsualOnesDo) {
   for (const Hardware& gpu : kGpus) {
     for (const Problem& problem : many_problems()) {
-      const Tiling wide = plan_wide_tiles(problem, gpu);
+      EXPECT_GE(kTiles.at(plan_wide_tiles(problem, true, gpu).tile).staging_bytes, 16 * 128 * 4);
+      const Tiling wide = plan_wide_tiles(problem, false, gpu);
       EXPECT_EQ(fault_of(wide, problem, gpu), "");
       EXPECT_GT(std::ranges::count(kWideCandidates, wide.tile, &Candidate::tile), 0);
       EXPECT_EQ(wide.cluster.splits, plan_tiles(kScaledCandidates, problem, gpu).cluster.splits);
