@@ -20,8 +20,9 @@ writes a temporary tensor and quantizes that. A row's result then depends on the
 dimensions have strides that cannot be merged.
 
 **Accuracy.** An exponential below `2^-126` may count as zero. Operators give the same bits on every
-CPU back end, with any number of threads. The exception is attention on a CPU with AMX, which rounds
-in its own way unless you set `SPOTWELD_CPU_ISA=avx2`.
+CPU back end, with any number of threads. The exceptions are attention and `linear` in bfloat16, as
+they may use a CPU's bfloat16 instructions. AMX rounds in its own way, and both it and AMD's
+instructions count subnormal numbers as zero. `SPOTWELD_CPU_ISA=avx2` turns them off.
 
 **Autograd.** Inputs may require grad, but a backward pass raises an error, as do `vmap` and
 forward-mode gradients. If `out=` is a view from `split` or `unbind` of a buffer outside the
@@ -33,7 +34,7 @@ treats it as a constant until it changes, and then compiles once more for all va
 whose float has changed runs outside the CUDA graphs. With both settings together, every float is a
 constant, so pass a changing sampler option or cache scale as a tensor.
 
-**Memory.** Spotweld keeps 512 KB for each thread that runs a matmul or attention on the CPU, 256 KB
+**Memory.** Spotweld keeps 1 MB for each thread that runs a matmul or attention on the CPU, 256 KB
 for each 16-bit dtype of the CPU's exact GELU, and one page of host memory through which GPU kernels
 report errors.
 """

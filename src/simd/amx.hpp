@@ -47,46 +47,87 @@ class AmxTiles {
   AmxTiles(const AmxTiles&) = delete;
   AmxTiles& operator=(const AmxTiles&) = delete;
 
+  template <int kTile>
+  SPOTWELD_INLINE void zero() const {
+    if constexpr (kMayUseAmx) asm volatile("tilezero %%tmm%c0" ::"n"(kTile));
+  }
+
+  /// With kStreams, the rows do not displace what is in L1.
+  template <int kTile, bool kStreams = false>
+  SPOTWELD_INLINE void load(const void* rows, std::int64_t stride) const {
+    if constexpr (kMayUseAmx && kStreams) {
+      asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" ::"r"(rows), "r"(stride), "n"(kTile)
+                   : "memory");
+    } else if constexpr (kMayUseAmx) {
+      asm volatile("tileloadd (%0,%1,1), %%tmm%c2" ::"r"(rows), "r"(stride), "n"(kTile) : "memory");
+    }
+  }
+
+  template <int kTile>
+  SPOTWELD_INLINE void store(void* rows, std::int64_t stride) const {
+    if constexpr (kMayUseAmx) {
+      asm volatile("tilestored %%tmm%c2, (%0,%1,1)" ::"r"(rows), "r"(stride), "n"(kTile)
+                   : "memory");
+    }
+  }
+
+  /// Adds tile kA times tile kB to tile kC.
+  template <int kC, int kA, int kB>
+  SPOTWELD_INLINE void add_product() const {
+    if constexpr (kMayUseAmx) {
+      asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"n"(kC), "n"(kA), "n"(kB));
+    }
+  }
+
+  /// The block is held in tiles 0 to 3, and in memory it is 32 vectors.
+  SPOTWELD_INLINE void load_block(const Floats* c) const {
+    load<0>(c, sizeof *c);
+    load<1>(right_half(c), sizeof *c);
+    load<2>(c + 16, sizeof *c);
+    load<3>(right_half(c + 16), sizeof *c);
+  }
+
+  SPOTWELD_INLINE void store_block(Floats* c) const {
+    store<0>(c, sizeof *c);
+    store<1>(right_half(c), sizeof *c);
+    store<2>(c + 16, sizeof *c);
+    store<3>(right_half(c + 16), sizeof *c);
+  }
+
+  /// Adds one step of multiply() to the block.
+  template <bool kStreamsA = false>
+  SPOTWELD_INLINE void add_to_block(const void* a, std::int64_t a_stride, const Floats* b) const {
+    load<4, kStreamsA>(a, a_stride);
+    load<6>(b, sizeof *b);
+    add_product<0, 4, 6>();
+    load<7>(right_half(b), sizeof *b);
+    add_product<1, 4, 7>();
+    load<5, kStreamsA>(static_cast<const std::byte*>(a) + 16 * a_stride, a_stride);
+    add_product<2, 5, 6>();
+    add_product<3, 5, 7>();
+  }
+
   /// Sets 32 vectors of `c` to a @ b, or adds that to them if kAdds. `a` is 32 rows of bfloat16
   /// that are `a_stride` bytes apart. `b` has one vector of bfloat16_pairs() for every two columns
   /// of `a`. `depth` is a multiple of kBlock.
   template <bool kAdds>
   SPOTWELD_INLINE void multiply(const void* a, std::int64_t a_stride, const Floats* b, int depth,
                                 Floats* c) const {
-    if constexpr (kMayUseAmx) {
-      constexpr std::int64_t kStride = sizeof(Floats);
-      const auto quarter = [](auto* vectors, int row, int column) {
-        return reinterpret_cast<const std::byte*>(vectors + 16 * row) + 64 * column;
-      };
-#define SPOTWELD_LOAD(tile, address, stride) \
-  asm volatile("tileloadd (%0,%1,1), %%tmm" #tile::"r"(address), "r"(stride) : "memory")
-#define SPOTWELD_STORE(tile, address) \
-  asm volatile("tilestored %%tmm" #tile ", (%0,%1,1)" ::"r"(address), "r"(kStride) : "memory")
-      if constexpr (kAdds) {
-        SPOTWELD_LOAD(0, quarter(c, 0, 0), kStride);
-        SPOTWELD_LOAD(1, quarter(c, 0, 1), kStride);
-        SPOTWELD_LOAD(2, quarter(c, 1, 0), kStride);
-        SPOTWELD_LOAD(3, quarter(c, 1, 1), kStride);
-      } else {
-        asm volatile("tilezero %tmm0; tilezero %tmm1; tilezero %tmm2; tilezero %tmm3");
-      }
-      const auto* upper = static_cast<const std::byte*>(a);
-      for (int k = 0; k < depth; k += kBlock, upper += 2 * kBlock, b += kBlock / 2) {
-        SPOTWELD_LOAD(4, upper, a_stride);
-        SPOTWELD_LOAD(6, quarter(b, 0, 0), kStride);
-        asm volatile("tdpbf16ps %tmm6, %tmm4, %tmm0");
-        SPOTWELD_LOAD(7, quarter(b, 0, 1), kStride);
-        asm volatile("tdpbf16ps %tmm7, %tmm4, %tmm1");
-        SPOTWELD_LOAD(5, upper + 16 * a_stride, a_stride);
-        asm volatile("tdpbf16ps %tmm6, %tmm5, %tmm2; tdpbf16ps %tmm7, %tmm5, %tmm3");
-      }
-      SPOTWELD_STORE(0, quarter(c, 0, 0));
-      SPOTWELD_STORE(1, quarter(c, 0, 1));
-      SPOTWELD_STORE(2, quarter(c, 1, 0));
-      SPOTWELD_STORE(3, quarter(c, 1, 1));
-#undef SPOTWELD_LOAD
-#undef SPOTWELD_STORE
+    if constexpr (kAdds) {
+      load_block(c);
+    } else {
+      zero<0>(), zero<1>(), zero<2>(), zero<3>();
     }
+    for (int k = 0; k < depth; k += kBlock) {
+      add_to_block(static_cast<const std::uint16_t*>(a) + k, a_stride, b + k / 2);
+    }
+    store_block(c);
+  }
+
+ private:
+  template <class Vector>
+  SPOTWELD_INLINE static auto right_half(Vector* vector) -> decltype(+vector->part) {
+    return vector->part + kRegisters / 2;
   }
 };
 

@@ -19,6 +19,42 @@ struct ColumnPairs {
   FloatRegister first, second;
 };
 
+/// One pair of bfloat16 columns in each lane, as they are stored.
+struct PackedPairs {
+  FloatRegister words;
+};
+
+/// True if this build may use AVX-512's `vdpbf16ps`, and it is faster than the two FMAs it
+/// replaces.
+SPOTWELD_INLINE bool has_fast_bfloat16_dot() {
+#ifdef __AVX512F__
+  return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
+/// Adds the products of the second columns to `acc`, and then those of the first.
+SPOTWELD_INLINE FloatRegister add_products(const ColumnPairs& a, const ColumnPairs& b,
+                                           FloatRegister acc) {
+  return multiply_add(a.first, b.first, multiply_add(a.second, b.second, acc));
+}
+
+/// The same in one instruction, which treats subnormal numbers as zero. It needs
+/// has_fast_bfloat16_dot().
+SPOTWELD_INLINE FloatRegister add_products([[maybe_unused]] PackedPairs a,
+                                           [[maybe_unused]] PackedPairs b, FloatRegister acc) {
+#ifdef __AVX512F__
+  asm("vdpbf16ps %2, %1, %0" : "+v"(acc) : "v"(a.words), "v"(b.words));
+#endif
+  return acc;
+}
+
+SPOTWELD_INLINE ColumnPairs keep_in_register(const ColumnPairs& pairs) {
+  return {keep_in_register(pairs.first), keep_in_register(pairs.second)};
+}
+SPOTWELD_INLINE PackedPairs keep_in_register(PackedPairs pairs) { return pairs; }
+
 /// Converts one of the kPairRegisters parts of a contiguous chunk of T.
 template <class T>
 SPOTWELD_INLINE ColumnPairs widen_pairs(const void* chunk, int part) {

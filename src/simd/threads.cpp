@@ -62,7 +62,7 @@ void* thread_workspace() {
   // objects, whose destructors may still call an operator.
   static const pthread_key_t kKey = make_workspace_key();
   if (void* workspace = pthread_getspecific(kKey)) return workspace;
-  void* workspace = std::aligned_alloc(kWorkspaceAlignment, kWorkspaceBytes);
+  void* workspace = std::aligned_alloc(kWorkspaceAlignment, kWholeWorkspaceBytes);
   if (workspace == nullptr || pthread_setspecific(kKey, workspace) != 0) {
     std::free(workspace);
     throw std::bad_alloc();

@@ -33,10 +33,13 @@ SPOTWELD_INLINE void for_each_range(std::int64_t tasks, std::int64_t total_eleme
   run_tasks(tasks, total_elements, {&run, call});
 }
 
+/// A kernel that streams its operands through L2 uses only this much of the workspace.
 inline constexpr std::size_t kWorkspaceBytes = std::size_t{512} * 1024;
+/// A matmul uses all of it, because larger tiles pack their operands less often.
+inline constexpr std::size_t kWholeWorkspaceBytes = 2 * kWorkspaceBytes;
 inline constexpr std::size_t kWorkspaceAlignment = 64;
 
-/// Returns kWorkspaceBytes of memory that belong to the calling thread, for buffers that would
+/// Returns kWholeWorkspaceBytes of memory that belong to the calling thread, for buffers that would
 /// overflow a 128 KB stack. The memory is allocated on first use and freed when the thread ends.
 void* thread_workspace();
 

@@ -69,10 +69,11 @@ def _faster_cpu_rows(kernels: str, dtype: torch.dtype, k: int) -> range:
     is_long = k >= _LONG_K
     if dtype == torch.float32:
         return range(2, (_SKINNY_ROWS if is_long else 4) + 1)
-    least = 1 if dtype == torch.bfloat16 else 2
-    # On a CPU with AVX-512, PyTorch may use BF16 instructions or AMX. Our matmuls use neither.
+    if dtype == torch.bfloat16:
+        return range(1, _SKINNY_ROWS + 1)
+    # On a CPU with AVX-512, PyTorch may use FP16 instructions or AMX. We use neither for float16.
     most = _SKINNY_ROWS if kernels == "avx2" else 8 if is_long else 4
-    return range(least, most + 1)
+    return range(2, most + 1)
 
 
 def suits_kernel(x: Tensor, weight: Tensor, has_epilogue: bool = False) -> bool:

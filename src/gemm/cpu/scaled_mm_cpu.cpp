@@ -1,10 +1,12 @@
 // The quantized matmuls on the CPU. Both operands are decoded to FP32 on their way into
-// `blocked_matmul`, at every M, so a row has the same bits in any batch and in any group.
+// `blocked_matmul`, or into `skinny_matmul` for a few rows and an E4M3 weight.
 #include <cstdint>
 
 #include "gemm/cpu/blocked_cpu.hpp"
 #include "gemm/cpu/epilogue_cpu.hpp"
 #include "gemm/cpu/scaled_operand_cpu.hpp"
+#include "gemm/cpu/skinny_cpu.hpp"
+#include "gemm/cpu/skinny_weights_cpu.hpp"
 #include "gemm/scaled_params.hpp"
 #include "quant/cpu/fp8_cpu.hpp"
 
@@ -13,6 +15,7 @@ namespace {
 
 using namespace simd;
 using Group = Groups::Group;
+using Microkernel = VectorMicrokernel<1>;
 
 /// Writes `value_at(row, columns)` through the epilogue, for every chunk of a group's rows.
 template <class Value>
@@ -61,20 +64,49 @@ SPOTWELD_INLINE EncodedRows encoded_output(const ScaledParams& p) {
   return out;
 }
 
-/// Each tile is one quantization group wide, so it holds all the values that its scales depend on.
+bool is_skinny(const ScaledParams& p, std::int64_t rows) {
+  return rows <= kMaxSkinnyRows && E4m3Weight::suits(p.b);
+}
+
+/// Writes some whole quantization groups of a row, from `product_at(columns)`.
+template <class Product>
+void write_quantized(const ScaledParams& p, const EncodedRows& out, std::int64_t row, Span columns,
+                     Product product_at) {
+  const auto values = [&](Columns chunk) {
+    return apply_epilogue(p.epilogue, row, chunk, product_at(chunk));
+  };
+  with_dtype(p.quantization.rounding, [&]<class T> {
+    write_fp8(out, {row, 0, 0}, columns.first, columns.end(), ValueSource::of<T>(values));
+  });
+}
+
+/// Each task has whole quantization groups, so it holds all the values that its scales depend on.
 void multiply_and_quantize(const ScaledParams& p) {
-  static_assert(ProductTile::kMaxColumns == kGroupColumns);
   const EncodedRows out = encoded_output(p);
   const DecodedOperand a{p.a, 0, 0}, b{p.b, 0, 0};
-  for_each_product_tile(p.shape, a, b, kGroupColumns, [&](const ProductTile& tile) {
-    for (std::int64_t row = tile.rows().first; row < tile.rows().end(); ++row) {
-      const auto values = [&](Columns columns) {
-        return apply_epilogue(p.epilogue, row, columns, tile.at(row, columns));
-      };
-      with_dtype(p.quantization.rounding, [&]<class T> {
-        write_fp8(out, {row, 0, 0}, tile.columns().first, tile.columns().end(),
-                  ValueSource::of<T>(values));
-      });
+  if (!is_skinny(p, p.shape.m)) {
+    return blocked_matmul<Microkernel>(p.shape, a, b, kGroupColumns, [&](const auto& tile) {
+      for (std::int64_t row = tile.rows().first; row < tile.rows().end(); ++row) {
+        write_quantized(p, out, row, tile.columns(),
+                        [&](Columns chunk) { return tile.at(row, chunk); });
+      }
+    });
+  }
+  const E4m3Weight weight{p.b, 0};
+  const std::int64_t elements = p.shape.n * (p.shape.k + p.shape.m);
+  for_each_task(ceil_div(p.shape.n, kGroupColumns), elements, [&](std::int64_t task) {
+    const Span columns = span_at(task * kGroupColumns, kGroupColumns, p.shape.n);
+    Floats product[kMaxSkinnyRows][kGroupColumns / kLanes];
+    const auto index_of = [&](Columns chunk) { return (chunk.first - columns.first) / kLanes; };
+    for_each_chunk(columns.first, columns.end(), false, [&](Columns chunk) {
+      const auto& tile = skinny_tile(p.shape, a, weight, chunk);
+      for (int row = 0; row < p.shape.m; ++row) {
+        product[row][index_of(chunk)] = tile.row(row).first(chunk.count);
+      }
+    });
+    for (int row = 0; row < p.shape.m; ++row) {
+      write_quantized(p, out, row, columns,
+                      [&](Columns chunk) { return product[row][index_of(chunk)]; });
     }
   });
 }
@@ -96,11 +128,14 @@ template <>
 void scaled_mm_cpu<kThisIsa>(const ScaledParams& p) {
   if (p.quantization) return multiply_and_quantize(p);
   for_each_group(p, [&](Group group) {
+    const GemmShape shape{group.end - group.begin, p.shape.n, p.shape.k};
     const DecodedOperand a{p.a, group.begin, 0}, b{p.b, 0, group.expert};
-    blocked_matmul({group.end - group.begin, p.shape.n, p.shape.k}, a, b,
-                   [&](std::int64_t row, Columns columns, const Floats& product) {
-                     store_product(p.epilogue, group.begin + row, columns, product);
-                   });
+    const auto emit = [&](std::int64_t row, Columns columns, const Floats& product) {
+      store_product(p.epilogue, group.begin + row, columns, product);
+    };
+    if (is_skinny(p, shape.m)) return skinny_matmul(shape, a, E4m3Weight{p.b, group.expert}, emit);
+    blocked_matmul<Microkernel>(shape, a, b, kLanes,
+                                [&](const auto& tile) { tile.for_each(emit); });
   });
 }
 

@@ -6,9 +6,10 @@
 
 #include <cstdint>
 
-#include "gemm/cpu/blocked_cpu.hpp"
 #include "gemm/scaled_params.hpp"
 #include "quant/cpu/codes_cpu.hpp"
+#include "simd/access.hpp"
+#include "simd/parallel.hpp"
 
 namespace spotweld::simd {
 inline namespace SPOTWELD_ISA {
@@ -25,93 +26,100 @@ SPOTWELD_INLINE std::uint16_t as_float16(std::uint8_t code) {
 }
 
 /// What the result of as_float16() must be multiplied by, because the exponent biases differ.
-SPOTWELD_INLINE float float16_factor(DType dtype) {
+constexpr float float16_factor(DType dtype) {
   if (dtype == DType::kFloat8E4M3) return 0x1p8F;
   return dtype == DType::kFloat8E4M3Fnuz ? 0x1p7F : dtype == DType::kFloat8E5M2 ? 1 : 0x1p14F;
 }
 
-/// An operand of `blocked_matmul`: one expert's rows from `first_row` on, as code * scale in FP32.
-struct DecodedOperand {
-  const ScaledMatrix& matrix;
-  std::int64_t first_row;
-  int expert;
+/// One expert's rows from `first_row` on, as code * scale in FP32. It is read as a PlainOperand is.
+class DecodedOperand {
+ public:
+  using Type = Float32;
+  using Element = float;
+  static constexpr int kStoredBytes = 1;
 
-  /// A slice is decoded all at once, so that its row, its format and each scale are looked up once.
-  class Slice {
-   public:
-    __attribute__((noinline)) void open(const DecodedOperand& operand, std::int64_t row,
-                                        Span slice) {
-      const ScaledMatrix& matrix = operand.matrix;
-      const auto index = static_cast<std::uint32_t>(operand.first_row + row);
-      Halves halves;
-      __builtin_memset(halves + kWidth, 0, sizeof(HalfWordRegister));
-      read(matrix.codes_of(index, operand.expert), slice, halves);
-      if (slice.count < kWidth) __builtin_memset(values_, 0, sizeof values_);
+  DecodedOperand(const ScaledMatrix& matrix, std::int64_t first_row, int expert)
+      : stored{matrix.codes_of(first_row, expert), matrix.codes.stride_bytes},
+        matrix_(matrix),
+        first_row_(first_row),
+        expert_(expert) {}
 
-      const Row scales = matrix.scales_of(index, operand.expert);
-      const float factor = float16_factor(matrix.dtype());
-      // A block's last vector may reach into the next block, which then overwrites those values.
-      for (std::int64_t begin = 0, end = 0; begin < slice.count; begin = end) {
-        const auto column = static_cast<std::uint32_t>(slice.first + begin);
-        end += matrix.block_columns.divisor() - matrix.block_columns(column).remainder;
-        const float scale = matrix.scale(scales, column);
-        for (std::int64_t k = begin; k < end && k < slice.count; k += kRegisterLanes) {
-          HalfWordRegister stored;
-          __builtin_memcpy(&stored, halves + k, sizeof stored);
-          const FloatRegister values = Float16::widen(stored) * factor * scale;
-          __builtin_memcpy(values_ + k, &values, sizeof values);
-        }
+  SPOTWELD_INLINE std::int64_t byte_of(std::int64_t column) const {
+    return matrix_.dtype() == DType::kFloat4E2M1x2 ? column / 2 : column;
+  }
+
+  __attribute__((noinline)) const float* read(std::int64_t index, Span slice, float* values) const {
+    const Row codes = stored[index], scales = matrix_.scales_of(first_row_ + index, expert_);
+    for (int i = 0; i < slice.count; i += kWidth) {
+      decode(codes, scales, span_at(slice.first + i, kWidth, slice.end()), values + i);
+    }
+    if (slice.count % kLanes != 0) __builtin_memset(values + slice.count, 0, sizeof(Floats));
+    return values;
+  }
+
+  const Matrix stored;
+
+ private:
+  /// This many columns are decoded at once, so that their format and each scale are looked up once.
+  static constexpr int kWidth = 128;
+  using Halves = std::uint16_t[kWidth + kRegisterLanes];
+
+  SPOTWELD_INLINE void decode(const Row& codes, const Row& scales, Span slice,
+                              float* values) const {
+    Halves halves;
+    __builtin_memset(halves + kWidth, 0, sizeof(HalfWordRegister));
+    read_halves(codes, slice, halves);
+    const float factor = float16_factor(codes.dtype);
+    // A block's last vector may reach into the next block, which then overwrites those values.
+    for (std::int64_t begin = 0, end = 0; begin < slice.count; begin = end) {
+      const auto column = static_cast<std::uint32_t>(slice.first + begin);
+      end += matrix_.block_columns.divisor() - matrix_.block_columns(column).remainder;
+      const float scale = matrix_.scale(scales, column);
+      for (std::int64_t k = begin; k < end && k < slice.count; k += kRegisterLanes) {
+        HalfWordRegister some;
+        __builtin_memcpy(&some, halves + k, sizeof some);
+        const FloatRegister decoded = Float16::widen(some) * factor * scale;
+        __builtin_memcpy(values + k, &decoded, sizeof decoded);
       }
     }
+  }
 
-    SPOTWELD_INLINE Floats load(Span, int k) const {
-      return Floats::from([&](int i) {
-        FloatRegister part;
-        __builtin_memcpy(&part, values_ + k + i * kRegisterLanes, sizeof part);
-        return part;
-      });
-    }
-
-   private:
-    static constexpr int kWidth = ProductTile::kSlice;
-    using Halves = std::uint16_t[kWidth + kRegisterLanes];
-
-    /// Reads the slice's codes as float16, and prefetches those of the next slice.
-    SPOTWELD_INLINE static void read(const Row& codes, Span slice, Halves& halves) {
-      std::uint8_t staging[kWidth / kLanes][kLanes];
-      if (codes.dtype == DType::kFloat4E2M1x2) {
-        const Span pairs{slice.first / 2, ceil_div(slice.count, 2)};
-        const std::uint8_t* bytes = contiguous<kWidth / 2>(codes, pairs, staging);
+  /// Reads the slice's codes as float16.
+  SPOTWELD_INLINE static void read_halves(const Row& codes, Span slice, Halves& halves) {
+    std::uint8_t staging[kWidth / kLanes][kLanes];
+    if (codes.dtype == DType::kFloat4E2M1x2) {
+      const Span pairs{slice.first / 2, ceil_div(slice.count, 2)};
+      const std::uint8_t* bytes = contiguous<kWidth / 2>(codes, pairs, staging);
 #pragma omp simd
-        for (int i = 0; i < kWidth / 2; ++i) {
-          halves[2 * i] = as_float16<DType::kFloat4E2M1x2>(bytes[i]);
-          halves[2 * i + 1] = as_float16<DType::kFloat4E2M1x2>(bytes[i] >> 4);
-        }
-        return;
+      for (int i = 0; i < kWidth / 2; ++i) {
+        halves[2 * i] = as_float16<DType::kFloat4E2M1x2>(bytes[i]);
+        halves[2 * i + 1] = as_float16<DType::kFloat4E2M1x2>(bytes[i] >> 4);
       }
-      const std::uint8_t* bytes = contiguous<kWidth>(codes, slice, staging);
-      with_fp8_format(codes.dtype, [&]<DType kDType> {
+      return;
+    }
+    const std::uint8_t* bytes = contiguous<kWidth>(codes, slice, staging);
+    with_fp8_format(codes.dtype, [&]<DType kDType> {
 #pragma omp simd
-        for (int i = 0; i < kWidth; ++i) halves[i] = as_float16<kDType>(bytes[i]);
-      });
-    }
+      for (int i = 0; i < kWidth; ++i) halves[i] = as_float16<kDType>(bytes[i]);
+    });
+  }
 
-    /// Returns some bytes of a row, contiguous and padded with zeros to kBytes. It copies them to
-    /// `staging` only if it must.
-    template <int kBytes>
-    SPOTWELD_INLINE static const std::uint8_t* contiguous(const Row& codes, Span bytes,
-                                                          std::uint8_t (*staging)[kLanes]) {
-      prefetch_lines<kBytes>(codes.data, bytes.end());
-      if (codes.step == 1 && bytes.count == kBytes) return codes.as<std::uint8_t>() + bytes.first;
-      __builtin_memset(staging, 0, kBytes);
-      for (int i = 0; i < bytes.count; i += kLanes) {
-        gather(codes, chunk_at(bytes.first + i, bytes.end()), staging[i / kLanes]);
-      }
-      return reinterpret_cast<const std::uint8_t*>(staging);
+  /// Returns some bytes of a row, contiguous and padded with zeros to kBytes. It copies them to
+  /// `staging` only if it must.
+  template <int kBytes>
+  SPOTWELD_INLINE static const std::uint8_t* contiguous(const Row& codes, Span bytes,
+                                                        std::uint8_t (*staging)[kLanes]) {
+    if (codes.step == 1 && bytes.count == kBytes) return codes.as<std::uint8_t>() + bytes.first;
+    __builtin_memset(staging, 0, kBytes);
+    for (int i = 0; i < bytes.count; i += kLanes) {
+      gather(codes, chunk_at(bytes.first + i, bytes.end()), staging[i / kLanes]);
     }
+    return reinterpret_cast<const std::uint8_t*>(staging);
+  }
 
-    alignas(Floats) float values_[kWidth + kRegisterLanes];
-  };
+  const ScaledMatrix& matrix_;
+  std::int64_t first_row_;
+  int expert_;
 };
 
 }  // namespace SPOTWELD_ISA

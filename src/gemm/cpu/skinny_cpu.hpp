@@ -1,8 +1,7 @@
 // The CPU matmul for up to 16 rows: product = x @ weight^T, in one pass over the weight.
 //
-// A task takes kLanes rows of the weight and walks along K in slices. It converts the weight to
-// FP32 in registers, while it prefetches what comes next. Only x is converted ahead of time, into
-// L1.
+// A task takes kLanes rows of the weight and walks along K in slices. It decodes the weight in
+// registers, while it prefetches what comes next. Only x is converted ahead of time, into L1.
 //
 // The SIMD lanes run along K. Each element of the product has kPairs partial sums, each of which
 // takes one pair of columns from every chunk, in order. A tree adds them up at the end. Neither the
@@ -11,6 +10,7 @@
 #pragma once
 
 #include <cstdint>
+#include <new>
 
 #include "gemm/gemm_params.hpp"
 #include "simd/access.hpp"
@@ -20,23 +20,32 @@
 namespace spotweld::simd {
 inline namespace SPOTWELD_ISA {
 
-/// One task's tile of the product, which the constructor computes. It takes 48 KB of the stack.
-template <class T>
+/// One task's tile of the product, which the constructor computes. `X` is read as a PlainOperand
+/// is, and `Weight` is one of those in skinny_weights_cpu.hpp.
+template <class X, class Weight>
 class SkinnyTile {
  public:
-  SkinnyTile(GemmShape shape, const GridRows& x, const Matrix& weight, Columns columns)
-      : x_(x), rows_(static_cast<int>(shape.m)), columns_(columns.count) {
+  SkinnyTile(GemmShape shape, const X& x, const Weight& source, Columns columns)
+      : x_(x),
+        decoder_(source, columns),
+        rows_(static_cast<int>(shape.m)),
+        columns_(columns.count) {
+    const Matrix& weight = source.stored;
     // The microkernel may reach past the last row.
     __builtin_memset(partials_, 0, round_up(rows_, kMicroRows) * sizeof partials_[0]);
 
     const std::int64_t in_place = weight.first.step == 1 ? shape.k / kLanes * kLanes : 0;
     // One row is bound by memory alone, and is fastest with long slices.
-    const int width = rows_ == 1 ? kSlice * kMicroRows : kSlice;
+    const int widest = rows_ == 1 ? kMaxSlice : kSlice;
+    // The slices are equal, because each prefetches only as much as it reads.
+    const std::int64_t slices = in_place > widest ? ceil_div(in_place, widest) : 1;
+    const auto width = static_cast<int>(round_up(ceil_div(in_place, slices), kLanes));
     for (std::int64_t first = 0; first < in_place; first += width) {
       const Span slice = span_at(first, width, in_place);
       // The last slice prefetches the first slice of the next task, which is usually this thread's.
       const std::int64_t next =
-          slice.end() < in_place ? kSlice * kSize : kLanes * weight.stride_bytes - first * kSize;
+          slice.end() < in_place ? width * kSize : kLanes * weight.stride_bytes - first * kSize;
+      decoder_.open(slice);
       add_slice(slice, {weight[columns.first].data + first * kSize, weight.stride_bytes,
                         rows_ <= kFewRows ? kPrefetchRows * weight.stride_bytes : next});
     }
@@ -45,6 +54,7 @@ class SkinnyTile {
       const Columns chunk = chunk_at(first, shape.k);
       Element staging[kLanes][kLanes];
       for (int n = 0; n < columns_; ++n) gather(weight[columns.first + n], chunk, staging[n]);
+      decoder_.open({first, chunk.count});
       add_slice({first, chunk.count}, {reinterpret_cast<std::byte*>(staging), sizeof staging[0]});
     }
   }
@@ -63,16 +73,18 @@ class SkinnyTile {
   }
 
  private:
-  using Element = typename T::Element;
+  using Element = typename Weight::Element;
+  using Pairs = typename Weight::Pairs;
 
   static constexpr std::int64_t kSize = sizeof(Element);
-  static constexpr int kSlice = 512;
+  static constexpr int kSlice = 512 * sizeof(ColumnPairs) / sizeof(Pairs);
   /// The most rows of x whose accumulators, for two rows of the weight, fit in registers.
   static constexpr int kMicroRows = kRegisterLanes == 16 ? 8 : 4;
+  static constexpr int kMaxSlice = kSlice * kMicroRows;
   /// Up to this many rows of x are bound by memory. They prefetch kPrefetchRows rows of the weight
   /// ahead, into L2, which has room for more outstanding misses than L1.
   static constexpr int kFewRows = kMicroRows / 2;
-  static constexpr int kPrefetchRows = 8;
+  static constexpr int kPrefetchRows = 4;
 
   /// The task's weight rows within one slice. Each is contiguous and a whole number of chunks.
   struct Weights {
@@ -90,7 +102,8 @@ class SkinnyTile {
     }
     constexpr int kColumns = kRows <= kFewRows ? 4 : 2;
     const int chunks = ceil_div(slice.count, kLanes);
-    const int prefetch_stride = kLanes * kSize / passes;  // The passes share the prefetching.
+    // The passes share the prefetching. A few rows take one, and saying so spares registers.
+    const int prefetch_stride = kLanes * kSize / (kRows <= kFewRows ? 1 : passes);
     for (int row = 0; row < rows_; row += kRows) {
       widen_rows(row, kRows, slice);
       for (int column = 0; column < columns_; column += kColumns) {
@@ -102,21 +115,19 @@ class SkinnyTile {
     }
   }
 
-  /// Converts `count` rows of a slice of x to FP32. Rows past the end repeat the last one.
+  /// Converts `count` rows of a slice of x to pairs. Rows past the end repeat the last one.
   __attribute__((noinline)) void widen_rows(int first_row, int count, Span slice) {
+    alignas(Floats) typename X::Element staging[kSlice + kLanes];
     for (int m = 0; m < count; ++m) {
-      const Row source = x_[first_row + m < rows_ ? first_row + m : rows_ - 1];
-      const auto put = [&](int chunk, const Element* elements) {
-        for (int part = 0; part < kPairRegisters; ++part) {
-          widened_[part][chunk * count + m] = widen_pairs<T>(elements, part);
+      const int row = first_row + m < rows_ ? first_row + m : rows_ - 1;
+      for (int first = 0; first < slice.count; first += kSlice) {
+        const Span piece = span_at(slice.first + first, kSlice, slice.end());
+        const auto* elements = x_.read(row, piece, staging);
+        for (int k = 0; k < piece.count; k += kLanes) {
+          for (int part = 0; part < kPairRegisters; ++part) {
+            widened_[part][(first + k) / kLanes * count + m] = Weight::pairs_of(elements + k, part);
+          }
         }
-      };
-      const int in_place = source.step == 1 ? slice.count / kLanes : 0;
-      for (int i = 0; i < in_place; ++i) put(i, source.as<Element>() + slice.first + i * kLanes);
-      for (int i = in_place; i * kLanes < slice.count; ++i) {
-        Element staging[kLanes];
-        gather(source, chunk_at(slice.first + i * kLanes, slice.end()), staging);
-        put(i, staging);
       }
     }
   }
@@ -134,22 +145,18 @@ class SkinnyTile {
     }
 
     for (std::int64_t i = 0; i < chunks; ++i) {
-      ColumnPairs w[kColumns];
+      Pairs w[kColumns];
 #pragma GCC unroll 4
       for (int n = 0; n < kColumns; ++n) {
-        w[n] = widen_pairs<T>(sources[n] + i * kLanes * kSize, part);
+        w[n] = decoder_(sources[n] + i * kLanes * kSize, part, column + n, i);
         prefetch_lines<kLanes * kSize, /*kToL1=*/(kRows > kFewRows)>(
             sources[n], weights.ahead_bytes + i * prefetch_stride);
       }
 #pragma GCC unroll 8
       for (int m = 0; m < kRows; ++m) {
-        const ColumnPairs& x = widened_[part][i * kRows + m];
-        const FloatRegister first = keep_in_register(x.first), second = keep_in_register(x.second);
+        const Pairs x = keep_in_register(widened_[part][i * kRows + m]);
 #pragma GCC unroll 4
-        for (int n = 0; n < kColumns; ++n) {
-          acc[n][m] = multiply_add(first, w[n].first, acc[n][m]);
-          acc[n][m] = multiply_add(second, w[n].second, acc[n][m]);
-        }
+        for (int n = 0; n < kColumns; ++n) acc[n][m] = add_products(x, w[n], acc[n][m]);
       }
     }
 
@@ -161,17 +168,28 @@ class SkinnyTile {
   }
 
   FloatRegister partials_[kMaxSkinnyRows][kLanes][kPairRegisters];
-  ColumnPairs widened_[kPairRegisters][kSlice / kLanes * kMicroRows];
-  const GridRows& x_;
+  Pairs widened_[kPairRegisters][kMaxSlice / kLanes];
+  const X& x_;
+  typename Weight::template Decoder<kMaxSlice> decoder_;
   int rows_, columns_;
 };
 
+/// Computes some columns of the product. The tile is too large for the stack, so it lives in the
+/// thread's workspace.
+template <class X, class Weight>
+const auto& skinny_tile(GemmShape shape, const X& x, const Weight& weight, Columns columns) {
+  using Tile = SkinnyTile<X, Weight>;
+  static_assert(sizeof(Tile) <= kWorkspaceBytes);
+  static_assert(alignof(Tile) <= kWorkspaceAlignment);
+  return *new (thread_workspace()) Tile(shape, x, weight, columns);
+}
+
 /// Calls `emit(row, columns, values)` once for every chunk of the product, from any thread.
-template <class T, class Emit>
-void skinny_matmul(GemmShape shape, const GridRows& x, const Matrix& weight, Emit emit) {
+template <class X, class Weight, class Emit>
+void skinny_matmul(GemmShape shape, const X& x, const Weight& weight, Emit emit) {
   for_each_task(ceil_div(shape.n, kLanes), shape.n * (shape.k + shape.m), [&](std::int64_t task) {
     const Columns columns = chunk_at(task * kLanes, shape.n);
-    const SkinnyTile<T> tile(shape, x, weight, columns);
+    const auto& tile = skinny_tile(shape, x, weight, columns);
     for (int row = 0; row < shape.m; ++row) emit(row, columns, tile.row(row));
   });
 }

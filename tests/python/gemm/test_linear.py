@@ -9,6 +9,7 @@ from itertools import product
 import pytest
 import torch
 
+from attention_calls import may_use_amx
 from checks import check_linear
 from helpers import (
     DTYPES,
@@ -160,12 +161,24 @@ def test_the_same_call_gives_the_same_bits(device):
 
 @every_dtype
 def test_cpu_builds_and_thread_counts_agree(dtype, limit_cpu):
-    for shape in [(1, 100, 1100), (11, 100, 1100), (20, 600, 150)]:
+    for shape in [(1, 100, 1100), (11, 100, 1100), (20, 600, 150), (70, 70, 600)]:
         arguments = with_epilogue(shape, dtype, "cpu") | {"out_dtype": FP32}
-        expected = linear(**arguments)
-        for backend, threads in [("baseline", 2), ("avx2", 5), ("avx512", 1)]:
+        limit_cpu("avx512", 1)
+        best = linear(**arguments)
+        limit_cpu("baseline", 2)
+        baseline = linear(**arguments)
+        for backend, threads in [("avx2", 5), ("avx512", 7)]:
             limit_cpu(backend, threads)
-            assert_same_bits(linear(**arguments), expected)
+            # AMX adds in its own order, so its result need only be the same with other threads.
+            assert_same_bits(linear(**arguments), best if may_use_amx(dtype) else baseline)
+
+
+@pytest.mark.parametrize("backend", ["avx2", "avx512"])
+@every_dtype
+def test_exact_at_the_edges_of_the_cpus_tiles_and_slices(dtype, backend, limit_cpu):
+    limit_cpu(backend, 1)  # One thread gets the largest tiles.
+    assert_exact_at_every_height([*range(17, 34), 600], 550, 545, dtype, "cpu")
+    assert_exact_at_every_height([1, 9, 16], 81, 33000, dtype, "cpu")
 
 
 @every_dtype

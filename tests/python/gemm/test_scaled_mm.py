@@ -46,6 +46,7 @@ from helpers import (
     spread,
 )
 from spotweld import (
+    FP8_BLOCK,
     FP8_GROUP,
     FP8_ROW,
     FP8_TENSOR,
@@ -96,6 +97,23 @@ def test_exact_on_ragged_blocks(pair, device):
         assert_exact(*whole_operands((m, n, 144), pair, device))
     for shape in [(1, 1, 1), (2, 3, 20001), (2, 5003, 1)]:
         assert_exact(*whole_operands(shape, pair, device))
+
+
+@every_pair
+@pytest.mark.parametrize("backend", ["avx2", "avx512"])
+def test_exact_at_the_edges_of_the_cpus_slices(backend, pair, limit_cpu):
+    limit_cpu(backend, 2)
+    for shape in [(1, 35, 8416), (3, 133, 1120), (16, 35, 1120)]:
+        assert_exact(*whole_operands(shape, pair, "cpu"))
+
+
+@pytest.mark.parametrize("m", [1, 17])
+def test_the_cpu_takes_scales_at_both_ends_of_float32(m):
+    a, b = whole_operands((m, 200, 300), (FP8_GROUP, FP8_BLOCK), "cpu")
+    b.data.copy_(b.data.float() / 64)
+    a.scale.fill_(2.0**-122)
+    b.scale.fill_(2.0**122)
+    assert_exact(a, b)
 
 
 @usual_pairs
@@ -373,14 +391,12 @@ def test_the_same_call_gives_the_same_bits(pair, device):
 
 
 @main_pairs
-def test_cpu_builds_thread_counts_and_batches_agree(pair, limit_cpu):
-    x, b = torch.randn(140, 300), normal((200, 300), pair[1], "cpu")
-    static = scales_across_rows(pair[0], "cpu")
-    expected = scaled_mm(quantize(x, pair[0], **static), b, out_dtype=FP32)
-    for backend, threads, m in [("baseline", 2, 11), ("avx2", 5, 140), ("avx512", 1, 1)]:
+def test_cpu_builds_and_thread_counts_agree(pair, limit_cpu):
+    calls = [operands((m, 200, 700), pair, "cpu") | {"out_dtype": FP32} for m in (1, 11, 140)]
+    expected = [scaled_mm(**arguments) for arguments in calls]
+    for backend, threads in [("baseline", 2), ("avx2", 5), ("avx512", 1)]:
         limit_cpu(backend, threads)
-        a = quantize(x[-m:], pair[0], **static)
-        assert_same_bits(scaled_mm(a, b, out_dtype=FP32), expected[-m:])
+        assert_same_bits([scaled_mm(**arguments) for arguments in calls], expected)
 
 
 @every_pair

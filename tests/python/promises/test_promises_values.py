@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import spotweld
 from arguments import blank_like, map_inputs, results, rows_of, take_rows, tensor_names
+from attention_calls import may_use_amx
 from helpers import DTYPES, LAYOUTS, assert_same_bits, offset, raises_fault, raw, short_name, spread
 from operators import FUSED_SCHEMES, ROW_OPERATORS, quant_options
 from spotweld import FP8_BLOCK, FP8_GROUP, FP8_ROW, FP8_TENSOR, MXFP8, NVFP4, Quantized
@@ -116,10 +117,13 @@ def test_a_row_does_not_depend_on_its_batch(op, width, device):
 @every_dtype
 def test_cpu_builds_and_thread_counts_agree(op, dtype, limit_cpu):
     arguments = op.make((37, 2049), dtype, "cpu")
-    expected = op(arguments)
-    for backend, threads in [("baseline", 1), ("avx2", 3), ("avx512", 2)]:
+    limit_cpu("avx512", 1)
+    best = op(arguments)
+    limit_cpu("baseline", 1)
+    baseline = op(arguments)
+    for backend, threads in [("avx2", 3), ("avx512", 2)]:
         limit_cpu(backend, threads)
-        assert_same_bits(op(arguments), expected)
+        assert_same_bits(op(arguments), best if op.uses_amx and may_use_amx(dtype) else baseline)
 
 
 @pytest.mark.parametrize("op", [op for op in ROW_OPERATORS if op.takes_quant], ids=repr)

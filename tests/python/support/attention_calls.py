@@ -191,7 +191,7 @@ def with_cache(arguments, k_cache, v_cache):
 
 
 def may_use_amx(dtype):
-    """Whether a prefill on the CPU over keys of this dtype rounds its weights to bfloat16."""
+    """Whether the CPU multiplies this dtype on AMX, where a prefill rounds its weights too."""
     return dtype == BF16 and has_amx() and kernels_of(torch.empty(0)) == "avx512"
 
 

@@ -318,8 +318,8 @@ def grouped_arguments(shape, dtype, device):
     }
 
 
-def matmul(function, make, check, replaces=("residual",)):
-    traits = {"reorders_sums_on": ("cpu", "cuda"), "replaces": replaces, "is_matmul": True}
+def matmul(function, make, check, replaces=("residual",), **traits):
+    traits |= {"reorders_sums_on": ("cpu", "cuda"), "replaces": replaces, "is_matmul": True}
     return RowOperator(function.__name__, function, make, check, **traits)
 
 
@@ -424,7 +424,7 @@ ROW_OPERATORS = [
     dequantizer("fp8_block", replace(FP8_BLOCK, scale_dtype=torch.bfloat16)),
     sampler(spotweld.sample, assert_exact_draws),
     sampler(spotweld.sample_with_info, sampler_calls.check_info),
-    matmul(spotweld.linear, linear_arguments, checks.check_linear),
+    matmul(spotweld.linear, linear_arguments, checks.check_linear, uses_amx=True),
 ]
 
 QUANTIZED_MATMULS = [
@@ -526,6 +526,7 @@ OTHER_OPERATORS = [
         launches=lambda tokens: 2,  # Only a large matmul applies the gate itself.
         takes_scratch=True,
         reorders_sums_on=("cpu", "cuda"),
+        uses_amx=True,
     ),
     Operator(
         "gated_scaled_mm",
@@ -620,6 +621,7 @@ OTHER_OPERATORS = [
         dsa_calls.head_linear_call,
         dsa_calls.check_head_linear,
         reorders_sums_on=("cuda",),
+        uses_amx=True,
     ),
 ]
 
