@@ -10,6 +10,7 @@ seed on the host from the generator's state. The launch remains in two cases:
 """
 
 import ctypes
+import sys
 import threading
 from typing import Any
 
@@ -32,7 +33,7 @@ _OFFSET_PER_DRAW = 4
 
 _generator_seed = native.export("generator_seed")
 _lock = threading.Lock()
-"""For callers on threads that Python did not start, and so does not count."""
+"""For a caller whose thread entered Python after another caller had counted the threads."""
 
 
 def next_key(operator: str, logits: Tensor, generator: Generator | None) -> tuple[Tensors, Scalars]:
@@ -43,10 +44,15 @@ def next_key(operator: str, logits: Tensor, generator: Generator | None) -> tupl
     ):
         actual = generator.device if isinstance(generator, Generator) else type(generator).__name__
         raise ValueError(f"{operator}: generator must be a Generator on {device}, got {actual}")
-    if _launches_now(logits) and threading.active_count() == 1:
+    if _launches_now(logits) and _is_only_thread():
         source = torch.cuda.default_generators[device.index] if generator is None else generator
         return (None, None), (_computed_seed(source), 0)
     return (_launched_seed(device, generator), None), (0, 0)
+
+
+def _is_only_thread() -> bool:
+    """`threading` does not count the threads of a program that embeds Python, but frames do."""
+    return len(sys._current_frames()) == 1
 
 
 def _launches_now(logits: Tensor) -> bool:

@@ -1,6 +1,8 @@
 """Where the sampler's randomness comes from, and what it does with bad options."""
 
 import math
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import torch
 import spotweld
 from draws import assert_exact_draws, fits
 from helpers import DTYPES, short_name
+from spotweld.sampling import _generator
 
 SAMPLERS = {
     "sample": lambda logits, **keywords: spotweld.sample(logits, top_p=0.99, **keywords),
@@ -89,7 +92,7 @@ def seed_from_rand(device, generator=None):
 @pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize("seed", [3, 2**64 - 5])
 def test_the_key_is_what_torch_rand_would_give(seed, threads, default_device, monkeypatch):
-    monkeypatch.setattr("threading.active_count", lambda: threads)
+    monkeypatch.setattr(_generator, "_is_only_thread", lambda: threads == 1)
     logits = torch.zeros(16, 1000, device=default_device)
     ours, twin = (torch.Generator(default_device).manual_seed(seed) for _ in range(2))
     for _ in range(50):
@@ -113,9 +116,22 @@ def test_a_graph_draws_what_eager_calls_would(gpu):
 @every_sampler
 def test_an_eager_call_s_key_takes_no_launch(draw, gpu, monkeypatch):
     logits = torch.zeros(16, 1000, device=gpu)
-    monkeypatch.setattr("threading.active_count", lambda: 1)
+    monkeypatch.setattr(_generator, "_is_only_thread", lambda: True)
     monkeypatch.delattr(torch, "rand")
     assert len(draw(logits).unique()) > 8
+
+
+def test_a_thread_that_threading_did_not_start_counts_too():
+    program = """
+import _thread, queue, time
+from spotweld.sampling._generator import _is_only_thread
+assert _is_only_thread()
+started = queue.SimpleQueue()
+_thread.start_new_thread(lambda: (started.put(True), time.sleep(60)), ())
+started.get()
+assert not _is_only_thread()
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_a_row_s_seed_goes_with_it(device):
