@@ -1,4 +1,7 @@
 // The choice among the CUDA kernels of `linear`.
+#include <algorithm>
+#include <cstdint>
+
 #include "gemm/linear_kernels.hpp"
 
 namespace spotweld {
@@ -12,7 +15,9 @@ void linear_cuda(const LinearParams& p, const gpu::Queue& queue) {
   using namespace gemm;
   if (p.dtype() == DType::kFloat32) return linear_simt(p, queue);
   if (!queue.has_wgmma() || !suits_sm90(p)) return linear_sm80(p, queue);
-  const Problem problem = Problem::of(p.shape, p.epilogue);
+  Problem problem = Problem::of(p.shape, p.epilogue);
+  // One plan serves up to 16 rows, so that a row has the same bits in any such batch.
+  problem.m = std::max<std::int64_t>(problem.m, kMaxSkinnyRows);
   linear_sm90(p, plan_tiles(kCandidates, problem, Hardware::of(queue)), queue);
 }
 

@@ -64,6 +64,8 @@ TEST_P(Gpu, TheLatentCacheReadsNothingBeforeThePredecessorHasFinished) {
 constexpr Device kGpu = Device::cuda();
 
 TEST_P(Gpu, TheTablesProductsAreRight) { check_products<DeviceTensor>(kGpu); }
+TEST_P(Gpu, TheTablesGemmKeepsTheBitsOfFewRows) { check_few_rows_of_gemm<DeviceTensor>(kGpu); }
+
 TEST_P(Gpu, TheTableGivesUpTo16RowsTheBitsOfGemv) { check_batches_of_rows<DeviceTensor>(kGpu); }
 TEST_P(Gpu, TheTableFallsBackToTheTileKernel) { check_dense_mm<DeviceTensor>(kGpu); }
 TEST_P(Gpu, TheTablesNormsAreTheOperators) { check_norm_and_latent_write<DeviceTensor>(kGpu); }

@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "spotweld/spotweld.h"
@@ -89,6 +90,24 @@ void check_products(Device device) {
     p.expect_right(p.template at_once<float>(kernels.gemm_f32));
     p.expect_right(p.template by_rows<Bf16>(kernels.gemv));
     p.expect_right(p.template by_rows<float>(kernels.gemv_f32));
+  }
+}
+
+/// With these weights, the fastest way to split K on a GPU depends on M.
+template <class Tensor>
+void check_few_rows_of_gemm(Device device) {
+  const auto kernels = DsaLayerKernels::resolve(device);
+  for (const auto& [n, k] : {std::pair<Size, Size>{1536, 2048}, {512, 8192}}) {
+    const Tensor a(HostTensor::random(DType::kBFloat16, {16, k}, 1));
+    const Tensor b(HostTensor::random(DType::kBFloat16, {n, k}, 2));
+    Bytes expected;
+    for (const Size m : {16, 9, 8, 1}) {
+      const Tensor c(HostTensor(DType::kFloat32, {m, n}));
+      kernels.gemm_f32(a.view().data, b.view().data, static_cast<float*>(c.view().data), m, n, k);
+      if (expected.empty()) expected = c.bytes();
+      expected.resize(sizeof(float) * m * n);
+      EXPECT_EQ(c.bytes(), expected) << m << " x " << n;
+    }
   }
 }
 

@@ -15,6 +15,8 @@ static_assert(std::is_trivially_copyable_v<DsaLayerKernels>);
 constexpr Device kCpu = Device::cpu();
 
 TEST(KernelTable, ProductsAreRight) { check_products<HostTensor>(kCpu); }
+TEST(KernelTable, GemmKeepsTheBitsOfFewRows) { check_few_rows_of_gemm<HostTensor>(kCpu); }
+
 TEST(KernelTable, UpTo16RowsGetTheBitsOfGemv) { check_batches_of_rows<HostTensor>(kCpu); }
 TEST(KernelTable, DenseMmFallsBackToTheTileKernel) { check_dense_mm<HostTensor>(kCpu); }
 TEST(KernelTable, NormsAreTheOperators) { check_norm_and_latent_write<HostTensor>(kCpu); }
