@@ -28,7 +28,8 @@ struct WeightPrefetch {
         reinterpret_cast<std::uintptr_t>(weight.data) % 16 != 0) {
       return {};
     }
-    // This is nine tenths of what reads can sustain. More delays the working CTAs' own loads.
+    // Reads can sustain about 93% of the peak, and this is nine tenths of that. More delays the
+    // working CTAs' own loads.
     constexpr double kShareOfPeak = 0.839;
     const auto pace = static_cast<std::uint32_t>(kShareOfPeak * memory.bytes_per_cycle);
     // L2 has two partitions, and a line that SMs on both sides read takes room in each.

@@ -2,8 +2,9 @@
 //
 // A tiling's time is a weighted sum of terms, in cycles of the SM's top clock. The terms follow
 // from the problem and from the GPU's SM count, cluster capacity and DRAM bandwidth. The weights
-// describe the kernel on a Hopper SM, and scripts/fit_tile_model.py fits them to measured times. A
-// change that shifts the kernel's balance calls for a new fit.
+// describe the kernel on an SM of the H100 or H200, and scripts/fit_tile_model.py fits them to
+// measured times. A change that shifts the kernel's balance calls for a new fit, as would the H20,
+// whose tensor cores are slower.
 #pragma once
 
 #include <algorithm>

@@ -14,7 +14,7 @@
 
 namespace spotweld::gemm::sm80 {
 
-/// What a ScaleLoader needs to know of both operands.
+/// What a ScaleCopier needs to know of both operands.
 struct ScaleFormats {
   explicit ScaleFormats(const ScaledParams& p)
       : block_k_tiles(std::min(p.a.block_columns.divisor(), p.b.block_columns.divisor()) /
@@ -28,15 +28,14 @@ struct ScaleFormats {
   bool are_float32;
 };
 
-/// Loads a thread's scale for each k-tile in turn. FP32 scales come by cp.async. Others need
+/// Copies a thread's scale for each k-tile in turn. FP32 scales come by cp.async. Others need
 /// converting, so their codes are read a k-tile earlier. K must not be zero.
 template <TileConfig kTile>
-class ScaleLoader {
+class ScaleCopier {
  public:
   static constexpr int kStageScales = kTile.m + kTile.n;
 
-  __device__ ScaleLoader(const ScaleFormats& formats, const ScaledOperands& p,
-                         const GroupTile& tile)
+  __device__ ScaleCopier(const ScaleFormats& formats, const ScaledInputs& p, const GroupTile& tile)
       : formats_(formats), p_(p) {
     const ScaleRow<kTile> source(p, tile);
     const bool spans_k = source.operand.block_columns.divisor() >= p.shape.k;
@@ -65,7 +64,7 @@ class ScaleLoader {
   }
 
   const ScaleFormats& formats_;
-  const ScaledOperands& p_;
+  const ScaledInputs& p_;
   std::byte* start_;
   std::int64_t stride_bytes_;
   std::uint32_t code_;
@@ -74,9 +73,9 @@ class ScaleLoader {
 /// The `product` of mainloop(). Each stage has a slot for its k-tile's scales.
 template <TileConfig kTile>
 struct ScaledSum {
-  using Slot = float[ScaleLoader<kTile>::kStageScales];
+  using Slot = float[ScaleCopier<kTile>::kStageScales];
 
-  ScaleLoader<kTile> loader;
+  ScaleCopier<kTile> loader;
   Slot* slots;
   typename WarpTile<kTile>::Acc acc = {}, partial = {};
 
@@ -105,7 +104,7 @@ struct E4m3Product {
   explicit E4m3Product(const ScaledParams& p) : formats(p) {}
 
   /// The whole CTA calls this. It returns the warp's accumulator.
-  __device__ __forceinline__ typename WarpTile<kTile>::Acc operator()(const ScaledOperands& p,
+  __device__ __forceinline__ typename WarpTile<kTile>::Acc operator()(const ScaledInputs& p,
                                                                       const GroupTile& tile,
                                                                       std::byte* smem) const {
     if (p.shape.k == 0) return {};

@@ -22,7 +22,7 @@ namespace spotweld::gemm::sm80 {
 
 template <class Product, class Output>
 struct ScaledKernelParams {
-  ScaledOperands operands;
+  ScaledInputs operands;
   Product product;
   TileOrder order;
   GroupOrder group_order;  ///< Replaces `order` in a grouped matmul.

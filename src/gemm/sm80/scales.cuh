@@ -8,7 +8,7 @@
 
 namespace spotweld::gemm::sm80 {
 
-struct ScaledOperands {
+struct ScaledInputs {
   GemmShape shape;
   ScaledMatrix a, b;
 };
@@ -18,7 +18,7 @@ template <TileConfig kTile>
 struct ScaleRow {
   static_assert(kTile.m + kTile.n <= kTile.threads());
 
-  __device__ ScaleRow(const ScaledOperands& p, const GroupTile& tile)
+  __device__ ScaleRow(const ScaledInputs& p, const GroupTile& tile)
       : operand(threadIdx.x < kTile.m ? p.a : p.b),
         row(threadIdx.x < kTile.m
                 ? p.a.scales_of(min(tile.first_row + threadIdx.x, tile.end_row - 1U))

@@ -144,7 +144,7 @@ class SegmentedProduct {
   explicit SegmentedProduct(const ScaledParams& p) : segments_(p) {}
 
   /// The whole CTA calls this. It returns the warp's accumulator.
-  __device__ __forceinline__ Warp::Acc operator()(const ScaledOperands& p, const GroupTile& tile,
+  __device__ __forceinline__ Warp::Acc operator()(const ScaledInputs& p, const GroupTile& tile,
                                                   std::byte* smem) const {
     const int first_column = tile.column * kTile.n;
     const CodeLoader a(p.a, tile.first_row, tile.end_row, 0);

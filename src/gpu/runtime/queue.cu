@@ -128,9 +128,11 @@ MemoryFacts query_memory(int device) {
   const double bytes_per_dram_cycle = 2.0 * attribute(cudaDevAttrGlobalMemoryBusWidth) / 8;
   const double bytes_per_cycle = bytes_per_dram_cycle * attribute(cudaDevAttrMemoryClockRate) /
                                  std::max(attribute(cudaDevAttrClockRate), 1);
-  // Its users divide by the bandwidth, and a virtual GPU may report none.
+  // A virtual GPU may report no bandwidth. It then gets what is usual for its number of SMs.
+  constexpr double kUsualBytesPerSm = 13;
+  const double usual = kUsualBytesPerSm * attribute(cudaDevAttrMultiProcessorCount);
   return {.l2_bytes = attribute(cudaDevAttrL2CacheSize),
-          .bytes_per_cycle = std::max(bytes_per_cycle, 1.0)};
+          .bytes_per_cycle = bytes_per_cycle >= 1 ? bytes_per_cycle : usual};
 }
 
 /// Returns the cache entry for the stream's context, creating it on first use.

@@ -75,7 +75,10 @@ class Pipeline {
       : barriers_(warp_uniform_smem(barriers)), smem_(warp_uniform(smem_address(smem))) {}
 
   __device__ unsigned base_address() const { return smem_; }
-  __device__ unsigned stage_address(unsigned index) const { return smem_ + index * kStageBytes; }
+  __device__ unsigned stage_address(unsigned index) const {
+    static_assert(kStageBytes > 0, "the size of a stage is known only to the pipeline's user");
+    return smem_ + index * kStageBytes;
+  }
 
   /// Blocks until the consumers have released the stage.
   __device__ __forceinline__ void producer_acquire(const PipelineState& state) {
