@@ -169,7 +169,7 @@ def run(arguments: argparse.Namespace) -> None:
         return
 
     options, skipped = _options(tuple(arguments.peers))
-    options = replace(options, filters=tuple(arguments.filter))
+    options = replace(options, filters=tuple(arguments.filter), skipped=skipped)
     names = [arguments.family] if arguments.family else FAMILIES
     families = {name: list(FAMILIES[name](options)) for name in names}
     if empty := [name for name in names if not families[name]]:

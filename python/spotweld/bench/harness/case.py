@@ -53,6 +53,8 @@ class Options:
     gpu: torch.device | None
     filters: tuple[str, ...] = ()
     """What `--filter` gave. The command applies it, so only work that cases share needs it."""
+    skipped: list[str] = field(default_factory=list)
+    """A family adds the cases that it leaves out, and why. Each follows the word "Skipped"."""
 
 
 def is_picked(filters: Sequence[str], table: str, case: str) -> bool:

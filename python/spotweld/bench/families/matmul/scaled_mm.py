@@ -171,7 +171,9 @@ def _gated(problem: Dense, device: torch.device) -> Result:
     def two_calls(a: Quantized, b: Quantized) -> Quantized:
         return spotweld.swiglu(spotweld.scaled_mm(a, b), quant=FP8_GROUP)
 
-    fused = partial(spotweld.gated_scaled_mm, quant=FP8_GROUP)
+    def fused(a: Quantized, b: Quantized) -> Quantized:
+        return spotweld.gated_scaled_mm(a, b, quant=FP8_GROUP)
+
     sets = rotation(problem.operands(device), problem.m, 2 * problem.m * problem.n)
     results = [spotweld.dequantize(function(*sets[0])) for function in (fused, two_calls)]
     torch.testing.assert_close(*results, rtol=0, atol=0)

@@ -144,6 +144,8 @@ def cases(options: Options) -> Iterator[Case]:
     dtypes = (torch.float32, torch.bfloat16)
     if options.gpu is not None:
         real = [_REAL] if model_logits.is_available() else []
+        if not real:
+            options.skipped.append(f"real logits, which need `hf download {model_logits.MODEL}`")
         for sizes in chain(
             product((32000, 151936, 262144), dtypes, _FILTERS, (1, 16, 64, 256), _SPREADS),
             product([151936], [torch.bfloat16], ("both", "mixed"), (1, 64), [_ZIPF]),
