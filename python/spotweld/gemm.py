@@ -47,7 +47,7 @@ def linear(
 
     Float32 inputs are multiplied in full precision, never as TF32. The fast GPU kernels need
     float16 or bfloat16, and contiguous rows of `x` and `weight` that start on multiples of 16
-    bytes. The CPU kernels do not use AMX, so PyTorch can be faster on a CPU that has it.
+    bytes. On a CPU with AVX-512, bfloat16 uses AMX or AMD's bfloat16 instructions if it can.
 
     Args:
         x: `[..., K]`.
@@ -204,6 +204,17 @@ def gated_scaled_mm(
     out_dtype: torch.dtype = ...,
     out: Tensor | None = None,
 ) -> Tensor: ...
+@overload
+def gated_scaled_mm(
+    a: Quantized,
+    b: Quantized,
+    *,
+    activation: str = "silu",
+    quant: Scheme,
+    out_dtype: torch.dtype = ...,
+    out: Quantized | None = None,
+    **scales: Unpack[Scales],
+) -> Quantized: ...
 @overload
 def gated_scaled_mm(
     a: Quantized,
