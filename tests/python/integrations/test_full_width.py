@@ -91,7 +91,7 @@ def test_logits_of_a_prefill_and_of_decoding(name, sizes):
 def test_latents_of_a_pipeline(sizes, experts, where):
     exact = [make_wan(where, **sizes) for _ in range(experts)]
     stock = [in_bf16(model) for model in exact]
-    side = 256 if where == "cuda" else 32
+    side = 256 if where == "cuda" else 128  # With fewer latents, chance moves the errors by 10%.
     noise = torch.randn(1, sizes["in_channels"], 3, side // 8, side // 8, device=where)
     prompts = torch.randn(2, 1, 512 if where == "cuda" else 8, 32, device=where).bfloat16()
 
