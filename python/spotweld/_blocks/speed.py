@@ -15,6 +15,8 @@ _SKINNY_ROWS = 16
 _TILE_ROWS = 128
 _NARROW_N = 1536
 """Up to this N, a matmul has too few tiles to fill the SMs of a Hopper."""
+_WIDE_N = 8192
+"""Above this N, cuBLAS is up to a sixth faster on some matmuls of 33 to 256 rows."""
 _LONG_K = 1536
 """From this K on, the CPU kernel's final reduction is a small share of its time."""
 
@@ -60,7 +62,9 @@ def is_faster(
         return False
     if has_epilogue:  # PyTorch needs one more launch, which costs more than cuBLAS ever gains.
         return True
-    return rows is not None and (rows <= 64 or (n > _NARROW_N and not 256 < rows < 4096))
+    if rows is None or (n > _WIDE_N and 32 < rows <= 256):
+        return False
+    return rows <= 64 or (n > _NARROW_N and not 256 < rows < 4096)
 
 
 def _faster_cpu_rows(kernels: str, dtype: torch.dtype, k: int) -> range:
@@ -96,7 +100,7 @@ def suits_kernel(x: Tensor, weight: Tensor, has_epilogue: bool = False) -> bool:
 
 
 def suits_gated_kernel(x: Tensor) -> bool:
-    """Whether a gated matmul may be one kernel, which needs more than one tile of rows."""
+    """Whether `gated_linear` may be one kernel, which needs more than one tile of rows."""
     return x.numel() > _TILE_ROWS * x.shape[-1] and kernels_of(x) == "wgmma"
 
 

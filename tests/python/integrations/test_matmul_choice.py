@@ -42,6 +42,8 @@ def test_only_a_gpu_with_wgmma_takes_it(architecture, monkeypatch):
         (17, 50257, 768, False, False),
         (17, 768, 770, False, False),
         (64, 512, 4096, True, True),
+        (32, 10240, 8192, True, True),
+        (64, 10240, 8192, False, True),
         (128, 1536, 4096, False, True),
         (256, 4096, 4096, True, True),
         (512, 4096, 4096, False, True),
