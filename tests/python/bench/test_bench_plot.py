@@ -130,3 +130,11 @@ def test_a_bad_report_gets_an_error_and_no_chart(text, message, tmp_path, capsys
     assert main(["bench", "--from", str(report), "--plot", str(chart)]) == 2
     assert message in capsys.readouterr().err
     assert not chart.exists()
+
+
+def test_a_note_on_every_case_of_a_table_stands_once():
+    rows = [
+        record("Norms on the GPU, µs", case, {"spotweld": 1}, notes=["shared", *own])
+        for case, own in [("wide", []), ("odd", ["own"])]
+    ]
+    assert tables(rows).endswith("\n- Every case: shared\n- odd: own")

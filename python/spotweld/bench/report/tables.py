@@ -73,11 +73,19 @@ def _table(rows: list[dict[str, str]]) -> str:
     return "\n".join(map(line, [columns, rule, *body]))
 
 
+def _notes(rows: list[Record]) -> list[str]:
+    """A note that all of several cases have stands once."""
+    shared = [note for note in rows[0]["notes"] if all(note in row["notes"] for row in rows)]
+    shared = shared if len(rows) > 1 else []
+    own = [f"{row['case']}: {note}" for row in rows for note in row["notes"] if note not in shared]
+    return [f"Every case: {note}" for note in shared] + own
+
+
 def tables(records: list[Record]) -> str:
     sections = []
     for title in dict.fromkeys(record["table"] for record in records):
         rows = [record for record in records if record["table"] == title]
-        notes = "".join(f"\n- {row['case']}: {note}" for row in rows for note in row["notes"])
+        notes = "".join(f"\n- {note}" for note in _notes(rows))
         speedups = [speedup for row in rows if (speedup := _speedup(row)) is not None]
         if len(speedups) > 1:
             notes = f"\nGeometric mean of the speed-ups: {geometric_mean(speedups):.2f}x.\n{notes}"
