@@ -26,7 +26,7 @@ from attention_calls import (
     run_and_check,
 )
 from helpers import DTYPES, assert_same_bits, compiled, offset, short_name
-from operators import FUSED_SCHEMES, global_scale_for, quant_options
+from schemes import FUSED_SCHEMES, global_scale_for, quant_options
 
 pytestmark = pytest.mark.one_cpu_backend
 fast_kernels = each_kernel(DECODE, PREFILL)

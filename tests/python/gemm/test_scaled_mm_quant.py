@@ -27,7 +27,7 @@ from helpers import (
     assert_nothing_written_around,
     assert_same_bits,
 )
-from operators import FUSED_SCHEMES
+from schemes import FUSED_SCHEMES
 from spotweld import (
     FP8_BLOCK,
     FP8_GROUP,

@@ -8,7 +8,7 @@ import spotweld
 from arguments import map_inputs, results
 from checks import check_layernorm, check_rmsnorm
 from helpers import DTYPES, assert_same_bits, offset, short_name
-from operators import ROW_OPERATORS
+from row_operators import ROW_OPERATORS
 from spotweld import NVFP4, layernorm, reference, rmsnorm
 
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=short_name)

@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 
 from arguments import blank_like, clone, map_inputs, results, tensor_names
 from helpers import assert_same_bits, raw
-from operators import ROW_OPERATORS
+from row_operators import ROW_OPERATORS
 from spotweld import FP8_BLOCK, FP8_GROUP, FP8_TENSOR, Quantized
 
 every_operator = pytest.mark.parametrize("op", ROW_OPERATORS, ids=repr)

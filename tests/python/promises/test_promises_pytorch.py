@@ -11,7 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from arguments import blank_like, clone, map_inputs, results, tensors_of, written
 from helpers import assert_same_bits, compiled, launches_of, raw
-from operators import OPERATORS, ROW_OPERATORS, RowOperator, quant_options
+from operator_traits import RowOperator
+from operators import OPERATORS
+from row_operators import ROW_OPERATORS
+from schemes import quant_options
 from spotweld import FP8_GROUP, FP8_ROW, FP8_TENSOR, MXFP8, NVFP4, Quantized, gelu, quantize
 
 

@@ -10,7 +10,8 @@ from torch._dynamo.backends.common import aot_autograd
 import spotweld
 from arguments import clone
 from helpers import assert_same_bits, compiled, launches_of
-from operators import OPERATORS, SAMPLING_NUMBERS
+from operators import OPERATORS
+from row_operators import SAMPLING_NUMBERS
 from spotweld import dsa
 from spotweld.compat import flashinfer
 from video import video_arguments

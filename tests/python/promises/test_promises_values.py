@@ -9,7 +9,8 @@ import spotweld
 from arguments import blank_like, map_inputs, results, rows_of, take_rows, tensor_names
 from attention_calls import may_use_amx
 from helpers import DTYPES, LAYOUTS, assert_same_bits, offset, raises_fault, raw, short_name, spread
-from operators import FUSED_SCHEMES, ROW_OPERATORS, quant_options
+from row_operators import ROW_OPERATORS
+from schemes import FUSED_SCHEMES, quant_options
 from spotweld import FP8_BLOCK, FP8_GROUP, FP8_ROW, FP8_TENSOR, MXFP8, NVFP4, Quantized
 
 every_operator = pytest.mark.parametrize("op", ROW_OPERATORS, ids=repr)

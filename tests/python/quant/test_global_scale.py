@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 
 import spotweld
 from helpers import DTYPES, LAYOUTS, assert_same_bits, raw, short_name
-from operators import ROW_OPERATORS
+from row_operators import ROW_OPERATORS
 from spotweld import FP8_ROW, NVFP4, Quantized, dequantize, quantize, reference
 
 
