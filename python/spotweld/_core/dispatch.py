@@ -134,6 +134,11 @@ def require_tensors(operator: str, **values: object) -> None:
         require_tensor(operator, name, value)
 
 
+def as_int64(word: int) -> int:
+    """Reinterprets an unsigned 64-bit value as a signed one, which is what the bindings take."""
+    return word - 2**64 if word >= 2**63 else word
+
+
 def is_recorded() -> bool:
     """Whether a compiler, a tracer or a dispatch mode sees the operators that are called."""
     return bool(is_compiling() or _len_torch_dispatch_stack() or _is_tracing())

@@ -23,6 +23,7 @@ from spotweld._core.compiled import define_opaque
 from spotweld._core.dispatch import (
     Scalars,
     Tensors,
+    as_int64,
     constant_when_compiled,
     is_recorded,
     require_tensor,
@@ -67,12 +68,8 @@ def _computed_seed(generator: Generator) -> int:
     with _lock:
         seed, offset = generator.initial_seed(), generator.get_offset()
         generator.set_offset(offset + _OFFSET_PER_DRAW)
-    key: int = _generator_seed(_signed(seed), _signed(offset))
+    key: int = _generator_seed(as_int64(seed), as_int64(offset))
     return key
-
-
-def _signed(word: int) -> int:
-    return word - (word >> 63 << 64)
 
 
 def _launched_seed(device: torch.device, generator: Generator | None) -> Tensor:

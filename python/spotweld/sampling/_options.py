@@ -12,14 +12,13 @@ from torch import Generator, SymInt, Tensor
 from spotweld._core.dispatch import (
     Scalars,
     Tensors,
+    as_int64,
     from_numpy,
     is_capturing,
     is_number,
     require_tensor,
 )
 from spotweld.sampling._generator import next_key
-
-_INT64_MAX = 2**63 - 1
 
 
 class DrawOptions(TypedDict, total=False):
@@ -63,7 +62,7 @@ def integer(operator: str, name: str, value: object) -> tuple[Tensor | None, int
     number: int = value if isinstance(value, (int, SymInt)) else int(value)  # type: ignore[assignment]
     if not -(2**63) <= number < 2**64:
         raise ValueError(f"{operator}: {name} must be within 64 bits, got {number}")
-    return None, number - 2**64 if number > _INT64_MAX else number
+    return None, as_int64(number)
 
 
 def option_arguments(

@@ -9,7 +9,6 @@ from itertools import product
 import pytest
 import torch
 
-from attention_calls import may_use_amx
 from checks import check_linear
 from helpers import (
     DTYPES,
@@ -19,6 +18,7 @@ from helpers import (
     assert_same_bits,
     column_major,
     framed,
+    may_use_amx,
     short_name,
     spread,
 )

@@ -9,13 +9,13 @@ import pytest
 import torch
 
 from arguments import blank_like, clone, map_inputs, results, tensor_names
-from attention_calls import may_use_amx
 from helpers import (
     DTYPES,
     LAYOUTS,
     assert_nothing_written_around,
     assert_same_bits,
     framed,
+    may_use_amx,
     short_name,
 )
 from operators import OTHER_OPERATORS

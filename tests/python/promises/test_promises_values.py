@@ -7,8 +7,17 @@ from hypothesis import strategies as st
 
 import spotweld
 from arguments import blank_like, map_inputs, results, rows_of, take_rows, tensor_names
-from attention_calls import may_use_amx
-from helpers import DTYPES, LAYOUTS, assert_same_bits, offset, raises_fault, raw, short_name, spread
+from helpers import (
+    DTYPES,
+    LAYOUTS,
+    assert_same_bits,
+    may_use_amx,
+    offset,
+    raises_fault,
+    raw,
+    short_name,
+    spread,
+)
 from row_operators import ROW_OPERATORS
 from schemes import FUSED_SCHEMES, quant_options
 from spotweld import FP8_BLOCK, FP8_GROUP, FP8_ROW, FP8_TENSOR, MXFP8, NVFP4, Quantized

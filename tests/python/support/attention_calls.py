@@ -14,9 +14,8 @@ from torch import Tensor
 
 import spotweld
 from checks import FP32_TINY, fp32_summation_error
-from helpers import FP32_ROUNDOFF, assert_equal, assert_rounded_once, raw
+from helpers import FP32_ROUNDOFF, assert_equal, assert_rounded_once, may_use_amx, raw
 from spotweld import reference
-from spotweld._blocks.speed import has_amx, kernels_of
 from spotweld._core import native
 
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
@@ -188,11 +187,6 @@ def with_cache(arguments, k_cache, v_cache):
     for name, view in views.items():
         raw(view).copy_(raw(arguments[name]))
     return arguments | views
-
-
-def may_use_amx(dtype):
-    """Whether the CPU multiplies this dtype on AMX, where a prefill rounds its weights too."""
-    return dtype == BF16 and has_amx() and kernels_of(torch.empty(0)) == "avx512"
 
 
 def is_prefill(arguments):

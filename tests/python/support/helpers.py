@@ -7,6 +7,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from spotweld import check
+from spotweld._blocks.speed import has_amx, kernels_of
 from spotweld._core import native
 
 HAS_GPU = torch.cuda.is_available() and bool(native.BUILD["cuda_version"])
@@ -17,6 +18,11 @@ FP32_ROUNDOFF = 2.0**-24
 
 def short_name(value):
     return str(value).removeprefix("torch.")
+
+
+def may_use_amx(dtype):
+    """Whether the CPU multiplies this dtype on AMX, where a prefill rounds its weights too."""
+    return dtype == torch.bfloat16 and has_amx() and kernels_of(torch.empty(0)) == "avx512"
 
 
 def raw(tensor):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from spotweld.bench.harness.case import VLLM, Function
-from spotweld.bench.harness.vllm_kernels import vllm_kernels
+from spotweld.bench.harness.vllm_kernels import call_gated, vllm_kernels
 
 _EPS = 1e-6
 _GROUP = 128
@@ -68,9 +68,7 @@ def _vllm_rmsnorm(
 def _vllm_swiglu(scaling: str, x: Tensor, quant_scale: Tensor | None) -> _Result:
     kernels, width = vllm_kernels(), x.shape[1] // 2
     if scaling == "per row":  # vLLM has no fused kernel for this, and runs these two.
-        y = x.new_empty(len(x), width)
-        kernels.silu_and_mul(y, x)
-        return _vllm_quantize(scaling, y, None)
+        return _vllm_quantize(scaling, call_gated("silu_and_mul", x), None)
     codes, scale = _outputs(scaling, x, width, quant_scale)
     if scaling == "static":
         kernels.silu_and_mul_quant(codes, x, scale)
