@@ -18,10 +18,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-SERIAL = 6
+SERIAL = 5
 """The number of `kSerial`, the last of the resources."""
 LEAST_GAIN = 0.0002
 """A candidate must lower the mean regret by this much."""
+NOISE = 0.015
+"""The relative error of a measured time."""
+STEPS = 600
 
 Row = dict[str, str]
 
@@ -63,22 +66,29 @@ class Sweep:
 
 
 def fit(sweep: Sweep) -> Tensor:
-    """Only the order within a problem matters, and mostly among its fast tilings."""
-    importance = (sweep.by_problem(sweep.cycles, "amin")[sweep.problems] / sweep.cycles) ** 6
+    """Minimizes the expected regret of a noisy choice, and the errors among the fast tilings."""
+    slowdowns = (sweep.cycles / sweep.by_problem(sweep.cycles, "amin")[sweep.problems]).log()
+    importance = (-6 * slowdowns).exp()
+
+    def shares(values: Tensor) -> Tensor:
+        return values / sweep.by_problem(values, "sum")[sweep.problems]
+
     # The weights are squares, which keeps them from turning negative.
     roots = torch.full((sweep.terms.shape[1],), 0.5, dtype=torch.float64, requires_grad=True)
-    optimizer = torch.optim.LBFGS([roots], max_iter=200, line_search_fn="strong_wolfe")
-
-    def loss() -> Tensor:
+    optimizer = torch.optim.Adam([roots], lr=0.04)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
+    for _ in range(STEPS):
         optimizer.zero_grad()
-        errors = (sweep.estimates(roots**2) / sweep.cycles).log()
-        common = sweep.by_problem(errors * importance, "sum") / sweep.by_problem(importance, "sum")
-        squares = (errors - common[sweep.problems]) ** 2 + 0.05 * errors**2
-        total = 1000 * (importance * squares).mean()
-        total.backward()
-        return total
-
-    optimizer.step(loss)
+        logs = sweep.estimates(roots**2).log()
+        leads = sweep.by_problem(logs.detach(), "amin")[sweep.problems] - logs
+        regret = sweep.by_problem(shares((leads / NOISE).exp()) * slowdowns, "sum").mean()
+        # An error that all the tilings of a problem share hardly matters.
+        errors = logs - sweep.cycles.log()
+        common = sweep.by_problem(errors * shares(importance), "sum")[sweep.problems]
+        squares = (importance * ((errors - common) ** 2 + 0.05 * errors**2)).mean()
+        (regret + 30 * squares).backward()
+        optimizer.step()
+        schedule.step()
     return (roots.detach() ** 2 * sweep.terms.any(0)).round(decimals=2)
 
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 
 #include "gemm/epilogue/epilogue.cuh"
 #include "gpu/mma.cuh"
@@ -45,7 +46,7 @@ class StagingTile {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       float4& four = patch(row + i % 2 * 8, column)[half][slot(lane / 4, i / 2, half)];
-      reinterpret_cast<float2*>(&four)[lane % 2] = {acc[2 * i], acc[2 * i + 1]};
+      reinterpret_cast<float2*>(&four)[lane % 2] = {acc[2 * i + 1], acc[2 * i]};
     }
   }
 
@@ -58,23 +59,34 @@ class StagingTile {
     for (int i = 0; i < 16; ++i) {
       const unsigned octet = column / 8 % 4 + i / 2 % 2;
       float4& four = patch(row + i / 4 * 8, column)[half][slot(lane % 4 * 2 + i % 2, octet, half)];
-      reinterpret_cast<float*>(&four)[lane / 4 % 4] = acc[i];
+      reinterpret_cast<float*>(&four)[lane / 4 % 4 ^ 1] = acc[i];
     }
   }
 
-  __device__ __forceinline__ Floats<8> read(Coord at) const {
-    const Patch& halves = patch(at.row, at.column);
-    const float4 low = halves[0][slot(at.row % 8, at.column / 8 % 4, 0)];
-    const float4 high = halves[1][slot(at.row % 8, at.column / 8 % 4, 1)];
-    return {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+  /// `load(four)` may fetch four values from another CTA's tile instead.
+  template <class Load = std::identity>
+  __device__ __forceinline__ Floats<8> read(Coord at, Load load = {}) const {
+    const float4 low = load(four_at(at, 0)), high = load(four_at(at, 1));
+    return {low.y, low.x, low.w, low.z, high.y, high.x, high.w, high.z};
+  }
+
+  /// Overwrites what read() returns.
+  __device__ __forceinline__ void replace(Coord at, const Floats<8>& y) const {
+    four_at(at, 0) = {y[1], y[0], y[3], y[2]};
+    four_at(at, 1) = {y[5], y[4], y[7], y[6]};
   }
 
  private:
   /// 8 rows by 32 columns, swizzled so that neither write() nor read() has a bank conflict.
+  /// Neighbouring columns trade places. An 8-byte store needs an even and an odd register, so that
+  /// keeps an FP8 accumulator out of the register banks of its partial (sm90/scaled_sm90.cuh).
   using Patch = float4[2][gpu::kWarpSize];
 
   __device__ static unsigned slot(unsigned row, unsigned octet, unsigned half) {
     return 4 * row + (octet ^ half ^ (row & 2));
+  }
+  __device__ float4& four_at(Coord at, unsigned half) const {
+    return patch(at.row, at.column)[half][slot(at.row % 8, at.column / 8 % 4, half)];
   }
   __device__ Patch& patch(unsigned row, unsigned column) const {
     return patches_[row / 8 * (kColumns / kFragmentColumns) + column / kFragmentColumns];
@@ -125,11 +137,13 @@ __device__ __forceinline__ void store_through_smem(const Output& output, const R
 #pragma unroll 1
   for (int subtile = 0; subtile < 2 * N / kWidth; ++subtile) {
     const Origin at = origin.template of_subtile<kWidth>(subtile);
-    const auto values = select_subtile<kWidth / 2>(acc, subtile);
     __syncwarp();
 #pragma unroll
-    for (int i = 0; i < kWidth / staging_tile.kFragmentColumns; ++i) {
-      staging_tile.write(0, i * staging_tile.kFragmentColumns, values.template part<16>(i));
+    for (int i = 0; i < N / 16; ++i) {
+      constexpr int kFragments = kWidth / staging_tile.kFragmentColumns;
+      if (i / kFragments != subtile) continue;
+      staging_tile.write(0, i % kFragments * staging_tile.kFragmentColumns,
+                         acc.template part<16>(i));
     }
     __syncwarp();
 #pragma unroll 1

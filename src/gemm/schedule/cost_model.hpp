@@ -1,10 +1,10 @@
 // The cost model with which plan_tiles() ranks the tilings of the Hopper matmul.
 //
 // A tiling's time is a weighted sum of terms, in cycles of the SM's top clock. The terms follow
-// from the problem and from the GPU's SM count, cluster capacity and DRAM bandwidth. The weights
-// describe the kernel on an SM of the H100 or H200, and scripts/fit_tile_model.py fits them to
-// measured times. A change that shifts the kernel's balance calls for a new fit, as would the H20,
-// whose tensor cores are slower.
+// from the problem and from the GPU's SM count, cluster capacity, L2 size and DRAM bandwidth. The
+// weights describe the kernel on an SM of the H100 or H200, and scripts/fit_tile_model.py fits them
+// to measured times. A change that shifts the kernel's balance calls for a new fit, as would the
+// H20, whose tensor cores are slower.
 #pragma once
 
 #include <algorithm>
@@ -17,7 +17,7 @@
 namespace spotweld::gemm {
 
 /// What a term occupies. All but kSerial work at the same time, so the busiest sets the pace.
-enum Resource : std::uint8_t { kTensorCores, kSmLoads, kLatency, kL2, kDram, kPower, kSerial };
+enum Resource : std::uint8_t { kTensorCores, kLatency, kL2, kDram, kPower, kSerial };
 
 struct Weights {
   double half, scaled;  ///< For 16-bit operands, and for FP8 ones.
@@ -35,59 +35,88 @@ void for_each_term(const Tiling& tiling, const Problem& problem, const Hardware&
   const double tiles_m = real(tiling.cluster_tiles_m), tiles_n = real(tiling.cluster_tiles_n);
   const double waves = std::ceil(tiles_m * tiles_n / tiling.clusters);
   const double k_tiles = std::ceil(row_bytes / kTileKBytes / cluster.splits);
-  const double ctas_per_sm = std::ceil(tiling.clusters * cluster.ctas() / sms);
+  const double ctas = tiling.clusters * cluster.ctas(), ctas_per_sm = std::ceil(ctas / sms);
   const double valid_rows = std::min<double>(tiling.tile_rows, m);
   const double cta_steps = waves * k_tiles, sm_steps = cta_steps * ctas_per_sm;
+  const double mean_steps = tiles_m * tiles_n * cluster.ctas() * k_tiles / sms;
+  const int capacity = hardware.clusters[cluster.ctas()];
+  const bool splits = cluster.splits > 1, multicasts = cluster.tiles() > 1;
+  // With up to half of the SMs in use, each has its TPC to itself, and the next kernel finds room.
+  const bool is_dense = 2 * tiling.clusters > capacity;
 
   // An SM multiplies a k-tile for 32 elements of the output in a cycle. A lone FP8 consumer leaves
   // the tensor cores idle while it promotes, and a transposed one loads a factor for each row.
   const double mma = tiling.tile_rows * tile.columns / 32.0;
-  add(kTensorCores, "mma", sm_steps * mma, {1.14, 1.22});
-  add(kTensorCores, "k_tile", sm_steps * 100, {0, 0.69});
-  add(kTensorCores, "lone_consumer", cta_steps * mma * (tile.consumers() == 1), {0, 0.32});
-  add(kTensorCores, "factor_loads", sm_steps * tiling.tile_rows * tile.transposed, {0, 1.08});
-  // At the power limit the clock falls with the work of all SMs, so idle ones are no pure loss.
-  add(kPower, "mean_mma", tiles_m * tiles_n * cluster.ctas() * k_tiles * mma / sms, {0.75, 0.32});
-
-  // An SM receives up to 64 bytes in a cycle. Multicast saves requests, but not bytes received.
-  add(kSmLoads, "stage_bytes", sm_steps * (valid_rows + tile.columns) * kTileKBytes / 64,
-      {0.45, 0.02});
-  const double l2_row = row_bytes / 64 / sms;
-  add(kL2, "requested", (m * tiles_n + n * tiles_m) * l2_row, {0.49, 0.13});
-  add(kL2, "received", (m * tiles_n * cluster.columns + n * tiles_m * cluster.rows) * l2_row,
-      {0.83, 1.23});
-  // Finding and finishing a tile takes as long as several k-tiles.
-  add(kLatency, "step", (cta_steps + 8 * waves) * 100, {0.47, 1.58});
-  add(kLatency, "ring", cta_steps * 1000 / (tiling.stages - 1), {1.44, 0.5});
-
-  // An operand costs more if several clusters read it, because they drift apart.
-  const double out_bytes = 2 * m * n * (problem.has_residual ? 2 : tile.gated ? 0.5 : 1);
-  const double dram_row = row_bytes / hardware.dram_bytes_per_cycle;
-  add(kDram, "bytes", (m + n) * dram_row + out_bytes / hardware.dram_bytes_per_cycle, {1.16, 1.18});
-  add(kDram, "x_reread", m * dram_row * (1 - 1 / tiles_n), {1.13, 2.08});
-  add(kDram, "weight_reread", n * dram_row * (1 - 1 / tiles_m), {0.25, 0.2});
-
-  // Ping-pong hides every epilogue but the last.
+  const double a_rows = tile.transposed ? tile.columns : tile.rows;
+  add(kTensorCores, "mma", sm_steps * mma, {1.06, 1.04});
+  add(kTensorCores, "a_operand", sm_steps * a_rows, {0.14, 1.07});
+  add(kTensorCores, "lone_consumer", cta_steps * mma * (tile.consumers() == 1), {0, 0.69});
+  add(kTensorCores, "factor_loads", sm_steps * tiling.tile_rows * tile.transposed, {0, 1.24});
+  // Loads go on during an epilogue, and ping-pong hides it from the tensor cores too.
   const double epilogue = valid_rows * tile.columns / 16;
-  const double exposed = epilogue * (tile.ping_pong ? 1 : waves);
-  const double residual = exposed * problem.has_residual;
-  add(kSerial, "epilogue", exposed, {1.3, 2.32});
-  add(kSerial, "last_epilogue", epilogue, {0.35, 0});
-  add(kSerial, "transposed_epilogue", exposed * tile.transposed, {0.71, 0.54});
-  add(kSerial, "residual", residual, {0.89, 1.95});
-  add(kSerial, "transposed_residual", residual * tile.transposed, {0.96, 0.53});
-  add(kSerial, "activation", exposed * (tile.gated ? 0.5 : problem.has_activation), {2.61, 2.61});
+  const double earlier_epilogues = tile.ping_pong ? 0 : epilogue * (waves - 1);
+  add(kTensorCores, "earlier_epilogues", earlier_epilogues, {2.27, 2.66});
+  // At the power limit the clock falls with the work of all SMs, so idle ones are no pure loss.
+  add(kPower, "mean_mma", mean_steps * mma, {0.34, 0.91});
 
-  const bool splits = cluster.splits > 1;
-  add(kSerial, "reduction", 1000.0 * splits, {1.48, 1.39});
-  add(kSerial, "reduction_splits", 100.0 * splits * cluster.splits, {2.23, 1.36});
-  add(kSerial, "reduction_elements", epilogue * splits, {2.74, 2.05});
+  // Finding and finishing a tile takes as long as several k-tiles.
+  const double ring = cta_steps * 1000 / (tiling.stages - 1);
+  add(kLatency, "step", (cta_steps + 8 * waves) * 100, {0.84, 1.52});
+  add(kLatency, "ring", ring, {1.22, 0.43});
+  add(kLatency, "multicast_ring", ring * multicasts, {0.47, 0.53});
 
-  const bool leaves_room = tiling.shares_sm && tiling.clusters <= hardware.clusters[cluster.ctas()];
-  add(kSerial, "launch", 1000, {3.26, 4.53});
-  add(kSerial, "transposed_launch", 1000.0 * tile.transposed, {0.62, 0.76});
-  add(kSerial, "multicast", 1000.0 * (cluster.tiles() > 1), {0.44, 0.23});
-  add(kSerial, "late_successor", 1000.0 * !leaves_room, {1.39, 1.25});
+  // An SM receives up to 64 bytes in a cycle. Multicast saves requests, but not bytes received. L2
+  // serves neighbouring SMs' equal requests together, and neighbours that split K have none.
+  constexpr double kRowCycles = kTileKBytes / 64.0;
+  const double received = (valid_rows + tile.columns) * kRowCycles;
+  const double x_requests = valid_rows / cluster.columns * kRowCycles;
+  const double weight_requests = real(tile.columns) / cluster.rows * kRowCycles;
+  const double requests = x_requests + weight_requests;
+  const double rereads = tiles_m > 1 ? sm_steps * weight_requests : 0;
+  // Clusters that do not all fit side by side double up on some SMs, while others stay idle.
+  const double crowding = std::max(std::ceil(real(tiling.clusters) / capacity) - ctas_per_sm, 0.0);
+  add(kL2, "received", mean_steps * received, {0.46, 0.59});
+  add(kL2, "small_clusters", sm_steps * received * (cluster.ctas() < 4), {0.21, 0.2});
+  add(kL2, "x_requests", mean_steps * x_requests, {0.64, 0.43});
+  add(kL2, "weight_rereads", rereads * is_dense, {0.52, 0.5});
+  add(kL2, "split_requests", sm_steps * requests * splits, {0.37, 0.38});
+  add(kL2, "crowded_requests", cta_steps * requests * crowding, {1.26, 1.57});
+
+  // DRAM is fastest if all SMs read to the end, with neither few nor many bytes in flight. A weight
+  // costs more if several clusters read it, because they drift apart.
+  const double out_bytes = 2 * m * n * (problem.has_residual ? 2 : tile.gated ? 0.5 : 1);
+  const double dram = ((m + n) * row_bytes + out_bytes) / hardware.dram_bytes_per_cycle;
+  const double in_flight =
+      ctas * tiling.stages * tile.columns * kTileKBytes / real(hardware.l2_bytes);
+  add(kDram, "bytes", dram, {0.95, 0.62});
+  add(kDram, "idle_sms", dram * (1 - mean_steps / sm_steps) * is_dense, {0.21, 0.18});
+  add(kDram, "last_wave", dram * (1 - tiles_m * tiles_n / (waves * tiling.clusters)), {0.13, 0.23});
+  add(kDram, "few_in_flight", dram * cluster.rows / in_flight / 50, {0.31, 0.64});
+  add(kDram, "many_in_flight", dram * std::min(2 * in_flight, 1.0), {0.04, 0.43});
+  add(kDram, "streamed", dram * tiling.streams_weight, {0.05, 0.13});
+  add(kPower, "mean_requests", mean_steps * requests, {0, 0});
+  add(kDram, "weight_requests", mean_steps * weight_requests, {0.44, 0.9});
+  add(kDram, "clusters_reread", rereads * (cluster.ctas() > 1), {0.27, 0.21});
+
+  const double exposed = epilogue + earlier_epilogues, residual = exposed * problem.has_residual;
+  add(kSerial, "first_stage", received * ctas_per_sm, {2.87, 0.95});
+  add(kSerial, "first_ring", received * ctas_per_sm * std::min<double>(tiling.stages, k_tiles),
+      {0.07, 0.3});
+  add(kSerial, "last_epilogue", epilogue, {1.33, 1.4});
+  add(kSerial, "idle_consumer", epilogue * (tile.ping_pong && waves == 1), {1.22, 0});
+  add(kSerial, "transposed_epilogue", exposed * tile.transposed, {0.62, 0.92});
+  add(kSerial, "residual", residual, {0.21, 1.43});
+  add(kSerial, "transposed_residual", residual * tile.transposed, {1.47, 0.42});
+  add(kSerial, "activation", exposed * (tile.gated ? 0.5 : problem.has_activation), {1.96, 1.93});
+  add(kSerial, "reduction", 1000.0 * splits, {1.09, 0.97});
+  add(kSerial, "reduction_splits", 100.0 * splits * cluster.splits, {2.88, 2.73});
+  add(kSerial, "reduction_elements", epilogue * splits, {2.76, 2.68});
+
+  const bool leaves_room = !is_dense || (tiling.shares_sm && tiling.clusters <= capacity);
+  add(kSerial, "launch", 1000, {1.84, 2.95});
+  add(kSerial, "transposed_launch", 1000.0 * tile.transposed, {1.08, 0.92});
+  add(kSerial, "whole_sm", 1000.0 * !tiling.shares_sm, {0.53, 0.52});
+  add(kSerial, "late_successor", 1000.0 * !leaves_room, {0.76, 0.67});
 }
 
 inline double estimate_cycles(const Tiling& tiling, const Problem& problem,

@@ -18,8 +18,8 @@ struct GroupTile {
 /// The groups come one after another. Each starts a new row of tiles, and is rasterized in bands as
 /// in TileOrder, except that no band runs backward.
 struct GroupOrder {
+  int rows;  ///< The number of rows in the output.
   Groups groups;
-  int rows;            ///< The number of rows in the output.
   FastDivmod tile_m;   ///< Divides by the height of a tile.
   FastDivmod tiles_n;  ///< Divides by the number of tiles across the output.
   std::uint32_t band_rows;

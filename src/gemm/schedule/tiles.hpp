@@ -26,6 +26,7 @@ struct Tile {
   /// The left half of the columns is from the gate's rows of the weight, and the right half from
   /// the same rows of the up projection.
   bool gated = false;
+  bool grouped = false;  ///< Each group of the rows of x has its own weight.
 
   constexpr bool operator==(const Tile&) const = default;
 
@@ -46,6 +47,11 @@ struct Tile {
     return ping_pong ? 2 : (transposed ? columns : rows) / consumer_rows();
   }
   constexpr int consumer_warps() const { return 4 * consumers(); }
+  /// The CTA's size. The producer gets a whole warpgroup if it has scale loaders beside it, or if
+  /// several consumers need the registers that the warpgroup gives up.
+  constexpr unsigned threads() const {
+    return 32 * (consumer_warps() + (consumers() == 1 && !scaled ? 1 : 4));
+  }
   /// The number of consumer warps that work on one tile.
   constexpr int tile_warps() const { return ping_pong ? 4 : consumer_warps(); }
   /// True if the two consumers of an FP8 tile issue each k-tile's WGMMAs in turn.
@@ -58,7 +64,7 @@ struct Tile {
   }
   /// True if the kernel for this tile supports split-K.
   constexpr bool can_split() const {
-    return !ping_pong && !gated && (transposed || columns <= 128);
+    return !ping_pong && !gated && !grouped && (transposed || columns <= 128);
   }
   /// True if an SM has the registers for two CTAs.
   constexpr bool fits_two_per_sm() const {
@@ -88,6 +94,11 @@ constexpr Tile gated(Tile tile) {
   return tile;
 }
 
+constexpr Tile grouped(Tile tile) {
+  tile.grouped = true;
+  return tile;
+}
+
 /// Every tile that some kernel is compiled for.
 inline constexpr std::array kTiles = {
     Tile{64, 32},
@@ -104,7 +115,6 @@ inline constexpr std::array kTiles = {
     gated(ping_pong(transposed(160, 128))),
     scaled({64, 32}),
     scaled({64, 64}),
-    scaled({64, 96}),
     scaled({64, 128}, 8192),
     scaled({128, 64}),
     scaled({128, 96}),
@@ -115,6 +125,9 @@ inline constexpr std::array kTiles = {
     scaled({128, 256}),
     scaled(transposed(160, 128)),
     gated(scaled({128, 256})),
+    grouped(scaled({64, 128}, 8192)),
+    grouped(scaled({128, 128})),
+    grouped(scaled({128, 256})),
 };
 
 consteval int index_of(const Tile& tile) {
@@ -131,6 +144,8 @@ struct ClusterShape {
   SPOTWELD_INLINE constexpr int ctas() const { return tiles() * splits; }
 };
 
+inline constexpr int kMaxClusterCtas = 8;
+
 /// A way to run a matmul that plan_tiles() may choose.
 struct Candidate {
   int tile;  ///< An index into kTiles.
@@ -144,66 +159,78 @@ struct Candidate {
 /// faster, and scripts/fit_tile_model.py proposes them.
 inline constexpr Candidate kCandidates[] = {
     {index_of(ping_pong(transposed(160, 128))), {1, 2, 1}},
-    {index_of(ping_pong(transposed(160, 128))), {2, 1, 1}},
+    {index_of(ping_pong(transposed(160, 128))), {1, 4, 1}},
+    {index_of(ping_pong(transposed(160, 128))), {2, 2, 1}},
     {index_of(ping_pong({128, 160})), {1, 1, 1}},
-    {index_of(ping_pong({128, 160})), {2, 1, 1}},
-    {index_of(transposed(128, 64)), {1, 1, 1}, true},
-    {index_of(transposed(128, 64)), {1, 1, 6}, true},
-    {index_of(transposed(128, 64)), {1, 2, 4}, true},
-    {index_of(transposed(128, 64)), {1, 2, 4}},
+    {index_of(ping_pong({128, 160})), {4, 1, 1}},
     {index_of(transposed(128, 64)), {1, 4, 1}},
-    {index_of(transposed(128, 64)), {1, 4, 2}},
     {index_of(transposed(128, 64)), {2, 1, 1}},
+    {index_of(transposed(128, 64)), {2, 1, 3}},
     {index_of(transposed(128, 64)), {2, 2, 2}},
-    {index_of(transposed(160, 256, 2)), {1, 1, 1}},
+    {index_of(transposed(128, 64)), {4, 1, 1}},
     {index_of(transposed(192, 192)), {1, 1, 1}},
+    {index_of(transposed(192, 192)), {2, 1, 1}},
+    {index_of(transposed(192, 192)), {2, 1, 2}},
     {index_of(transposed(256, 128)), {1, 1, 1}},
     {index_of(transposed(256, 128)), {1, 2, 1}},
-    {index_of(transposed(256, 128)), {1, 2, 2}},
     {index_of(transposed(256, 128)), {2, 1, 1}},
+    {index_of(transposed(256, 128)), {2, 1, 3}},
     {index_of(transposed(256, 128)), {2, 2, 2}},
+    {index_of({128, 256}), {1, 1, 1}},
     {index_of({128, 256}), {2, 1, 1}},
-    {index_of({128, 96}), {1, 2, 4}},
+    {index_of(transposed(160, 256, 2)), {2, 1, 1}},
     {index_of({128, 96}), {1, 4, 1}},
     {index_of({128, 96}), {2, 1, 1}},
     {index_of({128, 96}), {2, 2, 2}},
-    {index_of({64, 32}), {1, 1, 1}, true},
+    {index_of({128, 96}), {4, 1, 1}},
     {index_of({64, 32}), {1, 1, 1}},
-    {index_of({64, 32}), {2, 1, 1}, true},
+    {index_of({64, 32}), {1, 1, 2}},
+    {index_of({64, 32}), {1, 1, 3}, true},
     {index_of({64, 64}), {1, 1, 1}},
+    {index_of({64, 64}), {1, 1, 3}, true},
     {index_of({64, 64}), {1, 1, 4}, true},
-    {index_of({64, 64}), {1, 1, 8}, true},
-    {index_of({64, 64}), {1, 4, 1}},
-    {index_of({64, 64}), {1, 4, 2}},
+    {index_of({64, 64}), {1, 2, 1}, true},
+    {index_of({64, 64}), {2, 1, 1}, true},
     {index_of({64, 64}), {2, 1, 1}},
+    {index_of({64, 64}), {2, 1, 3}},
+    {index_of({64, 64}), {2, 2, 1}},
+    {index_of({64, 64}), {2, 2, 2}},
 };
 
 /// The candidates for FP8 operands, chosen in the same way.
 inline constexpr Candidate kScaledCandidates[] = {
-    {index_of(scaled(transposed(160, 128))), {1, 1, 2}},
-    {index_of(scaled(transposed(160, 128))), {2, 1, 1}},
-    {index_of(scaled({128, 128})), {1, 2, 1}},
-    {index_of(scaled({128, 128})), {1, 2, 4}},
+    {index_of(scaled(transposed(160, 128))), {1, 2, 1}},
+    {index_of(scaled(transposed(160, 128))), {2, 1, 2}},
+    {index_of(scaled({128, 128})), {1, 1, 1}},
+    {index_of(scaled({128, 128})), {1, 1, 2}},
+    {index_of(scaled({128, 128})), {1, 4, 2}},
     {index_of(scaled({128, 128})), {2, 1, 1}},
-    {index_of(scaled({128, 160})), {1, 2, 1}},
+    {index_of(scaled({128, 128})), {2, 2, 1}},
+    {index_of(scaled({128, 160})), {1, 1, 1}},
     {index_of(scaled({128, 160})), {2, 1, 1}},
     {index_of(scaled({128, 192}, 6144)), {1, 1, 1}},
+    {index_of(scaled({128, 192}, 6144)), {2, 1, 1}},
     {index_of(scaled({128, 256})), {1, 1, 1}},
     {index_of(scaled({128, 256})), {2, 1, 1}},
     {index_of(scaled({128, 256})), {2, 2, 1}},
     {index_of(scaled({128, 64})), {1, 1, 1}},
-    {index_of(scaled({128, 64})), {1, 1, 2}},
-    {index_of(scaled({128, 64})), {1, 1, 3}},
-    {index_of(scaled({128, 64})), {1, 1, 4}},
-    {index_of(scaled({128, 64})), {1, 1, 6}},
-    {index_of(scaled({128, 96})), {1, 1, 1}},
-    {index_of(scaled({128, 96})), {1, 1, 2}},
+    {index_of(scaled({128, 64})), {1, 2, 1}},
+    {index_of(scaled({128, 64})), {1, 2, 3}},
+    {index_of(scaled({128, 64})), {1, 4, 1}},
+    {index_of(scaled({128, 64})), {1, 4, 2}},
+    {index_of(scaled({128, 64})), {2, 1, 1}},
+    {index_of(scaled({128, 96})), {1, 2, 1}},
+    {index_of(scaled({128, 96})), {1, 2, 2}},
+    {index_of(scaled({128, 96})), {1, 4, 1}},
+    {index_of(scaled({128, 96})), {2, 2, 2}},
     {index_of(scaled({64, 32})), {1, 1, 1}, true},
+    {index_of(scaled({64, 32})), {1, 1, 2}, true},
+    {index_of(scaled({64, 32})), {1, 1, 3}, true},
     {index_of(scaled({64, 32})), {1, 1, 4}, true},
+    {index_of(scaled({64, 32})), {1, 4, 1}, true},
+    {index_of(scaled({64, 32})), {1, 4, 2}, true},
     {index_of(scaled({64, 64})), {1, 1, 1}, true},
-    {index_of(scaled({64, 64})), {1, 1, 3}, true},
-    {index_of(scaled({64, 64})), {1, 1, 4}, true},
-    {index_of(scaled({64, 96})), {1, 1, 1}},
+    {index_of(scaled({64, 64})), {2, 1, 1}},
 };
 
 /// The candidates for quantized outputs and users' functors, which are compiled for these few tiles
@@ -215,11 +242,12 @@ inline constexpr Candidate kWideCandidates[] = {
     {index_of(scaled({128, 256})), {2, 1, 1}},
 };
 
-/// The candidates for grouped matmuls: for small, medium and large groups.
+/// The candidates for grouped matmuls: for small, medium, large and very large groups.
 inline constexpr Candidate kGroupedCandidates[] = {
-    {index_of(scaled({64, 128}, 8192)), {1, 1, 1}},
-    {index_of(scaled({128, 128})), {1, 1, 1}},
-    {index_of(scaled({128, 256})), {1, 2, 1}},
+    {index_of(grouped(scaled({64, 128}, 8192))), {1, 1, 1}},
+    {index_of(grouped(scaled({128, 128}))), {1, 1, 1}},
+    {index_of(grouped(scaled({128, 256}))), {1, 1, 1}},
+    {index_of(grouped(scaled({128, 256}))), {1, 2, 1}},
 };
 
 /// The candidates for gated matmuls. In a cluster of two rows, one CTA loads the gate's rows and
@@ -227,9 +255,8 @@ inline constexpr Candidate kGroupedCandidates[] = {
 inline constexpr Candidate kGatedCandidates[] = {
     {index_of(gated(ping_pong(transposed(160, 128)))), {1, 1, 1}},
     {index_of(gated(ping_pong(transposed(160, 128)))), {1, 2, 1}},
-    {index_of(gated(ping_pong(transposed(160, 128)))), {2, 1, 1}},
+    {index_of(gated(ping_pong(transposed(160, 128)))), {1, 4, 1}},
     {index_of(gated(transposed(160, 256, 2))), {1, 1, 1}},
-    {index_of(gated(transposed(160, 256, 2))), {2, 1, 1}},
 };
 
 /// The candidates for gated FP8 matmuls, whose output is one quantization group wide.

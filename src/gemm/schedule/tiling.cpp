@@ -64,11 +64,8 @@ void for_each_tiling(const Candidate& candidate, const Problem& problem, const H
   const int max_clusters = hardware.clusters[cluster.ctas()] * (candidate.shares_sm ? 2 : 1);
   const std::int64_t k_tiles = ceil_div(problem.k * tile.element_bytes(), kTileKBytes);
   if (max_clusters == 0 || k_tiles < cluster.splits) return;
-  // Each CTA's share of x must be whole swizzle patterns, of 8 rows.
-  const int step = 8 * cluster.columns;
   std::int64_t last_tiles_m = 0;
-  for (int rows = tile.transposed ? round_up(tile.min_width(), step) : tile.rows; rows <= tile.rows;
-       rows += step) {
+  for (int rows = tile.transposed ? tile.min_width() : tile.rows; rows <= tile.rows; rows += 8) {
     const std::int64_t tiles_m = ceil_div(problem.m, rows * cluster.rows);
     if (tiles_m == last_tiles_m || problem.m <= std::int64_t{rows} * (cluster.rows - 1)) continue;
     last_tiles_m = tiles_m;
@@ -186,7 +183,8 @@ Tiling make_grouped_tiling(const Candidate& candidate, const Problem& problem, i
 
 Tiling plan_grouped_tiles(const Problem& problem, int groups, const Hardware& hardware) {
   const std::int64_t mean_rows = problem.m / groups;
-  const int size = mean_rows <= 40 ? 0 : mean_rows < 192 || hardware.clusters[2] == 0 ? 1 : 2;
+  const int size =
+      (mean_rows > 40) + (mean_rows >= 192) + (mean_rows >= 512 && hardware.clusters[2] > 0);
   return make_grouped_tiling(kGroupedCandidates[size], problem, groups, hardware);
 }
 

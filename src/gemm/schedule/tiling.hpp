@@ -66,9 +66,10 @@ struct Problem {
 };
 
 inline constexpr int kMaxStages = 16;
-/// The most smem that a CTA can have on Hopper, and the part that the stages' mbarriers take. The
-/// kernel asks for all of it as dynamic smem, so it can have no static smem.
-inline constexpr int kSm90SmemBytes = 227 * 1024, kBarrierBytes = 16 * kMaxStages;
+/// The most smem that a CTA can have on Hopper, and the part that the mbarriers and a grouped
+/// matmul's WorkRing take. The kernel asks for all of it as dynamic smem, so it can have no static
+/// smem.
+inline constexpr int kSm90SmemBytes = 227 * 1024, kBarrierBytes = 16 * kMaxStages + 144;
 
 /// Everything that the launch of the Hopper kernel needs to know about the chosen candidate.
 struct Tiling : Candidate {

@@ -27,7 +27,8 @@
 //   tile_scheduler.cuh      Which work tiles a CTA computes.
 //   operand_pipeline.cuh    The stages, and the producer warp that fills them.
 //   kernel.cuh              The warp roles, the consumers' loop over work tiles, and the launch.
-//   output.cuh              The choice of epilogue path, and the split-K reduction.
+//   output.cuh              The paths from an accumulator to the output.
+//   split_k.cuh             The split-K reduction.
 //   tma_store.cuh           The fast epilogue for 16-bit outputs.
 //   tma_store_fp8.cuh       The fast epilogue for FP8 outputs.
 //   transposed_output.cuh   The epilogues of a transposed tile.
@@ -61,6 +62,7 @@
 #include "gemm/schedule/ungrouped_rows.cuh"
 #include "gemm/sm90/operand_pipeline.cuh"
 #include "gemm/sm90/output.cuh"
+#include "gemm/sm90/split_k.cuh"
 #include "gemm/sm90/tma_store.cuh"
 #include "gemm/sm90/tma_store_fp8.cuh"
 #include "gpu/runtime/launch.cuh"
@@ -72,6 +74,7 @@ struct Sm90Params {
   PipelineParams pipeline;
   gpu::TensorMap out;  ///< Valid only if `uses_tma_store`.
   bool uses_tma_store;
+  bool is_packed;  ///< PackedEpilogue suits the output.
   int staging_offset;
   GemmShape shape;
   Mainloop mainloop;
@@ -82,14 +85,6 @@ template <class Output, Tile kTile>
 using TmaStoreFor = std::conditional_t<
     kTile.transposed, TransposedTmaStore<Output, kTile>,
     std::conditional_t<Output::kPlain, TmaStore<Output, kTile>, TmaStoreFp8<kTile>>>;
-
-/// The producer gets a whole warpgroup if it has scale loaders beside it, or if several consumers
-/// need the registers that the warpgroup gives up.
-constexpr int cta_threads(const Tile& tile) {
-  const bool lone_producer = tile.consumers() == 1 && !tile.scaled;
-  return tile.consumers() * gpu::kWarpgroupThreads +
-         (lone_producer ? gpu::kWarpSize : gpu::kWarpgroupThreads);
-}
 
 /// False if the staging buffer is too small for store_through_smem(). The host must then choose the
 /// tile only for outputs that TMA can store.
@@ -119,13 +114,13 @@ __device__ __forceinline__ void consume(const Sm90Params<Mainloop, Output>& p,
   const gpu::NamedBarrier my_turn = turn_of(consumer), other_turn = turn_of(consumer ^ 1);
   const gpu::NamedBarrier mainloop_done{3, kTile.tile_warps() * gpu::kWarpSize};
   if (kTile.takes_turns() && consumer == 1) other_turn.arrive();
-  gpu::pdl_wait();
+  pipeline.start();
   gpu::pdl_launch_dependents();
 
   TileScheduler<kTile> scheduler = pipeline.scheduler();
   WorkTile work;
   for (unsigned work_id = blockIdx.x + (kTile.ping_pong ? consumer * gridDim.x : 0);
-       scheduler.find(work_id, work); work_id += (kTile.ping_pong ? 2 : 1) * gridDim.x) {
+       scheduler.follow(work_id, work); work_id += (kTile.ping_pong ? 2 : 1) * gridDim.x) {
     const auto origin = origin_of<kOut>(work, first_row, warp);
     if (p.uses_tma_store) tma_store.prepare(origin);
     if (kTile.ping_pong && work_id != blockIdx.x) {
@@ -146,24 +141,24 @@ __device__ __forceinline__ void consume(const Sm90Params<Mainloop, Output>& p,
 
     const Region region{work.first_row, work.end_row, p.shape.n};
     // TMA clips a store at the end of the output, but not at the edge of a group.
-    const bool leaves_group = scheduler.is_grouped() && (origin.row < work.first_row ||
-                                                         origin.row + gpu::kMmaRows > work.end_row);
+    const bool leaves_group =
+        kTile.grouped && (origin.row < work.first_row || origin.row + gpu::kMmaRows > work.end_row);
     if (p.uses_tma_store && !leaves_group) {
       tma_store.store(origin, acc);
-    } else if (kTile.ping_pong || schedule.cluster.splits == 1) {
+    } else if (!kTile.can_split() || schedule.cluster.splits == 1) {
       if (leaves_group && origin.row >= work.end_row) continue;
       if (leaves_group) tma_store.drain();
       if constexpr (can_stage<Output>(kTile))
         store_through_smem(p.output, region, origin, acc, staging);
     } else if constexpr (kTile.can_split()) {
-      reduce_split_k<kTile>(p.output, region, schedule.cluster, pipeline.coord(), work, acc, smem);
+      SplitK<kTile, Output>(schedule.cluster, pipeline.coord(), warp, smem)
+          .reduce(p.output, p.is_packed, region, work, acc);
+      break;  // Split-K has a single wave.
     }
   }
   if (kTile.takes_turns() && consumer == 0) my_turn.sync();  // The last turn has no k-tile.
   tma_store.drain();
-  // This CTA's smem must stay alive while its peers release its stages or read its accumulators.
-  if (gridDim.y > 1) gpu::cluster_sync();
-  if constexpr (requires { p.mainloop.group_options; }) {
+  if constexpr (kTile.grouped) {
     check_groups_and_zero_ungrouped(p.mainloop.group_options, schedule.group_order.groups, p.shape,
                                     p.output.epilogue.out, 4 * kTile.consumers());
   }
@@ -171,20 +166,26 @@ __device__ __forceinline__ void consume(const Sm90Params<Mainloop, Output>& p,
 
 /// The kernel for the tile shape kTiles[kIndex].
 template <int kIndex, class Mainloop, class Output>
-__global__ void __launch_bounds__(cta_threads(kTiles[kIndex]),
+__global__ void __launch_bounds__(kTiles[kIndex].threads(),
                                   kTiles[kIndex].fits_two_per_sm() ? 2 : 1)
     sm90_kernel(const __grid_constant__ Sm90Params<Mainloop, Output> p) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   constexpr Tile kTile = kTiles[kIndex];
   extern __shared__ __align__(1024) std::byte smem[];
-  OperandPipeline<kTile> pipeline(p.pipeline, smem);
   const unsigned warp = gpu::warp_uniform(gpu::warp_id());
+  if (warp == kTile.consumer_warps() && gpu::elect_one()) {
+    p.pipeline.weight_maps.prefetch_descriptors();
+    p.pipeline.x_maps.prefetch_descriptors();
+  }
+  OperandPipeline<kTile> pipeline(p.pipeline, smem, warp);
   if (warp / 4 == kTile.consumers()) {
     if constexpr (kTile.consumers() > 1) gpu::setmaxnreg_dec<kTile.consumers() == 2 ? 40 : 32>();
     if (warp % 4 == 0) {
       pipeline.produce();
     } else if constexpr (kTile.scaled) {
       p.mainloop.load_scales(pipeline, warp % 4 - 1);
+    } else {
+      pipeline.start();
     }
   } else {
     if constexpr (kTile.consumers() > 1) gpu::setmaxnreg_inc<kTile.consumers() == 2 ? 232 : 160>();
@@ -204,13 +205,15 @@ void launch_tile(const GemmShape& shape, const PipelineParams& pipeline, const M
   const gpu::TensorMap out =
       uses_tma_store ? gpu::tensor_map(output.epilogue.out, shape.m, shape.n, Store::box(output))
                      : gpu::TensorMap();
-  gpu::launch(sm90_kernel<kIndex, Mainloop, Output>,
-              {.grid = dim3(tiling.clusters, tiling.cluster.ctas()),
-               .block = dim3(cta_threads(kTiles[kIndex])),
-               .smem_bytes = static_cast<std::size_t>(tiling.smem_bytes()),
-               .max_smem_bytes = kSm90SmemBytes},
-              queue,
-              {pipeline, out, uses_tma_store, tiling.staging_offset(), shape, mainloop, output});
+  gpu::launch(
+      sm90_kernel<kIndex, Mainloop, Output>,
+      {.grid = dim3(tiling.clusters, tiling.cluster.ctas()),
+       .block = dim3(kTiles[kIndex].threads()),
+       .smem_bytes = static_cast<std::size_t>(tiling.smem_bytes()),
+       .max_smem_bytes = kSm90SmemBytes},
+      queue,
+      {pipeline, out, uses_tma_store, PackedEpilogue<EitherHalf>::suits(shape, output.epilogue),
+       tiling.staging_offset(), shape, mainloop, output});
 }
 
 /// Launches the kernel for `tiling.tile`, which must be the tile of one of kCandidates. Only those

@@ -6,11 +6,13 @@
 // is full, and then release it. The ring runs on from one work tile to the next, so the next tile's
 // loads overlap this tile's epilogue.
 //
-// In a cluster, the CTAs that need the same rows of an operand each load an equal share of those
-// rows, and multicast it to the others. L2 can also serve neighbouring SMs' requests for one line
-// together, so a tile often does as well with no cluster.
+// In a cluster, the CTAs that need the same rows of the weight each load an equal share of them,
+// and multicast it to the others. Those that need the same rows of x take turns to multicast them
+// all, as a tile's height need not divide among them. L2 can also serve neighbouring SMs' requests
+// for one line together, so a tile often does as well with no cluster.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -32,61 +34,81 @@ struct ExpertLayout {
   }
 };
 
-/// The tensor maps of one operand. A TMA box is one k-tile of the rows that one CTA loads.
+/// The rows of one operand. A TMA box is one k-tile of those that one CTA loads.
+struct OperandRows {
+  int count, per_box;
+
+  /// How many of the `rows` from `first` on are inside the operand.
+  __device__ int valid(int first, int rows) const { return max(min(count - first, rows), 0); }
+};
+
+/// The tensor maps of one operand.
 ///
 /// TMA is slow to zero-fill rows outside a matrix, so the last box has a map of its own with fewer
 /// rows, and boxes past it are not loaded. The stale smem in their place only affects accumulator
 /// elements that are never stored.
-struct TmaOperand {
-  gpu::TensorMap full_box, last_box;
-  int rows, box_rows;
-  int expert_stride_rows;
+struct OperandMaps {
+  gpu::TensorMap full_box, last_box;  ///< They are the same if the operand needs only one.
 
-  static TmaOperand of(const Matrix& matrix, std::int64_t rows, std::int64_t k, int box_rows,
-                       ExpertLayout experts = {}) {
+  static OperandMaps of(const Matrix& matrix, OperandRows rows, std::int64_t k,
+                        ExpertLayout experts = {}) {
     const auto map = [&](int height) {
-      return gpu::tensor_map(matrix, experts.rows_spanned(rows), k,
+      return gpu::tensor_map(matrix, experts.rows_spanned(rows.count), k,
                              {height, kTileKBytes / size_of(matrix.first.dtype)});
     };
-    const int last_rows = rows % box_rows;
-    return {rows >= box_rows ? map(box_rows) : gpu::TensorMap(),
-            last_rows ? map(last_rows) : gpu::TensorMap(), static_cast<int>(rows), box_rows,
-            experts.stride_rows};
+    const gpu::TensorMap first = map(std::min(rows.count, rows.per_box));
+    const int rest = rows.count > rows.per_box ? rows.count % rows.per_box : 0;
+    return {first, rest > 0 ? map(rest) : first};
   }
 
-  /// How many of the `count` rows from `first` on are inside the operand.
-  __device__ int valid_rows(int first, int count) const { return max(min(rows - first, count), 0); }
+  __device__ void prefetch_descriptors() const {
+    full_box.prefetch_descriptor();
+    last_box.prefetch_descriptor();
+  }
 
   /// The map for the box that starts at `row`, or null if that is past the operand.
-  __device__ const gpu::TensorMap* map_at(int row) const {
-    return row + box_rows <= rows ? &full_box : row < rows ? &last_box : nullptr;
+  __device__ const gpu::TensorMap* at(int row, OperandRows rows) const {
+    return row + rows.per_box <= rows.count ? &full_box : row < rows.count ? &last_box : nullptr;
   }
 };
 
+/// What a CTA needs before its first load lies close together, as each line of the parameters is a
+/// miss in the constant cache.
 struct PipelineParams {
-  TmaOperand x, weight;
-  SchedulerParams scheduler;
-  int k_tiles, stages;
-  int stage_bytes, scale_bytes, scales_offset, barriers_offset;
+  OperandMaps x_maps, weight_maps;
+  OperandRows x_rows, weight_rows;
+  int expert_stride_rows;
+  int stages, stage_bytes, scale_bytes, scales_offset, barriers_offset;
   bool prefetches_weight, streams_weight;
+  SchedulerParams scheduler;
+  ClusterCoord coords[kMaxClusterCtas] = {};  ///< By rank, which is blockIdx.y.
 
   static PipelineParams of(const GemmShape& shape, const Matrix& x, const Matrix& weight,
                            const Tiling& tiling, const Groups& groups = {},
                            ExpertLayout experts = {}) {
     const Tile tile = kTiles[tiling.tile];
     const ClusterShape cluster = tiling.cluster;
-    const int weight_boxes = tile.gated ? 2 : cluster.rows;
-    return {TmaOperand::of(x, shape.m, shape.k, tiling.tile_rows / cluster.columns),
-            TmaOperand::of(weight, shape.n, shape.k, tile.columns / weight_boxes, experts),
-            SchedulerParams::of(shape, tiling, groups),
-            static_cast<int>(ceil_div(shape.k * tile.element_bytes(), kTileKBytes)),
-            tiling.stages,
-            tiling.stage_bytes(),
-            tiling.scale_bytes,
-            tiling.scales_offset(),
-            tiling.barriers_offset(),
-            tiling.prefetches_weight,
-            tiling.streams_weight};
+    const OperandRows x_rows{static_cast<int>(shape.m), tiling.tile_rows};
+    const OperandRows weight_rows{static_cast<int>(shape.n),
+                                  tile.columns / (tile.gated ? 2 : cluster.rows)};
+    PipelineParams p{OperandMaps::of(x, x_rows, shape.k),
+                     OperandMaps::of(weight, weight_rows, shape.k, experts),
+                     x_rows,
+                     weight_rows,
+                     experts.stride_rows,
+                     tiling.stages,
+                     tiling.stage_bytes(),
+                     tiling.scale_bytes,
+                     tiling.scales_offset(),
+                     tiling.barriers_offset(),
+                     tiling.prefetches_weight,
+                     tiling.streams_weight,
+                     SchedulerParams::of(shape, tiling, groups)};
+    const auto k_tiles = static_cast<int>(ceil_div(shape.k * tile.element_bytes(), kTileKBytes));
+    for (int rank = 0; rank < cluster.ctas(); ++rank) {
+      p.coords[rank] = ClusterCoord::of(cluster, rank, k_tiles);
+    }
+    return p;
   }
 };
 
@@ -100,39 +122,64 @@ class OperandPipeline {
   /// The depth of a k-tile, in elements.
   static constexpr int kTileK = kTileKBytes / kTile.element_bytes();
 
-  /// Every thread of the cluster must construct it. The stages start at `smem`.
-  __device__ __forceinline__ OperandPipeline(const PipelineParams& p, std::byte* smem)
+  /// Every thread of the cluster must construct it, and call start() before it touches a stage.
+  /// The stages start at `smem`.
+  __device__ __forceinline__ OperandPipeline(const PipelineParams& p, std::byte* smem,
+                                             unsigned warp)
       : p_(p),
-        coord_(p.scheduler.cluster, p.k_tiles),
+        coord_(p.coords[blockIdx.y]),
         pipeline_(barriers_in(smem), smem, coord_.first_peer, p.scheduler.cluster.tiles()) {
+    // A warp initializes one mbarrier at a time, whatever its lanes do, so four warps share them.
+    constexpr int kShare = kMaxStages / 4;
     Barriers& barriers = barriers_in(smem);
-    if (threadIdx.x < p.stages) {
-      barriers.full[threadIdx.x].init(1 + kScaleArrivals);
-      barriers.empty[threadIdx.x].init(kTile.tile_warps() *
-                                       (p.scheduler.cluster.tiles() + kScaleArrivals));
+    if (warp < 4 && gpu::elect_one()) {
+#pragma unroll
+      for (int i = 0; i < kShare; ++i) {
+        barriers.full[kShare * warp + i].init(1 + kScaleArrivals);
+        barriers.empty[kShare * warp + i].init(kTile.tile_warps() *
+                                               (p.scheduler.cluster.tiles() + kScaleArrivals));
+      }
+      if constexpr (kTile.grouped) {
+        static_assert(WorkRing::kSlots == 4);
+        barriers.work_ring.barriers.full[warp].init(1);
+        barriers.work_ring.barriers.empty[warp].init(kTile.threads() - gpu::kWarpSize);
+      }
       gpu::fence_mbarrier_init();
     }
-    gpu::cluster_sync();
+    if (has_peers()) gpu::cluster_arrive();
+  }
+
+  /// Waits for the mbarriers of this CTA and its peers, and for the previous kernel. A CTA that
+  /// fills its SM starts only as that kernel ends, so each role does what it can before this.
+  __device__ __forceinline__ void start() const {
+    if (has_peers()) {
+      gpu::cluster_wait();
+    } else {
+      gpu::NamedBarrier{0, kTile.threads()}.sync();
+    }
+    gpu::pdl_wait();
   }
 
   __device__ const ClusterCoord& coord() const { return coord_; }
-  __device__ TileScheduler<kTile> scheduler() const { return {p_.scheduler, coord_}; }
+  __device__ TileScheduler<kTile> scheduler() const {
+    return {p_.scheduler, coord_, barriers().work_ring};
+  }
 
   /// The body of the producer warp.
   __device__ __forceinline__ void produce() {
     TileScheduler<kTile> tiles = scheduler();
-    if (tiles.is_grouped()) gpu::pdl_wait();
+    if (kTile.grouped) start();
     WorkTile work;
     for (unsigned work_id = blockIdx.x; tiles.find(work_id, work); work_id += gridDim.x) {
       if (work.expert < 0) continue;
       const BoxLoad x = share_of_x(work), weight = share_of_weight(work);
       constexpr int kHalves = kTile.gated ? 2 : 1;
       // The count includes the rows that peers multicast into this CTA's stages.
-      const int rows = p_.x.valid_rows(work.row, tile_rows()) +
-                       kHalves * p_.weight.valid_rows(work.column, kTile.output().columns);
-      if (work_id == blockIdx.x) {
-        if (gpu::elect_one()) prefetch(x, weight, work);
-        gpu::pdl_wait();
+      const int rows = p_.x_rows.valid(work.row, tile_rows()) +
+                       kHalves * p_.weight_rows.valid(work.column, kTile.output().columns);
+      if (!kTile.grouped && work_id == blockIdx.x) {
+        prefetch(weight, work);
+        start();
       }
       // This loop sets the pace of a small tile, so each kind of load has one with no branches.
       with_loader(x, [&](auto load_x) {
@@ -149,6 +196,10 @@ class OperandPipeline {
         });
       });
     }
+    // This CTA's smem must stay alive until its peers have released every stage.
+#pragma unroll 1
+    for (int i = 0; has_peers() && i < p_.stages; ++i, advance())
+      pipeline_.producer_acquire(state_);
   }
 
   /// A scale-loader warp waits for its stage to be empty, fills in the scales with `write(scales)`,
@@ -215,10 +266,11 @@ class OperandPipeline {
 
   /// This CTA's share of an operand's tile.
   struct BoxLoad {
-    const gpu::TensorMap* map;  ///< Null if the share is outside the operand.
-    int row;                    ///< Its first row in the operand.
-    int stage_row;              ///< Its first row in a stage.
-    unsigned multicast_mask;    ///< A bit for each CTA that receives it.
+    const gpu::TensorMap* map;         ///< Null if the share is outside the operand.
+    int row;                           ///< Its first row in the operand.
+    int stage_row;                     ///< Its first row in a stage.
+    unsigned multicast_mask;           ///< A bit for each CTA that receives it.
+    unsigned turn_mask = 0, turn = 0;  ///< It loads the k-tiles whose `k & turn_mask` is `turn`.
   };
 
   /// One k-tile's place in the ring.
@@ -232,12 +284,19 @@ class OperandPipeline {
     }
   };
 
-  using Barriers = gpu::PipelineBarriers<kMaxStages>;
+  struct Barriers : gpu::PipelineBarriers<kMaxStages> {
+    WorkRing work_ring;
+  };
   static_assert(sizeof(Barriers) == kBarrierBytes);
 
   __device__ Barriers& barriers_in(std::byte* smem) const {
     return *reinterpret_cast<Barriers*>(smem + p_.barriers_offset);
   }
+  __device__ Barriers& barriers() const {
+    return *static_cast<Barriers*>(
+        __cvta_shared_to_generic(pipeline_.base_address() + p_.barriers_offset));
+  }
+  __device__ bool has_peers() const { return p_.scheduler.cluster.tiles() > 1; }
   __device__ int tile_rows() const { return scheduler().tile_rows(); }
   __device__ int stage_bytes() const {
     return kTile.transposed ? p_.stage_bytes : (kTile.rows + kTile.columns) * kTileKBytes;
@@ -249,32 +308,31 @@ class OperandPipeline {
   __device__ int k_begin() const { return coord_.first_k_tile * kTileK; }
   __device__ int k_end() const { return k_begin() + coord_.k_tiles * kTileK; }
 
-  /// The CTAs in one row of the cluster share x.
+  /// The CTAs in one row of the cluster share x. Their number is a power of two.
   __device__ __forceinline__ BoxLoad share_of_x(const WorkTile& work) const {
-    const int offset = p_.x.box_rows * coord_.column;
-    return {p_.x.map_at(work.row + offset), work.row + offset, offset,
-            p_.scheduler.row_mask << (coord_.first_peer + coord_.row)};
+    return {p_.x_maps.at(work.row, p_.x_rows),
+            work.row,
+            0,
+            coord_.row_mask,
+            (p_.scheduler.cluster.columns - 1U) * kTileK,
+            coord_.column * kTileK};
   }
 
   /// The CTAs in one column of the cluster share the weight. The two of a gated matmul take the
   /// same rows, each from its own half.
   __device__ __forceinline__ BoxLoad share_of_weight(const WorkTile& work) const {
-    const int offset = p_.weight.box_rows * coord_.row;
+    const int offset = p_.weight_rows.per_box * coord_.row;
     const int expert = kTile.gated ? coord_.row : work.expert;
     const int row = work.column + (kTile.gated ? 0 : offset);
-    return {p_.weight.map_at(row), expert * p_.weight.expert_stride_rows + row,
-            tile_rows() + offset,
-            ((1U << p_.scheduler.cluster.rows) - 1) << (blockIdx.y - coord_.row)};
+    return {p_.weight_maps.at(row, p_.weight_rows), expert * p_.expert_stride_rows + row,
+            tile_rows() + offset, coord_.column_mask};
   }
 
-  /// Prefetches are safe before pdl_wait(), so they overlap the previous kernel.
-  __device__ __forceinline__ void prefetch(const BoxLoad& x, const BoxLoad& weight,
-                                           const WorkTile& work) const {
-    if (x.map != nullptr) x.map->prefetch_descriptor();
-    if (weight.map == nullptr) return;
-    weight.map->prefetch_descriptor();
-    // All rows of tiles read the same weight, so only the top row prefetches it.
-    if (!p_.prefetches_weight || work.row != 0) return;
+  /// A prefetch is safe before pdl_wait(), so it overlaps the previous kernel. All rows of tiles
+  /// read the same weight, so only the top row prefetches it.
+  __device__ __forceinline__ void prefetch(const BoxLoad& weight, const WorkTile& work) const {
+    if (!p_.prefetches_weight || weight.map == nullptr || work.row != 0 || !gpu::elect_one())
+      return;
 #pragma unroll 1
     for (int k = k_begin(); k < k_end(); k += kTileK) weight.map->prefetch_l2(weight.row, k);
   }
@@ -287,6 +345,7 @@ class OperandPipeline {
       return run([&](const Slot& at) { box.map->load(at.target(box), box.row, at.k, at.full); });
     }
     run([&](const Slot& at) {
+      if ((at.k & box.turn_mask) != box.turn) return;
       box.map->multicast(at.target(box), box.row, at.k, at.full, box.multicast_mask);
     });
   }
@@ -299,7 +358,7 @@ class OperandPipeline {
       run([&](const Slot& at) {
         box.map->load(at.target(box), box.row, at.k, at.full);
         box.map->load(at.target(box) + kTile.columns / 2 * kTileKBytes,
-                      box.row + p_.weight.expert_stride_rows, at.k, at.full);
+                      box.row + p_.expert_stride_rows, at.k, at.full);
       });
     } else {
       if (box.map == nullptr || !p_.streams_weight) return with_loader(box, run);

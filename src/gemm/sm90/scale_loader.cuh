@@ -139,11 +139,11 @@ struct ScaleLoader {
     TileScheduler<kTile> scheduler = pipeline.scheduler();
     pipeline.advance(loader);
     if (loader < 2 && lane == 0) ranges[loader].prefetch();
-    gpu::pdl_wait();
+    if (kTile.grouped) pipeline.start();
 
     int k_tile = loader;
     WorkTile work;
-    for (unsigned work_id = blockIdx.x; scheduler.find(work_id, work); work_id += gridDim.x) {
+    for (unsigned work_id = blockIdx.x; scheduler.follow(work_id, work); work_id += gridDim.x) {
       if (work.expert < 0) continue;
       const auto column_at = [&](int offset) {
         // The right half of a gated tile is from the second half of the weight.
@@ -155,6 +155,7 @@ struct ScaleLoader {
           a, 0, [&](int i) { return min(work.row + 32 * i + lane, last_row); });
       ScaleReader<1> slices(b, work.expert,
                             [&](int) { return column_at(slice * Scales::kSliceColumns); });
+      if (!kTile.grouped && work_id == blockIdx.x) pipeline.start();
       const auto k_offset = [&] { return (coord.first_k_tile + k_tile) * kTileKBytes; };
       const int plain_k_tiles = coord.k_tiles - has_column_scales(b);
 #pragma unroll 1

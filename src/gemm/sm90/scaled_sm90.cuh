@@ -150,8 +150,6 @@ struct Fp8Mainloop {
   }
 };
 
-/// Grouped matmuls have kernels of their own, because the extra code changes how ptxas compiles the
-/// dense ones. That cost some shapes 5%.
 struct GroupedFp8Mainloop : Fp8Mainloop {
   GroupOptions group_options;
 };

@@ -10,7 +10,7 @@
 #include "gemm/epilogue/quantized_output.cuh"
 #include "gemm/epilogue/register_epilogue.cuh"
 #include "gemm/scaled_kernels.cuh"
-#include "gemm/sm90/output.cuh"
+#include "gemm/sm90/tma_store.cuh"
 
 namespace spotweld::gemm {
 
@@ -33,8 +33,10 @@ class TmaStoreFp8 {
   __device__ __forceinline__ void store(const TileOrigin<kTile>& origin,
                                         const TileAcc<kTile>& acc) {
     const int row = origin.row;
+    const bool bare = is_bare(output_);
     Epilogue epilogue(output_.epilogue, shape_);
-    epilogue.fetch(row, origin.column);
+    if (!bare) [[unlikely]]
+      epilogue.fetch(row, origin.column);
     drain();
     __syncwarp();
 #pragma unroll 1
@@ -42,10 +44,10 @@ class TmaStoreFp8 {
       const int column = origin.column + group * kGroupColumns;
       if (column >= shape_.n) break;
       const unsigned buffer = staging_ + group * gpu::kMmaRows * kGroupColumns;
-      Group y = select_subtile<kGroupColumns / 2>(acc, group);
-      apply_epilogue(y, epilogue, row, column);
-      quantize(y, 0, row, column, buffer);
-      quantize(y, 1, row, column, buffer);
+      Group y = select_subtile<kPerLane>(acc, group);
+      if (!bare) [[unlikely]]
+        apply_epilogue(y, epilogue, row, column);
+      stage(scaled(output_.rounded(y), row, column), buffer);
       gpu::tma_store_fence();
       __syncwarp();
       if (gpu::elect_one()) {
@@ -62,42 +64,70 @@ class TmaStoreFp8 {
                 kTile.staging_bytes >= gpu::kMmaRows * kTile.columns);
   static constexpr int kSubtileColumns = 32;
   using Epilogue = RegisterEpilogue<EitherHalf, kSubtileColumns>;
-  using Group = Floats<kGroupColumns / 2>;
+  static constexpr int kPerLane = kGroupColumns / 2;
+  using Group = Floats<kPerLane>;
 
-  /// Turns `y` into the rounded values that a plain output would hold. The loads of the bias and
-  /// the residual run one subtile ahead.
+  /// The loads of the bias and the residual run one subtile ahead.
   __device__ __forceinline__ void apply_epilogue(Group& y, Epilogue& epilogue, int row,
                                                  int column) const {
-    constexpr int kPerLane = kSubtileColumns / 2;
+    constexpr int kSize = kSubtileColumns / 2;
 #pragma unroll
     for (int subtile = 0; subtile < kGroupColumns / kSubtileColumns; ++subtile) {
-      const auto finished = epilogue(y.template part<kPerLane>(subtile));
+      const auto finished = epilogue(y.template part<kSize>(subtile));
       epilogue.fetch(row, column + (subtile + 1) * kSubtileColumns);
-      const auto rounded = output_.rounded(finished);
 #pragma unroll
-      for (int i = 0; i < kPerLane; ++i) y.data[subtile * kPerLane + i] = rounded[i];
+      for (int i = 0; i < kSize; ++i) y.data[subtile * kSize + i] = finished[i];
     }
   }
 
-  /// Quantizes the first or the second of a lane's two rows, as `half` says.
-  __device__ __forceinline__ void quantize(const Group& y, int half, int first_row, int column,
-                                           unsigned buffer) const {
-    const unsigned lane = gpu::lane_id(), box_row = lane / 4 + 8 * half;
-    const auto values =
-        Floats<kGroupColumns / 4>::from([&](int i) { return y[i / 2 * 4 + 2 * half + i % 2]; });
-    const bool stores_scale = lane % 4 == 0 && first_row + box_row < shape_.m;
-    const auto scaled = output_.scaled(values, 4, first_row + box_row, column, stores_scale);
-    const auto stage = [&](auto encode_pair) {
+  /// Divides each of a lane's two rows by its scale, and stores the scales. Finding a Divisor is a
+  /// long chain of instructions, so the even lanes do that for one row and the odd for the other.
+  __device__ __forceinline__ Group scaled(const Group& y, int first_row, int column) const {
+    const GroupQuantization& quantization = output_.quantization;
+    const unsigned lane = gpu::lane_id(), half = lane % 2;
+    float amax[2] = {};
 #pragma unroll
-      for (int i = 0; i < kGroupColumns / 8; ++i) {
-        const unsigned offset = box_row * kGroupColumns + 8 * i + lane % 4 * 2;
-        *static_cast<std::uint16_t*>(
-            __cvta_shared_to_generic(buffer + gpu::swizzled<kGroupColumns>(offset))) =
-            encode_pair(scaled[2 * i], scaled[2 * i + 1]);
+    for (int i = 0; i < kPerLane; ++i) {
+      amax[gpu::row_of(i)] = fmaxf(amax[gpu::row_of(i)], fabsf(y[i]));
+    }
+    float own = fmaxf(half ? amax[1] : amax[0],
+                      __shfl_xor_sync(gpu::kFullMask, half ? amax[0] : amax[1], 1));
+    own = fmaxf(own, __shfl_xor_sync(gpu::kFullMask, own, 2));
+    const ScaleRule& rule = quantization.rule;
+    const std::uint32_t scale = rule.code_for(own);
+    const int row = first_row + lane / 4 + 8 * half;
+    if (lane % 4 < 2 && row < shape_.m) {
+      rule.type.store(quantization.scales[row], column / kGroupColumns, scale);
+    }
+    const Divisor divisor = Divisor::of(rule.type.decode(scale));
+    const auto divisor_of = [&](int source) {
+      const auto from = [&](float value) { return __shfl_sync(gpu::kFullMask, value, source, 2); };
+      return Divisor{from(divisor.shift), from(divisor.significand), from(divisor.inverse)};
+    };
+    const Divisor divisors[] = {divisor_of(0), divisor_of(1)};
+    return Group::from([&](int i) {
+      return gpu::divide(Floats<1>{y[i]}, divisors[gpu::row_of(i)], quantization.reciprocal)[0];
+    });
+  }
+
+  /// Writes the codes to a staging buffer.
+  __device__ __forceinline__ void stage(const Group& y, unsigned buffer) const {
+    const unsigned lane = gpu::lane_id();
+    const unsigned first =
+        buffer + gpu::swizzled<kGroupColumns>(lane / 4 * kGroupColumns + lane % 4 * 2);
+    const auto write = [&](auto encode_pair) {
+#pragma unroll
+      for (int i = 0; i < kPerLane; i += 2) {
+        // The swizzle only permutes a row's 16-byte chunks, in the same way for a lane's two rows.
+        const unsigned chunk = first ^ i / 8 * 16;
+        const unsigned address = chunk + i / 4 % 2 * 8 + gpu::row_of(i) * 8 * kGroupColumns;
+        *static_cast<std::uint16_t*>(__cvta_shared_to_generic(address)) =
+            encode_pair(y[i], y[i + 1]);
       }
     };
-    if (output_.epilogue.out.first.dtype == DType::kFloat8E5M2) return stage(gpu::encode_e5m2_pair);
-    stage(gpu::encode_e4m3_pair);
+    if (output_.epilogue.out.first.dtype == DType::kFloat8E5M2) [[unlikely]]
+      return write(gpu::encode_e5m2_pair);
+    write(gpu::encode_e4m3_pair);
   }
 
   const gpu::TensorMap& map_;

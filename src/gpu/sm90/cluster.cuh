@@ -99,14 +99,20 @@ __device__ __forceinline__ void cluster_wait() {
 #endif
 }
 
-/// Synchronizes the whole cluster. Across CTAs it orders only writes to shared memory, so it does
-/// not wait for global stores.
-__device__ __forceinline__ void cluster_sync() {
-  if (gridDim.y == 1) return __syncthreads();
+/// The form of cluster_arrive() that comes after this thread's writes to its CTA's smem. It does
+/// not wait for global stores, or for loads. The cluster must have several CTAs.
+__device__ __forceinline__ void cluster_arrive_after_smem() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
-  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 #endif
+}
+
+/// Synchronizes the whole cluster. Across CTAs it orders only writes to shared memory.
+__device__ __forceinline__ void cluster_sync() {
+  if (gridDim.y == 1) return __syncthreads();
+  cluster_arrive_after_smem();
+  cluster_wait();
 }
 
 /// Returns the counterpart of the smem variable `local` in the CTA of rank `cta_rank`.
@@ -118,6 +124,18 @@ __device__ __forceinline__ Value& map_shared_rank(Value& local,
 #else
   return local;
 #endif
+}
+
+/// Loads the counterpart of `local` in the CTA of rank `cta_rank`, or zeros unless `predicate`.
+__device__ __forceinline__ float4 load_from_rank(const float4& local, unsigned cta_rank,
+                                                 bool predicate) {
+  float4 value = {};
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4]; }"
+      : "+f"(value.x), "+f"(value.y), "+f"(value.z), "+f"(value.w)
+      : "r"(cluster_address(&local, cta_rank)), "r"(+predicate)
+      : "memory");
+  return value;
 }
 
 /// Sums a word of smem over all the CTAs of the cluster. One cluster_sync() must separate this from

@@ -53,7 +53,8 @@ std::string_view fault_of(const Tiling& tiling, const Problem& problem, const Ha
       {tiling.scales_offset() >= tile.consumer_warps() * tile.staging_bytes, "staging"},
       {!tiling.streams_weight || cluster.rows == 1, "streaming"},
       {!tile.gated || cluster.rows <= 2, "gate"},
-      {rows % (8 * cluster.columns) == 0 && tile.columns % (8 * cluster.rows) == 0, "swizzle"},
+      {std::has_single_bit(static_cast<unsigned>(cluster.columns)), "turns"},
+      {rows % 8 == 0 && tile.columns % (8 * cluster.rows) == 0, "swizzle"},
       {!splits || (tiling.single_wave() && tile.can_split()), "split"},
       {tile.element_bytes() * problem.k > std::int64_t{cluster.splits - 1} * kTileKBytes, "depth"},
       {!splits || tiling.scales_offset() >= round_up(rows, 32) * tile.columns * 4, "reduction"}};
@@ -84,6 +85,7 @@ TEST(Tiling, EveryTileHasACandidate) {
   for (const Candidates candidates : kLists) {
     for (const Candidate& candidate : candidates) used.insert(candidate.tile);
   }
+  for (const Candidate& candidate : kGroupedCandidates) used.insert(candidate.tile);
   EXPECT_EQ(used.size(), kTiles.size());
 }
 
