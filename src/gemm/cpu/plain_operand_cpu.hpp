@@ -27,7 +27,11 @@ struct PlainOperand {
   /// Returns a slice of a row, contiguous and padded with zeros to whole chunks. It copies the
   /// slice to `staging` only if it must. That needs room for one chunk more than the padded slice.
   SPOTWELD_INLINE const Element* read(std::int64_t index, Span slice, Element* staging) const {
-    const Row row = stored[index];
+    return read(stored[index], slice, staging);
+  }
+
+  /// The same, for a row that has already been located.
+  SPOTWELD_INLINE static const Element* read(const Row& row, Span slice, Element* staging) {
     const Element* first = row.as<Element>() + slice.first * row.step;
     if (row.step != 1 || slice.count % kLanes != 0) return stage(first, row.step, slice, staging);
     return first;

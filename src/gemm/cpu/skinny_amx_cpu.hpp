@@ -80,11 +80,11 @@ class AmxSkinnyProduct {
 
   /// The bits of a chunk, padded with zeros.
   SPOTWELD_INLINE static FloatRegister load_chunk(const Row& row, Columns chunk) {
-    Element staging[kLanes];
-    const bool direct = row.step == 1 && chunk.count == kLanes;
-    if (!direct) gather(row, chunk, staging);
+    Element staging[2 * kLanes];
+    const Element* elements =
+        PlainOperand<BFloat16>::read(row, {chunk.first, chunk.count}, staging);
     FloatRegister words;
-    __builtin_memcpy(&words, direct ? row.as<Element>() + chunk.first : staging, sizeof words);
+    __builtin_memcpy(&words, elements, sizeof words);
     return words;
   }
 
