@@ -92,20 +92,32 @@ Tiling cheapest_tiling(std::span<const Candidate> candidates, const Problem& pro
 SkinnyPlan plan_skinny(std::int64_t n, std::int64_t k, int element_bytes,
                        const Hardware& hardware) {
   const auto chunks = static_cast<int>(
-      std::clamp<std::int64_t>(ceil_div(k * element_bytes, kSkinnyChunkBytes), 1, 64));
-  const auto ctas_per_sm = [&](int n_tiles) {
-    return ceil_div(n, 8 * n_tiles * hardware.sm_count);
-  };
-  // Two MMA tiles in a CTA share their loads of x. One tile spreads a narrow weight over more SMs,
-  // which pays less often for FP8, because each CTA must also convert x.
-  const int n_tiles = ctas_per_sm(1) <= element_bytes ? 1 : 2;
-  // Take the most warps with which all CTAs run in one wave. If one wave is out of reach, give each
-  // warp at least four chunks. Eight warps pay only for long rows, as 16 rows of x make their
-  // reduction slow.
-  const auto warps_in_one_wave = static_cast<int>(kSkinnyWarps / ctas_per_sm(n_tiles));
-  const int warps =
-      warps_in_one_wave >= 2 ? warps_in_one_wave : std::clamp(chunks / 4, 2, chunks < 64 ? 4 : 8);
-  return {n_tiles, std::min(warps, chunks), is_small_weight(n, k * element_bytes, hardware)};
+      std::clamp<std::int64_t>(ceil_div(k * element_bytes, kSkinnyChunkBytes), 1, 1024));
+  const std::int64_t sm_columns = std::max<std::int64_t>(ceil_div(n, hardware.sm_count), 1);
+  const std::int64_t least_ctas_per_sm = ceil_div(sm_columns, SkinnyPlan::kMaxColumns);
+
+  // Take the most warps with which all CTAs run in one wave.
+  int warps = static_cast<int>(kSkinnyWarps / least_ctas_per_sm);
+  if (warps < 2) {
+    // One wave is out of reach, so give each warp at least four chunks. Eight warps pay only for
+    // long rows, as 16 rows of x make their reduction slow.
+    warps = std::clamp(chunks / 4, 2, chunks < 64 ? 4 : 8);
+  } else if ((warps == 2 || warps == 4) && chunks >= 16 * warps) {
+    // SMs drift apart over so many chunks. With two waves, the faster ones take more CTAs.
+    warps *= 2;
+  }
+
+  // The SM with the most to read sets the time, and under PDL the first SMs to become free take as
+  // many CTAs as they can hold. So the columns are spread over waves that fill every SM.
+  const int resident_ctas = kSkinnyWarps / warps;
+  const std::int64_t sm_ctas = round_up(least_ctas_per_sm, resident_ctas);
+  const int columns =
+      std::max(static_cast<int>(ceil_div(sm_columns, sm_ctas)), SkinnyPlan::kTileColumns);
+
+  // Fewer warps may cover K in as many rounds, but they must not leave room for another CTA.
+  const int rounds = ceil_div(chunks, warps);
+  warps = std::max(ceil_div(chunks, rounds), kSkinnyWarps / (resident_ctas + 1) + 1);
+  return {columns, std::min(warps, chunks), is_small_weight(n, k * element_bytes, hardware)};
 }
 
 std::vector<Tiling> tilings_of(const Candidate& candidate, const Problem& problem,

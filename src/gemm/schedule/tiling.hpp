@@ -36,9 +36,14 @@ inline constexpr int kSkinnyWarps = 16;
 
 /// The launch shape of a skinny kernel, which is one for up to 16 rows (skinny/skinny.cuh).
 struct SkinnyPlan {
-  int n_tiles;  ///< A CTA takes this many MMA tiles of 8 weight rows: 1 or 2.
+  static constexpr int kTileColumns = 8, kMaxColumns = 2 * kTileColumns;
+
+  int columns;  ///< A CTA takes this many rows of the weight.
   int warps;    ///< A CTA's warps split K, so their number decides the bits of the result.
   bool has_small_weight;  ///< The matmul is bound by latency, so all of the weight is prefetched.
+
+  /// The MMA tiles that hold a CTA's columns: 1 or 2.
+  constexpr int n_tiles() const { return ceil_div(columns, kTileColumns); }
 };
 
 /// The plan does not depend on M, which is why a row has the same bits in any batch.

@@ -13,7 +13,6 @@
 #include <cstdint>
 
 #include "gemm/schedule/tiling.hpp"
-#include "gpu/mma.cuh"
 #include "gpu/ptx.cuh"
 #include "gpu/warp.cuh"
 
@@ -24,7 +23,7 @@ class SkinnyPrefetch {
   /// Only a burst, in every CTA. It stays within the first `aligned_bytes` of a row.
   SkinnyPrefetch(const SkinnyPlan& plan, std::int64_t aligned_bytes)
       : row_bytes_(static_cast<int>(std::min<std::int64_t>(aligned_bytes, kMaxRowBytes))),
-        burst_rows_((plan.has_small_weight ? 8 : 2) * plan.n_tiles) {}
+        burst_rows_(plan.has_small_weight ? plan.columns : 2 * plan.n_tiles()) {}
 
   /// A shorter burst and then the paced prefetch, in the first wave of a grid of `ctas`.
   static SkinnyPrefetch paced(const SkinnyPlan& plan, std::int64_t aligned_bytes, std::int64_t ctas,
@@ -34,9 +33,9 @@ class SkinnyPrefetch {
     const std::int64_t wave =
         std::min<std::int64_t>(ctas, hardware.sm_count * (kSkinnyWarps / plan.warps));
     prefetch.first_wave_ = wave;
-    prefetch.burst_rows_ = aligned_bytes <= kMaxRowBytes / 2 ? plan.n_tiles : 1;
+    prefetch.burst_rows_ = aligned_bytes <= kMaxRowBytes / 2 ? plan.n_tiles() : 1;
     const double kept_rows = kL2Share * hardware.l2_bytes / (wave * prefetch.row_bytes_);
-    prefetch.paced_rows_ = std::min<int>(plan.n_tiles * gpu::kMmaColumns, kept_rows);
+    prefetch.paced_rows_ = std::min<int>(plan.columns, kept_rows);
     prefetch.piece_cycles_ = wave * kPieceBytes / (kDramShare * hardware.dram_bytes_per_cycle);
     return prefetch;
   }

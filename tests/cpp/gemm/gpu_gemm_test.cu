@@ -50,6 +50,7 @@ TEST_P(Gpu, LinearStaysInsideItsBuffersAtAnyAlignment) {
                                 {1, 24, 1160},
                                 {16, 37, 261},
                                 {7, 3304, 136},
+                                {13, 1301, 264},
                                 {17, 8, 8},
                                 {33, 40, 1160},
                                 {131, 137, 72},

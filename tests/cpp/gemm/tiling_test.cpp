@@ -186,12 +186,26 @@ TEST(SkinnyPlan, FitsAnSmAndLeavesNoWarpIdle) {
   for (const Problem& shape : many_problems()) {
     for (const int element_bytes : {1, 2}) {
       const SkinnyPlan plan = plan_skinny(shape.n, shape.k, element_bytes, kH100);
-      EXPECT_TRUE(plan.n_tiles == 1 || plan.n_tiles == 2);
+      EXPECT_TRUE(plan.n_tiles() == 1 || plan.n_tiles() == 2);
       EXPECT_TRUE(1 <= plan.warps && plan.warps <= kSkinnyWarps);
       EXPECT_LT((plan.warps - 1) * kSkinnyChunkBytes, element_bytes * shape.k);
     }
   }
   EXPECT_EQ(plan_skinny(8, 0, 2, kH100).warps, 1);
+}
+
+/// Under PDL, an SM that takes one CTA of a wave may take as many as it can hold.
+TEST(SkinnyPlan, NoSmReadsMuchMoreThanItsShare) {
+  for (const Hardware& gpu : kGpus) {
+    for (std::int64_t n = 8 * gpu.sm_count; n < 200'000; n += n / 16) {
+      for (const std::int64_t k : {2048, 3072, 16384}) {
+        const SkinnyPlan plan = plan_skinny(n, k, 2, gpu);
+        const std::int64_t ctas_per_sm = kSkinnyWarps / plan.warps;
+        const std::int64_t waves = ceil_div(ceil_div(n, plan.columns), gpu.sm_count * ctas_per_sm);
+        EXPECT_LT((plan.columns - 1) * ctas_per_sm * waves * gpu.sm_count, n) << n << " x " << k;
+      }
+    }
+  }
 }
 
 TEST(TileOrder, VisitsEveryTileOnce) {
