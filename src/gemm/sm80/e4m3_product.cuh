@@ -77,6 +77,7 @@ struct ScaledSum {
 
   ScaleCopier<kTile> loader;
   Slot* slots;
+  bool shares_column_scale;  ///< All of a warp's columns lie in one block.
   typename WarpTile<kTile>::Acc acc = {}, partial = {};
 
   __device__ __forceinline__ void add(const Fragments<kTile>& fragments) {
@@ -86,7 +87,17 @@ struct ScaledSum {
     loader.load(slots[stage], k_tile);
   }
   __device__ __forceinline__ void end_k_tile(int stage) {
-    acc = fma(partial, WarpScales<kTile>::read(slots[stage]).products(), acc);
+    auto scales = WarpScales<kTile>::read(slots[stage]);
+    if (shares_column_scale) {
+      // The bits are the same, but there is only one product to compute for each row.
+      scales.columns = decltype(scales.columns)::all(scales.columns[0]);
+      acc = fma(partial, scales.products(), acc);
+    } else {
+      // These fences keep the compiler from merging the two branches.
+      materialize(scales.columns.data[1]);
+      acc = fma(partial, scales.products(), acc);
+      materialize(acc.data[0]);
+    }
     partial = {};
   }
 };
@@ -111,7 +122,9 @@ struct E4m3Product {
     const Matrix expert{p.b.codes_of(0, tile.expert), p.b.codes.stride_bytes};
     const TileLoader<kTile, kTile.m, std::uint8_t> a(p.a.codes, tile.first_row, tile.end_row);
     const TileLoader<kTile, kTile.n, std::uint8_t> b(expert, tile.column * kTile.n, p.shape.n);
-    ScaledSum<kTile> sum{{formats, p, tile}, reinterpret_cast<Slot*>(smem + kCodeBytes)};
+    ScaledSum<kTile> sum{{formats, p, tile},
+                         reinterpret_cast<Slot*>(smem + kCodeBytes),
+                         p.b.block_rows.divisor() % kTile.warp_n == 0};
     mainloop<kTile, std::uint8_t>(a, b, p.shape.k, smem, sum);
     __syncthreads();  // The caller reuses the smem.
     return sum.acc;

@@ -156,6 +156,8 @@ TEST_P(Gpu, ScaledMmStaysInsideItsBuffersAtAnyAlignment) {
                                 {1, 24, 1168},
                                 {16, 137, 261},
                                 {7, 3304, 144},
+                                {5, 1301, 528},
+                                {13, 1301, 528},
                                 {17, 8, 16},
                                 {33, 40, 2064},
                                 {131, 137, 144},
@@ -187,6 +189,18 @@ TEST_P(Gpu, ScaledMmTakesEveryScheme) {
       const ScaledMatmul matmul({shape, schemes, DType::kFloat32});
       matmul.run();
       EXPECT_TRUE(matmul.is_right()) << "pair " << &schemes - pairs.data() << describe(shape);
+    }
+  }
+}
+
+/// A warp of the portable kernel has 32 columns, which may or may not share their scale.
+TEST_P(Gpu, ScaledMmTakesWeightBlocksOfAnyHeight) {
+  for (const std::int64_t height : {16, 32, 48, 96}) {
+    const Scheme blocks{DType::kFloat8E4M3, height, 128, DType::kFloat32};
+    for (const GemmShape shape : {GemmShape{9, 1301, 272}, {131, 203, 272}}) {
+      const ScaledMatmul matmul({shape, {kFp8Group, blocks}, DType::kFloat32});
+      matmul.run();
+      EXPECT_TRUE(matmul.is_right()) << height << " " << describe(shape);
     }
   }
 }
