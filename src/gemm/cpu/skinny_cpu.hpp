@@ -9,6 +9,7 @@
 // rows are beside it.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <new>
 
@@ -46,8 +47,7 @@ class SkinnyTile {
       const std::int64_t next =
           slice.end() < in_place ? width * kSize : kLanes * weight.stride_bytes - first * kSize;
       decoder_.open(slice);
-      add_slice(slice, {weight[columns.first].data + first * kSize, weight.stride_bytes,
-                        rows_ <= kFewRows ? kPrefetchRows * weight.stride_bytes : next});
+      add_slice(slice, {weight[columns.first].data + first * kSize, weight.stride_bytes, next});
     }
     // What is left is a partial chunk, or all of a weight whose rows are not contiguous.
     for (std::int64_t first = in_place; first < shape.k; first += kLanes) {
@@ -76,22 +76,46 @@ class SkinnyTile {
   using Element = typename Weight::Element;
   using Pairs = typename Weight::Pairs;
 
-  static constexpr std::int64_t kSize = sizeof(Element);
+  static constexpr std::int64_t kSize = sizeof(Element), kChunkBytes = kLanes * kSize;
   static constexpr int kSlice = 512 * sizeof(ColumnPairs) / sizeof(Pairs);
   /// The most rows of x whose accumulators, for two rows of the weight, fit in registers.
   static constexpr int kMicroRows = kRegisterLanes == 16 ? 8 : 4;
   static constexpr int kMaxSlice = kSlice * kMicroRows;
-  /// Up to this many rows of x are bound by memory. They prefetch kPrefetchRows rows of the weight
-  /// ahead, into L2, which has room for more outstanding misses than L1.
+  /// Up to this many rows of x are bound by memory. They prefetch into L2, which has room for more
+  /// outstanding misses than L1.
   static constexpr int kFewRows = kMicroRows / 2;
-  static constexpr int kPrefetchRows = 4;
+  /// How far ahead they prefetch, for each row of x. The narrower an element, the longer a cache
+  /// line takes to decode, and the less the hardware prefetcher helps.
+  static constexpr int kPrefetchBytes = 2048 / kSize;
 
   /// The task's weight rows within one slice. Each is contiguous and a whole number of chunks.
   struct Weights {
     const std::byte* first;
     std::int64_t stride_bytes;
-    std::int64_t ahead_bytes = 0;  ///< The prefetch distance.
+    std::int64_t ahead_bytes = 0;  ///< The distance to what this pass prefetches of the next slice.
   };
+
+  /// Some of a microkernel's chunks, and their prefetch distance.
+  struct Stretch {
+    std::int64_t begin, end, ahead_bytes;
+  };
+
+  /// Many rows of x prefetch the next slice. A few prefetch within their rows of the weight, and
+  /// near the end of those, the start of the rows that the next microkernel reads.
+  template <int kRows, int kColumns>
+  SPOTWELD_INLINE auto stretches(const Weights& weights, int column, int chunks) const {
+    if constexpr (kRows > kFewRows) {
+      return std::array{Stretch{0, chunks, weights.ahead_bytes}};
+    } else {
+      constexpr int kChunks = kRows * kPrefetchBytes / kChunkBytes;
+      const int turn = chunks > kChunks ? chunks - kChunks : 0;
+      const std::int64_t next = column + kColumns < columns_
+                                    ? kColumns * weights.stride_bytes
+                                    : weights.ahead_bytes - column * weights.stride_bytes;
+      return std::array{Stretch{0, turn, kChunks * kChunkBytes},
+                        Stretch{turn, chunks, next - turn * kChunkBytes}};
+    }
+  }
 
   /// Covers the rows of x in as few passes as possible, with the smallest microkernel that does so.
   template <int kRows = kMicroRows>
@@ -103,14 +127,17 @@ class SkinnyTile {
     constexpr int kColumns = kRows <= kFewRows ? 4 : 2;
     const int chunks = ceil_div(slice.count, kLanes);
     // The passes share the prefetching. A few rows take one, and saying so spares registers.
-    const int prefetch_stride = kLanes * kSize / (kRows <= kFewRows ? 1 : passes);
+    const int prefetch_stride = kChunkBytes / (kRows <= kFewRows ? 1 : passes);
     for (int row = 0; row < rows_; row += kRows) {
       widen_rows(row, kRows, slice);
-      for (int column = 0; column < columns_; column += kColumns) {
-        for (int part = 0; part < kPairRegisters; ++part) {
-          microkernel<kRows, kColumns>(row, column, part, weights, chunks, prefetch_stride);
+      decoder_.with_decode([&](auto decode) {
+        for (int column = 0; column < columns_; column += kColumns) {
+          for (int part = 0; part < kPairRegisters; ++part) {
+            microkernel<kRows, kColumns>(decode, row, column, part, weights, chunks,
+                                         prefetch_stride);
+          }
         }
-      }
+      });
       weights.ahead_bytes += chunks * prefetch_stride;
     }
   }
@@ -132,9 +159,9 @@ class SkinnyTile {
     }
   }
 
-  template <int kRows, int kColumns>
-  SPOTWELD_INLINE void microkernel(int row, int column, int part, const Weights& weights,
-                                   int chunks, int prefetch_stride) {
+  template <int kRows, int kColumns, class Decode>
+  SPOTWELD_INLINE void microkernel(Decode decode, int row, int column, int part,
+                                   const Weights& weights, int chunks, int prefetch_stride) {
     const std::byte* sources[kColumns];
     FloatRegister acc[kColumns][kRows];
 #pragma GCC unroll 4
@@ -144,19 +171,21 @@ class SkinnyTile {
       for (int m = 0; m < kRows; ++m) acc[n][m] = partials_[row + m][column + n][part];
     }
 
-    for (std::int64_t i = 0; i < chunks; ++i) {
-      Pairs w[kColumns];
+    for (const Stretch& stretch : stretches<kRows, kColumns>(weights, column, chunks)) {
+      for (std::int64_t i = stretch.begin; i < stretch.end; ++i) {
+        Pairs w[kColumns];
 #pragma GCC unroll 4
-      for (int n = 0; n < kColumns; ++n) {
-        w[n] = decoder_(sources[n] + i * kLanes * kSize, part, column + n, i);
-        prefetch_lines<kLanes * kSize, /*kToL1=*/(kRows > kFewRows)>(
-            sources[n], weights.ahead_bytes + i * prefetch_stride);
-      }
+        for (int n = 0; n < kColumns; ++n) {
+          w[n] = decode(sources[n] + i * kChunkBytes, part, column + n, i);
+          prefetch_lines<kChunkBytes, /*kToL1=*/(kRows > kFewRows)>(
+              sources[n], stretch.ahead_bytes + i * prefetch_stride);
+        }
 #pragma GCC unroll 8
-      for (int m = 0; m < kRows; ++m) {
-        const Pairs x = keep_in_register(widened_[part][i * kRows + m]);
+        for (int m = 0; m < kRows; ++m) {
+          const Pairs x = keep_in_register(widened_[part][i * kRows + m]);
 #pragma GCC unroll 4
-        for (int n = 0; n < kColumns; ++n) acc[n][m] = add_products(x, w[n], acc[n][m]);
+          for (int n = 0; n < kColumns; ++n) acc[n][m] = add_products(x, w[n], acc[n][m]);
+        }
       }
     }
 

@@ -1,8 +1,9 @@
 // The weights of `skinny_matmul`, which decodes them in registers.
 //
 // A weight says in what form its pairs of columns are multiplied, and pairs_of() puts a chunk of x
-// in that form. A task's Decoder is opened on each slice, of at most kMaxSlice columns. It then
-// decodes part of a chunk, given the chunk's row in the task and its number in the slice.
+// in that form. A task's Decoder is opened on each slice, of at most kMaxSlice columns. Its
+// with_decode() then calls `run(decode)`, where `decode(chunk, part, row, index)` decodes part of a
+// chunk, given the chunk's row in the task and its number in the slice.
 #pragma once
 
 #include <cstdint>
@@ -21,8 +22,11 @@ template <class Weight>
 struct PlainDecoder {
   PlainDecoder(const Weight&, Columns) {}
   void open(Span) {}
-  SPOTWELD_INLINE auto operator()(const void* chunk, int part, int, std::int64_t) const {
-    return Weight::pairs_of(chunk, part);
+  template <class Run>
+  SPOTWELD_INLINE void with_decode(Run run) const {
+    run([](const void* chunk, int part, int, std::int64_t) {
+      return Weight::pairs_of(chunk, part);
+    });
   }
 };
 
@@ -94,19 +98,28 @@ struct E4m3Weight {
       scales_have_factor_ = fold_factor(tables, ceil_div(slice.count, kLanes));
     }
 
-    SPOTWELD_INLINE Pairs operator()(const void* chunk, int part, int row,
-                                     std::int64_t index) const {
-      const auto [first, second] = widen_as_float16(static_cast<const Element*>(chunk), part);
-      const float scale = scales_[row][index];
-      if (scales_have_factor_) [[likely]] {
-        return {first * scale, second * scale};
-      }
-      return {first * kFactor * scale, second * kFactor * scale};
+    template <class Run>
+    SPOTWELD_INLINE void with_decode(Run run) const {
+      if (scales_have_factor_) return run(Decode<true>{scales_});
+      run(Decode<false>{scales_});
     }
 
    private:
     static constexpr int kMaxChunks = kMaxSlice / kLanes;
     static constexpr float kFactor = float16_factor(DType::kFloat8E4M3);
+
+    template <bool kScalesHaveFactor>
+    struct Decode {
+      const float* const* scales;
+
+      SPOTWELD_INLINE Pairs operator()(const void* chunk, int part, int row,
+                                       std::int64_t index) const {
+        const auto [first, second] = widen_as_float16(static_cast<const Element*>(chunk), part);
+        const float scale = scales[row][index];
+        if constexpr (kScalesHaveFactor) return {first * scale, second * scale};
+        return {first * kFactor * scale, second * kFactor * scale};
+      }
+    };
 
     /// Multiplies the scales by kFactor and returns true, unless one of them would overflow. The
     /// factor is a power of two, so the decoded values are the same either way.
