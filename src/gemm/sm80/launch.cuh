@@ -12,16 +12,7 @@ namespace spotweld::gemm::sm80 {
 inline constexpr int kBandRows = 2048;
 
 inline GpuModel model_of(const gpu::Queue& queue) {
-  int device = 0;
-  gpu::check(cudaGetDevice(&device));
-  const auto attribute = [device](cudaDeviceAttr name) {
-    int value = 0;
-    gpu::check(cudaDeviceGetAttribute(&value, name, device));
-    return value;
-  };
-  return {10 * attribute(cudaDevAttrComputeCapabilityMajor) +
-              attribute(cudaDevAttrComputeCapabilityMinor),
-          queue.sm_count(), attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor)};
+  return {queue.sm().arch, queue.sm_count(), queue.sm().smem_bytes};
 }
 
 /// Calls `run.operator()<kIndex>()`, where kIndex equals `index` and is below kCount.

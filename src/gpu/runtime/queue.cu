@@ -19,10 +19,12 @@ namespace spotweld::gpu {
 
 /// What the library caches for each CUDA context.
 struct Context {
-  Context(const DeviceFacts& facts, const MemoryFacts& memory) : facts(facts), memory(memory) {}
+  Context(const DeviceFacts& facts, const MemoryFacts& memory, const SmFacts& sm)
+      : facts(facts), memory(memory), sm(sm) {}
 
   const DeviceFacts facts;
   const MemoryFacts memory;
+  const SmFacts sm;
   std::once_flag is_mapped;
   Fault* fault_record = nullptr;
 };
@@ -75,10 +77,15 @@ const Driver& driver() {
   return kDriver;
 }
 
+int attribute_of(int device, cudaDeviceAttr name) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, name, device));
+  return value;
+}
+
 /// Queries the largest cluster size and the cluster capacity, for CTAs that each fill an SM.
 void query_clusters(int device, Stream stream, DeviceFacts& facts) {
-  int smem_bytes = 0;
-  check(cudaDeviceGetAttribute(&smem_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
+  const int smem_bytes = attribute_of(device, cudaDevAttrMaxSharedMemoryPerBlockOptin);
   check(cudaFuncSetAttribute(probe, cudaFuncAttributeMaxDynamicSharedMemorySize, smem_bytes));
   check(cudaFuncSetAttribute(probe, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
   cudaLaunchConfig_t config{.gridDim = RowTeam::kMaxCtas,
@@ -112,18 +119,14 @@ DeviceFacts query_device(int device, CUcontext context, Stream stream) {
                                     context, &resource, CU_DEV_RESOURCE_TYPE_SM) == CUDA_SUCCESS) {
     facts.sm_count = static_cast<int>(resource.sm.smCount);
   } else {
-    check(cudaDeviceGetAttribute(&facts.sm_count, cudaDevAttrMultiProcessorCount, device));
+    facts.sm_count = attribute_of(device, cudaDevAttrMultiProcessorCount);
   }
   if (facts.target.arch >= 90) query_clusters(device, stream, facts);
   return facts;
 }
 
 MemoryFacts query_memory(int device) {
-  const auto attribute = [&](cudaDeviceAttr name) {
-    int value = 0;
-    check(cudaDeviceGetAttribute(&value, name, device));
-    return value;
-  };
+  const auto attribute = [&](cudaDeviceAttr name) { return attribute_of(device, name); };
   // DRAM transfers on both edges of its clock.
   const double bytes_per_dram_cycle = 2.0 * attribute(cudaDevAttrGlobalMemoryBusWidth) / 8;
   const double bytes_per_cycle = bytes_per_dram_cycle * attribute(cudaDevAttrMemoryClockRate) /
@@ -133,6 +136,12 @@ MemoryFacts query_memory(int device) {
   const double usual = kUsualBytesPerSm * attribute(cudaDevAttrMultiProcessorCount);
   return {.l2_bytes = attribute(cudaDevAttrL2CacheSize),
           .bytes_per_cycle = bytes_per_cycle >= 1 ? bytes_per_cycle : usual};
+}
+
+SmFacts query_sm(int device) {
+  return {.arch = 10 * attribute_of(device, cudaDevAttrComputeCapabilityMajor) +
+                  attribute_of(device, cudaDevAttrComputeCapabilityMinor),
+          .smem_bytes = attribute_of(device, cudaDevAttrMaxSharedMemoryPerMultiprocessor)};
 }
 
 /// Returns the cache entry for the stream's context, creating it on first use.
@@ -155,7 +164,7 @@ Context& context_of(int device, Stream stream) {
   auto found = cache.find(key);
   if (found == cache.end()) {
     const DeviceFacts facts = query_device(device, key.first, stream);
-    found = cache.try_emplace(key, facts, query_memory(device)).first;
+    found = cache.try_emplace(key, facts, query_memory(device), query_sm(device)).first;
   }
   last = {key, &found->second};
   return found->second;
@@ -209,6 +218,8 @@ void Queue::restore_context() const {
 }
 
 const MemoryFacts& Queue::memory() const { return context_->memory; }
+
+const SmFacts& Queue::sm() const { return context_->sm; }
 
 Fault* Queue::fault_record() const {
   std::call_once(context_->is_mapped, [&] { context_->fault_record = map_fault_record(); });

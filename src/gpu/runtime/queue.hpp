@@ -61,6 +61,12 @@ struct MemoryFacts {
   double bytes_per_cycle = 0;  ///< The peak DRAM bandwidth, for each cycle of the top SM clock.
 };
 
+/// The properties of each of a GPU's SMs.
+struct SmFacts {
+  int arch = 0;  ///< The GPU's own compute capability, such as 89. The Target's may be older.
+  int smem_bytes = 0;
+};
+
 struct Context;
 
 /// A device and a stream to launch kernels on, with the device properties that kernel selection
@@ -91,6 +97,7 @@ class SPOTWELD_API Queue {
   bool has_wgmma() const { return path_ == Path::kTuned && facts_.target.has_wgmma; }
   const ClusterCapacity& cluster_capacity() const { return facts_.cluster_capacity; }
   const MemoryFacts& memory() const;
+  const SmFacts& sm() const;
 
   /// The device address of the fault record, for a FaultSink (core/fault.hpp).
   Fault* fault_record() const;
