@@ -146,7 +146,12 @@ def is_recorded() -> bool:
 
 def is_capturing(x: Tensor) -> bool:
     """Whether a launch on the device of `x` would go into a CUDA graph."""
-    return x.is_cuda and not is_compiling() and torch.cuda.is_current_stream_capturing()
+    if not x.is_cuda or is_compiling():
+        return False
+    if x.get_device() == torch.cuda.current_device():  # This saves layers the cost of a switch.
+        return torch.cuda.is_current_stream_capturing()
+    with torch.cuda.device(x.get_device()):
+        return torch.cuda.is_current_stream_capturing()
 
 
 def is_distributed(value: object) -> bool:

@@ -25,6 +25,7 @@ from spotweld._core.dispatch import (
     Tensors,
     as_int64,
     constant_when_compiled,
+    is_capturing,
     is_recorded,
     require_tensor,
 )
@@ -60,8 +61,7 @@ def _launches_now(logits: Tensor) -> bool:
     """Whether the call runs on a GPU, with nothing recording it to be run again."""
     if is_recorded() or not logits.is_cuda or type(logits) is not Tensor:
         return False
-    with torch.cuda.device(logits.device.index):
-        return not torch.cuda.is_current_stream_capturing()
+    return not is_capturing(logits)
 
 
 def _computed_seed(generator: Generator) -> int:
