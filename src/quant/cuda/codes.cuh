@@ -71,6 +71,40 @@ __device__ __forceinline__ Floats<N> divide(const Floats<N>& values, const Divis
   });
 }
 
+/// 1 / scale as the sum of two floats, which divides a 16-bit value in two instructions.
+///
+/// The quotient may differ from divide()'s in its last bit, but gives the same E4M3 code. The sum
+/// is too large by about 2^-41, and no quotient of an 11-bit significand lies that little below a
+/// point where the code changes. Both parts are positive, so infinities and -0 pass through.
+struct SplitReciprocal {
+  float high, low;
+
+  /// True for the scales at which neither part overflows or underflows.
+  __device__ static bool takes(float scale) { return scale >= 0x1p-60F && scale <= 0x1p60F; }
+
+  __device__ __forceinline__ static SplitReciprocal of(float scale) {
+    const float estimate = reciprocal_approx(scale);
+    const float high = estimate * (1 - 0x1p-21F);
+    return {high, (fmaf(-scale, high, 1) + 0x1p-41F) * estimate};
+  }
+
+  /// Returns the E4M3 codes of a pack divided by the scale.
+  template <class T>
+  __device__ __forceinline__ std::uint64_t e4m3_codes(const Pack<T>& pack) const {
+    const Floats<8> x = pack.widen();
+    const Floats<8> scaled = fma(x, x.all(high), x * x.all(low));
+    std::uint16_t pairs[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) pairs[i] = encode_e4m3_pair(scaled[2 * i], scaled[2 * i + 1]);
+    // Written like this, the packing folds into the cvt instructions.
+    std::uint64_t codes;
+    asm("{ .reg .b32 a, b; mov.b32 a, {%1, %2}; mov.b32 b, {%3, %4}; mov.b64 %0, {a, b}; }"
+        : "=l"(codes)
+        : "h"(pairs[0]), "h"(pairs[1]), "h"(pairs[2]), "h"(pairs[3]));
+    return codes;
+  }
+};
+
 /// Divides `values` by the dynamic scale of their block, which `lanes` neighbouring lanes hold
 /// between them. Each of those lanes also calls `store(code)` with the scale.
 template <int N, class Store>

@@ -7,7 +7,7 @@
 //
 // Computing a scale takes about as many instructions as converting a pack, so the lanes split that
 // work. In each set of kPacks adjacent lanes, lane i owns the scale of iteration i: it computes the
-// scale, stores it if need be, and broadcasts the Divisor to the other lanes by shuffles.
+// scale, stores it if need be, and broadcasts its reciprocal to the other lanes by shuffles.
 #pragma once
 
 #include <algorithm>
@@ -64,7 +64,7 @@ class Fp8Store {
     packs_[where.index] = pack;
   }
 
-  __device__ __forceinline__ void finish(const Fragment& fragment, TeamReducer& team) {
+  __device__ __forceinline__ void finish(const Fragment& fragment, auto& team) {
     if (!precomputed_) compute_addresses(fragment);
     float amax = 0;
     if (!out_.static_scale) {
@@ -72,7 +72,18 @@ class Fp8Store {
           [&](int iter) { return fragment[iter].inside ? packs_[iter].amax() : 0.0F; });
       amax = out_.fp8.per_row ? team.amax(pack_amax.largest()) : group_amax(pack_amax);
     }
-    out_.fp8.with_format([&](const Fp8Blocks& fp8) { write(fragment, fp8, amax); });
+    // One pack for each thread means a small batch, which loses more to a branch than it saves.
+    if constexpr (sizeof(T) == 4 || kPacks == 1) {
+      out_.fp8.with_format(
+          [&](const Fp8Blocks& fp8) { write(fragment, fp8, settle_scale(fp8, amax)); });
+    } else {
+      float scale;
+      out_.fp8.with_format([&](const Fp8Blocks& fp8) { scale = settle_scale(fp8, amax); });
+      if (out_.fp8.default_format && __all_sync(kFullMask, SplitReciprocal::takes(scale))) {
+        return write_e4m3(fragment, scale);
+      }
+      write(fragment, out_.fp8, scale);
+    }
   }
 
   __device__ int skew() const { return 0; }
@@ -98,20 +109,43 @@ class Fp8Store {
     return {static_cast<std::byte*>(address)};
   }
 
-  __device__ __forceinline__ void write(const Fragment& fragment, const Fp8Blocks& fp8,
-                                        float amax) const {
+  /// Without precompute(), the codes may be bound for smem.
+  __device__ __forceinline__ Row codes_row() const {
+    return precomputed_ ? row_at(data_ptr_) : Row{static_cast<std::byte*>(data_ptr_)};
+  }
+
+  /// Returns the scale that this lane owns, and stores it if need be.
+  __device__ __forceinline__ float settle_scale(const Fp8Blocks& fp8, float amax) const {
     const std::uint32_t scale = out_.static_scale ? scale_ : fp8.rule.code_for(amax);
     if (scale_ptr_ != nullptr) fp8.rule.type.store(row_at(scale_ptr_), 0, scale);
-    const Divisor own_divisor = Divisor::of(fp8.rule.type.decode(scale));
+    return fp8.rule.type.decode(scale);
+  }
+
+  /// Returns the `value` of the lane that owns the scale of the pack at `where`.
+  __device__ __forceinline__ static float from_owner(const AlignedPackCoord<T>& where,
+                                                     float value) {
+    return kPacks == 1 ? value : __shfl_sync(kFullMask, value, where.index, kPacks);
+  }
+
+  __device__ __forceinline__ void write(const Fragment& fragment, const Fp8Blocks& fp8,
+                                        float scale) const {
+    const Divisor own = Divisor::of(scale);
     fragment.for_each([&](const AlignedPackCoord<T>& where) {
-      const auto broadcast = [&](float value) {
-        return kPacks == 1 ? value : __shfl_sync(kFullMask, value, where.index, kPacks);
-      };
-      const Divisor divisor{broadcast(own_divisor.shift), broadcast(own_divisor.significand),
-                            broadcast(own_divisor.inverse)};
+      const Divisor divisor{from_owner(where, own.shift), from_owner(where, own.significand),
+                            from_owner(where, own.inverse)};
       const Values<T> scaled = divide(packs_[where.index].widen(), divisor, fp8.reciprocal);
       const auto codes = fp8_codes<T>(scaled, fp8.dtype);
-      if (where.inside) PackCodes<T>::store(row_at(data_ptr_), where, codes);
+      if (where.inside) PackCodes<T>::store(codes_row(), where, codes);
+    });
+  }
+
+  /// The usual case of write(), in half the instructions.
+  __device__ __forceinline__ void write_e4m3(const Fragment& fragment, float scale) const {
+    const auto own = SplitReciprocal::of(scale);
+    fragment.for_each([&](const AlignedPackCoord<T>& where) {
+      const SplitReciprocal inverse{from_owner(where, own.high), from_owner(where, own.low)};
+      const auto codes = inverse.e4m3_codes(packs_[where.index]);
+      if (where.inside) PackCodes<T>::store(codes_row(), where, codes);
     });
   }
 

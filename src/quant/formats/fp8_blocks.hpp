@@ -33,16 +33,22 @@ struct Fp8Blocks {
     default_format = false;
   }
 
+  /// A copy in which everything that the default format implies is a constant.
+  SPOTWELD_INLINE Fp8Blocks assume_default_format() const {
+    Fp8Blocks constant = *this;
+    constant.default_format = true;
+    constant.dtype = DType::kFloat8E4M3;
+    constant.reciprocal = constant.rule.power_of_two = constant.rule.rounds_amax = false;
+    constant.rule.type = {DType::kFloat32};
+    return constant;
+  }
+
   /// Calls `run(*this)`. For the default format, `run` is inlined a second time with the format as
   /// constants, because branching on it would take a tenth of a small batch's time.
   template <class Run>
   SPOTWELD_INLINE void with_format(Run run) const {
     if (!default_format) return run(*this);
-    Fp8Blocks constant = *this;
-    constant.dtype = DType::kFloat8E4M3;
-    constant.reciprocal = constant.rule.power_of_two = constant.rule.rounds_amax = false;
-    constant.rule.type = {DType::kFloat32};
-    run(constant);
+    run(assume_default_format());
   }
 
   /// The row of scales that applies to the data row at `index`.

@@ -113,6 +113,18 @@ def test_division_is_exact_beside_every_rounding_boundary(code, device):
     assert_as_reference(x, replace(FP8_ROW, dtype=code), device, scale)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=short_name)
+def test_16_bit_values_divide_exactly_by_any_scale(dtype, device):
+    """The hardest scales are one step from a short significand."""
+    short = torch.tensor([1, 1.125, 1.5, 1.875, 2, 2**-60, 2**60, 2**-100, 2**100])
+    scale = (raw(short)[:, None] + torch.tensor([-1, 0, 1]).int()).view(torch.float32).view(-1, 1)
+    scale = scale.repeat(2, 1)  # Enough rows for a GPU thread to take several packs.
+    x = torch.arange(-(2**15), 2**15).short().view(dtype)
+    x = x.masked_fill(x.isnan(), 0).expand(len(scale), -1)
+    expected = (x.float() / scale).clamp(-448, 448).to(E4M3)
+    assert_same_bits(quantize(x.to(device), FP8_ROW, scale=scale.to(device)).data, expected)
+
+
 def test_dividing_and_multiplying_by_the_reciprocal_differ(device):
     x = torch.tensor([1.078125, 0.0252685546875], dtype=torch.bfloat16, device=device)
     codes = [quantize(x, replace(FP8_ROW, reciprocal=r)).data.cpu().float() for r in (False, True)]
