@@ -75,8 +75,9 @@ void run(const NormParams& p, Device device, Stream stream) {
   const gpu::Queue queue(device, stream);
   if constexpr (gpu::kBuilt) {
     const gpu::RowTeam team = norm_team(p.grid.width, p.x.first.dtype, queue.max_cluster_size());
+    if (try_matrix_rmsnorm(p, team, queue)) return;
     if (fits_register_norm(p, team)) return register_norm(p, team, queue);
-    if (fits_staged_norm(p, team)) return staged_norm(p, team, queue);
+    if (try_persistent_norm(p, team, queue) || try_staged_norm(p, team, queue)) return;
     looped_norm(p, team, queue);
   }
 }

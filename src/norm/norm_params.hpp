@@ -54,15 +54,23 @@ void norm_cpu(const NormParams& p);
 /// fixes the order of the FP32 sums, so it must not depend on the batch size or the strides.
 gpu::RowTeam norm_team(std::int64_t width, DType dtype, int max_ctas);
 
-/// The fast GPU kernel, for aligned rows that fit in a team's registers.
+// The GPU kernels, in order of preference. Each try_ function launches its kernel and returns true
+// if the kernel can take the call. Given the same team, they all give the same bits.
+
+/// For the RMSNorms of language models: aligned 16-bit matrices whose rows each fill a CTA.
+bool try_matrix_rmsnorm(const NormParams& p, const gpu::RowTeam& team, const gpu::Queue& queue);
+
+/// For aligned rows that fit in a team's registers.
 bool fits_register_norm(const NormParams& p, const gpu::RowTeam& team);
 void register_norm(const NormParams& p, const gpu::RowTeam& team, const gpu::Queue& queue);
 
-/// The GPU kernel for contiguous rows at any alignment, with a plain output.
-bool fits_staged_norm(const NormParams& p, const gpu::RowTeam& team);
-void staged_norm(const NormParams& p, const gpu::RowTeam& team, const gpu::Queue& queue);
+/// For many contiguous rows at any alignment that share their weights and modulation.
+bool try_persistent_norm(const NormParams& p, const gpu::RowTeam& team, const gpu::Queue& queue);
 
-/// The GPU kernel for all other rows. Given the same team, all three give the same bits.
+/// For contiguous rows at any alignment.
+bool try_staged_norm(const NormParams& p, const gpu::RowTeam& team, const gpu::Queue& queue);
+
+/// For all other rows.
 void looped_norm(const NormParams& p, const gpu::RowTeam& team, const gpu::Queue& queue);
 
 }  // namespace spotweld

@@ -1,14 +1,12 @@
 // Moves a misaligned contiguous row through shared memory, so that global memory sees aligned
 // 16-byte accesses while each thread still owns the packs that it would own in an aligned row.
 //
-// A CTA's share of a row has a body of whole aligned packs, and two ends of under 16 bytes each.
-// All threads move the body, and the team's first threads each move one element of both ends. The
-// shift between the two alignments happens in the reads from smem. Nothing touches a byte outside
-// the row.
+// A chunk is 16 aligned bytes of global memory. All threads move the chunks that lie wholly within
+// a CTA's share of the row, and a few threads move the two ends. The shift between the
+// two alignments happens in the reads from smem. Nothing touches a byte outside the row.
 #pragma once
 
 #include <cstdint>
-#include <type_traits>
 
 #include "gpu/rows/packs.cuh"
 #include "gpu/rows/team.cuh"
@@ -20,126 +18,207 @@ __device__ __forceinline__ void team_sync() {
   blockDim.x <= kWarpSize ? __syncwarp() : __syncthreads();
 }
 
-/// The bytes of a contiguous row that one CTA takes, if its threads have kPacks packs of T each.
-struct RowShare {
-  std::byte* start;
-  unsigned bytes;
-  unsigned body_begin;  ///< The first offset from `start` that is aligned. It may be past `bytes`.
-  unsigned body_bytes;
-
-  template <class T, int kPacks>
-  __device__ __forceinline__ static RowShare of(const Row& row, unsigned element_bytes, int width) {
-    const int capacity = kPacks * kPackSize<T> * blockDim.x;
-    const unsigned skipped = blockIdx.y * capacity;
-    std::byte* start = row.data + skipped * element_bytes;
-    const int bytes = min(max(width - static_cast<int>(skipped), 0), capacity) * element_bytes;
-    const int body_begin = -reinterpret_cast<std::uintptr_t>(start) % kPackBytes;
-    return {start, static_cast<unsigned>(bytes), static_cast<unsigned>(body_begin),
-            static_cast<unsigned>(max(bytes - body_begin, 0) & -kPackBytes)};
-  }
-
-  __device__ std::byte* body() const { return start + body_begin; }
-};
-
-/// The size of a StagedRow's buffer, which has room for an end on each side of the body.
-constexpr unsigned staging_bytes(int packs, int threads) {
-  return (packs * threads + 2) * kPackBytes;
+/// Like cp_async_16(), but through L1.
+__device__ __forceinline__ void cp_async_16_cached(void* shared, const void* global) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(smem_address(shared)), "l"(global)
+               : "memory");
 }
 
-/// One team's share of one row, and the buffer in smem that it passes through. The order of use is:
-///
-///   to read    fetch_body(), fetch_ends(), stage_ends(), cp_async_wait_all(), team_sync(), get()
-///   to write   put() for each pack, team_sync(), write_body(), write_ends()
-///
-/// Only the threads for which moves_ends() holds make the calls for the ends. A kernel should make
-/// those of all its rows in one branch, which most warps then skip.
-template <class T, int kPacks>
-class StagedRow {
+/// Leaves `bits` as it is unless `wanted`. No select follows the load, so nothing waits for it.
+__device__ __forceinline__ void load_16_bits_if(bool wanted, std::uint32_t& bits,
+                                                const void* global) {
+  asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, %2, 0; @wanted ld.global.u16 %0, [%1]; }"
+               : "+r"(bits)
+               : "l"(global), "r"(int{wanted})
+               : "memory");
+}
+
+/// The columns of a row that one CTA of a team takes.
+struct CtaColumns {
+  int first, count;
+
+  /// Each CTA of the cluster has room for `packs` packs of T in each thread.
+  template <class T>
+  __device__ __forceinline__ static CtaColumns of(int width, int packs) {
+    const int capacity = packs * kPackSize<T> * blockDim.x;
+    const int first = blockIdx.y * capacity;
+    return {first, min(max(width - first, 0), capacity)};
+  }
+};
+
+/// The chunks that a row's last pack can span, if it has eight FP32 columns.
+inline constexpr int kTailChunks = 3;
+
+/// The size of the buffer through which up to `bytes` of a row pass.
+constexpr int staging_bytes(int bytes) { return bytes + kTailChunks * kPackBytes; }
+
+/// The offset of a thread's `index`-th pack from the start of its CTA's share.
+__device__ __forceinline__ int staged_offset(int index) {
+  return (index * blockDim.x + threadIdx.x) * kPackBytes;
+}
+
+/// Returns the 16 bytes that begin `offset` % 8 bytes into the concatenation of `a`, `b` and `c`.
+/// The offset is a multiple of kStepBytes.
+template <int kStepBytes>
+__device__ __forceinline__ uint4 shifted_pack(uint2 a, uint2 b, uint2 c, int offset) {
+  std::uint32_t words[] = {a.x, a.y, b.x, b.y, c.x, c.y};
+#pragma unroll
+  for (int i = 0; i < 5; ++i) words[i] = offset & 4 ? words[i + 1] : words[i];
+  const auto word = [&](int i) {
+    return kStepBytes == 4 ? words[i] : __funnelshift_r(words[i], words[i + 1], 8 * offset);
+  };
+  return {word(0), word(1), word(2), word(3)};
+}
+
+/// Returns the 16 bytes of smem that begin `offset` bytes after `aligned`. Three 8-byte reads need
+/// fewer selects than two 16-byte ones, and have fewer bank conflicts than five words.
+template <int kStepBytes>
+__device__ __forceinline__ uint4 read_shifted(const std::byte* aligned, int offset) {
+  const auto* pairs = reinterpret_cast<const uint2*>(aligned + (offset & -8));
+  return shifted_pack<kStepBytes>(pairs[0], pairs[1], pairs[2], offset);
+}
+
+/// The threads that move one row. There are at least kEndCopiers.
+struct Copiers {
+  static constexpr int kEndCopiers = kPackBytes / sizeof(std::uint16_t);
+  static_assert(kEndCopiers <= RowTeam::kMinThreads);
+
+  int rank, count;
+
+  __device__ static Copiers whole_team() { return Copiers(threadIdx.x, blockDim.x); }
+  __device__ bool moves_ends() const { return rank < kEndCopiers; }
+
+  /// Calls `run(offset)` for the thread's chunks among the first `bytes`. kMaxChunks is a bound on
+  /// their number, or 0 if none is known.
+  template <int kMaxChunks, class Run>
+  __device__ __forceinline__ void for_each_chunk(int bytes, Run run) const {
+    constexpr int kUnroll = kMaxChunks == 0 ? 4 : kMaxChunks;
+    const int step = count * kPackBytes;
+    int first = rank * kPackBytes;
+#pragma unroll 1
+    do {
+#pragma unroll
+      for (int i = 0; i < kUnroll; ++i) {
+        if (const int at = first + i * step; at < bytes) run(at);
+      }
+      first += kUnroll * step;
+    } while (kMaxChunks == 0 && first < bytes);
+  }
+};
+
+/// A CTA's share of an input row. The order of use is fetch(), stage_ends(), cp_async_wait_all(),
+/// team_sync() and read_staged().
+class StagedInput {
  public:
-  __device__ __forceinline__ StagedRow(const Row& row, int width, std::byte* buffer)
-      : share_(RowShare::of<T, kPacks>(row, sizeof(T), width)), smem_(buffer + kPackBytes) {}
+  /// A thread's 16 bits of the first and the last chunk, which cp.async cannot copy in part.
+  struct Ends {
+    std::uint32_t head = 0, tail = 0;
+  };
 
-  __device__ static bool moves_ends() { return threadIdx.x < kPackSize<T>; }
+  __device__ __forceinline__ StagedInput(const std::byte* start, int bytes)
+      : begin_(reinterpret_cast<std::uintptr_t>(start) % kPackBytes),
+        end_(begin_ + bytes),
+        chunks_(start - begin_) {}
 
-  __device__ __forceinline__ void fetch_body() const {
-    for_each_body_pack([&](unsigned at) { cp_async_16(smem_ + at, share_.body() + at); });
+  /// The offset of the first column within the buffer.
+  __device__ int skew() const { return begin_; }
+
+  /// Moves on to another row, which must be a whole number of chunks away.
+  __device__ void advance(std::int64_t bytes) { chunks_ += bytes; }
+
+  /// Starts the copy of the chunks between the ends, and the loads of the `ends`. A row that many
+  /// teams read should be `cached` in L1, or they would queue for its lines in L2.
+  template <int kMaxChunks = 0>
+  __device__ __forceinline__ void fetch(std::byte* buffer, const Copiers& copiers, Ends& ends,
+                                        bool cached = false) const {
+    const auto copy_body = [&](auto copy) {
+      copiers.for_each_chunk<kMaxChunks>(last_chunk() - kPackBytes, [&](int at) {
+        copy(buffer + kPackBytes + at, chunks_ + kPackBytes + static_cast<unsigned>(at));
+      });
+    };
+    cached ? copy_body(cp_async_16_cached) : copy_body(cp_async_16);
+    if (!copiers.moves_ends()) return;
+    const int in_head = copiers.rank * sizeof(std::uint16_t), in_tail = last_chunk() + in_head;
+    load_16_bits_if(begin_ <= in_head && in_head < end_, ends.head, chunks_ + in_head);
+    load_16_bits_if(in_tail < end_, ends.tail, chunks_ + in_tail);
   }
 
-  /// This is separate from stage_ends() so that the ends of several rows are in flight together.
-  __device__ __forceinline__ void fetch_ends() {
-    for_each_end([&](int end, unsigned at) { ends_[end] = element(share_.start + at); });
+  /// Stores the ends, and zeros after them for the rest of the row's last pack.
+  __device__ __forceinline__ void stage_ends(std::byte* buffer, const Copiers& copiers,
+                                             const Ends& ends) const {
+    static_assert(Copiers::kEndCopiers * sizeof(std::uint32_t) == (kTailChunks - 1) * kPackBytes);
+    if (!copiers.moves_ends()) return;
+    std::byte* last = buffer + last_chunk();
+    reinterpret_cast<std::uint16_t*>(buffer)[copiers.rank] = ends.head;
+    reinterpret_cast<std::uint16_t*>(last)[copiers.rank] = ends.tail;
+    reinterpret_cast<std::uint32_t*>(last + kPackBytes)[copiers.rank] = 0;
   }
 
-  /// Also zeroes the columns of the last pack that are past the end of the row.
-  __device__ __forceinline__ void stage_ends() const {
-    std::byte* first_column = smem_ - share_.body_begin;
-    for_each_end([&](int end, unsigned at) { element(first_column + at) = ends_[end]; });
-    element(first_column + share_.bytes + threadIdx.x * sizeof(T)) = 0;
-  }
-
-  /// Returns one of the thread's packs. One that is wholly past the end of the row is undefined.
-  __device__ __forceinline__ Pack<T> get(int index) const {
-    return {read_shifted(offset_of(index), -share_.body_begin)};
-  }
-
-  __device__ __forceinline__ void put(int index, const Pack<T>& pack) const {
-    *reinterpret_cast<uint4*>(smem_ + offset_of(index)) = pack.bits;
-  }
-
-  __device__ __forceinline__ void write_body() const {
-    for_each_body_pack([&](unsigned at) {
-      *reinterpret_cast<uint4*>(share_.body() + at) = read_shifted(at, share_.body_begin);
-    });
-  }
-
-  __device__ __forceinline__ void write_ends() const {
-    for_each_end([&](int, unsigned at) { element(share_.start + at) = element(smem_ + at); });
+  /// Prefetches into L2 the share that lies `distance_bytes` after this one. One thread calls this.
+  __device__ __forceinline__ void prefetch(std::int64_t distance_bytes) const {
+    const std::byte* start = chunks_ + begin_ + distance_bytes;
+    const int head = -reinterpret_cast<std::uintptr_t>(start) % kPackBytes;
+    const int bytes = (end_ - begin_ - head) & -kPackBytes;
+    if (bytes > 0) prefetch_l2(start + head, bytes);
   }
 
  private:
-  using Bits = std::conditional_t<sizeof(T) == 2, std::uint16_t, std::uint32_t>;
-  static_assert(kPackSize<T> <= RowTeam::kMinThreads, "An end needs a thread for each element.");
+  /// The offset of the first chunk after the head that the share does not fill.
+  __device__ int last_chunk() const { return max(end_ & -kPackBytes, kPackBytes); }
 
-  __device__ static Bits& element(std::byte* at) { return *reinterpret_cast<Bits*>(at); }
-  __device__ static unsigned offset_of(int index) {
-    return (index * blockDim.x + threadIdx.x) * kPackBytes;
-  }
+  int begin_, end_;          ///< The share's offsets from `chunks_`.
+  const std::byte* chunks_;  ///< The chunk in which the share begins.
+};
 
-  /// Calls `run(offset)` for each of the thread's packs of the body, with its offset in the body.
-  template <class Run>
-  __device__ __forceinline__ void for_each_body_pack(Run run) const {
+/// Returns the columns of a thread's `index`-th pack of T, from a staged row of Element, which is T
+/// or float. The row's first column is at `offset` in `smem`. Columns past its end are zero, but a
+/// pack that is wholly past it is undefined.
+template <class T, class Element = T>
+__device__ __forceinline__ Values<T> read_staged(const std::byte* smem, int offset, int index) {
+  if constexpr (sizeof(Element) == sizeof(T)) {
+    return Pack<T>{read_shifted<sizeof(T)>(smem + staged_offset(index), offset)}.widen();
+  } else {
+    const auto* own =
+        reinterpret_cast<const float4*>(smem + 2 * staged_offset(index) + (offset & -kPackBytes));
+    const float4 a = own[0], b = own[1], c = own[2];
+    float words[] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w, c.x, c.y, c.z};
 #pragma unroll
-    for (int i = 0; i < kPacks; ++i) {
-      if (offset_of(i) < share_.body_bytes) run(offset_of(i));
+    for (int i = 0; i < 9; ++i) words[i] = offset & 8 ? words[i + 2] : words[i];
+    return Values<T>::from([&](int i) { return offset & 4 ? words[i + 1] : words[i]; });
+  }
+}
+
+/// A CTA's share of an output row, which is aligned to kStepBytes and has at most kMaxChunks chunks
+/// for each thread.
+template <int kStepBytes, int kMaxChunks>
+class StagedOutput {
+ public:
+  __device__ __forceinline__ StagedOutput(std::byte* start, int bytes)
+      : start_(start),
+        head_(min(static_cast<int>(-reinterpret_cast<std::uintptr_t>(start) % kPackBytes), bytes)),
+        body_((bytes - head_) & -kPackBytes),
+        ends_(bytes - body_) {}
+
+  /// Moves on to another row, which must be a whole number of chunks away.
+  __device__ void advance(std::int64_t bytes) { start_ += bytes; }
+
+  /// The team copies the share from the start of `buffer`.
+  __device__ __forceinline__ void write(const std::byte* buffer) const {
+    Copiers::whole_team().for_each_chunk<kMaxChunks>(body_, [&](int at) {
+      *reinterpret_cast<uint4*>(start_ + static_cast<unsigned>(head_ + at)) =
+          read_shifted<kStepBytes>(buffer + at, head_);
+    });
+    // The last threads take the ends, because the first ones have those of the inputs.
+#pragma unroll 1
+    for (int i = blockDim.x - 1 - threadIdx.x; i < ends_; i += blockDim.x) {
+      const int at = i < head_ ? i : i + body_;
+      start_[at] = buffer[at];
     }
   }
 
-  /// Calls `run(end, offset)` for the thread's element of each end, with its offset in the share.
-  template <class Run>
-  __device__ __forceinline__ void for_each_end(Run run) const {
-    const unsigned in_first = threadIdx.x * sizeof(T);
-    const unsigned in_last = share_.body_begin + share_.body_bytes + in_first;
-    if (in_first < min(share_.body_begin, share_.bytes)) run(0, in_first);
-    if (in_last < share_.bytes) run(1, in_last);
-  }
-
-  /// Returns the 16 bytes that begin `shift` bytes after the pack at `offset`. Three 8-byte reads
-  /// need fewer selects than two 16-byte ones, and have fewer bank conflicts than five words.
-  __device__ __forceinline__ uint4 read_shifted(unsigned offset, int shift) const {
-    const auto* pairs = reinterpret_cast<const uint2*>(smem_ + offset + (shift & -8));
-    const uint2 a = pairs[0], b = pairs[1], c = pairs[2];
-    std::uint32_t words[] = {a.x, a.y, b.x, b.y, c.x, c.y};
-#pragma unroll
-    for (int i = 0; i < 5; ++i) words[i] = shift & 4 ? words[i + 1] : words[i];
-    const auto word = [&](int i) {
-      return sizeof(T) == 4 ? words[i] : __funnelshift_r(words[i], words[i + 1], 8 * shift);
-    };
-    return {word(0), word(1), word(2), word(3)};
-  }
-
-  RowShare share_;
-  std::byte* smem_;  ///< Where an input's body is, or an output's first column.
-  Bits ends_[2];
+ private:
+  std::byte* start_;
+  int head_, body_, ends_;  ///< The sizes of the first end, the whole chunks, and both ends.
 };
 
 }  // namespace spotweld::gpu

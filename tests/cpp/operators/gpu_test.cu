@@ -126,6 +126,16 @@ TEST_P(Gpu, LargeBatchesStayInsideTheirBuffers) {
   for (const Dims& shape : {Dims{1500, 64}, Dims{5000, 24}, Dims{17000, 24}, Dims{600, 77}}) {
     check_twice(shape, [](const TensorView& x, const TensorView& y) { softmax(x, 0, {}, y); });
   }
+  const DeviceTensor additive = random(DType::kBFloat16, {64});
+  const DeviceTensor flags(HostTensor::of(DType::kBool, {64}, std::vector<std::uint8_t>(64, 1)));
+  for (const TensorView& mask : {flags.view(), additive.view()}) {
+    check_twice({1500, 64},
+                [&](const TensorView& x, const TensorView& y) { softmax(x, 0, mask, y); });
+  }
+  const DeviceTensor wide_weight = random(DType::kBFloat16, {20001});
+  check_twice({5, 20001}, [&](const TensorView& x, const TensorView& y) {
+    layernorm(x, wide_weight.view(), wide_weight.view(), 1e-6F, y);
+  });
   // These misaligned rows share their CTAs, leave the last one partly empty, and are prefetched.
   const DeviceTensor odd_weight = random(DType::kBFloat16, {1001});
   check_twice({2301, 1001}, [&](const TensorView& x, const TensorView& y) {
@@ -189,6 +199,24 @@ TEST_P(Gpu, Fp32ModulationStaysInsideItsBuffersAtAnyAlignment) {
     };
     EXPECT_EQ(run(3), run(0));
   }
+}
+
+TEST_P(Gpu, NormsOfManyRowsStayInsideTheirBuffers) {
+  // Misaligned, these are enough rows for the persistent kernel.
+  const Dims shape{1601, 4104};
+  const HostTensor rows = HostTensor::random(DType::kBFloat16, shape, 1);
+  const HostTensor vector = HostTensor::random(DType::kBFloat16, {shape[1]}, 2);
+  const HostQuantized host(shape, kFp8Group);
+  const auto run = [&](int offset) {
+    const DeviceTensor x(rows, offset), y(rows, offset), shared(vector, offset);
+    const DeviceTensor codes(host.data, offset), scales(host.scale, offset);
+    const TensorView v = shared.view();
+    rmsnorm(x.view(), v, 1e-6F, 0, QuantizedOutput{{codes.view(), scales.view(), kFp8Group}});
+    modulated_layernorm({x.view(), y.view(), v}, {.scale = v, .shift = v, .shift_bias = v}, 1e-6F,
+                        x.view(), y.view());
+    return std::vector{codes.bytes(), scales.bytes(), x.bytes(), y.bytes()};
+  };
+  EXPECT_TRUE(run(3) == run(0));
 }
 
 TEST_P(Gpu, Nvfp4ScalesAreReadAndDerivedAsOnTheCpu) {

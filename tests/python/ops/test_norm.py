@@ -1,6 +1,8 @@
 """What the norms promise beyond the table in operators.py."""
 
 import inspect
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -19,7 +21,7 @@ from helpers import (
     short_name,
     spread,
 )
-from spotweld import FP8_GROUP, MXFP8, NVFP4, Quantized, modulated_layernorm
+from spotweld import FP8_GROUP, FP8_ROW, FP8_TENSOR, MXFP8, NVFP4, Quantized, modulated_layernorm
 from spotweld import fused_dit_gate_residual_layernorm_gamma_beta as gamma_beta
 from spotweld import fused_dit_gate_residual_layernorm_scale_shift as gate_scale_shift
 from spotweld import fused_dit_residual_layernorm_scale_shift as scale_shift
@@ -175,6 +177,61 @@ def test_contiguous_rows_at_every_alignment_have_the_bits_of_strided_ones(dtype,
             assert_nothing_written_around(tensor)
     for norm in (spotweld.rmsnorm, spotweld.layernorm):
         assert_same_bits(norm(framed(x, False), weight), norm(spread(x), weight))
+
+
+def every_output(device):
+    """The keywords for a plain output, and for each kind of quantized one."""
+    scale = torch.full((1,), 0.0137, device=device)
+    yield {}
+    yield {"quant": FP8_TENSOR, "quant_scale": scale}
+    yield {"quant": NVFP4, "quant_global_scale": 100 * scale}
+    for scheme in (FP8_ROW, FP8_GROUP, replace(FP8_GROUP, dtype=torch.float8_e5m2), MXFP8):
+        yield {"quant": scheme}
+
+
+def check_norms_against_strided_rows(x, residual, modulation):
+    """Strided rows take the generic kernel. `modulation` has a gate, a scale and a shift."""
+    weight = torch.randn(x.shape[-1], device=x.device)
+    narrow = weight.to(x.dtype)
+    biases = {"gate_bias": weight, "scale_bias": narrow, "shift_bias": weight}
+    terms = {"residual": residual, "input_scale": weight[:1], **modulation, **biases}
+    norms = [
+        partial(spotweld.rmsnorm, weight=narrow),
+        partial(spotweld.add_rmsnorm, residual=residual, weight=narrow, weight_offset=1.0),
+        partial(spotweld.layernorm, weight=weight, bias=narrow),
+        partial(modulated_layernorm, **terms),
+        partial(modulated_layernorm, shift=modulation["shift"]),
+    ]
+    strided = spread(x)
+    for output in every_output(x.device):
+        for norm in norms:
+            assert_same_bits(norm(x, **output), norm(strided, **output))
+
+
+@every_dtype
+@pytest.mark.parametrize("width", [5, 65, 1024, 1288, 3071, 7168, 20001])
+def test_every_output_has_the_bits_of_strided_rows(dtype, width, gpu):
+    x, residual, gate, scale, shift = torch.randn(5, 9, width, device=gpu).to(dtype)
+    x[4] += 100  # This row needs the second pass.
+    modulation = {"gate": gate, "scale": scale.float(), "shift": shift}
+    check_norms_against_strided_rows(x, residual, modulation)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape"), [(torch.bfloat16, (2, 801, 4099)), (torch.float16, (3, 1801, 1031))]
+)
+def test_many_misaligned_rows_that_share_their_modulation(dtype, shape, gpu):
+    """There are enough rows for each CTA to take several."""
+    x, residual = torch.randn(2, *shape, device=gpu).to(dtype)
+    x[:, ::7] += 100
+    gate, scale, shift = torch.randn(shape[0], 1, 3, shape[2], device=gpu).to(dtype).unbind(2)
+    modulation = {"gate": gate, "scale": scale.float(), "shift": shift}
+    check_norms_against_strided_rows(x, residual, modulation)
+    expected = modulated_layernorm(x, residual=residual, **modulation)
+    r, y = out = (framed(residual, False), framed(x, False))
+    assert_same_bits(modulated_layernorm(y, residual=r, **modulation, out=out), expected)
+    for tensor in out:
+        assert_nothing_written_around(tensor)
 
 
 @pytest.mark.parametrize("quant", [None, FP8_GROUP, MXFP8], ids=["plain", "FP8", "MXFP8"])
