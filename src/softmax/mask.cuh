@@ -29,9 +29,38 @@ __device__ __forceinline__ auto load_flags(const Row& row, const Where<T>& where
   return *reinterpret_cast<const Word*>(start + where.column);
 }
 
+/// The same for a contiguous row at any alignment, with the loads of its bytes in flight together.
+template <class T>
+__device__ __forceinline__ auto load_flag_bytes(const Row& row, const AlignedPackCoord<T>& where,
+                                                int width) {
+  const std::uint8_t* first = row.as<std::uint8_t>() + where.column;
+  const int count = width - where.column;
+  decltype(load_flags(row, where)) flags = 0;
+#pragma unroll
+  for (int i = 0; i < kPackSize<T>; ++i)
+    flags |= decltype(flags){i < count ? first[i] : std::uint8_t{}} << (8 * i);
+  return flags;
+}
+
 template <class T, class Word>
 __device__ __forceinline__ Values<T> apply_flags(const Values<T>& x, Word flags) {
   return Values<T>::from([&](int i) { return flags >> (8 * i) & 0xFF ? x[i] : -kInfinity; });
+}
+
+/// The same for a pack that is not widened.
+template <class T, class Word>
+__device__ __forceinline__ Pack<T> apply_flags(const Pack<T>& x, Word flags) {
+  if constexpr (sizeof(T) == 4) {
+    return Pack<T>::narrow(apply_flags<T>(x.widen(), flags));
+  } else {
+    const std::uint32_t hidden = Pack<T>::narrow(Values<T>::all(-kInfinity)).bits.x;
+    const auto word = [&](int i, std::uint32_t pair) {
+      const std::uint32_t bytes = __vcmpne4(static_cast<std::uint32_t>(flags >> (i / 2 * 32)), 0);
+      const std::uint32_t kept = __byte_perm(bytes, 0, i % 2 ? 0x3322 : 0x1100);
+      return (pair & kept) | (hidden & ~kept);
+    };
+    return {{word(0, x.bits.x), word(1, x.bits.y), word(2, x.bits.z), word(3, x.bits.w)}};
+  }
 }
 
 /// Applies the mask to one pack. Columns outside the row become -inf too.

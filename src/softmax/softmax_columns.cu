@@ -5,7 +5,8 @@
 // threadIdx.x selects the pack, so loads are still 16-byte vectors, and the threads along y take
 // the rows in turn. Each thread copies its packs to private smem slots with cp.async, and reads
 // them there in all three passes. A tile that is too tall for that streams through smem in pieces,
-// and is read from global memory three times.
+// and is read from global memory three times. Misaligned rows are realigned in smem, on their way
+// in and out (tile_line.cuh).
 #include <algorithm>
 #include <bit>
 
@@ -15,6 +16,7 @@
 #include "gpu/sm90/cluster.cuh"
 #include "softmax/mask.cuh"
 #include "softmax/softmax_params.hpp"
+#include "softmax/tile_line.cuh"
 
 namespace spotweld {
 namespace {
@@ -25,6 +27,7 @@ constexpr int kThreads = 256;
 constexpr int kMaxSmemPacks = 16;  // Packs per thread, so that three CTAs fit on an SM.
 constexpr int kMaxTilePacks = 8;   // A tile is at most one 128-byte cache line wide.
 constexpr int kMaxClusterCtas = 8;
+constexpr int kLoadBatch = 8;  // The rows whose loads into registers are in flight together.
 
 /// Reduces each of a thread's N values over the threads that have the same columns: by shuffles,
 /// then through smem, and then across the cluster. Every thread gets the results.
@@ -87,18 +90,31 @@ struct RowCursor {
   }
 };
 
-/// A thread's share of a column tile: the same pack of evenly spaced rows.
-template <class T, template <class> class Where>
-class ColumnFragment {
-  using Int = typename Where<T>::Int;
+enum class ColumnVariant : std::uint8_t {
+  kUnmasked,
+  kFlags,     ///< A bool mask, which is applied to the slots once.
+  kAdditive,  ///< A mask that is read in every pass, because the sums would not fit in the slots.
+  /// Misaligned contiguous rows with a bool mask or none, in full-width tiles that fit in smem.
+  kLines,
+  kGeneric,  ///< Any layout and mask.
+};
 
+/// A thread's share of a column tile: the same pack of evenly spaced rows.
+template <class T, ColumnVariant kVariant>
+class ColumnFragment {
  public:
+  using Where =
+      std::conditional_t<kVariant == ColumnVariant::kGeneric, AnyPackCoord<T>, AlignedPackCoord<T>>;
+  using Int = typename Where::Int;
+
   __device__ __forceinline__ explicit ColumnFragment(const ColumnParams& params)
-      : where(pack_column<T, Int>(params.tiles_per_matrix(blockIdx.x).remainder),
-              params.softmax.grid.width),
-        iters(where.inside ? ceil_div(static_cast<Int>(params.softmax.grid.extent[0]) - first_row(),
-                                      row_step())
-                           : 0),
+      : tile(params.tiles_per_matrix(blockIdx.x).remainder),
+        where(pack_column<T, Int>(tile), params.softmax.grid.width),
+        // Threads past the last column still help to move a line.
+        iters(where.inside || kVariant == ColumnVariant::kLines
+                  ? ceil_div(static_cast<Int>(params.softmax.grid.extent[0]) - first_row(),
+                             row_step())
+                  : 0),
         first_row_(params.softmax.first_row_of(Int{params.tiles_per_matrix(blockIdx.x).quotient})) {
     first_row_.along[0] = first_row();
   }
@@ -107,7 +123,14 @@ class ColumnFragment {
     return {rows[first_row_], std::int64_t{row_step()} * static_cast<Int>(rows.stride_bytes[0])};
   }
 
-  const Where<T> where;
+  /// In a tile of full width, a thread's rows are a multiple of 32 apart and so are aligned alike.
+  __device__ __forceinline__ TileLine line_of(const RowCursor& rows, int width) const {
+    const int first = tile * TileLine::kBytes;
+    return TileLine(rows.row, first, min(width * int{sizeof(T)} - first, TileLine::kBytes));
+  }
+
+  const std::uint32_t tile;
+  const Where where;
   const Int iters;
 
  private:
@@ -117,18 +140,98 @@ class ColumnFragment {
   RowIndexOf<Int> first_row_;
 };
 
-template <class T, template <class> class Where, bool kMayMask>
-__global__ __launch_bounds__(kThreads, kMayMask ? 3 : 4) void column_softmax_kernel(
-    const __grid_constant__ ColumnParams params) {
-  using Int = typename Where<T>::Int;
-  constexpr int kUnroll = kMayMask ? 1 : 4;
+/// Calls `use(i, load(i))` for each `i` below `count`, with up to kBatch of the loads in flight.
+template <int kBatch, class Load, class Use>
+__device__ __forceinline__ void in_batches(int count, Load load, Use use) {
+#pragma unroll 1
+  for (int first = 0; first < count; first += kBatch) {
+    decltype(load(0)) loaded[kBatch] = {};
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (first + i < count) loaded[i] = load(first + i);
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (first + i < count) use(first + i, loaded[i]);
+    }
+  }
+}
+
+/// A thread's slots in smem.
+struct ColumnSlots {
+  uint4* first;
+
+  __device__ uint4& operator[](int i) const { return first[i * kThreads]; }
+  /// The line of a full-width tile that holds slot `i`.
+  __device__ std::byte* line(int i) const {
+    return reinterpret_cast<std::byte*>(&(*this)[i] - threadIdx.x);
+  }
+};
+
+/// Fills `count` slots from misaligned `rows`. The whole warp must call this.
+__device__ __forceinline__ void fill_lines(const TileLine& line, RowCursor rows, ColumnSlots slots,
+                                           int count) {
+  RowCursor body_rows = rows;
+#pragma unroll 1
+  for (int i = 0; i < count; ++i) line.fetch_body(slots.line(i), body_rows.next());
+  in_batches<kLoadBatch>(
+      count, [&](int) { return line.fetch_ends(rows.next()); },
+      [&](int i, const TileLine::Ends& ends) { line.stage_ends(slots.line(i), ends); });
+  cp_async_wait_all();
+  __syncwarp();
+#pragma unroll 4
+  for (int i = 0; i < kMaxSmemPacks; ++i) {
+    uint4 pack;
+    if (i < count) pack = line.read(slots.line(i));
+    __syncwarp();
+    if (i < count) slots[i] = pack;
+  }
+}
+
+/// Fills `count` slots from the next `rows`, and applies the next `flags` if the variant has them.
+template <class T, ColumnVariant kVariant>
+__device__ __forceinline__ void fill_slots(const ColumnFragment<T, kVariant>& fragment,
+                                           RowCursor& rows, RowCursor& flags, ColumnSlots slots,
+                                           int count) {
+  const auto& where = fragment.where;
+#pragma unroll 1
+  for (int i = 0; i < count; ++i) {
+    const Row in = rows.next();
+    if (where.is_one_access(in, kPackBytes)) {
+      // Unlike cp_async_16(), this has L2 fetch the whole cache line at the first request.
+      cp_async_16_or_zeros<false>(smem_address(&slots[i]), in.as<T>() + where.column,
+                                  /*present=*/true);
+    } else {
+      slots[i] = load_pack<T>(in, where).bits;
+    }
+  }
+  if constexpr (kVariant == ColumnVariant::kFlags) {
+    in_batches<kLoadBatch>(
+        count, [&](int) { return load_flags(flags.next(), where); },
+        [&](int i, auto kept) {
+          if (i == 0) cp_async_wait_all();
+          slots[i] = apply_flags(Pack<T>{slots[i]}, kept).bits;
+        });
+  } else {
+    cp_async_wait_all();
+  }
+}
+
+template <class T, ColumnVariant kVariant>
+__global__ __launch_bounds__(
+    kThreads, kVariant == ColumnVariant::kUnmasked
+                  ? 4
+                  : 3) void column_softmax_kernel(const __grid_constant__ ColumnParams params) {
+  using enum ColumnVariant;
+  using Int = typename ColumnFragment<T, kVariant>::Int;
+  constexpr bool kMasksEachPass = kVariant == kAdditive || kVariant == kGeneric;
   const SoftmaxParams& p = params.softmax;
   pdl_launch_dependents();
-  const ColumnFragment<T, Where> fragment(params);
-  const Where<T>& where = fragment.where;
+  const ColumnFragment<T, kVariant> fragment(params);
+  const auto& where = fragment.where;
   const auto smem_packs = static_cast<Int>(params.smem_packs);
   extern __shared__ uint4 smem[];
-  uint4* slots = smem + threadIdx.y * blockDim.x + threadIdx.x;
+  const ColumnSlots slots{smem + threadIdx.y * blockDim.x + threadIdx.x};
   // Under PDL the first wave can warm L2 while the previous kernel's last wave leaves memory idle.
   if (params.prefetch.in_first_wave()) {
     RowCursor x_rows = fragment.rows_of(p.x);
@@ -139,53 +242,73 @@ __global__ __launch_bounds__(kThreads, kMayMask ? 3 : 4) void column_softmax_ker
   }
   pdl_wait();
 
+  if constexpr (kVariant == kLines) {
+    const RowCursor x_rows = fragment.rows_of(p.x);
+    fill_lines(fragment.line_of(x_rows, p.grid.width), x_rows, slots, fragment.iters);
+    if (p.mask) {
+      RowCursor flags = fragment.rows_of(p.mask);
+      in_batches<2>(
+          fragment.iters, [&](int) { return load_flag_bytes(flags.next(), where, p.grid.width); },
+          [&](int i, auto kept) { slots[i] = apply_flags(Pack<T>{slots[i]}, kept).bits; });
+    }
+  }
   bool loaded = false;
-  // One pass: calls `run(pack)` for each of the thread's packs.
+  // One pass: calls `run(i, x)` for each of the thread's masked packs, with the index of its slot.
   const auto for_each_pack = [&](auto run) {
-    RowCursor x_rows = fragment.rows_of(p.x);
+    RowCursor x_rows = fragment.rows_of(p.x), mask_rows = fragment.rows_of(p.mask);
 #pragma unroll 1
     for (Int first = 0; first < fragment.iters; first += smem_packs) {
       const int count = min(fragment.iters - first, smem_packs);
-#pragma unroll 1
-      for (int i = 0; i < count && !loaded; ++i) {
-        const Row in = x_rows.next();
-        if (where.is_one_access(in, kPackBytes)) {
-          // Unlike cp_async_16(), this has L2 fetch the whole cache line at the first request.
-          cp_async_16_or_zeros<false>(smem_address(slots + i * kThreads), in.as<T>() + where.column,
-                                      /*present=*/true);
+      if (kVariant != kLines && !loaded) fill_slots(fragment, x_rows, mask_rows, slots, count);
+      if constexpr (kVariant == kAdditive) {
+        const auto add = [&](int i, const Values<T>& mask) {
+          run(i, Pack<T>{slots[i]}.widen() + mask);
+        };
+        if (mask_rows.row.dtype == kDTypeOf<T> || sizeof(T) == 4) {
+          in_batches<4>(
+              count, [&](int) { return load_pack<T>(mask_rows.next(), where); },
+              [&](int i, const Pack<T>& mask) { add(i, mask.widen()); });
         } else {
-          slots[i * kThreads] = load_pack<T>(in, where).bits;
+          in_batches<2>(
+              count, [&](int) { return load_as<float>(mask_rows.next(), where); }, add);
         }
+      } else if constexpr (kVariant == kGeneric) {
+#pragma unroll 1
+        for (int i = 0; i < count; ++i) {
+          const Values<T> x = Pack<T>{slots[i]}.widen();
+          run(i, p.mask ? masked(x, mask_rows.next(), where) : x);
+        }
+      } else {
+#pragma unroll 4
+        for (int i = 0; i < count; ++i) run(i, Pack<T>{slots[i]});
       }
-      cp_async_wait_all();
-#pragma unroll kUnroll
-      for (int i = 0; i < count; ++i) run(Pack<T>{slots[i * kThreads]});
     }
     loaded = fragment.iters <= smem_packs;
   };
-  const auto for_each_masked = [&](auto run) {
-    RowCursor mask_rows = fragment.rows_of(p.mask);
-    for_each_pack([&](const Pack<T>& x) {
-      run(kMayMask && p.mask ? masked(x.widen(), mask_rows.next(), where) : x.widen());
-    });
-  };
 
   auto raw_max = Values<T>::all(-kInfinity);
-  if constexpr (kMayMask) {
-    for_each_masked([&](const Values<T>& x) {
+  if constexpr (kMasksEachPass) {
+    for_each_pack([&](int, const Values<T>& x) {
       raw_max = Values<T>::from([&](int i) { return max_or_nan(raw_max[i], x[i]); });
     });
   } else {
     auto largest = Pack<T>::narrow(raw_max);
-    for_each_pack([&](const Pack<T>& x) { largest = largest.max_or_nan(x); });
+    for_each_pack([&](int, const Pack<T>& x) { largest = largest.max_or_nan(x); });
     raw_max = largest.widen();
   }
   reduce_columns(raw_max.data, max_or_nan);
   const Values<T> column_max = raw_max.map(safe_max);
+  const auto exponentials_of = [&](const auto& x) {
+    if constexpr (kMasksEachPass) {
+      return exponentials(x, column_max);
+    } else {
+      return exponentials(x.widen(), column_max);
+    }
+  };
 
   std::uint64_t column_sum[kPackSize<T>] = {};
-  for_each_masked([&](const Values<T>& x) {
-    const Values<T> e = exponentials(x, column_max);
+  for_each_pack([&](int, const auto& x) {
+    const Values<T> e = exponentials_of(x);
 #pragma unroll
     for (int i = 0; i < kPackSize<T>; ++i) column_sum[i] += to_fixed_point(e[i], p.scale);
   });
@@ -195,10 +318,36 @@ __global__ __launch_bounds__(kThreads, kMayMask ? 3 : 4) void column_softmax_ker
       Values<T>::from([&](int i) { return inverse_sum_of(column_sum[i], column_max[i], p.scale); });
 
   RowCursor out_rows = fragment.rows_of(p.out);
-  for_each_masked([&](const Values<T>& x) {
-    store_pack(out_rows.next(), where, Pack<T>::narrow(exponentials(x, column_max) * inverse_sum));
+  for_each_pack([&](int i, const auto& x) {
+    const auto y = Pack<T>::narrow(exponentials_of(x) * inverse_sum);
+    if constexpr (kVariant == kLines) {
+      slots[i] = y.bits;
+    } else {
+      store_pack(out_rows.next(), where, y);
+    }
   });
+  if constexpr (kVariant == kLines) {
+    const TileLine line = fragment.line_of(out_rows, p.grid.width);
+    __syncwarp();
+#pragma unroll 2
+    for (Int i = 0; i < fragment.iters; ++i) line.write(slots.line(i), out_rows.next());
+  }
   cluster_wait();  // A CTA's smem must outlive the others' reads of its sums.
+}
+
+template <class T>
+auto column_softmax_kernel_for(const SoftmaxParams& p, bool holds_lines) {
+  using enum ColumnVariant;
+  const auto contiguous = [](const Rows& rows) { return rows.compact() && rows.first.step == 1; };
+  const bool has_flags = p.mask.first.dtype == DType::kBool;
+  if (takes_aligned_packs(p)) {
+    if (!p.mask) return column_softmax_kernel<T, kUnmasked>;
+    if (has_flags) return column_softmax_kernel<T, kFlags>;
+    return column_softmax_kernel<T, kAdditive>;
+  }
+  const bool by_lines = (!p.mask || (has_flags && contiguous(p.mask))) && holds_lines &&
+                        p.grid.compact() && contiguous(p.x) && contiguous(p.out);
+  return by_lines ? column_softmax_kernel<T, kLines> : column_softmax_kernel<T, kGeneric>;
 }
 
 }  // namespace
@@ -223,11 +372,9 @@ void softmax_down_columns(const SoftmaxParams& p, const Queue& queue) {
                           smem_packs * kThreads * sizeof(uint4)};
   const ColumnParams params{p, FastDivmod(tiles_per_matrix), smem_packs,
                             PrefetchPlan(shape, queue, /*resident_threads=*/kThreads)};
+  const bool holds_lines = tile_packs == TileLine::kLanes && fitting >= tile_packs;
   with_dtype(p.x.first.dtype, [&]<class T> {
-    const auto kernel = !takes_aligned_packs(p) ? column_softmax_kernel<T, AnyPackCoord, true>
-                        : p.mask                ? column_softmax_kernel<T, AlignedPackCoord, true>
-                                                : column_softmax_kernel<T, AlignedPackCoord, false>;
-    launch(kernel, shape, queue, params);
+    launch(column_softmax_kernel_for<T>(p, holds_lines), shape, queue, params);
   });
 }
 

@@ -67,11 +67,13 @@ def test_a_wide_row_does_not_depend_on_its_batch(dtype, rows, width, gpu):
 
 @every_dtype
 @pytest.mark.parametrize(
-    ("length", "columns"), [(5, 1000), (300, 77), (1500, 64), (2048, 16), (9000, 40), (17000, 24)]
+    ("length", "columns"),
+    [(5, 1000), (300, 77), (1501, 129), (1500, 64), (2048, 16), (9000, 40), (17000, 24)],
 )
 def test_a_column_has_the_bits_of_the_same_row(dtype, length, columns, device):
     x = 3 * torch.randn(columns, length, device=device).to(dtype)
-    for mask in (None, torch.rand(columns, length, device=device) > 0.3):
+    additive = torch.randn(columns, length, device=device)
+    for mask in (None, additive > -0.5, additive, additive.to(dtype)):
         y = softmax(x, 1, mask)
         assert_same_bits(softmax(column_major(x), 1, mask), y)
         columns_first = x.T.contiguous()
