@@ -65,6 +65,7 @@ bool fits_register_norm(const NormParams& p, const gpu::RowTeam& team);
 void register_norm(const NormParams& p, const gpu::RowTeam& team, const gpu::Queue& queue);
 
 /// For many contiguous rows at any alignment that share their weights and modulation.
+/// It leaves plain norms with a plain output to the next kernel, which is as fast on them.
 bool try_persistent_norm(const NormParams& p, const gpu::RowTeam& team, const gpu::Queue& queue);
 
 /// For contiguous rows at any alignment.

@@ -128,7 +128,8 @@ __global__ __maxnreg__(staged_register_limit(kPacks, kVariant)) void staged_norm
     if (prefetches && prefetch.looks_ahead()) {
       staged.prefetch(prefetch.distance() * input.rows.stride_bytes[0]);
     }
-    reinterpret_cast<int*>(smem)[input.matrix] = input.buffer + staged.skew();
+    if (copiers.rank == 0)
+      reinterpret_cast<int*>(smem)[input.matrix] = input.buffer + staged.skew();
     staged.stage_ends(smem + input.buffer, copiers, ends);
   };
   if constexpr (kOnlyX) {

@@ -28,7 +28,11 @@ struct Fp8GroupOutput {
     if (inside)
       y = apply_epilogue(epilogue, row, Columns<EitherHalf, 8>(column, region.end_column), y);
     y = where.inside_or(rounded(y), 0);
-    y = scaled(y, kWidth / 8, row, column, inside && column % kWidth == 0);
+    const ScaleRule& rule = quantization.rule;
+    y = gpu::divide_by_block_scale(y, kWidth / 8, rule, quantization.reciprocal, [&](auto scale) {
+      if (inside && column % kWidth == 0)
+        rule.type.store(quantization.scales[row], column / kWidth, scale);
+    });
     if (!inside) return;
     const Row out = epilogue.out[row];
     gpu::PackCodes<PackOfEight>::store(out, where, gpu::fp8_codes<PackOfEight>(y, out.dtype));
@@ -44,18 +48,6 @@ struct Fp8GroupOutput {
       for (int i = 0; i < N / 8; ++i) packs[i] = Pack<T>::narrow(y.template part<8>(i)).widen();
       return Floats<N>::from([&](int i) { return packs[i / 8][i % 8]; });
     });
-  }
-
-  /// Divides `y` by the scale of its group, which `lanes` neighbouring lanes hold between them. The
-  /// lane for which `stores_scale` is true also writes that scale.
-  template <int N>
-  __device__ __forceinline__ Floats<N> scaled(const Floats<N>& y, int lanes, std::int64_t row,
-                                              std::int64_t column, bool stores_scale) const {
-    const ScaleRule& rule = quantization.rule;
-    return gpu::divide_by_block_scale(
-        y, lanes, rule, quantization.reciprocal, [&](std::uint32_t scale) {
-          if (stores_scale) rule.type.store(quantization.scales[row], column / kWidth, scale);
-        });
   }
 };
 

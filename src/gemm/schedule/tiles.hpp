@@ -250,8 +250,8 @@ inline constexpr Candidate kGroupedCandidates[] = {
     {index_of(grouped(scaled({128, 256}))), {1, 2, 1}},
 };
 
-/// The candidates for gated matmuls. In a cluster of two rows, one CTA loads the gate's rows and
-/// the other those of the up projection.
+/// The candidates for gated matmuls. A cluster has at most two rows, of which one loads the gate's
+/// half of the weight and the other that of the up projection.
 inline constexpr Candidate kGatedCandidates[] = {
     {index_of(gated(ping_pong(transposed(160, 128)))), {1, 1, 1}},
     {index_of(gated(ping_pong(transposed(160, 128)))), {1, 2, 1}},

@@ -135,7 +135,7 @@ constexpr std::int64_t max_tiles_m(std::int64_t rows, std::int64_t tile_rows, in
 /// the offsets, so `cluster_tiles_m` is an upper bound.
 Tiling plan_grouped_tiles(const Problem& problem, int groups, const Hardware& hardware);
 
-/// The tiling of a grouped matmul on a given candidate, which must not split K.
+/// The tiling of a grouped matmul on one of kGroupedCandidates.
 Tiling make_grouped_tiling(const Candidate& candidate, const Problem& problem, int groups,
                            const Hardware& hardware);
 

@@ -208,7 +208,8 @@ __global__ void __launch_bounds__(kSkinnyWarps* gpu::kWarpSize, 1)
     p.output({0, p.shape.m, p.shape.n}, at.row, first_column + at.column,
              Floats<8>::from([&](int i) { return values[i]; }));
   }
-  if (gridDim.y > 1) gpu::cluster_sync();  // Other CTAs may still be reading `totals`.
+  // Other CTAs may still be reading `totals`. Their loads end before the shuffles of the amax.
+  if (gridDim.y > 1) gpu::cluster_sync();
 }
 
 template <class Output>

@@ -90,7 +90,7 @@ void launch_product(const Product& product, const ScaledParams& p, const Output&
   const std::int64_t tiles_n = ceil_div(p.shape.n, kTile.n);
   const TileOrder order(max_tiles_m(p.shape.m, kTile.m, p.groups ? p.groups.count : 1), tiles_n,
                         kBandTiles);
-  const GroupOrder group_order{p.groups, static_cast<int>(p.shape.m), FastDivmod(kTile.m),
+  const GroupOrder group_order{static_cast<int>(p.shape.m), p.groups, FastDivmod(kTile.m),
                                FastDivmod(tiles_n), kBandTiles};
   launch(scaled_kernel<Product, Output>,
          {.grid = order.size(),

@@ -228,6 +228,8 @@ void launch_sm90(const GemmShape& shape, const PipelineParams& pipeline, const M
   }
   if constexpr (kIndex + 1 < kTiles.size()) {
     launch_sm90<kCandidates, kIndex + 1>(shape, pipeline, mainloop, output, tiling, queue);
+  } else {
+    throw std::logic_error("spotweld: this matmul is not compiled for the tile");
   }
 }
 

@@ -155,7 +155,7 @@ class OperandPipeline {
     if (has_peers()) {
       gpu::cluster_wait();
     } else {
-      gpu::NamedBarrier{0, kTile.threads()}.sync();
+      gpu::NamedBarrier{7, kTile.threads()}.sync();
     }
     gpu::pdl_wait();
   }

@@ -80,8 +80,9 @@ class TmaStoreFp8 {
     }
   }
 
-  /// Divides each of a lane's two rows by its scale, and stores the scales. Finding a Divisor is a
-  /// long chain of instructions, so the even lanes do that for one row and the odd for the other.
+  /// gpu::divide_by_block_scale() for a lane's two rows, which also stores the scales. Finding a
+  /// Divisor is a long chain of instructions, so the even lanes do that for one row and the odd for
+  /// the other.
   __device__ __forceinline__ Group scaled(const Group& y, int first_row, int column) const {
     const GroupQuantization& quantization = output_.quantization;
     const unsigned lane = gpu::lane_id(), half = lane % 2;

@@ -2,8 +2,11 @@
 // shared memory. In this library a cluster is always the grid's y extent, so gridDim.y is its size
 // and blockIdx.y is a CTA's rank.
 //
-// Everything here also works for a single CTA, on any GPU. The code for larger clusters needs SM90,
-// and compiles to nothing for earlier GPUs.
+// Unless it says otherwise, everything here also works for a single CTA, on any GPU. The code for
+// larger clusters needs SM90, and compiles to nothing for earlier GPUs.
+//
+// No barrier here waits for a load from another CTA. Before the barrier that lets that CTA exit or
+// overwrite the value, the reader must have stored it, or passed it to a shuffle or a reduction.
 #pragma once
 
 #include <cstdint>
@@ -100,7 +103,7 @@ __device__ __forceinline__ void cluster_wait() {
 }
 
 /// The form of cluster_arrive() that comes after this thread's writes to its CTA's smem. It does
-/// not wait for global stores, or for loads. The cluster must have several CTAs.
+/// not wait for global stores. The cluster must have several CTAs.
 __device__ __forceinline__ void cluster_arrive_after_smem() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
@@ -127,6 +130,7 @@ __device__ __forceinline__ Value& map_shared_rank(Value& local,
 }
 
 /// Loads the counterpart of `local` in the CTA of rank `cta_rank`, or zeros unless `predicate`.
+/// It compiles only for SM90 and later.
 __device__ __forceinline__ float4 load_from_rank(const float4& local, unsigned cta_rank,
                                                  bool predicate) {
   float4 value = {};
@@ -139,7 +143,7 @@ __device__ __forceinline__ float4 load_from_rank(const float4& local, unsigned c
 }
 
 /// Sums a word of smem over all the CTAs of the cluster. One cluster_sync() must separate this from
-/// the writes before it, and another from any later write or exit.
+/// the writes before it, and another must separate its use from any later write or exit.
 __device__ __forceinline__ std::uint32_t cluster_sum(const std::uint32_t& word) {
   if (gridDim.y == 1) return word;
   std::uint32_t total = 0;

@@ -72,7 +72,8 @@ class Fp8Store {
           [&](int iter) { return fragment[iter].inside ? packs_[iter].amax() : 0.0F; });
       amax = out_.fp8.per_row ? team.amax(pack_amax.largest()) : group_amax(pack_amax);
     }
-    // One pack for each thread means a small batch, which loses more to a branch than it saves.
+    // SplitReciprocal takes only 16-bit values. One pack for each thread means a small batch, which
+    // would lose more to its branch than it saves.
     if constexpr (sizeof(T) == 4 || kPacks == 1) {
       out_.fp8.with_format(
           [&](const Fp8Blocks& fp8) { write(fragment, fp8, settle_scale(fp8, amax)); });

@@ -148,7 +148,7 @@ class ScaledMatmul {
 
 /// Rows 0 and 1 and the last two are in no group.
 ScaledProblem grouped(FactorSchemes schemes, DType dtype, std::int64_t k) {
-  return {{430, 136, k}, schemes, dtype, false, {2, 5, 5, 140, 159, 420, 428}, {2, 0, 1, -1, 0, 2}};
+  return {{430, 264, k}, schemes, dtype, false, {2, 5, 5, 140, 159, 420, 428}, {2, 0, 1, -1, 0, 2}};
 }
 
 TEST_P(Gpu, ScaledMmStaysInsideItsBuffersAtAnyAlignment) {
@@ -273,6 +273,15 @@ TEST_P(Gpu, EveryScaledTilingGivesTheSameProduct) {
         }
       }
       EXPECT_GT(runs, 0);
+    }
+    // Every kind of output can split K, and also more ways than the reduction loads at once.
+    for (const int splits : {3, 7}) {
+      const int tile = quantizes ? all[1].tile : index_of(gemm::scaled({64, 64}));
+      small.run(
+          gemm::tilings_of({tile, {.splits = splits}}, small.problem(), gemm::Hardware::of(queue))
+              .at(0),
+          queue);
+      EXPECT_TRUE(small.is_right()) << splits << " splits " << name_of(dtype);
     }
     if (quantizes) continue;
     for (const gemm::Candidate& candidate : gemm::kGroupedCandidates) {

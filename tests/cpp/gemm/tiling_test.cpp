@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <bit>
 #include <set>
 #include <string_view>
 #include <utility>
@@ -128,6 +129,7 @@ TEST(Tiling, GroupsHaveAPositionForEveryTileThatTheyCanMake) {
         EXPECT_GE(tiling.cluster_tiles_m, single + ceil_div(problem.m - single, rows));
         EXPECT_GT(std::ranges::count(kGroupedCandidates, tiling.tile, &Candidate::tile), 0);
         EXPECT_TRUE(tiling.cluster.splits == 1 && tiling.clusters > 0 && tiling.stages >= 3);
+        EXPECT_LE(tiling.smem_bytes(), kSm90SmemBytes);
       }
     }
   }

@@ -184,7 +184,7 @@ TEST_P(Gpu, DitKernelsStayInsideTheirBuffersAtAnyAlignment) {
 }
 
 TEST_P(Gpu, Fp32ModulationStaysInsideItsBuffersAtAnyAlignment) {
-  for (const int width : {7, 24, 1001, 3072, 12288}) {
+  for (const int width : {7, 24, 1001, 3072, 8200, 20001}) {
     SCOPED_TRACE(width);
     const auto run = [&](int offset) {
       const RowProblem p(DType::kBFloat16, {2, 3, width}, offset);
@@ -195,7 +195,11 @@ TEST_P(Gpu, Fp32ModulationStaysInsideItsBuffersAtAnyAlignment) {
         modulated_layernorm({p.in(0), p.in(1), per_token.view()},
                             {.scale = per_batch.view(), .shift = p.in(2)}, 1e-6F, p.r.view(), out);
       }
-      return p.outputs();
+      std::vector<Bytes> results = p.outputs();
+      // With one term, the widest rows still fit in shared memory.
+      modulated_layernorm({p.in(0)}, {.scale = per_token.view()}, 1e-6F, {}, p.y.view());
+      results.push_back(p.y.bytes());
+      return results;
     };
     EXPECT_EQ(run(3), run(0));
   }
@@ -217,6 +221,27 @@ TEST_P(Gpu, NormsOfManyRowsStayInsideTheirBuffers) {
     return std::vector{codes.bytes(), scales.bytes(), x.bytes(), y.bytes()};
   };
   EXPECT_TRUE(run(3) == run(0));
+}
+
+TEST_P(Gpu, NormsOfManyRowsReadNothingBeforeThePredecessorHasFinished) {
+  const Dims shape{1601, 4104};
+  const auto inputs = [&](unsigned seed) {
+    std::vector<DeviceTensor> tensors;
+    tensors.emplace_back(HostTensor::random(DType::kBFloat16, shape, seed), 3);
+    tensors.emplace_back(HostTensor::random(DType::kBFloat16, {shape[1]}, seed + 1), 3);
+    return tensors;
+  };
+  const std::vector<DeviceTensor> source = inputs(1), late = inputs(3);
+  const DeviceTensor y(HostTensor(DType::kBFloat16, shape), 3);
+  const auto run = [&](const std::vector<DeviceTensor>& in) {
+    modulated_layernorm({in[0].view()}, {.scale = in[1].view()}, 1e-6F, {}, y.view());
+    return y.bytes();
+  };
+  const Bytes expected = run(source);
+  LateCopies copies;
+  copies.add(late, source);
+  copies.launch();
+  EXPECT_TRUE(run(late) == expected);
 }
 
 TEST_P(Gpu, Nvfp4ScalesAreReadAndDerivedAsOnTheCpu) {

@@ -175,6 +175,10 @@ def test_contiguous_rows_at_every_alignment_have_the_bits_of_strided_ones(dtype,
         assert_same_bits(modulated_layernorm(out[1], **moved, out=out), expected)
         for tensor in out:
             assert_nothing_written_around(tensor)
+    # With one term, the widest rows still fit in shared memory.
+    moved = framed(x, False)
+    _, y = modulated_layernorm(moved, scale=framed(terms["scale"], False), out=(None, moved))
+    assert_same_bits(y, modulated_layernorm(spread(x), scale=terms["scale"])[1])
     for norm in (spotweld.rmsnorm, spotweld.layernorm):
         assert_same_bits(norm(framed(x, False), weight), norm(spread(x), weight))
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from spotweld._core.dispatch import is_capturing
 from spotweld.nn._hooks import is_observed
 
 
@@ -36,6 +37,6 @@ class TimestepEmbedding(nn.Module):
         """`unique` waits for the GPU, which a graph cannot do. Hooks would see other shapes."""
         if torch.compiler.is_compiling() or type(timestep) is not Tensor or timestep.is_meta:
             return False
-        if timestep.is_cuda and torch.cuda.is_current_stream_capturing():
+        if is_capturing(timestep):
             return False
         return not any(is_observed(module) for module in self.modules() if module is not self)
