@@ -242,7 +242,7 @@ def gated_scaled_mm(
     It gives the bits of `swiglu(scaled_mm(a, b), quant=quant)`, or of `geglu`. On Hopper, a large
     matmul does all of that in its own kernel, if `N` is a multiple of 128, `out_dtype` has 16 bits
     and `scaled_mm` could write the result itself. Any other call takes a temporary tensor and a
-    second kernel. With `quant`, the one kernel saves that memory, but no time.
+    second kernel.
 
     Args:
         a: `[..., K]`.

@@ -21,7 +21,7 @@ from spotweld._core.settings import note_capture
 from spotweld._patching.modules import is_fusable
 from spotweld._patching.replacing import replaces
 from spotweld.activation import gelu
-from spotweld.gemm import gated_linear, linear, scaled_mm
+from spotweld.gemm import gated_linear, gated_scaled_mm, linear, scaled_mm
 from spotweld.nn import QuantizedLinear, QuantizedWeight, _distributed
 from spotweld.nn._codes import Codes
 from spotweld.nn._stored import SCALE, STATIC_SCALE
@@ -155,7 +155,9 @@ def project_merged(layers: Sequence[Any], x: Activations) -> Tensor | None:
     weights = [layer._parameters["weight"] for layer in layers]
     kinds = set(map(type, weights))
     if kinds == {QuantizedWeight}:
-        return _project_quantized(layers, weights, x, bias)
+        if (operands := _quantized_operands(layers, x)) is None:
+            return None
+        return scaled_mm(*operands, bias, out_dtype=_result_dtype(layers, x))
     weight = merged(weights) if kinds == {Parameter} else None
     if weight is None or isinstance(layers[0], QuantizedLinear):
         return None
@@ -163,41 +165,56 @@ def project_merged(layers: Sequence[Any], x: Activations) -> Tensor | None:
     return _multiply(x, weight, bias)
 
 
-def project_gated(layers: Sequence[Any], x: Activations, activation: str) -> Tensor | None:
+def project_gated(
+    layers: Sequence[Any], x: Activations, activation: str, down: Any
+) -> Activations | None:
     """`activation(gate) * up` from one operator, or None where that would gain nothing.
 
-    The layers are the gate and the up projection, or one that holds both. FP8 layers gain nothing,
-    because `gated_scaled_mm` is no faster than a matmul and an activation.
+    The layers are the gate and the up projection, or one that holds both. If they are FP8, the
+    result is quantized for the layer `down` if that accepts it.
     """
-    if is_compiling() or isinstance(x, Quantized) or not suits_gated_kernel(x):
+    if is_compiling() or not suits_gated_kernel(x.data if isinstance(x, Quantized) else x):
         return None
-    if not _may_fuse(layers, x) or not all(map(_is_bare_matrix, layers)):
+    if not _may_fuse(layers, x) or any(layer._parameters["bias"] is not None for layer in layers):
         return None
     weights = [layer._parameters["weight"] for layer in layers]
-    weight = weights[0] if len(weights) == 1 else merged(weights)
+    kinds = set(map(type, weights))
+    if kinds == {QuantizedWeight} and (operands := _quantized_operands(layers, x)) is not None:
+        dtype, quant = _result_dtype(layers, x), input_scheme(down)
+        return gated_scaled_mm(*operands, activation=activation, quant=quant, out_dtype=dtype)
+    if kinds != {Parameter} or not all(map(_is_stored_as_matrix, layers)):
+        return None
+    assert isinstance(x, Tensor)
+    weight = _joined(weights)
     if weight is None or not suits_kernel(x, weight, has_epilogue=True):
         return None
     return gated_linear(x, weight, activation=activation)
 
 
-def _is_bare_matrix(layer: Any) -> bool:
-    if not isinstance(layer, PlainLinear) or layer.is_transposed:
-        return False
-    return type(layer._parameters["weight"]) is Parameter and layer._parameters["bias"] is None
+def _is_stored_as_matrix(layer: Any) -> bool:
+    return isinstance(layer, PlainLinear) and not layer.is_transposed
 
 
-def _project_quantized(
-    layers: Sequence[Any], weights: Sequence[Any], x: Activations, bias: Tensor | None
-) -> Tensor | None:
+def _joined(parts: Sequence[Tensor]) -> Tensor | None:
+    return parts[0] if len(parts) == 1 else merged(parts)
+
+
+def _result_dtype(layers: Sequence[Any], x: Activations) -> Any:
+    return x.dtype if isinstance(x, Tensor) else layers[0].dtype
+
+
+def _quantized_operands(
+    layers: Sequence[Any], x: Activations
+) -> tuple[Quantized, Quantized] | None:
+    """The operands of one matmul for all these FP8 layers, or None if they must run separately."""
+    weights = [layer._parameters["weight"] for layer in layers]
     if len({w.scheme._text for w in weights}) > 1:  # A layer has loaded another scheme in place.
         return None
     for layer, own in zip(layers, weights, strict=True):
         if layer._buffers[SCALE] is not own.scale:  # One was replaced, which the layer must check.
             return None
-    codes, scale = merged([w.codes for w in weights]), merged([w.scale for w in weights])
-    dtype = x.dtype if isinstance(x, Tensor) else layers[0].dtype
+    codes, scale = _joined([w.codes for w in weights]), _joined([w.scale for w in weights])
     if codes is None or scale is None or not isinstance(a := shared_input(layers, x), Quantized):
         return None
     note_capture(codes, *layers)
-    weight = Quantized._of_checked_parts(codes, scale, weights[0].scheme)
-    return scaled_mm(a, weight, bias, out_dtype=dtype)
+    return a, Quantized._of_checked_parts(codes, scale, weights[0].scheme)

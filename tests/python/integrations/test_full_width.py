@@ -72,7 +72,7 @@ def test_logits_of_a_prefill_and_of_decoding(name, sizes):
             errors[label] = error(logits(model), expected)
         for block in calls:
             assert block["add_rmsnorm"] + block["add_layernorm"] == 5
-            assert block["scaled_mm"] == (0 if quant is None else 20)
+            assert block["scaled_mm"] + block["gated_scaled_mm"] == (0 if quant is None else 20)
         if quant is not None:
             emulated = fake_quantized(copy.deepcopy(stock), quant)
             assert errors[label] <= 1.1 * error(logits(emulated), expected)

@@ -122,17 +122,18 @@ class Launches(TorchDispatchMode):
 
 def logits_and_gated_calls(model, tokens):
     with Launches() as mode:
-        return model(tokens).logits, mode.counts["gated_linear"]
+        return model(tokens).logits, mode.counts["gated_linear"] + mode.counts["gated_scaled_mm"]
 
 
 @pytest.mark.parametrize("name", ["Llama", "Gemma3", "Phi3"])
-def test_a_long_prompt_takes_the_gate_in_the_matmul(name, default_device, monkeypatch):
+@pytest.mark.parametrize("quant", [None, spotweld.FP8_GROUP, spotweld.FP8_ROW])
+def test_a_long_prompt_takes_the_gate_in_the_matmul(name, quant, default_device, monkeypatch):
     model = make_llm(name, default_device, torch.bfloat16, intermediate_size=1024)
     tokens = make_tokens(4, 50, default_device)
     if speed.kernels_of(tokens) != "wgmma":
         monkeypatch.setattr(linears, "suits_gated_kernel", lambda x: True)
         tokens = tokens[:, :4]
-    logits, calls = logits_and_gated_calls(spotweld.accelerate(model), tokens)
+    logits, calls = logits_and_gated_calls(spotweld.accelerate(model, quant=quant), tokens)
     assert calls == LAYERS
     monkeypatch.setattr(linears, "suits_gated_kernel", lambda x: False)
     assert torch.equal(logits, model(tokens).logits)

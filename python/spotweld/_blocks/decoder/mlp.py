@@ -52,7 +52,8 @@ class DecoderMLP(Sublayer):
             return project(modules[spec.up], x, activation=name, quant=quant), None
 
         layers = self.input_projections()
-        if name is not None and (gated := project_gated(layers, x, name)) is not None:
+        down = modules[spec.down]
+        if name is not None and (gated := project_gated(layers, x, name, down)) is not None:
             return gated, None
         if len(layers) == 1:
             y = project(layers[0], x)

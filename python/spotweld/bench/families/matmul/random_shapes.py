@@ -16,7 +16,7 @@ BF16_TABLE = "linear on random shapes on the GPU, µs"
 FP8_TABLE = "scaled_mm in blocks on random shapes on the GPU, µs"
 
 _COUNT = 200
-_SEED = 2027
+_SEED = 3141
 """The cost model was not fitted to the shapes of this seed."""
 _HIDDEN = [1024, 1536, 2048, 2560, 3072, 3584, 4096, 5120, 7168, 8192]
 _PROJECTED = [*_HIDDEN, 6144, 8960, 9728, 12288, 14336, 18944]
