@@ -20,7 +20,7 @@ from torch import Tensor
 
 SERIAL = 5
 """The number of `kSerial`, the last of the resources."""
-LEAST_GAIN = 0.0002
+LEAST_GAIN = 0.00012
 """A candidate must lower the mean regret by this much."""
 NOISE = 0.015
 """The relative error of a measured time."""

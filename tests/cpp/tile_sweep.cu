@@ -26,8 +26,9 @@ using namespace spotweld;
 using namespace spotweld::gemm;
 using gpu::check;
 
-constexpr std::int64_t kWidths[] = {512,  1024, 1536, 2048, 2112, 2560,  3072,  3584,  4096, 4608,
-                                    5120, 6144, 7168, 8192, 9728, 12288, 14336, 19456, 24576};
+constexpr std::int64_t kWidths[] = {128,  256,  512,  1024,  1536,  2048,  2112,
+                                    2560, 3072, 3584, 4096,  4608,  5120,  6144,
+                                    7168, 8192, 9728, 12288, 14336, 19456, 24576};
 constexpr ClusterShape kClusters[] = {
     {1, 1, 1}, {2, 1, 1}, {1, 2, 1}, {2, 2, 1}, {1, 4, 1}, {4, 1, 1}, {1, 1, 2}, {1, 1, 3},
     {1, 1, 4}, {1, 1, 5}, {1, 1, 6}, {1, 1, 7}, {1, 1, 8}, {1, 2, 2}, {2, 1, 2}, {1, 2, 3},
@@ -153,7 +154,7 @@ std::vector<Tiling> promising_tilings(std::span<const Candidate> list, const Pro
     for (const ClusterShape& cluster : kClusters) {
       for (const bool shares_sm : {false, true}) {
         if (cluster.splits > 1 && !kTiles[index].can_split()) continue;
-        if (cluster.rows > 2 && kTiles[index].gated) continue;
+        if (cluster.rows > 1 && kTiles[index].gated) continue;
         if (shares_sm && !kTiles[index].fits_two_per_sm()) continue;
         const auto tilings = tilings_of({index, cluster, shares_sm}, problem, hardware);
         own.insert(own.end(), tilings.begin(), tilings.end());
@@ -219,11 +220,13 @@ int main(int argc, char** argv) {
     const Problem problem{std::llround(std::exp2(exponent(random))), width(), width(),
                           !gated && random() % 5 == 0, !gated && random() % 8 == 0};
     std::vector<Tiling> tilings = promising_tilings(list, problem, hardware);
-    // The longest matmuls would take most of the sweep, and their tilings differ least.
+    // The longest matmuls would take most of the sweep, and their tilings differ least. Long ones
+    // run for long enough to reach the power limit, as they do in a model.
     const double expected = estimate_cycles(tilings[0], problem, hardware) / cycles_per_microsecond;
     if (expected > 500) continue;
     std::ranges::shuffle(tilings, random);  // The clock falls as the GPU heats up.
-    const auto times = timer.time(problem, tilings, std::clamp<int>(300 / expected, 2, 20));
+    const auto times = timer.time(
+        problem, tilings, expected > 150 ? 1500 / expected : std::min(300 / expected, 20.0));
     for (std::size_t i = 0; i < tilings.size(); ++i) {
       std::printf("%s,%d %ldx%ldx%ld,\"%s\",%d,%.0f", name, number, problem.m, problem.n, problem.k,
                   source_of(tilings[i]).c_str(), tilings[i].tile_rows,

@@ -14,9 +14,7 @@ HALF_DTYPES = (torch.bfloat16, torch.float16)
 _SKINNY_ROWS = 16
 _TILE_ROWS = 128
 _NARROW_N = 1536
-"""Up to this N, a matmul has too few tiles to fill the SMs of a Hopper."""
-_WIDE_N = 8192
-"""Above this N, cuBLAS is up to a sixth faster on some matmuls of 33 to 256 rows."""
+"""Up to this N, cuBLAS is faster on many rows."""
 _LONG_K = 1536
 """From this K on, the CPU kernel's final reduction is a small share of its time."""
 
@@ -62,9 +60,7 @@ def is_faster(
         return False
     if has_epilogue:  # PyTorch needs one more launch, which costs more than cuBLAS ever gains.
         return True
-    if rows is None or (n > _WIDE_N and 32 < rows <= 256):
-        return False
-    return rows <= 64 or (n > _NARROW_N and not 256 < rows < 4096)
+    return rows is not None and (rows <= 256 or (rows >= 4096 and n > _NARROW_N))
 
 
 def _faster_cpu_rows(kernels: str, dtype: torch.dtype, k: int) -> range:

@@ -48,22 +48,22 @@ void for_each_term(const Tiling& tiling, const Problem& problem, const Hardware&
   // the tensor cores idle while it promotes, and a transposed one loads a factor for each row.
   const double mma = tiling.tile_rows * tile.columns / 32.0;
   const double a_rows = tile.transposed ? tile.columns : tile.rows;
-  add(kTensorCores, "mma", sm_steps * mma, {1.06, 1.04});
-  add(kTensorCores, "a_operand", sm_steps * a_rows, {0.14, 1.07});
-  add(kTensorCores, "lone_consumer", cta_steps * mma * (tile.consumers() == 1), {0, 0.69});
-  add(kTensorCores, "factor_loads", sm_steps * tiling.tile_rows * tile.transposed, {0, 1.24});
+  add(kTensorCores, "mma", sm_steps * mma, {1.12, 1.09});
+  add(kTensorCores, "a_operand", sm_steps * a_rows, {0.13, 1.03});
+  add(kTensorCores, "lone_consumer", cta_steps * mma * (tile.consumers() == 1), {0, 0.8});
+  add(kTensorCores, "factor_loads", sm_steps * tiling.tile_rows * tile.transposed, {0, 1.37});
   // Loads go on during an epilogue, and ping-pong hides it from the tensor cores too.
   const double epilogue = valid_rows * tile.columns / 16;
   const double earlier_epilogues = tile.ping_pong ? 0 : epilogue * (waves - 1);
-  add(kTensorCores, "earlier_epilogues", earlier_epilogues, {2.27, 2.66});
+  add(kTensorCores, "earlier_epilogues", earlier_epilogues, {1.78, 2.31});
   // At the power limit the clock falls with the work of all SMs, so idle ones are no pure loss.
-  add(kPower, "mean_mma", mean_steps * mma, {0.34, 0.91});
+  add(kPower, "mean_mma", mean_steps * mma, {0.42, 1.01});
 
   // Finding and finishing a tile takes as long as several k-tiles.
   const double ring = cta_steps * 1000 / (tiling.stages - 1);
-  add(kLatency, "step", (cta_steps + 8 * waves) * 100, {0.84, 1.52});
-  add(kLatency, "ring", ring, {1.22, 0.43});
-  add(kLatency, "multicast_ring", ring * multicasts, {0.47, 0.53});
+  add(kLatency, "step", (cta_steps + 8 * waves) * 100, {0.83, 1.31});
+  add(kLatency, "ring", ring, {1.2, 0.45});
+  add(kLatency, "multicast_ring", ring * multicasts, {0.45, 0.49});
 
   // An SM receives up to 64 bytes in a cycle. Multicast saves requests, but not bytes received. L2
   // serves neighbouring SMs' equal requests together, and neighbours that split K have none.
@@ -75,12 +75,12 @@ void for_each_term(const Tiling& tiling, const Problem& problem, const Hardware&
   const double rereads = tiles_m > 1 ? sm_steps * weight_requests : 0;
   // Clusters that do not all fit side by side double up on some SMs, while others stay idle.
   const double crowding = std::max(std::ceil(real(tiling.clusters) / capacity) - ctas_per_sm, 0.0);
-  add(kL2, "received", mean_steps * received, {0.46, 0.59});
-  add(kL2, "small_clusters", sm_steps * received * (cluster.ctas() < 4), {0.21, 0.2});
-  add(kL2, "x_requests", mean_steps * x_requests, {0.64, 0.43});
-  add(kL2, "weight_rereads", rereads * is_dense, {0.52, 0.5});
-  add(kL2, "split_requests", sm_steps * requests * splits, {0.37, 0.38});
-  add(kL2, "crowded_requests", cta_steps * requests * crowding, {1.26, 1.57});
+  add(kL2, "received", mean_steps * received, {0.41, 0.69});
+  add(kL2, "small_clusters", sm_steps * received * (cluster.ctas() < 4), {0.15, 0.11});
+  add(kL2, "x_requests", mean_steps * x_requests, {0.83, 0.48});
+  add(kL2, "weight_rereads", rereads * is_dense, {0.59, 0.41});
+  add(kL2, "split_requests", sm_steps * requests * splits, {0.38, 0.46});
+  add(kL2, "crowded_requests", cta_steps * requests * crowding, {1.28, 1.31});
 
   // DRAM is fastest if all SMs read to the end, with neither few nor many bytes in flight. A weight
   // costs more if several clusters read it, because they drift apart.
@@ -88,35 +88,35 @@ void for_each_term(const Tiling& tiling, const Problem& problem, const Hardware&
   const double dram = ((m + n) * row_bytes + out_bytes) / hardware.dram_bytes_per_cycle;
   const double in_flight =
       ctas * tiling.stages * tile.columns * kTileKBytes / real(hardware.l2_bytes);
-  add(kDram, "bytes", dram, {0.95, 0.62});
-  add(kDram, "idle_sms", dram * (1 - mean_steps / sm_steps) * is_dense, {0.21, 0.18});
-  add(kDram, "last_wave", dram * (1 - tiles_m * tiles_n / (waves * tiling.clusters)), {0.13, 0.23});
-  add(kDram, "few_in_flight", dram * cluster.rows / in_flight / 50, {0.31, 0.64});
-  add(kDram, "many_in_flight", dram * std::min(2 * in_flight, 1.0), {0.04, 0.43});
-  add(kDram, "streamed", dram * tiling.streams_weight, {0.05, 0.13});
-  add(kPower, "mean_requests", mean_steps * requests, {0, 0});
-  add(kDram, "weight_requests", mean_steps * weight_requests, {0.44, 0.9});
-  add(kDram, "clusters_reread", rereads * (cluster.ctas() > 1), {0.27, 0.21});
+  add(kDram, "bytes", dram, {0.96, 0.67});
+  add(kDram, "idle_sms", dram * (1 - mean_steps / sm_steps) * is_dense, {0.21, 0.15});
+  add(kDram, "last_wave", dram * (1 - tiles_m * tiles_n / (waves * tiling.clusters)), {0.13, 0.26});
+  add(kDram, "few_in_flight", dram * cluster.rows / in_flight / 50, {0.36, 0.7});
+  add(kDram, "many_in_flight", dram * std::min(2 * in_flight, 1.0), {0.05, 0.41});
+  add(kDram, "streamed", dram * tiling.streams_weight, {0.05, 0.14});
+  add(kDram, "weight_requests", mean_steps * weight_requests, {0.46, 0.81});
+  add(kDram, "clusters_reread", rereads * (cluster.ctas() > 1), {0.28, 0.27});
 
   const double exposed = epilogue + earlier_epilogues, residual = exposed * problem.has_residual;
-  add(kSerial, "first_stage", received * ctas_per_sm, {2.87, 0.95});
+  add(kSerial, "first_stage", received * ctas_per_sm, {3.41, 1.1});
   add(kSerial, "first_ring", received * ctas_per_sm * std::min<double>(tiling.stages, k_tiles),
-      {0.07, 0.3});
-  add(kSerial, "last_epilogue", epilogue, {1.33, 1.4});
-  add(kSerial, "idle_consumer", epilogue * (tile.ping_pong && waves == 1), {1.22, 0});
-  add(kSerial, "transposed_epilogue", exposed * tile.transposed, {0.62, 0.92});
-  add(kSerial, "residual", residual, {0.21, 1.43});
-  add(kSerial, "transposed_residual", residual * tile.transposed, {1.47, 0.42});
-  add(kSerial, "activation", exposed * (tile.gated ? 0.5 : problem.has_activation), {1.96, 1.93});
-  add(kSerial, "reduction", 1000.0 * splits, {1.09, 0.97});
-  add(kSerial, "reduction_splits", 100.0 * splits * cluster.splits, {2.88, 2.73});
-  add(kSerial, "reduction_elements", epilogue * splits, {2.76, 2.68});
+      {0.11, 0.3});
+  add(kSerial, "earlier_stores", earlier_epilogues, {0.67, 0.59});
+  add(kSerial, "last_epilogue", epilogue, {0.95, 1.43});
+  add(kSerial, "idle_consumer", epilogue * (tile.ping_pong && waves == 1), {1.14, 0});
+  add(kSerial, "transposed_epilogue", exposed * tile.transposed, {0.64, 0.83});
+  add(kSerial, "residual", residual, {0.02, 1.1});
+  add(kSerial, "transposed_residual", residual * tile.transposed, {1.34, 0.3});
+  add(kSerial, "activation", exposed * (tile.gated ? 0.5 : problem.has_activation), {1.71, 1.83});
+  add(kSerial, "reduction", 1000.0 * splits, {1.04, 0.71});
+  add(kSerial, "reduction_splits", 100.0 * splits * cluster.splits, {2.21, 2.46});
+  add(kSerial, "reduction_elements", epilogue * splits, {2.92, 2.82});
 
   const bool leaves_room = !is_dense || (tiling.shares_sm && tiling.clusters <= capacity);
-  add(kSerial, "launch", 1000, {1.84, 2.95});
-  add(kSerial, "transposed_launch", 1000.0 * tile.transposed, {1.08, 0.92});
-  add(kSerial, "whole_sm", 1000.0 * !tiling.shares_sm, {0.53, 0.52});
-  add(kSerial, "late_successor", 1000.0 * !leaves_room, {0.76, 0.67});
+  add(kSerial, "launch", 1000, {1.4, 2.62});
+  add(kSerial, "transposed_launch", 1000.0 * tile.transposed, {1.01, 1.01});
+  add(kSerial, "whole_sm", 1000.0 * !tiling.shares_sm, {0.59, 0.44});
+  add(kSerial, "late_successor", 1000.0 * !leaves_room, {0.74, 0.7});
 }
 
 inline double estimate_cycles(const Tiling& tiling, const Problem& problem,

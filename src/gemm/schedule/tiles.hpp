@@ -104,12 +104,10 @@ inline constexpr std::array kTiles = {
     Tile{64, 32},
     Tile{64, 64},
     Tile{128, 96},
-    Tile{128, 256},
     ping_pong({128, 160}),
     transposed(128, 64),
     transposed(256, 128),
     transposed(192, 192),
-    transposed(160, 256, 2),
     ping_pong(transposed(160, 128)),
     gated(transposed(160, 256, 2)),
     gated(ping_pong(transposed(160, 128))),
@@ -160,49 +158,54 @@ struct Candidate {
 inline constexpr Candidate kCandidates[] = {
     {index_of(ping_pong(transposed(160, 128))), {1, 2, 1}},
     {index_of(ping_pong(transposed(160, 128))), {1, 4, 1}},
+    {index_of(ping_pong(transposed(160, 128))), {2, 1, 1}},
     {index_of(ping_pong(transposed(160, 128))), {2, 2, 1}},
     {index_of(ping_pong({128, 160})), {1, 1, 1}},
     {index_of(ping_pong({128, 160})), {4, 1, 1}},
+    {index_of(transposed(128, 64)), {1, 1, 4}, true},
+    {index_of(transposed(128, 64)), {1, 2, 4}},
     {index_of(transposed(128, 64)), {1, 4, 1}},
+    {index_of(transposed(128, 64)), {1, 4, 2}},
     {index_of(transposed(128, 64)), {2, 1, 1}},
     {index_of(transposed(128, 64)), {2, 1, 3}},
     {index_of(transposed(128, 64)), {2, 2, 2}},
     {index_of(transposed(128, 64)), {4, 1, 1}},
     {index_of(transposed(192, 192)), {1, 1, 1}},
-    {index_of(transposed(192, 192)), {2, 1, 1}},
     {index_of(transposed(192, 192)), {2, 1, 2}},
+    {index_of(transposed(192, 192)), {2, 1, 4}},
+    {index_of(transposed(192, 192)), {2, 2, 1}},
     {index_of(transposed(256, 128)), {1, 1, 1}},
-    {index_of(transposed(256, 128)), {1, 2, 1}},
-    {index_of(transposed(256, 128)), {2, 1, 1}},
     {index_of(transposed(256, 128)), {2, 1, 3}},
     {index_of(transposed(256, 128)), {2, 2, 2}},
-    {index_of({128, 256}), {1, 1, 1}},
-    {index_of({128, 256}), {2, 1, 1}},
-    {index_of(transposed(160, 256, 2)), {2, 1, 1}},
     {index_of({128, 96}), {1, 4, 1}},
     {index_of({128, 96}), {2, 1, 1}},
     {index_of({128, 96}), {2, 2, 2}},
-    {index_of({128, 96}), {4, 1, 1}},
+    {index_of({64, 32}), {1, 1, 1}, true},
     {index_of({64, 32}), {1, 1, 1}},
-    {index_of({64, 32}), {1, 1, 2}},
     {index_of({64, 32}), {1, 1, 3}, true},
+    {index_of({64, 32}), {1, 1, 4}, true},
+    {index_of({64, 32}), {1, 1, 6}, true},
+    {index_of({64, 32}), {1, 1, 8}, true},
+    {index_of({64, 32}), {1, 1, 8}},
     {index_of({64, 64}), {1, 1, 1}},
     {index_of({64, 64}), {1, 1, 3}, true},
     {index_of({64, 64}), {1, 1, 4}, true},
     {index_of({64, 64}), {1, 2, 1}, true},
     {index_of({64, 64}), {2, 1, 1}, true},
-    {index_of({64, 64}), {2, 1, 1}},
     {index_of({64, 64}), {2, 1, 3}},
     {index_of({64, 64}), {2, 2, 1}},
     {index_of({64, 64}), {2, 2, 2}},
+    {index_of({64, 64}), {4, 1, 1}},
 };
 
 /// The candidates for FP8 operands, chosen in the same way.
 inline constexpr Candidate kScaledCandidates[] = {
-    {index_of(scaled(transposed(160, 128))), {1, 2, 1}},
+    {index_of(scaled(transposed(160, 128))), {2, 1, 1}},
     {index_of(scaled(transposed(160, 128))), {2, 1, 2}},
+    {index_of(scaled(transposed(160, 128))), {2, 1, 3}},
     {index_of(scaled({128, 128})), {1, 1, 1}},
-    {index_of(scaled({128, 128})), {1, 1, 2}},
+    {index_of(scaled({128, 128})), {1, 2, 3}},
+    {index_of(scaled({128, 128})), {1, 4, 1}},
     {index_of(scaled({128, 128})), {1, 4, 2}},
     {index_of(scaled({128, 128})), {2, 1, 1}},
     {index_of(scaled({128, 128})), {2, 2, 1}},
@@ -211,26 +214,29 @@ inline constexpr Candidate kScaledCandidates[] = {
     {index_of(scaled({128, 192}, 6144)), {1, 1, 1}},
     {index_of(scaled({128, 192}, 6144)), {2, 1, 1}},
     {index_of(scaled({128, 256})), {1, 1, 1}},
-    {index_of(scaled({128, 256})), {2, 1, 1}},
-    {index_of(scaled({128, 256})), {2, 2, 1}},
     {index_of(scaled({128, 64})), {1, 1, 1}},
     {index_of(scaled({128, 64})), {1, 2, 1}},
-    {index_of(scaled({128, 64})), {1, 2, 3}},
+    {index_of(scaled({128, 64})), {1, 2, 4}},
     {index_of(scaled({128, 64})), {1, 4, 1}},
     {index_of(scaled({128, 64})), {1, 4, 2}},
     {index_of(scaled({128, 64})), {2, 1, 1}},
     {index_of(scaled({128, 96})), {1, 2, 1}},
-    {index_of(scaled({128, 96})), {1, 2, 2}},
     {index_of(scaled({128, 96})), {1, 4, 1}},
+    {index_of(scaled({128, 96})), {1, 4, 2}},
     {index_of(scaled({128, 96})), {2, 2, 2}},
     {index_of(scaled({64, 32})), {1, 1, 1}, true},
     {index_of(scaled({64, 32})), {1, 1, 2}, true},
     {index_of(scaled({64, 32})), {1, 1, 3}, true},
     {index_of(scaled({64, 32})), {1, 1, 4}, true},
+    {index_of(scaled({64, 32})), {1, 1, 6}, true},
+    {index_of(scaled({64, 32})), {1, 1, 8}, true},
     {index_of(scaled({64, 32})), {1, 4, 1}, true},
-    {index_of(scaled({64, 32})), {1, 4, 2}, true},
+    {index_of(scaled({64, 32})), {1, 4, 1}},
     {index_of(scaled({64, 64})), {1, 1, 1}, true},
-    {index_of(scaled({64, 64})), {2, 1, 1}},
+    {index_of(scaled({64, 64})), {1, 1, 3}, true},
+    {index_of(scaled({64, 64})), {1, 1, 4}, true},
+    {index_of(scaled({64, 64})), {1, 1, 6}, true},
+    {index_of(scaled({64, 64})), {2, 1, 3}, true},
 };
 
 /// The candidates for quantized outputs and users' functors, which are compiled for these few tiles
@@ -239,7 +245,7 @@ inline constexpr Candidate kScaledCandidates[] = {
 inline constexpr Candidate kWideCandidates[] = {
     {index_of(scaled({64, 128}, 8192)), {1, 1, 1}},
     {index_of(scaled({128, 128}, 8192)), {1, 1, 1}},
-    {index_of(scaled({128, 256})), {2, 1, 1}},
+    {index_of(scaled({128, 256})), {1, 1, 1}},
 };
 
 /// The candidates for grouped matmuls: for small, medium, large and very large groups.
@@ -250,8 +256,8 @@ inline constexpr Candidate kGroupedCandidates[] = {
     {index_of(grouped(scaled({128, 256}))), {1, 2, 1}},
 };
 
-/// The candidates for gated matmuls. A cluster has at most two rows, of which one loads the gate's
-/// half of the weight and the other that of the up projection.
+/// The candidates for gated matmuls. Their clusters have one row, as a CTA loads both its halves of
+/// the weight itself.
 inline constexpr Candidate kGatedCandidates[] = {
     {index_of(gated(ping_pong(transposed(160, 128)))), {1, 1, 1}},
     {index_of(gated(ping_pong(transposed(160, 128)))), {1, 2, 1}},
@@ -262,7 +268,6 @@ inline constexpr Candidate kGatedCandidates[] = {
 /// The candidates for gated FP8 matmuls, whose output is one quantization group wide.
 inline constexpr Candidate kGatedScaledCandidates[] = {
     {index_of(gated(scaled({128, 256}))), {1, 1, 1}},
-    {index_of(gated(scaled({128, 256}))), {2, 1, 1}},
 };
 
 }  // namespace spotweld::gemm

@@ -89,8 +89,7 @@ struct PipelineParams {
     const Tile tile = kTiles[tiling.tile];
     const ClusterShape cluster = tiling.cluster;
     const OperandRows x_rows{static_cast<int>(shape.m), tiling.tile_rows};
-    const OperandRows weight_rows{static_cast<int>(shape.n),
-                                  tile.columns / (tile.gated ? 2 : cluster.rows)};
+    const OperandRows weight_rows{static_cast<int>(shape.n), tile.output().columns / cluster.rows};
     PipelineParams p{OperandMaps::of(x, x_rows, shape.k),
                      OperandMaps::of(weight, weight_rows, shape.k, experts),
                      x_rows,
@@ -318,13 +317,11 @@ class OperandPipeline {
             coord_.column * kTileK};
   }
 
-  /// The CTAs in one column of the cluster share the weight. The two of a gated matmul take the
-  /// same rows, each from its own half.
+  /// The CTAs in one column of the cluster share the weight. Of a gated one this is the gate's
+  /// half.
   __device__ __forceinline__ BoxLoad share_of_weight(const WorkTile& work) const {
-    const int offset = p_.weight_rows.per_box * coord_.row;
-    const int expert = kTile.gated ? coord_.row : work.expert;
-    const int row = work.column + (kTile.gated ? 0 : offset);
-    return {p_.weight_maps.at(row, p_.weight_rows), expert * p_.expert_stride_rows + row,
+    const int offset = p_.weight_rows.per_box * coord_.row, row = work.column + offset;
+    return {p_.weight_maps.at(row, p_.weight_rows), work.expert * p_.expert_stride_rows + row,
             tile_rows() + offset, coord_.column_mask};
   }
 
@@ -353,8 +350,7 @@ class OperandPipeline {
   template <class Run>
   __device__ __forceinline__ void with_weight_loader(const BoxLoad& box, Run run) const {
     if constexpr (kTile.gated) {
-      if (box.map == nullptr || p_.scheduler.cluster.rows == 2) return with_loader(box, run);
-      // With no peer to load the up projection's rows, a CTA loads both halves.
+      if (box.map == nullptr) return with_loader(box, run);
       run([&](const Slot& at) {
         box.map->load(at.target(box), box.row, at.k, at.full);
         box.map->load(at.target(box) + kTile.columns / 2 * kTileKBytes,

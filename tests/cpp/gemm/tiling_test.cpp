@@ -53,7 +53,7 @@ std::string_view fault_of(const Tiling& tiling, const Problem& problem, const Ha
       {!tiling.shares_sm || tile.fits_two_per_sm(), "registers"},
       {tiling.scales_offset() >= tile.consumer_warps() * tile.staging_bytes, "staging"},
       {!tiling.streams_weight || cluster.rows == 1, "streaming"},
-      {!tile.gated || cluster.rows <= 2, "gate"},
+      {!tile.gated || cluster.rows == 1, "gate"},
       {std::has_single_bit(static_cast<unsigned>(cluster.columns)), "turns"},
       {rows % 8 == 0 && tile.columns % (8 * cluster.rows) == 0, "swizzle"},
       {!splits || (tiling.single_wave() && tile.can_split()), "split"},
