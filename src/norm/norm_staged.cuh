@@ -16,12 +16,11 @@ namespace spotweld::gpu {
 
 /// True if every row is contiguous, and the output is one that normalize_staged() can write.
 inline bool can_stage(const NormParams& p, const RowTeam& team) {
-  const auto contiguous = [](const Rows& rows) { return rows.compact() && rows.first.step == 1; };
-  bool can = p.grid.compact() && contiguous(p.out.data) && contiguous(p.residual_out) &&
+  bool can = p.grid.compact() && is_stageable(p.out.data) && is_stageable(p.residual_out) &&
              p.out.scale.compact() && p.out.static_scale.compact() &&
              (p.out.encoding != Encoding::kFp8 ||
               (p.out.fp8.rows == 1 && fits_fp8_store(p.out, p.x.first.dtype, team.threads)));
-  p.for_each_matrix([&](const Rows& rows) { can = can && contiguous(rows); });
+  p.for_each_matrix([&](const Rows& rows) { can = can && is_stageable(rows); });
   p.for_each_vector([&](const Row& vector) { can = can && vector.step == 1; });
   return can;
 }

@@ -338,15 +338,14 @@ __global__ __launch_bounds__(
 template <class T>
 auto column_softmax_kernel_for(const SoftmaxParams& p, bool holds_lines) {
   using enum ColumnVariant;
-  const auto contiguous = [](const Rows& rows) { return rows.compact() && rows.first.step == 1; };
   const bool has_flags = p.mask.first.dtype == DType::kBool;
   if (takes_aligned_packs(p)) {
     if (!p.mask) return column_softmax_kernel<T, kUnmasked>;
     if (has_flags) return column_softmax_kernel<T, kFlags>;
     return column_softmax_kernel<T, kAdditive>;
   }
-  const bool by_lines = (!p.mask || (has_flags && contiguous(p.mask))) && holds_lines &&
-                        p.grid.compact() && contiguous(p.x) && contiguous(p.out);
+  const bool by_lines = (!p.mask || (has_flags && is_stageable(p.mask))) && holds_lines &&
+                        p.grid.compact() && is_stageable(p.x) && is_stageable(p.out);
   return by_lines ? column_softmax_kernel<T, kLines> : column_softmax_kernel<T, kGeneric>;
 }
 

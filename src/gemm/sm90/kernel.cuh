@@ -25,6 +25,7 @@
 //   ../schedule/tiles.hpp   The tiles that are compiled.
 //   ../schedule/tiling.hpp  The host's choice of tile, cluster and number of stages.
 //   tile_scheduler.cuh      Which work tiles a CTA computes.
+//   pipeline_params.cuh     The tensor maps, and what else the host works out for the pipeline.
 //   operand_pipeline.cuh    The stages, and the producer warp that fills them.
 //   kernel.cuh              The warp roles, the consumers' loop over work tiles, and the launch.
 //   output.cuh              The paths from an accumulator to the output.

@@ -8,29 +8,18 @@
 
 #include <cstdint>
 
+#include "gpu/cp_async.cuh"
 #include "gpu/rows/packs.cuh"
 #include "gpu/rows/team.cuh"
 
 namespace spotweld::gpu {
 
+/// True if an operand's rows can be staged, or it is absent.
+inline bool is_stageable(const Rows& rows) { return rows.compact() && rows.first.step == 1; }
+
 /// Orders the smem accesses of a team's threads in this CTA.
 __device__ __forceinline__ void team_sync() {
   blockDim.x <= kWarpSize ? __syncwarp() : __syncthreads();
-}
-
-/// Like cp_async_16(), but through L1.
-__device__ __forceinline__ void cp_async_16_cached(void* shared, const void* global) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(smem_address(shared)), "l"(global)
-               : "memory");
-}
-
-/// Leaves `bits` as it is unless `wanted`. No select follows the load, so nothing waits for it.
-__device__ __forceinline__ void load_16_bits_if(bool wanted, std::uint32_t& bits,
-                                                const void* global) {
-  asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, %2, 0; @wanted ld.global.u16 %0, [%1]; }"
-               : "+r"(bits)
-               : "l"(global), "r"(int{wanted})
-               : "memory");
 }
 
 /// The columns of a row that one CTA of a team takes.
