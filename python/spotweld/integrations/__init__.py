@@ -59,9 +59,9 @@ def accelerate(
 
     **Matmuls.** An unquantized linear uses Spotweld's matmul or PyTorch's, depending on the number
     of rows in its input. Under autocast, all use PyTorch's. On a CPU, `report` gives the numbers.
-    On Hopper, a 16-bit layer uses Spotweld's for up to 64 rows, and for any number if a GELU or a
-    residual add is fused into it. A layer with more than 1536 outputs also uses it for up to 256
-    rows, and from 4096. Above 16 rows, both sizes of the weight must be multiples of 8. A model
+    On Hopper, a 16-bit layer uses Spotweld's for up to 256 rows, and for any number if a GELU or a
+    residual add is fused into it. A layer with more than 1536 outputs also uses it from 4096
+    rows. Above 16 rows, both sizes of the weight must be multiples of 8. A model
     that is compiled for a dynamic number of rows uses Spotweld's only where any number would.
 
     A language model's Q, K and V, and its gate and up projections, run as separate matmuls under
