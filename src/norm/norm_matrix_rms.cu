@@ -14,7 +14,7 @@ namespace {
 
 using namespace gpu;
 
-constexpr int kMatrixPacks = 2;
+constexpr int kMatrixPacks = 2, kSpareCtasPerSm = 8;
 
 struct MatrixNormParams {
   NormParams norm;
@@ -82,12 +82,16 @@ bool try_matrix_rmsnorm(const NormParams& p, const RowTeam& team, const Queue& q
   const bool is_plain = p.out.encoding == Encoding::kPlain;
   const bool is_e4m3 =
       p.out.encoding == Encoding::kFp8 && p.out.fp8.default_format && p.out.fp8.rows == 1;
+  // Narrow rows usually share a CTA, but a small batch has CTAs to spare.
+  const bool fills_cta =
+      CtaReducer::takes(team) || (team.teams_per_cta() > 1 && team.threads >= kWarpSize &&
+                                  p.grid.rows <= kSpareCtasPerSm * queue.sm_count());
   if (p.statistic != Statistic::kRootMeanSquare || dtype == DType::kFloat32 ||
       p.weight.dtype != dtype || p.grid.rows != p.grid.extent[0] || !(is_plain || is_e4m3) ||
-      team.packs != kMatrixPacks || !CtaReducer::takes(team) || !fits_register_norm(p, team)) {
+      team.packs != kMatrixPacks || !fills_cta || !fits_register_norm(p, team)) {
     return false;
   }
-  const LaunchShape shape = one_team_per_row(team, p.grid.rows);
+  const LaunchShape shape{dim3(p.grid.rows), dim3(team.threads)};
   PrefetchPlan prefetch(shape, queue);
   prefetch.set_distance_bytes(PrefetchPlan::kDistanceBytes / (p.residual ? 2 : 1),
                               {&p.x, &p.residual}, p.grid, shape);

@@ -57,7 +57,7 @@ gpu::RowTeam norm_team(std::int64_t width, DType dtype, int max_ctas);
 // The GPU kernels, in order of preference. Each try_ function launches its kernel and returns true
 // if the kernel can take the call. Given the same team, they all give the same bits.
 
-/// For the RMSNorms of language models: aligned 16-bit matrices whose rows each fill a CTA.
+/// For the RMSNorms of language models: aligned 16-bit matrices with a CTA for each row.
 bool try_matrix_rmsnorm(const NormParams& p, const gpu::RowTeam& team, const gpu::Queue& queue);
 
 /// For aligned rows that fit in a team's registers.

@@ -213,7 +213,7 @@ def check_norms_against_strided_rows(x, residual, modulation):
 
 
 @every_dtype
-@pytest.mark.parametrize("width", [5, 65, 1024, 1288, 3071, 7168, 20001])
+@pytest.mark.parametrize("width", [5, 65, 264, 1024, 1288, 3071, 7168, 20001])
 def test_every_output_has_the_bits_of_strided_rows(dtype, width, gpu):
     x, residual, gate, scale, shift = torch.randn(5, 9, width, device=gpu).to(dtype)
     x[4] += 100  # This row needs the second pass.
