@@ -54,7 +54,7 @@ PAGE_ROWS = {
     },
     "Activations on the GPU, µs": {"swiglu, 8192 x 14336": "SwiGLU, 8192x14336"},
     "Sampling on the GPU, µs": {
-        "top-k 50, 64 x 151936, bfloat16, peaked": "Top-k sampling, 64x151936",
+        "both, 64 x 151936, bfloat16, peaked": "Top-k and top-p sampling, 64x151936",
     },
     "linear, 1 to 16 rows of Llama 3.1 8B on the GPU, µs": {
         "1 x 4096 x 14336": "Matmul, 1x4096x14336",
