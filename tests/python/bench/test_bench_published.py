@@ -21,7 +21,13 @@ ROOT = Path(__file__).resolve().parents[3]
 script = SimpleNamespace(**runpy.run_path(ROOT / "scripts/update_benchmarks.py"))
 
 NORMS, CASE = "Norms on the GPU, µs", "rmsnorm, 16384 x 4096"
-ALL_PEERS = {"spotweld": 50.123456789, "eager": 400, "torch.compile": 300, "flashinfer": 200}
+ALL_PEERS = {
+    "spotweld": 50.123456789,
+    "eager": 400,
+    "torch.compile": 300,
+    "flashinfer": 200,
+    "vllm": 250,
+}
 
 
 def text_of(docs, name):
@@ -107,7 +113,7 @@ def test_a_run_replaces_its_rows_and_adds_new_ones_to_their_table(docs):
 @pytest.mark.parametrize(
     ("case", "values", "machine", "reason"),
     [
-        (CASE, {"spotweld": 1, "eager": 2}, {}, "no time for torch.compile and flashinfer."),
+        (CASE, {"spotweld": 1, "eager": 2}, {}, "no time for torch.compile, flashinfer and vllm."),
         ("new", {"spotweld": 1, "eager": 2}, {}, "no time for torch.compile."),
         (CASE, ALL_PEERS, {"cuda:0": "A100, sm_80, portable back end"}, "measured on A100"),
     ],
