@@ -96,7 +96,7 @@ def suits_kernel(x: Tensor, weight: Tensor, has_epilogue: bool = False) -> bool:
 
 
 def suits_gated_kernel(x: Tensor) -> bool:
-    """Whether `gated_linear` may be one kernel, which needs more than one tile of rows."""
+    """Whether a gated matmul may be one kernel, which needs more than one tile of rows."""
     return x.numel() > _TILE_ROWS * x.shape[-1] and kernels_of(x) == "wgmma"
 
 
